@@ -1,0 +1,1 @@
+"""Benchmarks: each module lists its rows, and `python -m benchmarks` times them."""

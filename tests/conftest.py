@@ -1,0 +1,27 @@
+import os
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.paths import PATHS
+
+# The first example of a property test compiles kernels, so no deadline can hold.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=PATHS, ids=str)
+def path(request):
+    """Run a test on arrays, on CPU tensors, on the device path, and on CUDA where there is one."""
+    with request.param.active():
+        yield request.param

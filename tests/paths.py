@@ -1,0 +1,49 @@
+"""The kinds of batch that tests run on."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+import vecprep
+from vecprep._batch.tree import map_leaves
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    device: str | None
+
+    def __str__(self):
+        return self.name
+
+    def active(self):
+        return vecprep.use_device_path() if self.name == "device" else contextlib.nullcontext()
+
+    def put(self, batch, dtype=None):
+        """Copy arrays or lists, nested or not, to this path."""
+
+        def convert(_, leaf):
+            array = np.array(leaf, dtype=dtype)
+            return array if self.device is None else torch.from_numpy(array).to(self.device)
+
+        return map_leaves(convert, batch)
+
+    def get(self, batch):
+        """Check that a result came back as this kind, and give it as arrays."""
+
+        def convert(_, leaf):
+            if self.device is None:
+                assert isinstance(leaf, np.ndarray)
+                return leaf
+            assert isinstance(leaf, torch.Tensor)
+            assert leaf.device.type == self.device
+            return leaf.numpy(force=True)
+
+        return map_leaves(convert, batch)
+
+
+PATHS = [Path("numpy", None), Path("tensor", "cpu"), Path("device", "cpu")]
+if torch.cuda.is_available():
+    PATHS.append(Path("cuda", "cuda"))

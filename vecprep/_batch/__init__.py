@@ -1,0 +1,1 @@
+"""What every part shares: backends, nested batches, checks, kernels and saved state."""

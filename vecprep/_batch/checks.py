@@ -1,0 +1,107 @@
+"""Checks of arguments and batches, with errors that say what was expected and what came."""
+
+import importlib
+import math
+import numbers
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vecprep._batch.backend import Array, dtype_name, is_tensor
+
+Choice = TypeVar("Choice")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise ImportError(
+            f"this needs {module}, which comes with the extra vecprep[{extra}]; "
+            f"in vecprep's folder, run: pip install '.[{extra}]'"
+        ) from error
+
+
+def check_int(name: str, value: Any, low: int | None = None) -> int:
+    """Require a whole number of at least `low`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if low is not None and int(value) < low:
+        raise ValueError(f"{name} must be at least {low}, got {value}")
+    return int(value)
+
+
+def check_float(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Require a finite number from `low` to `high`; `above` leaves `low` itself out."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+        limits = ["finite"]
+        if low > -math.inf:
+            limits.append(f"{'above' if above else 'at least'} {low:g}")
+        if high < math.inf:
+            limits.append(f"at most {high:g}")
+        raise ValueError(f"{name} must be {' and '.join(limits)}, got {value}")
+    return number
+
+
+def check_bool(name: str, value: Any) -> bool:
+    """Require True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_choice(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
+    """Require one of a few values."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """Require a shape; one integer stands for a shape of one axis."""
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    return tuple(check_int(f"each size in {name}", size, 0) for size in sizes)
+
+
+def check_numbers(name: str, value: Any) -> Array:
+    """Require an array or tensor of real numbers; lists and scalars become arrays."""
+    if is_tensor(value):
+        if value.is_complex():
+            raise TypeError(f"{name} must hold real numbers, got dtype {dtype_name(value.dtype)}")
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{name} must hold real numbers, got {type(value).__name__} of dtype {array.dtype}"
+        )
+    return array
+
+
+def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Require one flag a sample, and give them as booleans. Numbers count as `!= 0`."""
+    flags = check_numbers(name, value)
+    if flags.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(flags.shape)}")
+    return flags.bool() if is_tensor(flags) else flags.astype(np.bool_, copy=False)
+
+
+def check_mask(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Like `check_flags`, but refuse indices or weights where reading them costs nothing."""
+    mask = check_numbers(name, value)
+    flags = check_flags(name, mask, shape)
+    if flags is not mask and not is_tensor(mask) and (flags != mask).any():
+        raise ValueError(f"{name} must hold True and False (or 1 and 0), not indices or weights")
+    return flags

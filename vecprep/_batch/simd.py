@@ -1,0 +1,243 @@
+"""Explicit vectors for kernels, where the compiler's own vectoriser gives up or leaves slow tails.
+
+A vector holds `LANES` numbers. It takes `+ - * /`, `>>`, `&`, `|` and comparisons, with another
+vector of its type or with a scalar, which is converted. LLVM maps it to whatever the CPU has.
+Arrays are C-contiguous and indexed flat, whatever their number of axes. Loads and stores obey
+`NUMBA_BOUNDSCHECK`. None of this can be called from Python.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_INDEX = ir.IntType(32)
+_MASK = ir.VectorType(ir.IntType(1), LANES)
+
+
+class Vector(types.Type):
+    """The Numba type of `LANES` values of one dtype."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, LANES))
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _INDEX(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INDEX, LANES), None))
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, dtype: Any) -> Any:
+    """Turn a scalar, or a vector of another dtype, into a vector of `dtype`."""
+    if not isinstance(source, Vector):
+        return _repeat(builder, context.cast(builder, value, source, dtype))
+    lane, target = source.dtype, context.get_value_type(Vector(dtype))
+    if value.type == target:
+        return value
+    signed = getattr(lane, "signed", False)
+    if isinstance(lane, types.Float) and isinstance(dtype, types.Float):
+        step = builder.fpext if dtype.bitwidth > lane.bitwidth else builder.fptrunc
+    elif isinstance(lane, types.Float):
+        step = builder.fptosi if dtype.signed else builder.fptoui
+    elif isinstance(dtype, types.Float):
+        step = builder.sitofp if signed else builder.uitofp
+    elif dtype.bitwidth < value.type.element.width:
+        step = builder.trunc
+    else:
+        step = builder.sext if signed else builder.zext
+    return step(value, target)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Call an LLVM intrinsic; the parser completes its name from the types."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    unique = f"{name}.{''.join(filter(str.isalnum, str(signature)))}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, unique), args)
+
+
+def _address(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: Any
+) -> Any:
+    """Give the pointer, whether all lanes are meant, and the mask of those that are."""
+    array = context.make_array(array_type)(context, builder, array)
+    whole = builder.icmp_signed(">=", count, count.type(LANES))
+    used = builder.select(whole, count.type(LANES), count)
+    if numba.config.BOUNDSCHECK:
+        before = builder.icmp_signed("<", index, index.type(0))
+        beyond = builder.icmp_signed(">", builder.add(index, used), array.nitems)
+        with cgutils.if_unlikely(builder, builder.or_(before, beyond)):
+            context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
+    lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
+    mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(used, _INDEX)))
+    vector = context.get_value_type(Vector(array_type.dtype))
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer()), whole, mask
+
+
+def _is_flat(array: Any) -> bool:
+    return isinstance(array, types.Array) and array.layout == "C" and array.dtype != types.boolean
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """Read `min(count, LANES)` values from a flat index on; the other lanes are 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, whole, mask = _address(context, builder, array, *args)
+        vector = context.get_value_type(signature.return_type)
+        result = cgutils.alloca_once(builder, vector)
+        with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
+            with all_lanes:
+                builder.store(builder.load(pointer, typ=vector, align=1), result)
+            with some_lanes:
+                operands = (pointer, _INDEX(1), mask, ir.Constant(vector, None))
+                builder.store(_call(builder, "llvm.masked.load", vector, *operands), result)
+        return builder.load(result)
+
+    if not _is_flat(array):
+        return None
+    return Vector(array.dtype)(array, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
+    """Write the first `min(count, LANES)` lanes from a flat index on, in the array's dtype."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, whole, mask = _address(context, builder, array, *args[:3])
+        value = _convert(context, builder, args[3], vector, array.dtype)
+        with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
+            with all_lanes:
+                builder.store(value, pointer, align=1)
+            with some_lanes:
+                _call(builder, "llvm.masked.store", ir.VoidType(), value, pointer, _INDEX(1), mask)
+
+    if not (_is_flat(array) and array.mutable):
+        return None
+    return types.none(array, types.intp, types.intp, vector), generate
+
+
+@intrinsic
+def cast(typing: Any, value: Any, dtype: Any) -> Any:
+    """Convert a vector, or repeat a scalar. A float must fit an integer dtype, and is truncated."""
+    lane = getattr(dtype, "instance_type", None) or dtype.dtype
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _convert(context, builder, args[0], value, lane)
+
+    return Vector(lane)(value, dtype), generate
+
+
+@intrinsic
+def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    """Pick lane by lane; one of the two choices may be a scalar."""
+    result = chosen if isinstance(chosen, Vector) else other
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = _convert(context, builder, args[1], chosen, result.dtype)
+        second = _convert(context, builder, args[2], other, result.dtype)
+        return builder.select(args[0], first, second)
+
+    return result(condition, chosen, other), generate
+
+
+@intrinsic
+def every(typing: Any, condition: Any) -> Any:
+    """Tell whether a comparison holds in all lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.IntType(LANES))
+        return builder.icmp_signed("==", bits, bits.type(-1))
+
+    return types.boolean(condition), generate
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """Add up the lanes of a float vector, pairwise and in the same order on every CPU."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, half = args[0], LANES // 2
+        while half:
+            order = [(lane + half) % LANES for lane in range(LANES)]
+            turned = builder.shuffle_vector(value, value, ir.VectorType(_INDEX, LANES)(order))
+            value, half = builder.fadd(value, turned), half // 2
+        return builder.extract_element(value, _INDEX(0))
+
+    return vector.dtype(vector), generate
+
+
+def _define(function: Any, emit: Callable[[Any, Any, Any, Any], Any], *, compares: bool) -> None:
+    """Teach Numba a binary operator; `emit` takes the builder, the dtype and both operands."""
+
+    @intrinsic
+    def operate(typing: Any, left: Any, right: Any) -> Any:
+        dtype = (left if isinstance(left, Vector) else right).dtype
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            first = _convert(context, builder, args[0], left, dtype)
+            return emit(builder, dtype, first, _convert(context, builder, args[1], right, dtype))
+
+        return Vector(types.boolean if compares else dtype)(left, right), generate
+
+    def implementation(left: Any, right: Any) -> Any:
+        lanes = {side.dtype for side in (left, right) if isinstance(side, Vector)}
+        return (lambda left, right: operate(left, right)) if len(lanes) == 1 else None
+
+    overload(function, strict=False, jit_options={"forceinline": True})(implementation)
+
+
+def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str) -> Any:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        if isinstance(dtype, types.Float):
+            # "contract" fuses a multiplication and an addition, and keeps NaN and inf as they are.
+            return getattr(builder, on_floats)(left, right, flags=("contract",))
+        name = on_signed if getattr(dtype, "signed", False) else on_unsigned
+        return getattr(builder, name)(left, right)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Any:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        if isinstance(dtype, types.Float):
+            return builder.fcmp_ordered(symbol, left, right)
+        return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, left, right)
+
+    return emit
+
+
+for _functions, _names in {
+    (operator.add, operator.iadd): ("fadd", "add", "add"),
+    (operator.sub, operator.isub): ("fsub", "sub", "sub"),
+    (operator.mul, operator.imul): ("fmul", "mul", "mul"),
+    (operator.truediv,): ("fdiv", "", ""),
+    (operator.rshift,): ("", "ashr", "lshr"),
+    (operator.and_, operator.iand): ("", "and_", "and_"),
+    (operator.or_, operator.ior): ("", "or_", "or_"),
+}.items():
+    for _function in _functions:
+        _define(_function, _arithmetic(*_names), compares=False)
+
+for _function, _symbol in {
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+    operator.eq: "==",
+}.items():
+    _define(_function, _comparison(_symbol), compares=True)

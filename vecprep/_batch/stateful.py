@@ -1,0 +1,159 @@
+"""How every object hands out and takes back its state.
+
+A *state* is a nest of dicts (with string keys) and lists over JSON values and NumPy arrays. A
+`state_dict` is the same with each array packed as bytes, because `torch.load(weights_only=True)`
+refuses NumPy arrays and the core must work without torch.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+FORMAT_VERSION = 1
+
+State: TypeAlias = dict[str, Any]
+Commit: TypeAlias = Callable[[], None]
+"""Puts a checked state in place, and cannot fail."""
+
+
+class Stateful(ABC):
+    """Something that can be saved and loaded."""
+
+    @abstractmethod
+    def _get_state(self) -> State:
+        """Give the state. Arrays may be views, since they are written out at once."""
+
+    @abstractmethod
+    def _prepare_load(self, state: State) -> Commit:
+        """Check a state, which may be anything, and change nothing until the result is called.
+
+        The arrays belong to the callee and are writable. A missing entry or one of the wrong
+        type may simply raise what Python raises: `prepare_load` reports it as damage.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give a copy of the state, as plain data that pickle and `torch.save` can store."""
+        return to_state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take a state from `state_dict`. If it does not fit, raise and change nothing."""
+        prepare_load(self, from_state_dict(state))()
+
+
+def kind_of(obj: object) -> str:
+    """Name the vecprep class of an object, which a user's subclass shares."""
+    classes = type(obj).__mro__
+    own = next(cls for cls in classes if cls.__module__.startswith("vecprep."))
+    return (classes[0] if own.__name__ in ("Stateful", "Transform") else own).__name__
+
+
+def get_state(obj: Any) -> State:
+    """Give an object's state with its kind. Objects that hold others call this for each."""
+    return {"kind": kind_of(obj), **obj._get_state()}
+
+
+def prepare_load(obj: Any, state: Any) -> Commit:
+    """Check a state from `get_state` against an object, and give the step that loads it."""
+    expected = kind_of(obj)
+    found = state.get("kind") if isinstance(state, Mapping) else None
+    if not isinstance(found, str) or found != expected:
+        what = f"that of a {found}" if isinstance(found, str) else "something else"
+        raise ValueError(f"expected the state of a {expected}, got {what}")
+    with reporting_damage(f"the state of the {expected}"):
+        return obj._prepare_load(state)
+
+
+@contextmanager
+def reporting_damage(what: str) -> Iterator[None]:
+    """Turn the errors that malformed data cause into one ValueError."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{what} is damaged: it lacks the entry {error}") from error
+    except (TypeError, AttributeError, IndexError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{what} is damaged: {error}") from error
+
+
+def all_of(*commits: Commit) -> Commit:
+    """Join several checked loads into one."""
+
+    def commit() -> None:
+        for step in commits:
+            step()
+
+    return commit
+
+
+def check_version(version: Any, what: str) -> None:
+    """Require a format that this release can read."""
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{what} is not from vecprep: it has no valid format version")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version}, and this vecprep reads up to version "
+            f"{FORMAT_VERSION}: upgrade vecprep"
+        )
+
+
+def check_saved_array(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Require a saved array of a given shape and dtype."""
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"the saved {name} must be an array, got {type(value).__name__}")
+    if value.shape != tuple(shape) or value.dtype != dtype:
+        raise ValueError(
+            f"the saved {name} has shape {value.shape} and dtype {value.dtype}; "
+            f"expected shape {tuple(shape)} and dtype {np.dtype(dtype)}"
+        )
+    return value
+
+
+def check_same_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Require that the settings which give a state its meaning are those it was saved with."""
+    for name, value in own.items():
+        if saved[name] != value:
+            raise ValueError(
+                f"the state was saved with {name}={saved[name]!r}, but this object has "
+                f"{name}={value!r}: construct it with the saved setting"
+            )
+
+
+def to_state_dict(obj: Any) -> dict[str, Any]:
+    """Give an object's state as a `state_dict`."""
+    return {"format_version": FORMAT_VERSION, **_pack(get_state(obj))}
+
+
+def from_state_dict(state_dict: Any) -> State:
+    """Turn a `state_dict` back into a state."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"expected a dict from state_dict(), got {type(state_dict).__name__}")
+    check_version(state_dict.get("format_version"), "the state dict")
+    with reporting_damage("the state dict"):
+        return _unpack(state_dict)
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        data = value.tobytes() or None  # weights_only refuses empty bytes
+        return {"__array__": data, "dtype": value.dtype.str, "shape": list(value.shape)}
+    if isinstance(value, Mapping):
+        return {key: _pack(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_pack(child) for child in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unpack(child) for child in value]
+    if not isinstance(value, Mapping):
+        return value
+    if "__array__" not in value:
+        return {key: _unpack(child) for key, child in value.items()}
+    data, dtype, shape = value["__array__"] or b"", np.dtype(value["dtype"]), value["shape"]
+    if dtype.kind not in "biuf" or len(data) != math.prod(shape) * dtype.itemsize:
+        raise TypeError(f"{len(data)} bytes are no array of shape {shape} and dtype {dtype}")
+    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))

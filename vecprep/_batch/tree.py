@@ -1,0 +1,82 @@
+"""Nested batches: dicts and tuples of arrays, with leaves addressed by paths such as `"a/b"`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+
+def join(prefix: str, key: object) -> str:
+    """Extend a path by one key or tuple index."""
+    return f"{prefix}/{key}" if prefix else str(key)
+
+
+def where(path: str) -> str:
+    """Say in an error message which entry is meant; a plain array has no path."""
+    return f" under key {path!r}" if path else ""
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """List the leaves by path. Anything but a mapping or a tuple is a leaf."""
+    if isinstance(tree, Mapping):
+        entries: Iterable[tuple[Any, Any]] = tree.items()
+    elif isinstance(tree, tuple):
+        entries = enumerate(tree)
+    else:
+        return {prefix: tree}
+    leaves = {}
+    for key, child in entries:
+        for path, leaf in flatten(child, join(prefix, key)).items():
+            if path in leaves:
+                raise ValueError(f"two entries share the path {path!r}; rename one of their keys")
+            leaves[path] = leaf
+    return leaves
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:
+    """Build the same nesting with `function(path, leaf)` in place of each leaf."""
+    if isinstance(tree, Mapping):
+        mapped = {
+            key: map_leaves(function, child, join(prefix, key)) for key, child in tree.items()
+        }
+        if type(tree) is dict:
+            return mapped
+        if hasattr(tree, "batch_size"):  # a TensorDict keeps its batch size and device
+            return tree.copy().update(mapped)  # type: ignore[attr-defined]
+        return type(tree)(mapped) if type(tree).__name__ == "OrderedDict" else mapped
+    if isinstance(tree, tuple):
+        children = [map_leaves(function, child, join(prefix, i)) for i, child in enumerate(tree)]
+        return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
+    return function(prefix, tree)
+
+
+def replace_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
+    """Build the same nesting with the given leaves replaced and the rest passed through."""
+    return map_leaves(leaves.get, tree)
+
+
+def check_keys(keys: object, name: str = "keys") -> tuple[str, ...] | None:
+    """Validate a `keys` argument: None, one path, or several."""
+    if keys is None:
+        return None
+    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    if any(isinstance(key, bool) or not isinstance(key, str | int) for key in listed):
+        raise TypeError(f"{name} must be paths such as 'image' or 'robot/joints', got {keys!r}")
+    if not listed:
+        raise ValueError(f"{name} must name at least one entry, got {keys!r}")
+    return tuple(str(key) for key in listed)
+
+
+def is_under(path: str, key: str) -> bool:
+    """Tell whether `path` is `key` or lies beneath it."""
+    return path == key or path.startswith(key + "/")
+
+
+def select(paths: Iterable[str], keys: Iterable[str] | None) -> list[str]:
+    """Pick the paths at or beneath `keys`, all of them for None, in their own order."""
+    paths = list(paths)
+    if keys is None:
+        return paths
+    for key in keys:
+        if not any(is_under(path, key) for path in paths):
+            found = "a plain array has no keys" if paths == [""] else f"the keys are {paths}"
+            raise ValueError(f"no entry has the key {key!r}: {found}")
+    return [path for path in paths if any(is_under(path, key) for key in keys)]

@@ -1,0 +1,126 @@
+"""The discount, its horizon, and moving the one towards the other."""
+
+import math
+import numbers
+
+from vecprep._batch.checks import check_float
+from vecprep._batch.stateful import Commit, State, Stateful
+from vecprep.schedules._numbers import unwrap_scalar
+
+
+def horizon_to_gamma(horizon: float) -> float:
+    """Give the discount whose weights sum to `horizon` steps: 1 - 1 / horizon.
+
+    Args:
+        horizon: Above 0, or infinite. The next reward always counts whole, so a horizon under 1
+            gives 0, as 1 does.
+
+    Examples:
+        >>> horizon_to_gamma(100)
+        0.99
+    """
+    horizon = unwrap_scalar(horizon)
+    if isinstance(horizon, float) and horizon == math.inf:
+        return 1.0
+    return 1 - 1 / max(check_float("horizon", horizon, 0, above=True), 1)
+
+
+def gamma_to_horizon(gamma: float) -> float:
+    """Give the sum of a discount's weights, in steps: 1 / (1 - gamma).
+
+    Args:
+        gamma: From 0 to 1. The horizon of 1 is infinite.
+
+    Examples:
+        >>> gamma_to_horizon(0.75)
+        4.0
+    """
+    gamma = check_float("gamma", unwrap_scalar(gamma), 0, 1)
+    return 1 / (1 - gamma) if gamma < 1 else math.inf
+
+
+class AdaptiveDiscount(Stateful):
+    """A discount that moves towards the one whose horizon matches the episodes.
+
+    Each update takes target = 1 - 1 / (horizon_multiplier * horizon), held within `bounds`, and
+    sets gamma = momentum * gamma + (1 - momentum) * target.
+
+    Args:
+        gamma: The discount to start from, within `bounds`.
+        momentum: The share of gamma that an update keeps, from 0 to 1.
+        horizon_multiplier: How many times the given horizon to look ahead.
+        bounds: The lowest and the highest discount.
+
+    Examples:
+        >>> discount = AdaptiveDiscount(0.99, momentum=0.98, horizon_multiplier=3)
+        >>> round(discount.update(100), 6)
+        0.990133
+        >>> discount.update(None) == discount.gamma  # no episode ended
+        True
+    """
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        *,
+        momentum: float = 0.98,
+        horizon_multiplier: float = 1.0,
+        bounds: tuple[float, float] = (0.0, 0.9999),
+    ) -> None:
+        self._momentum = check_float("momentum", momentum, 0, 1)
+        self._multiplier = check_float("horizon_multiplier", horizon_multiplier, 0, above=True)
+        try:
+            low, high = bounds
+        except (TypeError, ValueError):
+            raise TypeError(f"bounds must be a (low, high) pair, got {bounds!r}") from None
+        self._low = check_float("the lower of bounds", low, 0, 1)
+        self._high = check_float("the upper of bounds", high, self._low, 1)
+        self.gamma = gamma
+
+    @property
+    def gamma(self) -> float:
+        """The discount in force. It may be set, within `bounds`."""
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        self._gamma = self._check_gamma("gamma", gamma)
+
+    def update(self, horizon: float | None) -> float:
+        """Move gamma one step towards the discount for `horizon`, and give it.
+
+        Args:
+            horizon: A typical episode length, in steps. None, 0 and NaN say that no episode
+                ended, and leave gamma as it is.
+        """
+        horizon = unwrap_scalar(horizon)
+        if horizon is None or (isinstance(horizon, numbers.Real) and math.isnan(horizon)):
+            return self._gamma
+        horizon = check_float("horizon", horizon, 0)
+        if horizon > 0:
+            target = self._bounded(horizon_to_gamma(max(self._multiplier * horizon, 1)))
+            moved = self._momentum * self._gamma + (1 - self._momentum) * target
+            self._gamma = self._bounded(moved)  # rounding alone can leave the bounds
+        return self._gamma
+
+    def __repr__(self) -> str:
+        return (
+            f"AdaptiveDiscount({self._gamma}, momentum={self._momentum}, "
+            f"horizon_multiplier={self._multiplier}, bounds={self._low, self._high})"
+        )
+
+    def _bounded(self, gamma: float) -> float:
+        return min(max(gamma, self._low), self._high)
+
+    def _check_gamma(self, name: str, gamma: float) -> float:
+        gamma = check_float(name, gamma, 0, 1)
+        if gamma != self._bounded(gamma):
+            raise ValueError(f"{name} must lie within bounds={self._low, self._high}, got {gamma}")
+        return gamma
+
+    def _get_state(self) -> State:
+        return {"gamma": self._gamma}
+
+    def _prepare_load(self, state: State) -> Commit:
+        gamma = self._check_gamma("the saved gamma", state["gamma"])
+        return lambda: setattr(self, "_gamma", gamma)

@@ -1,0 +1,120 @@
+"""Finding the pieces in what a user hands over, and the states in what a file holds."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from vecprep._batch.stateful import State, kind_of
+from vecprep._batch.tree import join
+
+_MAX_LISTED = 20
+
+
+def pieces_of(obj: Any, *, inside_models: bool = False) -> dict[str, Any]:
+    """Name every piece in one piece, a wrapper stack, or a dict of those or of further dicts.
+
+    A lone piece and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
+    get `_2`, `_3`, counted outwards from the env. Dict keys go in front: `"env/NormalizeReward"`.
+    A lone piece in a dict has just its key.
+
+    Args:
+        obj: What to search. It, and every value of a dict, must hold at least one piece.
+        inside_models: Also search torch modules, whose pieces are named by attribute path.
+    """
+    pieces: dict[str, Any] = {}
+    for name, piece in _walk(obj, "", inside_models):
+        if name in pieces:
+            raise ValueError(f"two pieces share the name {name!r}; rename one of their keys")
+        pieces[name] = piece
+    return pieces
+
+
+def is_piece(obj: object) -> bool:
+    """Tell whether an object has state of its own, and does not merely forward attributes."""
+    return hasattr(type(obj), "_get_state") and hasattr(type(obj), "_prepare_load")
+
+
+def is_wrapper(obj: object) -> bool:
+    """Tell whether an object wraps an env."""
+    return getattr(obj, "env", None) is not None
+
+
+def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, Mapping):
+        found = []
+        for key, child in obj.items():
+            if not isinstance(key, str) or not key:
+                raise TypeError(f"the names of pieces must be non-empty strings, got {key!r}")
+            found += _walk(child, join(prefix, key), inside_models)
+    elif is_piece(obj) and not is_wrapper(obj):
+        found = [(prefix or kind_of(obj), obj)]
+    elif _is_model(obj) and inside_models:
+        modules = obj.named_modules()
+        found = [(join(prefix, name), module) for name, module in modules if is_piece(module)]
+    else:
+        found = [(join(prefix, name), wrapper) for name, wrapper in _wrappers(obj)]
+    if not found:
+        what = f"the {type(obj).__name__}" + (f" named {prefix!r}" if prefix else "")
+        advice = (
+            "a model's weights and statistics are in its own state_dict()"
+            if _is_model(obj) and not inside_models
+            else "expected a vecprep object, an env in vecprep wrappers, or a dict of those"
+        )
+        raise TypeError(f"{what} has no vecprep state: {advice}")
+    yield from found
+
+
+def _is_model(obj: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.nn.Module)
+
+
+def _wrappers(env: Any) -> Iterator[tuple[str, Any]]:
+    layers: dict[int, Any] = {}
+    while env is not None and id(env) not in layers:
+        layers[id(env)] = env
+        env = getattr(env, "env", None)
+    seen: Counter[str] = Counter()
+    for wrapper in filter(is_piece, reversed(layers.values())):
+        kind = kind_of(wrapper)
+        seen[kind] += 1
+        yield (kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"), wrapper
+
+
+def states_in(saved: Mapping[str, State]) -> dict[str, State]:
+    """List by path the states of saved pieces and of the pieces they hold, at any depth."""
+    return {**dict(_nested_states(saved, "")), **saved}
+
+
+def _nested_states(value: Any, path: str) -> Iterator[tuple[str, State]]:
+    if isinstance(value, dict):
+        if isinstance(value.get("kind"), str):
+            yield path, value
+        for key, child in value.items():
+            yield from _nested_states(child, join(path, key))
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            yield from _nested_states(child, join(path, index))
+
+
+def listing(names: Iterable[object]) -> str:
+    """Put names into an error message, on one line of bounded length."""
+    shown = [repr(name)[:120] for name in names]
+    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
+    return (", ".join(shown[:_MAX_LISTED]) + more) or "nothing"
+
+
+def choose(names: Iterable[str], name: str | None, what: str, source: str) -> str:
+    """Pick the only one of `names`, or the only one that `name` is, or is a part of the path of."""
+    names = list(names)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, got {name!r}")
+    if name in names:
+        return str(name)
+    matches = [path for path in names if name is None or f"/{name}/" in f"/{path}/"]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"{source} holds several {what}s; name one of {listing(matches)}")
+    raise ValueError(f"{source} holds no {what} named {name!r}; it has {listing(names)}")

@@ -1,0 +1,121 @@
+"""Saving pieces to a file, and loading them from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from vecprep._batch.stateful import (
+    Commit,
+    State,
+    all_of,
+    get_state,
+    kind_of,
+    prepare_load,
+    reporting_damage,
+)
+from vecprep.state._file import FilePath, read_states, write_states
+from vecprep.state._pieces import choose, is_wrapper, listing, pieces_of, states_in
+
+if TYPE_CHECKING:
+    from vecprep.stats import Normalizer
+
+
+def save(obj: Any, path: FilePath) -> None:
+    """Write state to one safetensors file. A crash leaves the old file or the new one, whole.
+
+    Args:
+        obj: One piece (a normaliser, buffer, transform or anything else of vecprep's that has
+            state), an env with vecprep wrappers anywhere in its stack, or a dict of those.
+        path: The file to write or replace. Missing folders are made.
+
+    Examples:
+        >>> import numpy as np, tempfile, vecprep
+        >>> trained, fresh = vecprep.Normalizer(), vecprep.Normalizer()
+        >>> trained.update(np.array([[0.0], [10.0]]))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     vecprep.save(trained, f"{folder}/stats.safetensors")
+        ...     vecprep.load(fresh, f"{folder}/stats.safetensors")
+        >>> fresh.stats.mean
+        array([5.])
+    """
+    write_states({name: get_state(piece) for name, piece in pieces_of(obj).items()}, path)
+
+
+def load(obj: Any, path: FilePath) -> None:
+    """Load a file from `save`. Every piece is checked before any is changed.
+
+    The file may hold more than `obj` needs. A dict's pieces are looked up by name. A lone piece
+    or a wrapper that the file has under another name is found too, if only one there fits.
+
+    Args:
+        obj: One piece, an env with vecprep wrappers, or a dict of those.
+        path: The file to read.
+
+    Raises:
+        ValueError: The file is damaged, foreign or newer, or a piece is missing or does not fit.
+    """
+    pieces = pieces_of(obj)
+    saved = read_states(path)
+    states = states_in(saved)
+    commits = []
+    for name, piece in pieces.items():
+        if name in states:
+            candidates = [name]
+        elif isinstance(obj, Mapping):
+            candidates = []
+        elif is_wrapper(piece):
+            candidates = [other for other in saved if other.endswith(f"/{name}")]
+        else:
+            candidates = [other for other in states if states[other]["kind"] == kind_of(piece)]
+        if not candidates:
+            raise ValueError(f"{path} holds no {name!r}; it has {listing(saved)}")
+        commits.append(_prepare_one(piece, {other: states[other] for other in candidates}, path))
+    all_of(*commits)()
+
+
+def _prepare_one(piece: Any, candidates: Mapping[str, State], path: FilePath) -> Commit:
+    fits, faults = {}, []
+    for name, state in candidates.items():
+        try:
+            fits[name] = prepare_load(piece, state)
+        except ValueError as error:
+            faults.append(f"cannot load {name!r} from {path}: {error}")
+    if not fits:
+        raise ValueError("; ".join(faults))
+    if len(fits) > 1:
+        key = next(iter(fits)).rpartition("/")[0] if is_wrapper(piece) else next(iter(fits))
+        raise ValueError(
+            f"several pieces in {path} fit this {kind_of(piece)}: {listing(fits)}; "
+            f"choose one with a dict, as in load({{{key!r}: obj}}, path)"
+        )
+    return fits.popitem()[1]
+
+
+def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
+    """Build a saved `Normalizer` with its settings. No env is needed.
+
+    Args:
+        path: A file from `save`. The normaliser may lie in a wrapper or module there.
+        name: Which one, if there are several: its path in the file, or any whole parts of that
+            path that single it out, such as its dict key. The error lists the paths.
+
+    Examples:
+        >>> import numpy as np, tempfile, vecprep
+        >>> trained = vecprep.Normalizer(clip=2.0)
+        >>> trained.update(np.array([[0.0], [10.0]]))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     vecprep.save({"actor": trained}, f"{folder}/stats.safetensors")
+        ...     normalizer = vecprep.load_normalizer(f"{folder}/stats.safetensors")
+        >>> normalizer.normalize(np.array([[100.0]]))
+        array([[2.]], dtype=float32)
+    """
+    from vecprep.stats import Normalizer
+
+    saved = read_states(path)
+    states = {key: s for key, s in states_in(saved).items() if s["kind"] == "Normalizer"}
+    if not states:
+        raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
+    chosen = choose(states, name, "normaliser", str(path))
+    with reporting_damage(f"{chosen!r} in {path}"):
+        return Normalizer._from_state(states[chosen])

@@ -1,0 +1,93 @@
+"""Moving whole rows in kernels. Rows are plain bytes, so one compiled kernel serves every dtype."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from vecprep._batch.jit import kernel
+
+_INT = ir.IntType(32)
+_CACHE_LINE = 64
+_PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
+_BYTES_IN_FLIGHT = 2048
+
+
+def _row_address(context: Any, builder: Any, kind: Any, array: Any, row: Any, width: Any) -> Any:
+    """Point at row `row` of a C-contiguous array, taken as rows of `width` bytes."""
+    array = context.make_array(kind)(context, builder, array)
+    offset = builder.mul(row, width)
+    if numba.config.BOUNDSCHECK:
+        size = builder.mul(array.nitems, array.itemsize)
+        before = builder.icmp_signed("<", offset, offset.type(0))
+        beyond = builder.icmp_signed(">", builder.add(offset, width), size)
+        with cgutils.if_unlikely(builder, builder.or_(before, beyond)):
+            context.call_conv.return_user_exc(builder, IndexError, ("row out of bounds",))
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
+
+
+def _two_rows(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    return [
+        _row_address(context, builder, signature.args[at], args[at], args[at + 1], args[4])
+        for at in (0, 2)
+    ]
+
+
+@intrinsic
+def copy_row(typing: Any, target: Any, to: Any, source: Any, at: Any, width: Any) -> Any:
+    """Copy row `at` of `source` to row `to` of `target`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *_two_rows(context, builder, signature, args), args[4], 1)
+
+    return types.none(target, types.intp, source, types.intp, types.intp), generate
+
+
+@intrinsic
+def rows_differ(typing: Any, left: Any, first: Any, right: Any, second: Any, width: Any) -> Any:
+    """Tell whether row `first` of `left` and row `second` of `right` differ in any bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = [*_two_rows(context, builder, signature, args), args[4]]
+        kind = ir.FunctionType(_INT, [operand.type for operand in operands])
+        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        return builder.icmp_signed("!=", builder.call(memcmp, operands), _INT(0))
+
+    return types.boolean(left, types.intp, right, types.intp, types.intp), generate
+
+
+@intrinsic
+def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
+    """Start loading a row into the cache, and do not wait for it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start, size = _row_address(context, builder, array, *args), args[2]
+        kind = ir.FunctionType(ir.VoidType(), [start.type, _INT, _INT, _INT])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        most = size.type(_PREFETCHED_BYTES)
+        size = builder.select(builder.icmp_signed("<", size, most), size, most)
+
+        def fetch(offset: Any) -> None:  # for reading, into every level of the data cache
+            builder.call(prefetch, [builder.gep(start, [offset]), _INT(0), _INT(3), _INT(1)])
+
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(_CACHE_LINE)) as loop:
+            fetch(loop[0])
+        fetch(builder.sub(size, size.type(1)))  # a row need not start where a line does
+
+    return types.none(array, types.intp, types.intp), generate
+
+
+@kernel
+def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
+    """Copy `store[rows[i]]` to row i of `out`."""
+    width = store.shape[1]
+    ahead = max(2, _BYTES_IN_FLIGHT // max(width, _CACHE_LINE))
+    for i in range(start, min(start + ahead, stop)):
+        prefetch_row(store, rows[i], width)
+    for i in range(start, stop):
+        if i + ahead < stop:
+            prefetch_row(store, rows[i + ahead], width)
+        copy_row(out, i, store, rows[i], width)

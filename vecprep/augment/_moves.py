@@ -1,0 +1,240 @@
+"""Moving bytes inside kernels: copies, fills and shuffles of whole blocks of pixels.
+
+Arrays are C-contiguous bytes, indexed flat. Every access obeys `NUMBA_BOUNDSCHECK`. A shuffle must
+know the size of a pixel when it is compiled, so it takes a *pixel*: a tuple with one entry a byte,
+whose length is part of its type.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from vecprep._batch.jit import inline
+from vecprep.augment._layout import Layout
+
+BLOCK = 16
+"""How many pixels of a row one shuffle takes."""
+
+Pixel = tuple[int, ...]
+BYTE: Pixel = (0,)
+
+_I8, _I32 = ir.IntType(8), ir.IntType(32)
+_INTP = types.intp
+
+
+def pixel_of(layout: Layout) -> Pixel:
+    """Give the pixel to compile for. Wider ones need no shuffles, and share the kernel of bytes."""
+    return BYTE * layout.pixel_bytes if layout.pixel_bytes <= 4 else BYTE
+
+
+def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: Any) -> Any:
+    """Emit the address of `count` items from a flat index on."""
+    array = context.make_array(array_type)(context, builder, array)
+    if numba.config.BOUNDSCHECK:
+        count = index.type(count) if isinstance(count, int) else count
+        negative = builder.icmp_signed("<", builder.or_(index, count), index.type(0))
+        beyond = builder.icmp_signed(">", builder.add(index, count), array.nitems)
+        with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
+            context.call_conv.return_user_exc(builder, IndexError, ("block out of bounds",))
+    return builder.gep(array.data, [index])
+
+
+def load_vector(builder: Any, pointer: Any, lane: Any, count: int) -> Any:
+    """Emit an unaligned load."""
+    vector = ir.VectorType(lane, count)
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), typ=vector, align=1)
+
+
+def store_vector(builder: Any, pointer: Any, vector: Any) -> None:
+    """Emit an unaligned store."""
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def shuffle(builder: Any, vector: Any, order: Iterable[int], second: Any = None) -> Any:
+    """Emit a choice of lanes. Indices past the first vector mean the second, by default zeros."""
+    lanes = list(order)
+    second = ir.Constant(vector.type, None) if second is None else second
+    return builder.shuffle_vector(vector, second, ir.VectorType(_I32, len(lanes))(lanes))
+
+
+def _repeat(builder: Any, scalar: Any, count: int) -> Any:
+    return shuffle(builder, builder.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * count)
+
+
+@intrinsic
+def copy(typing: Any, source: Any, start: Any, target: Any, at: Any, count: Any) -> Any:
+    """Copy `count` items between places that do not overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        origin = address(context, builder, source, args[0], args[1], args[4])
+        destination = address(context, builder, target, args[2], args[3], args[4])
+        cgutils.raw_memcpy(builder, destination, origin, args[4], source.dtype.bitwidth // 8)
+
+    return types.none(source, _INTP, target, _INTP, _INTP), generate
+
+
+@intrinsic
+def fill(typing: Any, target: Any, at: Any, count: Any, byte: Any) -> Any:
+    """Set `count` bytes to one value."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, address(context, builder, target, *args[:3]), args[2], args[3])
+
+    return types.none(target, _INTP, _INTP, types.uint8), generate
+
+
+@intrinsic
+def read_pixel(typing: Any, source: Any, start: Any, pixel: Any) -> Any:
+    """Read one pixel as the low bytes of an integer."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = address(context, builder, source, args[0], args[1], len(pixel))
+        value = load_vector(builder, pointer, _I8, len(pixel))
+        return builder.zext(builder.bitcast(value, ir.IntType(8 * len(pixel))), _I32)
+
+    return types.uint32(source, _INTP, pixel), generate
+
+
+@intrinsic
+def paint_block(
+    typing: Any, target: Any, at: Any, first: Any, stop: Any, value: Any, pixel: Any
+) -> Any:
+    """Set the pixels `first` to `stop` of a block to a value from `read_pixel`."""
+    size, count = len(pixel), BLOCK * len(pixel)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = address(context, builder, target, args[0], args[1], count)
+        owners = ir.VectorType(_I8, count)([byte // size for byte in range(count)])
+        chosen = builder.and_(
+            builder.icmp_signed(">=", owners, _repeat(builder, args[2], count)),
+            builder.icmp_signed("<", owners, _repeat(builder, args[3], count)),
+        )
+        color = builder.bitcast(args[4], ir.VectorType(_I8, 4))
+        color = shuffle(builder, color, [byte % size for byte in range(count)])
+        old = load_vector(builder, pointer, _I8, count)
+        store_vector(builder, pointer, builder.select(chosen, color, old))
+
+    return types.none(target, _INTP, types.int8, types.int8, types.uint32, pixel), generate
+
+
+@intrinsic
+def mirror_block(typing: Any, source: Any, start: Any, target: Any, at: Any, pixel: Any) -> Any:
+    """Copy `2 * BLOCK` pixels in reverse order."""
+    size, count = len(pixel), 2 * BLOCK * len(pixel)
+    order = [first + byte for first in range(count - size, -1, -size) for byte in range(size)]
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        origin = address(context, builder, source, args[0], args[1], count)
+        destination = address(context, builder, target, args[2], args[3], count)
+        block = load_vector(builder, origin, _I8, count)
+        store_vector(builder, destination, shuffle(builder, block, order))
+
+    return types.none(source, _INTP, target, _INTP, pixel), generate
+
+
+@intrinsic
+def transpose_block(
+    typing: Any,
+    source: Any,
+    start: Any,
+    source_step: Any,
+    target: Any,
+    at: Any,
+    target_step: Any,
+    pixel: Any,
+) -> Any:
+    """Copy a square of `BLOCK` pixels, transposed. A negative step runs up the rows."""
+    size, count = len(pixel), BLOCK * len(pixel)
+    padded = 4 if size == 3 else size  # CPUs shuffle lanes of 1, 2 and 4 bytes
+    widen = [x * size + b if b < size else count for x in range(BLOCK) for b in range(padded)]
+    narrow = [x * padded + b for x in range(BLOCK) for b in range(size)]
+    halves = [
+        [first + lane // 2 + lane % 2 * BLOCK for lane in range(BLOCK)] for first in (0, BLOCK // 2)
+    ]
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row_address(array_type: Any, array: Any, first: Any, step: Any, row: int) -> Any:
+            index = builder.add(first, builder.mul(step, step.type(row)))
+            return address(context, builder, array_type, array, index, count)
+
+        rows = []
+        for row in range(BLOCK):
+            value = load_vector(builder, row_address(source, *args[:3], row), _I8, count)
+            lanes = ir.VectorType(ir.IntType(8 * padded), BLOCK)
+            rows.append(builder.bitcast(shuffle(builder, value, widen), lanes))
+        for _ in range(BLOCK.bit_length() - 1):  # log2(n) perfect shuffles make a transposition
+            pairs = zip(rows[: BLOCK // 2], rows[BLOCK // 2 :], strict=True)
+            rows = [shuffle(builder, top, half, low) for top, low in pairs for half in halves]
+        for row, value in enumerate(rows):
+            value = builder.bitcast(value, ir.VectorType(_I8, BLOCK * padded))
+            pointer = row_address(target, *args[3:6], row)
+            store_vector(builder, pointer, shuffle(builder, value, narrow))
+
+    return types.none(source, _INTP, _INTP, target, _INTP, _INTP, pixel), generate
+
+
+@intrinsic
+def copy_runs(
+    typing: Any,
+    source: Any,
+    start: Any,
+    source_step: Any,
+    target: Any,
+    at: Any,
+    target_step: Any,
+    runs: Any,
+    count: Any,
+) -> Any:
+    """Copy `runs` runs of `count` bytes, each a step further on, with no call for each.
+
+    A run is covered by moves of the largest power of two that fits, the last one overlapping.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        runs, count = args[6:]
+        constant = count.type
+        done = builder.append_basic_block("copied")
+        for width in (64, 32, 16, 8, 4, 2, 1):
+            with builder.if_then(builder.icmp_signed(">=", count, constant(width))):
+                last = builder.sub(count, constant(width))
+                with cgutils.for_range(builder, runs) as run:
+                    first = builder.add(args[1], builder.mul(run.index, args[2]))
+                    origin = address(context, builder, source, args[0], first, count)
+                    first = builder.add(args[4], builder.mul(run.index, args[5]))
+                    destination = address(context, builder, target, args[3], first, count)
+
+                    def move(offset: Any, ends: Any = (origin, destination, width)) -> None:
+                        value = load_vector(builder, builder.gep(ends[0], [offset]), _I8, ends[2])
+                        store_vector(builder, builder.gep(ends[1], [offset]), value)
+
+                    if width == 64:
+                        steps = cgutils.for_range_slice(builder, constant(0), last, constant(64))
+                        with steps as (offset, _):
+                            move(offset)
+                    elif width > 1:
+                        move(constant(0))
+                    move(last)
+                builder.branch(done)
+        builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.none(source, _INTP, _INTP, target, _INTP, _INTP, _INTP, _INTP), generate
+
+
+@inline
+def copy_sample(source: np.ndarray, target: np.ndarray, sample: int) -> None:
+    """Copy one row of `[sample, item]` arrays, unless the transform runs in place."""
+    if source.ctypes.data != target.ctypes.data:
+        size = source.shape[1]
+        copy(source, sample * size, target, sample * size, size)
+
+
+@inline
+def is_chosen(chosen: np.ndarray, sample: int) -> bool:
+    """Tell whether a step must process a sample. No flags at all stand for every sample."""
+    return len(chosen) == 0 or chosen[sample]

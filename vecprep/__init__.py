@@ -1,6 +1,31 @@
 """Everything between a vectorised environment and a learner."""
 
+from vecprep import schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
 from vecprep._batch.threads import get_num_threads, set_num_threads
+from vecprep.state import load, load_normalizer, save
+from vecprep.stats import (
+    Normalizer,
+    RewardNormalizer,
+    RunningMeanStd,
+    ValueNormalizer,
+    backward_discounted_sum,
+)
 
-__all__ = ["get_num_threads", "set_num_threads", "use_device_path"]
+__all__ = [
+    "Normalizer",
+    "RewardNormalizer",
+    "RunningMeanStd",
+    "ValueNormalizer",
+    "backward_discounted_sum",
+    "get_num_threads",
+    "load",
+    "load_normalizer",
+    "save",
+    "schedules",
+    "set_num_threads",
+    "state",
+    "stats",
+    "use_device_path",
+    "wrappers",
+]

@@ -77,6 +77,14 @@ def to_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
+def host_view(value: Any) -> np.ndarray | None:
+    """View a tensor that takes the host path as an array; give None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor) or takes_device_path(value):
+        return None
+    return None if value.dtype is torch.bfloat16 else value.numpy()
+
+
 def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
     """Give `value` as a tensor on `device`, sharing its memory where that is possible."""
     torch = sys.modules["torch"]
@@ -89,7 +97,11 @@ def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
 
 def same_kind(result: np.ndarray, template: Any) -> Array:
     """Give a host result as the kind that came in: as it is, or as a tensor beside `template`."""
-    return to_tensor(result, template.device) if is_tensor(template) else result
+    if not is_tensor(template):
+        return result
+    if template.is_cpu and result.flags.carray:
+        return sys.modules["torch"].from_numpy(result)
+    return to_tensor(result, template.device)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -1,0 +1,81 @@
+"""An array of state that stays on whichever side last wrote to it."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch.backend import has_float64, is_compiling, takes_device_path, to_numpy
+
+
+class Resident:
+    """State that kernels update as a NumPy array and the device path as a tensor.
+
+    It is copied only when its users change sides, so a step on a device never waits for the host.
+    Tensors are updated in place, which keeps captured CUDA graphs valid.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self._tensor: Any = None
+        self._tensor_is_newer = False
+        self._lent = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident, (self.read().copy(),)
+
+    def read(self) -> np.ndarray:
+        """Give the values on the host, not to be changed or kept."""
+        if self._tensor_is_newer and not self._tensor.is_meta:
+            return self._tensor.to("cpu", copy=True).numpy()
+        return self._array
+
+    def lend(self) -> np.ndarray:
+        """Give the values to a user: later updates leave them alone, and edits until then count."""
+        if not self._tensor_is_newer:
+            self._lent, self._tensor = True, None
+        return self.read()
+
+    def write(self) -> np.ndarray:
+        """Give the values on the host, to be changed in place."""
+        if self._lent or self._tensor is not None:
+            self._array = self.read().copy()
+            self._tensor, self._tensor_is_newer, self._lent = None, False, False
+        return self._array
+
+    def assign(self, values: np.ndarray) -> None:
+        """Replace the values where they are."""
+        if self._tensor is not None:
+            self._tensor.copy_(sys.modules["torch"].from_numpy(values))
+        self._array, self._lent = values, False
+
+    def clear(self, mask: Any = None) -> None:
+        """Zero all values, or those where `mask` is True, without leaving a device."""
+        if takes_device_path(mask):
+            tensor = self.on(mask.device, write=True)
+            tensor.masked_fill_(mask.to(tensor.device), 0)
+        elif mask is None:
+            self.assign(np.zeros_like(self._array))
+        else:
+            self.assign(np.where(to_numpy(mask), self._array.dtype.type(0), self.read()))
+
+    def on(self, device: Any, *, write: bool = False) -> Any:
+        """Give the values as a tensor on `device`, or on the CPU if that lacks float64."""
+        torch = sys.modules["torch"]
+        if not has_float64(device):
+            device = torch.device("cpu")
+        tensor = self._tensor
+        if tensor is None or tensor.device != device:
+            if is_compiling():
+                current = tensor is not None and not tensor.is_meta
+                tensor = (tensor if current else torch.from_numpy(self._array)).to(device).clone()
+                if not write:
+                    return tensor  # an export would leave a fake tensor behind
+            else:
+                self._array = self.read()
+                with torch.inference_mode(False):  # or no update outside that mode could follow
+                    tensor = torch.tensor(self._array, device=device)
+            self._tensor = tensor
+        if write:
+            self._tensor_is_newer = True
+        return tensor

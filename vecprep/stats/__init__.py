@@ -1,0 +1,18 @@
+"""Running moments, and the normalisers of observations, rewards and values."""
+
+from vecprep.stats._report import Health, Report
+from vecprep.stats._returns import backward_discounted_sum
+from vecprep.stats.normalizer import Normalizer
+from vecprep.stats.rewards import RewardNormalizer
+from vecprep.stats.running import RunningMeanStd
+from vecprep.stats.value import ValueNormalizer
+
+__all__ = [
+    "Health",
+    "Normalizer",
+    "Report",
+    "RewardNormalizer",
+    "RunningMeanStd",
+    "ValueNormalizer",
+    "backward_discounted_sum",
+]

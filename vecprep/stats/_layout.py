@@ -1,0 +1,111 @@
+"""The shapes of a sample, nested as the batch is.
+
+A *layout* is dicts and tuples whose leaves are lists of sizes, or None for an entry that passes
+through. Shapes are lists here because a tuple is a level of nesting.
+"""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from vecprep._batch import tree
+from vecprep._batch.checks import check_numbers, check_shape
+from vecprep.stats._moments import TABLE_ROWS
+
+Layout: TypeAlias = Any
+
+
+def from_shape(shape: Any) -> Layout:
+    """Read the `shape` argument: one shape, or dicts and tuples of shapes."""
+    if shape is None:
+        return None
+    if isinstance(shape, Mapping):
+        return {key: from_shape(child) for key, child in shape.items()}
+    if isinstance(shape, tuple) and not any(isinstance(size, numbers.Number) for size in shape):
+        return tuple(from_shape(child) for child in shape) if shape else []
+    return list(check_shape("shape", shape))
+
+
+def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Layout:
+    """Read the shapes off a batch with one sample axis."""
+    chosen = tree.select(tree.flatten(batch), keys)
+
+    def sample_shape(path: str, leaf: Any) -> list[int] | None:
+        if path not in chosen:
+            return None
+        name = f"the batch{tree.where(path)}"
+        array = check_numbers(name, leaf)
+        if not array.ndim:
+            raise ValueError(f"{name} is one number, but a first batch needs a sample axis")
+        return [int(size) for size in array.shape[1:]]
+
+    return tree.map_leaves(sample_shape, _plain(batch))
+
+
+def _plain(nest: Any) -> Any:
+    if isinstance(nest, Mapping):
+        return {key: _plain(child) for key, child in nest.items()}
+    return tuple(_plain(child) for child in nest) if isinstance(nest, tuple) else nest
+
+
+def shapes(layout: Layout, keys: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:
+    """List the shapes of the chosen entries by path."""
+    known = {path: shape for path, shape in tree.flatten(layout).items() if shape is not None}
+    if not known:
+        raise ValueError("there is nothing to normalise: the batch or shape has no entries")
+    return {path: tuple(known[path]) for path in tree.select(known, keys)}
+
+
+def fill(layout: Layout, values: Mapping[str, Any], path: str = "") -> Any:
+    """Nest `values` as the layout is. Other entries leave a dict, and are None in a tuple."""
+    if isinstance(layout, dict):
+        filled = {key: fill(child, values, tree.join(path, key)) for key, child in layout.items()}
+        return {key: child for key, child in filled.items() if child is not None} or None
+    if isinstance(layout, tuple):
+        return tuple(fill(child, values, tree.join(path, i)) for i, child in enumerate(layout))
+    return values.get(path)
+
+
+def channel_of(path: str, shape: tuple[int, ...], channel_axis: int | None) -> int | None:
+    """Find the channel axis within a sample. The vectors and scalars of a nest have none."""
+    if channel_axis is None or (path and len(shape) < 2):
+        return None
+    axis = channel_axis - 1 if channel_axis > 0 else channel_axis + len(shape)
+    if not 0 <= axis < len(shape):
+        raise ValueError(
+            f"channel_axis={channel_axis} is no axis of the samples{tree.where(path)}, which have "
+            f"shape {shape}; it is counted on a batch with one sample axis"
+        )
+    return axis
+
+
+def check_saved_sizes(
+    shapes: Mapping[str, tuple[int, ...]], channel_axis: int | None, saved: Mapping[str, Any]
+) -> None:
+    """Require that saved shapes match their tables, before anything of that size is allocated."""
+    for path, shape in shapes.items():
+        axis = channel_of(path, shape, channel_axis)
+        features = math.prod(shape) if axis is None else shape[axis]
+        if saved[path]["table"].shape != (TABLE_ROWS, features + 1):
+            raise ValueError(f"the saved statistics{tree.where(path)} do not have shape {shape}")
+
+
+def to_json(layout: Layout) -> Any:
+    """Write a layout so that JSON keeps its tuples and its integer keys."""
+    if isinstance(layout, dict):
+        keys = [key if isinstance(key, int) else str(key) for key in layout]
+        return {"keys": keys, "entries": [to_json(child) for child in layout.values()]}
+    if isinstance(layout, tuple):
+        return {"keys": None, "entries": [to_json(child) for child in layout]}
+    return layout
+
+
+def from_json(saved: Any) -> Layout:
+    """Read what `to_json` wrote."""
+    if not isinstance(saved, Mapping):
+        return None if saved is None else list(check_shape("a saved shape", saved))
+    entries = [from_json(child) for child in saved["entries"]]
+    return (
+        tuple(entries) if saved["keys"] is None else dict(zip(saved["keys"], entries, strict=True))
+    )

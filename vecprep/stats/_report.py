@@ -1,0 +1,95 @@
+"""What statistics say about the data they saw, and how a new batch differs from it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch.backend import to_numpy
+from vecprep.stats._entry import Entry
+from vecprep.stats._moments import spread
+from vecprep.stats._scaling import Scaling
+from vecprep.stats.running import RunningMeanStd, list_features
+
+_ROUNDING = 1e-14  # a standard deviation this far below the mean is float64 rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Health:
+    """The state of one key's statistics. The fields from `clipped` on need a batch.
+
+    A feature is named by its index: a number for samples of one axis, a tuple otherwise.
+
+    Attributes:
+        count: The weight of the samples seen.
+        constant: The features that never varied.
+        nonfinite: How many NaN or inf were left out, for each feature that had any.
+        clipped: The share of the batch's values that clipping changes.
+        drift: For each feature, the batch's mean minus the stored one, in stored deviations.
+        std_ratio: For each feature, the batch's deviation over the stored one.
+        batch_nonfinite: How many NaN or inf the batch holds, for each feature that has any.
+    """
+
+    count: float
+    constant: list[Any]
+    nonfinite: dict[Any, int]
+    clipped: float | None = None
+    drift: np.ndarray | None = None
+    std_ratio: np.ndarray | None = None
+    batch_nonfinite: dict[Any, int] | None = None
+
+    def __str__(self) -> str:
+        parts = [f"{self.count:.6g} samples"]
+        for label, features in [
+            ("constant", self.constant),
+            ("had NaN or inf", list(self.nonfinite)),
+            ("NaN or inf in the batch", list(self.batch_nonfinite or ())),
+        ]:
+            if features:
+                more = f" and {len(features) - 5} more" if len(features) > 5 else ""
+                parts.append(f"{label}: {', '.join(map(str, features[:5]))}{more}")
+        if self.drift is not None and self.drift.size:
+            size = np.abs(self.drift)
+            feature = list_features(size == size.max(), size.shape)[0]
+            place = f" in feature {feature}" if size.ndim else ""
+            parts.append(f"{self.clipped:.1%} clipped")
+            parts.append(f"largest drift {self.drift[feature]:+.3g} std{place}")
+        return "; ".join(parts)
+
+
+class Report(dict[str, Health]):
+    """A `Health` for each key; that of a plain array is under `""`. It prints a line a key."""
+
+    def __str__(self) -> str:
+        return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())
+
+
+def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
+    skipped = stats._skipped_by_feature()
+    return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
+
+
+def examine(entry: Entry, batch: Any = None) -> Health:
+    """Report on an entry's statistics, and on a checked batch if there is one."""
+    stats = entry.stats
+    still = (stats.feature_counts > 0) & (stats.std <= _ROUNDING * np.abs(stats.mean))
+    health = Health(stats.count, list_features(still, stats.shape), _nonfinite(stats))
+    if batch is None:
+        return health
+    values, scaling = to_numpy(batch), entry.scaling
+    if not values.size:
+        raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
+    seen = RunningMeanStd(stats.shape)
+    seen._learn(values, None, entry.width, entry.inner)
+    unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
+    probe = Entry(entry.path, entry.shape, entry.axis, unclipped)
+    probe.stats = stats
+    scaled = probe.apply(values)
+    unit, taken = spread(stats.var, *scaling.terms), seen.feature_counts > 0
+    return replace(
+        health,
+        clipped=float(np.mean(np.abs(scaled) > scaling.limit)),
+        drift=np.where(taken, (seen.mean - stats.mean) / unit, 0.0),
+        std_ratio=np.where(taken, spread(seen.var, *scaling.terms) / unit, 1.0),
+        batch_nonfinite=_nonfinite(seen),
+    )

@@ -1,0 +1,80 @@
+"""The final observations that SAME_STEP envs put in `info`, as one batch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
+from vecprep._batch.checks import check_flags
+
+_KEYS = ("final_obs", "final_observation")  # GPU simulators such as ManiSkill use the second
+
+
+class Finals:
+    """A step's final observations, in either form that envs give them.
+
+    Gymnasium lists one observation for each env that ended, and None for the others. GPU
+    simulators give a whole batch, of which only the rows of the envs that ended are final.
+
+    Attributes:
+        key: Where in `info` they are.
+        batch: The listed observations stacked, or the whole batch.
+        envs: The env of each row of a stacked batch; None for a whole one.
+        mask: The final rows of a whole batch; None for a stacked one.
+    """
+
+    def __init__(self, key: str, batch: Batch, envs: np.ndarray | None, mask: Array | None) -> None:
+        self.key, self.batch, self.envs, self.mask = key, batch, envs, mask
+
+    def replaced(self, info: dict[str, Any], batch: Batch) -> dict[str, Any]:
+        """Give a copy of `info` that holds `batch` instead, in the form that the env used."""
+        if self.envs is None:
+            return {**info, self.key: batch}
+        listed = info[self.key].copy()
+        if isinstance(batch, np.ndarray):
+            for env, row in zip(self.envs.tolist(), batch, strict=True):
+                listed[env] = row
+        else:
+            leaves = tree.flatten(batch)
+            for row, env in enumerate(self.envs.tolist()):
+                own = {path: leaf[row] for path, leaf in leaves.items()}
+                listed[env] = tree.replace_leaves(listed[env], own)
+        return {**info, self.key: listed}
+
+
+def find_finals(info: dict[str, Any], terminated: Array, truncated: Array) -> Finals | None:
+    """Give the final observations in a step's `info`, or None if it has none."""
+    for key in _KEYS:
+        given = info.get(key)
+        if given is not None:
+            break
+    else:
+        return None
+    flags = info.get(f"_{key}")
+    if flags is None:
+        flags = (terminated != 0) | (truncated != 0)
+    flags = check_flags(f"info['_{key}']", flags, (len(terminated),))
+    if not (isinstance(given, list) or (isinstance(given, np.ndarray) and given.dtype == object)):
+        return Finals(key, given, None, flags)
+    envs = to_numpy(flags).nonzero()[0]
+    samples = [given[env] for env in envs.tolist()]
+    if any(sample is None for sample in samples):
+        raise ValueError(f"info[{key!r}] lacks an observation for one of the envs {envs.tolist()}")
+    return Finals(key, _stack(samples), envs, None) if samples else None
+
+
+def _stack(samples: list[Any]) -> Batch:
+    if type(samples[0]) is np.ndarray:
+        return np.array(samples)
+    leaves = [tree.flatten(sample) for sample in samples]
+
+    def stack(path: str, first: Any) -> Any:
+        values = [sample[path] for sample in leaves]
+        if is_tensor(first):
+            return sys.modules["torch"].stack(values)
+        # Text and the like stay as they are, so that they come back unchanged.
+        return np.array(values) if isinstance(first, np.ndarray | np.number | float) else values
+
+    return tree.map_leaves(stack, samples[0])

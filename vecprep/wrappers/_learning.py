@@ -1,0 +1,71 @@
+"""What the two normalising wrappers share: the switch, Gymnasium's attributes, and state."""
+
+from typing import Any
+
+from vecprep._batch.checks import check_bool
+from vecprep._batch.stateful import Commit, State, Stateful, get_state, prepare_load
+from vecprep.stats import RunningMeanStd
+from vecprep.wrappers._base import Wrapper
+
+DEFAULT_EPSILON = 1e-8
+
+
+class LearningWrapper(Wrapper, Stateful):
+    """A wrapper around a normaliser."""
+
+    _normalizer: Any
+    _learning = True
+
+    @property
+    def update_running_mean(self) -> bool:
+        """Whether this wrapper's steps are learned from. Others that share its statistics go on."""
+        return self._learning
+
+    @update_running_mean.setter
+    def update_running_mean(self, setting: bool) -> None:
+        self._learning = check_bool("update_running_mean", setting)
+
+    @property
+    def epsilon(self) -> float:
+        """The normaliser's epsilon."""
+        return self._normalizer._scaling.epsilon
+
+    def _check_given(self, normalizer: Any, kind: type, options: dict[str, Any]) -> None:
+        """Require a normaliser of the right kind, and no setting that it would overrule."""
+        if not isinstance(normalizer, kind):
+            raise TypeError(
+                f"normalizer must be a {kind.__name__}, got {type(normalizer).__name__}"
+            )
+        if options:
+            raise ValueError(
+                f"a given normalizer brings its own settings: leave out {', '.join(options)}"
+            )
+
+    def _statistics(self) -> dict[str, RunningMeanStd]:
+        return self._normalizer._statistics()
+
+    def _get_state(self) -> State:
+        return {"normalizer": get_state(self._normalizer), "update_running_mean": self._learning}
+
+    def _prepare_load(self, state: State) -> Commit:
+        learning = check_bool("update_running_mean", state["update_running_mean"])
+        load_normalizer = prepare_load(self._normalizer, state["normalizer"])
+
+        def commit() -> None:
+            load_normalizer()
+            self._learning = self._learning and learning
+
+        return commit
+
+
+def assigned(own: RunningMeanStd, given: Any) -> tuple[RunningMeanStd, Commit]:
+    """Check statistics assigned in place of `own`; give those to hold, and how to fill them.
+
+    vecprep's are shared from then on, as Gymnasium shares its own. Any others are copied.
+    """
+    if not isinstance(given, RunningMeanStd):
+        rows = own._check_foreign(given)
+        return own, lambda: own._assign(rows)
+    if given.shape != own.shape:
+        raise ValueError(f"the statistics must have shape {own.shape}, got {given.shape}")
+    return given, lambda: None

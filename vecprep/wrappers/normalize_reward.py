@@ -1,0 +1,157 @@
+"""Scaling the rewards of a vector env."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vecprep._batch.backend import (
+    Array,
+    same_kind,
+    takes_device_path,
+    to_numpy,
+    to_tensor,
+)
+from vecprep._batch.checks import check_flags
+from vecprep._batch.resident import Resident
+from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
+from vecprep.stats import RewardNormalizer, RunningMeanStd
+from vecprep.wrappers._base import StepResult
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned
+
+_DEFAULT_GAMMA = 0.99
+
+
+class NormalizeReward(LearningWrapper):
+    """Scales rewards by the spread of time-reversed returns; see `RewardNormalizer`.
+
+    Every real reward counts once: under NEXT_STEP, the zero of the step that resets an env is not
+    a reward. `info["raw_reward"]` holds the unscaled rewards.
+
+    Args:
+        env: A vector env that gives arrays or tensors.
+        gamma: The learner's discount.
+        epsilon: Keeps the denominator above 0.
+        normalizer: One to use. If another wrapper has it, only the statistics are shared.
+        autoreset_mode: The env's mode, if it does not say so itself.
+        **options: Those of `RewardNormalizer`, for a new one.
+
+    Examples:
+        >>> envs = NormalizeReward(gym.make_vec("CartPole-v1", num_envs=2), gamma=0.5)
+        >>> _ = envs.reset(seed=0), envs.step(np.array([0, 1]))
+        >>> _, rewards, _, _, info = envs.step(np.array([0, 1]))
+        >>> rewards.round(3), info["raw_reward"].tolist()
+        (array([4., 4.], dtype=float32), [1.0, 1.0])
+    """
+
+    _normalizer: RewardNormalizer
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        gamma: float = _DEFAULT_GAMMA,
+        epsilon: float = DEFAULT_EPSILON,
+        *,
+        normalizer: RewardNormalizer | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        **options: Any,
+    ) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self,
+            _disable_deepcopy=True,
+            gamma=gamma,
+            epsilon=epsilon,
+            normalizer=normalizer,
+            autoreset_mode=autoreset_mode,
+            **options,
+        )
+        super().__init__(env, autoreset_mode)
+        if epsilon != DEFAULT_EPSILON:
+            options["epsilon"] = epsilon
+        if gamma not in (_DEFAULT_GAMMA, getattr(normalizer, "gamma", _DEFAULT_GAMMA)):
+            options["gamma"] = gamma
+        if normalizer is None:
+            normalizer = RewardNormalizer(self._num_envs, **options)
+        else:
+            self._check_given(normalizer, RewardNormalizer, options)
+        self._normalizer = normalizer._claim(self._num_envs)
+        self._idles = self._mode is AutoresetMode.NEXT_STEP
+        self._idle = Resident(np.zeros(self._num_envs, np.bool_))  # whose next step is a reset
+        self._all_envs = np.ones(self._num_envs, np.bool_)
+
+    @property
+    def normalizer(self) -> RewardNormalizer:
+        """The normaliser, with this env's running returns."""
+        return self._normalizer
+
+    @property
+    def gamma(self) -> float:
+        """The discount; it may be set between steps."""
+        return self._normalizer.gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._normalizer.gamma = value
+
+    @property
+    def return_rms(self) -> RunningMeanStd:
+        """The normaliser's `stats`. Assigning vecprep's shares them; Gymnasium's are copied."""
+        return self._normalizer.stats
+
+    @return_rms.setter
+    def return_rms(self, stats: Any) -> None:
+        self._normalizer._stats, fill = assigned(self._normalizer.stats, stats)
+        fill()
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset the envs, and restart the returns of those that were reset."""
+        mask = self._reset_mask(options)
+        result = self.env.reset(seed=seed, options=options)
+        self._normalizer.reset(mask)
+        self._idle.clear(mask)
+        return result
+
+    def step(self, actions: Any) -> StepResult:
+        """Step the envs and scale their rewards."""
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        normalizer, scaled = self._normalizer, None
+        learn = self._learning and not normalizer._frozen
+        if type(rewards) is type(terminated) is type(truncated) is np.ndarray:
+            idle = self._idle.write()
+            scaled = normalizer._fused(rewards, terminated, truncated, idle, learn, self._idles)
+        if scaled is None:
+            scaled, raw, present = self._scale(rewards, terminated, truncated, learn)
+        else:
+            raw, present = rewards.copy(), self._all_envs.copy()
+        info = {**info, "raw_reward": raw, "_raw_reward": present}
+        return observations, scaled, terminated, truncated, info
+
+    def _scale(
+        self, rewards: Any, terminated: Any, truncated: Any, learn: bool
+    ) -> tuple[Array, ...]:
+        """Take a step of any kind; give the scaled rewards, the raw ones, and their mask."""
+        normalizer, shape = self._normalizer, (self._num_envs,)
+        rewards = normalizer._check_rewards(rewards, shape)
+        ends = check_flags("terminated", terminated, shape)
+        cuts = check_flags("truncated", truncated, shape)
+        if takes_device_path(rewards):
+            dones = to_tensor(ends, rewards.device) | to_tensor(cuts, rewards.device)
+            idle = self._idle.on(rewards.device, write=True)
+            scaled = normalizer._step(rewards, dones, ~idle if self._idles else None, learn)
+            if self._idles:
+                idle.copy_(dones)
+            return scaled, rewards.clone(), dones.new_ones(shape)
+        values, dones, idle = to_numpy(rewards), to_numpy(ends) | to_numpy(cuts), self._idle.write()
+        scaled = normalizer._step(values, dones, ~idle, learn)
+        idle[:] = dones if self._idles else False
+        return tuple(same_kind(x, rewards) for x in (scaled, values.copy(), self._all_envs.copy()))
+
+    def _get_state(self) -> State:
+        return {**super()._get_state(), "idle": self._idle.read()}
+
+    def _prepare_load(self, state: State) -> Commit:
+        idle = check_saved_array("idle flags", state["idle"], (len(state["idle"]),), np.bool_)
+        if len(idle) != self._num_envs or not self._idles:
+            idle = np.zeros(self._num_envs, np.bool_)
+        return all_of(super()._prepare_load(state), lambda: self._idle.assign(idle != 0))

@@ -80,10 +80,11 @@ def copy(typing: Any, source: Any, start: Any, target: Any, at: Any, count: Any)
 
 @intrinsic
 def fill(typing: Any, target: Any, at: Any, count: Any, byte: Any) -> Any:
-    """Set `count` bytes to one value."""
+    """Set every byte of `count` items to one value."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.memset(builder, address(context, builder, target, *args[:3]), args[2], args[3])
+        size = builder.mul(args[2], args[2].type(target.dtype.bitwidth // 8))
+        cgutils.memset(builder, address(context, builder, target, *args[:3]), size, args[3])
 
     return types.none(target, _INTP, _INTP, types.uint8), generate
 

@@ -1,6 +1,8 @@
 """Experience kept for later: n-step replay, demonstrations, and the rollouts of a phase."""
 
+from vecprep.replay._buffer import ReplayBuffer
+from vecprep.replay._mix import mix
 from vecprep.replay._phasic import PhasicBuffer
 from vecprep.replay._rollout import flatten_rollout, unflatten_rollout
 
-__all__ = ["PhasicBuffer", "flatten_rollout", "unflatten_rollout"]
+__all__ = ["PhasicBuffer", "ReplayBuffer", "flatten_rollout", "mix", "unflatten_rollout"]

@@ -87,6 +87,7 @@ class Column:
         self.spec, self.device = spec, device
         self.shape, self.host_dtype, self.width = spec.shape, spec.host_dtype, spec.nbytes
         self._word = _WORDS[self.host_dtype.itemsize]
+        self._is_bfloat16 = spec.dtype == "bfloat16"
         if values is not None:
             self.data = values.reshape(rows, math.prod(spec.shape)).view(BYTE)
         elif is_host(device):
@@ -106,7 +107,7 @@ class Column:
         import torch
 
         tensor = torch.from_numpy(array)
-        return tensor.view(torch.bfloat16) if self.spec.dtype == "bfloat16" else tensor
+        return tensor.view(torch.bfloat16) if self._is_bfloat16 else tensor
 
     def take(self, rows: np.ndarray) -> Array:
         """Copy out some rows, by a kernel."""
@@ -141,9 +142,24 @@ class Column:
             value = value.astype(dtype_name(value.dtype))
         return to_kind(value, self.device).to(getattr(torch, self.spec.dtype))
 
+    def view_bytes(self, value: Any, leading: tuple[int]) -> np.ndarray | None:
+        """Do what `to_bytes` does if `value` is fit as it is, or give None."""
+        if type(value) is not np.ndarray:
+            if not is_tensor(value):
+                return None
+            value = to_numpy(value)
+        if (
+            value.dtype == self.host_dtype
+            and value.shape == leading + self.shape
+            and value.flags.carray
+            and not self._is_bfloat16
+        ):
+            return np.frombuffer(value, BYTE)
+        return None
+
     def to_bytes(self, value: Array) -> np.ndarray:
         """Give checked values as the flat bytes that kernels read."""
-        if self.spec.dtype == "bfloat16":
+        if self._is_bfloat16:
             array = self.to_words(value).numpy()
         else:
             array = to_numpy(value).astype(self.host_dtype, copy=False)

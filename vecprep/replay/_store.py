@@ -108,6 +108,7 @@ class Store:
         self.layout, self.columns, self.device = layout, columns, device
         self.plain = columns[""] if layout.nesting is None else None
         """The only column, if batches are not nested."""
+        self.data = [column.data for column in columns.values()]
 
     @classmethod
     def empty(cls, layout: Layout, rows: int, device: Any) -> "Store":
@@ -150,6 +151,32 @@ class Store:
                     f"since it was first filled, got {given}"
                 )
         return [leaves[path] for path in self.columns]
+
+    def to_bytes(
+        self, name: str, batch: Batch, leading: tuple[int], *, converts: bool = False
+    ) -> list[np.ndarray]:
+        """Check a batch, and give its leaves as kernels read them."""
+        # Nearly every batch is just like the last, and seeing that is far cheaper than `check`.
+        if self.plain is not None:
+            if (view := self.plain.view_bytes(batch, leading)) is not None:
+                return [view]
+        elif len(leaves := tree.flatten(batch)) == len(self.columns):
+            views = [c.view_bytes(leaves.get(path), leading) for path, c in self.columns.items()]
+            if len(found := [view for view in views if view is not None]) == len(views):
+                return found
+        checked = self.check(name, batch, leading, converts=converts)
+        return list(map(Column.to_bytes, self.columns.values(), checked))
+
+    def to_words(
+        self, name: str, batch: Batch, leading: tuple[int], *, converts: bool = False
+    ) -> list[Array]:
+        """Check a batch, and give its leaves in the form of `words`."""
+        checked = self.check(name, batch, leading, converts=converts)
+        return list(map(Column.to_words, self.columns.values(), checked))
+
+    def words(self) -> list[Array]:
+        """View the columns as tensors of integers."""
+        return [column.words() for column in self.columns.values()]
 
     def get_state(self, groups: tuple[int, ...], used: int) -> State:
         """Give the first `used` entries along axis 1 of the rows, taken as shape `groups`."""

@@ -1,0 +1,91 @@
+"""One batch from several buffers."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+
+import numpy as np
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, is_tensor
+from vecprep._batch.checks import check_float, check_int
+from vecprep.replay._sampler import Sampler
+
+
+def mix(buffers: Sequence[Sampler], weights: Sequence[float], batch_size: int) -> dict[str, Batch]:
+    """Draw one batch from several buffers, in exact proportions.
+
+    Buffer i gives `batch_size * weights[i] / sum(weights)` rows, with its own `n_step` and `gamma`.
+    Where that is no whole number, the largest remainders are rounded up.
+
+    Args:
+        buffers: `ReplayBuffer`s and `DemoBuffer`s on one device, with the same keys and shapes.
+            Floats of different precision come out in the higher one.
+        weights: One for each buffer. A buffer whose share is no row may be empty.
+        batch_size: The rows in all.
+
+    Returns:
+        What `sample` returns: the first buffer's rows, then the second's, and so on.
+
+    Examples:
+        >>> from vecprep.replay import ReplayBuffer
+        >>> good, bad = ReplayBuffer(1, 10), ReplayBuffer(1, 10)
+        >>> good.add([0.0], [0], [1.0], [0.0], [True], [False])
+        >>> bad.add([0.0], [0], [-1.0], [0.0], [True], [False])
+        >>> mix([good, bad], [1, 3], 4)["reward"]
+        array([ 1., -1., -1., -1.], dtype=float32)
+    """
+    if not isinstance(buffers, Sequence) or not all(isinstance(b, Sampler) for b in buffers):
+        raise TypeError(f"buffers must be a list of ReplayBuffers and DemoBuffers, got {buffers!r}")
+    if np.shape(weights) != (len(buffers),):
+        raise ValueError(f"expected one weight for each of {len(buffers)} buffers, got {weights!r}")
+    shares = _shares(
+        tuple(check_float("each weight", weight, 0.0) for weight in weights),
+        check_int("batch_size", batch_size, 1),
+    )
+    drawn = [index for index, share in enumerate(shares) if share]
+    _check_alike(buffers, drawn)
+    first, *others = (buffers[index].sample(shares[index]) for index in drawn)
+    leaves = [tree.flatten(batch) for batch in others]
+    return tree.map_leaves(lambda path, leaf: _join([leaf, *(o[path] for o in leaves)]), first)
+
+
+@lru_cache(maxsize=16)
+def _shares(weights: tuple[float, ...], batch_size: int) -> tuple[int, ...]:
+    total = sum(map(Fraction, weights))
+    if not total:
+        raise ValueError(f"at least one weight must be above 0, got {list(weights)}")
+    exact = [batch_size * Fraction(weight) / total for weight in weights]
+    shares = [int(share) for share in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda index: shares[index] - exact[index])
+    for index in by_remainder[: batch_size - sum(shares)]:
+        shares[index] += 1
+    return tuple(shares)
+
+
+def _check_alike(buffers: Sequence[Sampler], drawn: list[int]) -> None:
+    """Check everything before any buffer's random numbers move on."""
+    stores = {}
+    for index in drawn:
+        try:
+            stores[index] = buffers[index]._filled_stores()
+        except ValueError as error:
+            raise ValueError(f"buffer {index}: {error}, or give it weight 0") from None
+    first, *others = drawn
+    for index in others:
+        if buffers[index].device != buffers[first].device:
+            raise ValueError(
+                f"buffer {index} has device={buffers[index].device} and buffer {first} has "
+                f"device={buffers[first].device}: construct them with the same one"
+            )
+        for name, own, other in zip(("obs", "action"), stores[first], stores[index], strict=True):
+            if difference := own.layout.difference(other.layout):
+                raise ValueError(f"the {name} of buffer {index} {difference} as in buffer {first}")
+
+
+def _join(parts: list[Array]) -> Array:
+    if not is_tensor(parts[0]):
+        return np.concatenate(parts)
+    import torch
+
+    return torch.cat(parts)

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -95,6 +95,13 @@ def is_safetensors(path: FilePath) -> bool:
         return file.read(10)[4:] == b'\0\0\0\0{"'
 
 
+def is_state_file(path: FilePath) -> bool:
+    """Tell whether a file says that it is one of ours."""
+    with contextlib.suppress(SafetensorError), safe_open(check_file(path), "np") as file:
+        return (file.metadata() or {}).get("format") == _FORMAT
+    return False
+
+
 def _check_ordinary(path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"expected a file, but {path} is a folder")
@@ -155,16 +162,15 @@ def _replacing(path: Path) -> Iterator[Path]:
     _check_ordinary(path)
     path = Path(os.path.realpath(path))  # write through a link, and keep the link
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
+    # A folder, so that what a kill leaves behind, safetensors' own scratch file too, is in one.
+    with TemporaryDirectory(".tmp", f".{path.name[:50]}.", path.parent) as folder:
+        temporary = Path(folder, "new")
+        temporary.touch()
         mode = (path if path.exists() else temporary).stat().st_mode
         yield temporary
         _flush(temporary, os.O_RDWR)
         temporary.chmod(mode)
         os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every system can flush a folder
         _flush(path.parent, os.O_RDONLY)
 

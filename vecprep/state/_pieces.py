@@ -49,7 +49,7 @@ def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any
             found += _walk(child, join(prefix, key), inside_models)
     elif is_piece(obj) and not is_wrapper(obj):
         found = [(prefix or kind_of(obj), obj)]
-    elif _is_model(obj) and inside_models:
+    elif is_model(obj) and inside_models:
         modules = obj.named_modules()
         found = [(join(prefix, name), module) for name, module in modules if is_piece(module)]
     else:
@@ -58,14 +58,15 @@ def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any
         what = f"the {type(obj).__name__}" + (f" named {prefix!r}" if prefix else "")
         advice = (
             "a model's weights and statistics are in its own state_dict()"
-            if _is_model(obj) and not inside_models
+            if is_model(obj) and not inside_models
             else "expected a vecprep object, an env in vecprep wrappers, or a dict of those"
         )
         raise TypeError(f"{what} has no vecprep state: {advice}")
     yield from found
 
 
-def _is_model(obj: object) -> bool:
+def is_model(obj: object) -> bool:
+    """Tell whether an object is a torch module."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.nn.Module)
 
@@ -105,16 +106,20 @@ def listing(names: Iterable[object]) -> str:
     return (", ".join(shown[:_MAX_LISTED]) + more) or "nothing"
 
 
-def choose(names: Iterable[str], name: str | None, what: str, source: str) -> str:
-    """Pick the only one of `names`, or the only one that `name` is, or is a part of the path of."""
+def choose(names: Iterable[str], name: str | None, source: str) -> str:
+    """Pick the only normaliser in `names`, or the only one whose path `name` is a part of."""
     names = list(names)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string or None, got {name!r}")
     if name in names:
         return str(name)
-    matches = [path for path in names if name is None or f"/{name}/" in f"/{path}/"]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise ValueError(f"{source} holds several {what}s; name one of {listing(matches)}")
-    raise ValueError(f"{source} holds no {what} named {name!r}; it has {listing(names)}")
+    part = (name or "").replace(".", "/").strip("/")
+    paths = {path: f"/{path.replace('.', '/')}/" for path in names}
+    # Whole steps of a path come first, so that "critic" does not also mean "target_critic".
+    for pattern in (f"/{part}/", f"/{part}", part) if part else ("",):
+        matches = [path for path in names if pattern in paths[path]]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise ValueError(f"{source} holds several normalisers; name one of {listing(matches)}")
+    raise ValueError(f"{source} holds no normaliser named {name!r}; it has {listing(names)}")

@@ -1,9 +1,7 @@
 """Saving pieces to a file, and loading them from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vecprep._batch.stateful import (
     Commit,
@@ -16,9 +14,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep.state._file import FilePath, read_states, write_states
 from vecprep.state._pieces import choose, is_wrapper, listing, pieces_of, states_in
-
-if TYPE_CHECKING:
-    from vecprep.stats import Normalizer
+from vecprep.stats import Normalizer
 
 
 def save(obj: Any, path: FilePath) -> None:
@@ -97,8 +93,8 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
 
     Args:
         path: A file from `save`. The normaliser may lie in a wrapper or module there.
-        name: Which one, if there are several: its path in the file, or any whole parts of that
-            path that single it out, such as its dict key. The error lists the paths.
+        name: Which one, if there are several: its path in the file, or any part of that
+            path that singles it out, such as its dict key. The error lists the paths.
 
     Examples:
         >>> import numpy as np, tempfile, vecprep
@@ -110,12 +106,10 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         >>> normalizer.normalize(np.array([[100.0]]))
         array([[2.]], dtype=float32)
     """
-    from vecprep.stats import Normalizer
-
     saved = read_states(path)
     states = {key: s for key, s in states_in(saved).items() if s["kind"] == "Normalizer"}
     if not states:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
-    chosen = choose(states, name, "normaliser", str(path))
+    chosen = choose(states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
         return Normalizer._from_state(states[chosen])

@@ -1,5 +1,6 @@
 """Saving, loading and importing statistics and other state."""
 
+from vecprep.state._import import import_normalizer
 from vecprep.state._save import load, load_normalizer, save
 
-__all__ = ["load", "load_normalizer", "save"]
+__all__ = ["import_normalizer", "load", "load_normalizer", "save"]

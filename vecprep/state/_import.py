@@ -1,0 +1,94 @@
+"""Turning another library's statistics into a `Normalizer`."""
+
+import os
+from typing import Any
+
+from vecprep._batch.checks import check_choice
+from vecprep._batch.stateful import reporting_damage
+from vecprep.state._checkpoint import read_checkpoint
+from vecprep.state._libraries import LIBRARIES, Found, Recipe, find_statistics
+from vecprep.state._pieces import choose, listing
+from vecprep.state._search import Node
+from vecprep.stats import Normalizer
+
+
+def import_normalizer(
+    source: Any, *, library: str | None = None, name: str | None = None, **options: Any
+) -> Normalizer:
+    """Build a `Normalizer` whose `normalize` gives the output of another library's.
+
+    No code in a file is run. Reward statistics give a normaliser that only scales.
+
+    Args:
+        source: A file, a state dict or a live object (a normaliser, or the wrapper stack, model or
+            agent that holds one) of Stable-Baselines3, Gymnasium, rl_games, rsl_rl or skrl.
+        library: `"sb3"`, `"gymnasium"`, `"rl_games"`, `"rsl_rl"` or `"skrl"`; None recognises it.
+        name: Which statistics, if there are several: their path, or a part that singles it out.
+            The error lists the paths. Reward statistics beside others are only taken by name.
+        **options: Arguments of `Normalizer` that replace the imported ones. Torch checkpoints
+            hold no `clip` or `epsilon`, so pass those if the run's were not the defaults.
+
+    Raises:
+        ValueError: The source is unknown, damaged or ambiguous, or the file would run code.
+
+    Examples:
+        >>> import numpy as np
+        >>> state = {"running_mean": [10.0], "running_variance": [4.0], "current_count": 100}
+        >>> import_normalizer(state).normalize(np.array([[12.0], [99.0]]))  # skrl clips at 5
+        array([[1.],
+               [5.]], dtype=float32)
+    """
+    if library is not None:
+        check_choice("library", library, LIBRARIES)
+    Normalizer(**options)  # a wrong option is not the source's fault
+    label, found = find_in(source)
+    if library is not None:
+        others = listing(
+            f"{key} ({entry.library or 'sb3 or gymnasium'})" for key, entry in found.items()
+        )
+        found = {key: entry for key, entry in found.items() if entry.may_be_from(library)}
+        if not found:
+            raise ValueError(f"{label} holds no statistics of {library}; it has {others}")
+    main = [key for key, entry in found.items() if not entry.is_reward]
+    chosen = main[0] if name is None and len(main) == 1 else choose(found, name, label)
+    return build(found[chosen], f"{chosen!r} in {label}", library, options)
+
+
+def find_in(source: Any) -> tuple[str, dict[str, Found]]:
+    """Give what to call a source in errors, and its statistics, of which there must be some."""
+    is_path = isinstance(source, str | os.PathLike)
+    label = str(source) if is_path else f"the {type(source).__name__}"
+    root = Node(read_checkpoint(source) if is_path else source)
+    found = find_statistics(root, label)
+    if not found:
+        raise ValueError(
+            f"{label} holds no statistics of {', '.join(LIBRARIES)}; it has {listing(root.fields)}"
+        )
+    return label, found
+
+
+def build(found: Found, what: str, library: str | None, options: dict[str, Any]) -> Normalizer:
+    """Read and check statistics that were found."""
+    with reporting_damage(what):
+        try:
+            return _from_recipe(found.read(found.library or library), options)
+        except (ValueError, RuntimeError, ZeroDivisionError) as error:
+            raise ValueError(f"cannot import {what}: {error}") from error
+
+
+def _from_recipe(recipe: Recipe, options: dict[str, Any]) -> Normalizer:
+    settings = recipe.settings | options
+    moments = recipe.moments if isinstance(recipe.moments, dict) else {"": recipe.moments}
+    moments = {str(key): value for key, value in moments.items()}
+    shapes: Any = {key: mean.shape for key, (mean, _, _) in moments.items()}
+    if isinstance(recipe.moments, dict):
+        settings = {"keys": list(shapes), **settings}  # other entries pass through, as they did
+    else:
+        shapes = shapes[""]
+    normalizer = Normalizer(settings.pop("shape", shapes), **settings)
+    for key, stats in normalizer._statistics().items():
+        mean, var, count = moments[key]
+        stats.mean, stats.var, stats.count = mean, var, 0 if count is None else count
+        if recipe.frozen or count is None:  # without a count, one batch would replace them
+            normalizer.freeze()
+    return normalizer

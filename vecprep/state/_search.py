@@ -1,0 +1,124 @@
+"""Walking a checkpoint, a state dict or a live object, which all look alike from here."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from vecprep.state._pieces import is_model
+from vecprep.state._unpickle import Record
+
+_PACKAGES = {
+    "stable_baselines3": "sb3",
+    "gymnasium": "gymnasium",
+    "gym": "gymnasium",
+    "rl_games": "rl_games",
+    "rsl_rl": "rsl_rl",
+    "skrl": "skrl",
+}
+# Asked for by name, because a scripted module does not list its attributes.
+_MODULE_SETTINGS = ("epsilon", "eps", "clip_threshold", "norm_only", "per_channel", "insize")
+_UNNAMED = ("env", "venv", "_orig_mod")  # steps that add nothing to a path
+_MAX_DEPTH = 40
+_MAX_ENTRIES = 1_000_000
+
+
+@dataclass
+class Node:
+    """An object or dict, and the way to it."""
+
+    value: Any
+    key: Any = ""
+    parent: "Node | None" = None
+    depth: int = 0
+
+    @property
+    def path(self) -> str:
+        """Name the node, such as `"model/running_mean_std"`."""
+        if self.parent is None:
+            return ""
+        own = "" if self.key in _UNNAMED else str(self.key)[:100]
+        return "/".join(filter(None, (self.parent.path, own)))
+
+    @property
+    def library(self) -> str | None:
+        """Name the library that the node's class, or a base of it, comes from."""
+        if isinstance(self.value, Record):
+            modules: Iterable[str] = [self.value.name]
+        else:
+            modules = (str(cls.__module__) for cls in type(self.value).__mro__)
+        return next(filter(None, (_PACKAGES.get(name.partition(".")[0]) for name in modules)), None)
+
+    @cached_property
+    def fields(self) -> Mapping[Any, Any]:
+        """Give the entries or attributes. A state dict's dotted keys become one level of dicts."""
+        value = self.value.state if isinstance(self.value, Record) else self.value
+        if isinstance(value, Mapping):
+            return _group_by_prefix(value)
+        if isinstance(value, list | tuple):
+            return dict(enumerate(value))
+        if is_model(value):
+            settings = {key: getattr(value, key) for key in _MODULE_SETTINGS if hasattr(value, key)}
+            return {
+                **settings,
+                **dict(value.named_buffers(recurse=False)),
+                **dict(value.named_children()),
+            }
+        return getattr(value, "__dict__", {})
+
+    def has(self, *keys: str) -> bool:
+        """Tell whether all these fields are there."""
+        return all(key in self.fields for key in keys)
+
+    def child(self, key: Any) -> "Node":
+        """Step to a field."""
+        return Node(self.fields.get(key), key, self, self.depth + 1)
+
+
+class Search:
+    """Visits each node once, nearest first. The caller says which nodes to look into."""
+
+    def __init__(self, root: Node, label: str) -> None:
+        self._label = label
+        self._queue = deque([root])
+        self._seen = {id(root.value): root.value}  # holding them keeps their ids apart
+        self._entries = 0
+
+    def __iter__(self) -> "Search":
+        return self
+
+    def __next__(self) -> Node:
+        if not self._queue:
+            raise StopIteration
+        node = self._queue.popleft()
+        self._entries += len(node.fields)
+        if self._entries > _MAX_ENTRIES:
+            raise ValueError(
+                f"{self._label} has over {_MAX_ENTRIES:,} entries to search; "
+                "pass only the part with the statistics"
+            )
+        return node
+
+    def look_into(self, node: Node, *, but: Iterable[str] = ()) -> None:
+        """Visit later those of a node's fields that may hold statistics."""
+        for key, value in node.fields.items() if node.depth < _MAX_DEPTH else ():
+            if id(value) in self._seen or key in but or isinstance(value, str | int | float):
+                continue
+            child = node.child(key)
+            holds_data = isinstance(value, Mapping | list | tuple | Record) or is_model(value)
+            if holds_data or key in _UNNAMED or child.library:
+                self._seen[id(value)] = value
+                self._queue.append(child)
+
+
+def _group_by_prefix(entries: Mapping[Any, Any]) -> dict[Any, Any]:
+    fields: dict[Any, Any] = {}
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in entries.items():
+        prefix, dot, rest = key.partition(".") if isinstance(key, str) else ("", "", "")
+        if dot and prefix not in entries:
+            groups.setdefault(prefix, {})[rest] = value
+        else:
+            fields[key] = value
+    return {**fields, **groups}

@@ -1,0 +1,174 @@
+"""Reading a pickle as data: nothing that it names is imported, created or called.
+
+`pickle.Unpickler` with a narrow `find_class` is not enough. A few bytes can still make it allocate
+gigabytes or hash for ever, and NumPy's own `__setstate__` trusts what it is given. So the opcodes
+are followed here, and objects come out as `Record`s.
+"""
+
+import math
+import pickletools
+import re
+from typing import Any
+
+import numpy as np
+
+_NUMPY = ("numpy.core", "numpy._core")
+_SCALAR = [f"{core}.multiarray.scalar" for core in _NUMPY]
+_ARRAY = [f"{core}.multiarray._reconstruct" for core in _NUMPY]
+_ARRAY_FROM_BUFFER = [f"{core}.numeric._frombuffer" for core in _NUMPY]
+NUMPY_NAMES = (*_SCALAR, *_ARRAY, *_ARRAY_FROM_BUFFER, "numpy.dtype", "numpy.ndarray")
+
+# What pickles of envs and wrappers call. None is really called; any other call is refused.
+_HARMLESS = re.compile(
+    r"(builtins|__builtin__)\.(bytearray|bytes|complex|frozenset|x?range|set|slice)"
+    r"|collections\.(deque|Counter)|_codecs\.encode|functools\.partial"
+    r"|numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.__pyx_unpickle_SeedSequence)"
+    r"|gymnasium\.vector\.vector_env\.AutoresetMode"
+)
+_VALUE_OPCODES = re.compile(
+    r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)[1248]?"
+)
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+class RunsCodeError(ValueError):
+    """Loading the file in the usual way would call something that is not known to be harmless."""
+
+
+class Record:
+    """What a pickle says about one object: its class or maker, the arguments, and its state."""
+
+    name = ""
+    args: Any = ()  # None for the class or function itself
+    state: Any = None
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def unpickle(data: bytes) -> Any:
+    """Give a pickle's content as plain data and `Record`s, in time and memory that fit its size."""
+    machine = _Machine()
+    for opcode, argument, _ in pickletools.genops(data):
+        machine.follow(opcode.name, argument)
+    return machine.stack.pop()
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.outer_stacks: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
+
+    def pop_to_mark(self) -> list[Any]:
+        items, self.stack = self.stack, self.outer_stacks.pop()
+        return items
+
+    def pop(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def push(self, value: Any) -> None:
+        self.stack.append(value)
+
+    def follow(self, opcode: str, argument: Any) -> None:
+        match opcode:
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+                pass
+            case "MARK":
+                self.outer_stacks.append(self.stack)
+                self.stack = []
+            case "POP" if self.stack:
+                self.stack.pop()
+            case "POP" | "POP_MARK":
+                self.pop_to_mark()
+            case "MEMOIZE" | "PUT" | "BINPUT" | "LONG_BINPUT":
+                self.memo[len(self.memo) if argument is None else argument] = self.stack[-1]
+            case "GET" | "BINGET" | "LONG_BINGET":
+                self.push(self.memo[argument])
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                self.push(tuple(self.pop(int(opcode[-1]))))
+            case "TUPLE" | "FROZENSET":
+                self.push(tuple(self.pop_to_mark()))
+            case "LIST" | "EMPTY_LIST" | "EMPTY_SET":
+                self.push(self.pop_to_mark() if opcode == "LIST" else [])
+            case "DICT" | "EMPTY_DICT":
+                self.push(_entries(self.pop_to_mark() if opcode == "DICT" else []))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self.pop(1) if opcode == "APPEND" else self.pop_to_mark()
+                if not isinstance(self.stack[-1], Record):
+                    self.stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self.pop(2) if opcode == "SETITEM" else self.pop_to_mark()
+                if not isinstance(self.stack[-1], Record):
+                    self.stack[-1].update(_entries(items))
+            case "GLOBAL" | "STACK_GLOBAL":
+                parts = argument.split(" ") if opcode == "GLOBAL" else self.pop(2)
+                self.push(_record(".".join(part[:200] for part in parts), args=None))
+            case "REDUCE":
+                self.push(_call(*self.pop(2)))
+            case "NEWOBJ" | "NEWOBJ_EX":
+                self.push(_record(self.pop(2 if opcode == "NEWOBJ" else 3)[0].name))
+            case "BUILD":
+                state = self.stack.pop()
+                if not isinstance(self.stack[-1], dict):  # an OrderedDict's attributes
+                    self.stack[-1].state = state
+            case _ if opcode in _CONSTANTS:
+                self.push(_CONSTANTS[opcode])
+            case _ if _VALUE_OPCODES.fullmatch(opcode):
+                self.push(bytes(argument) if isinstance(argument, bytearray) else argument)
+            case _:
+                raise ValueError(f"it has the pickle opcode {opcode}, which plain data never needs")
+
+
+def _record(name: str, args: Any = ()) -> Record:
+    record = Record()
+    record.name, record.args = name, args
+    return record
+
+
+def _entries(items: list[Any]) -> dict[Any, Any]:
+    """Pair keys with values. Other keys name nothing we want, and hashing them can take ages."""
+    return {
+        key: value
+        for key, value in zip(items[::2], items[1::2], strict=True)
+        if isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**60)
+    }
+
+
+def _call(function: Record, args: tuple[Any, ...]) -> Any:
+    if function.args is not None:
+        raise RunsCodeError(f"it calls what {function.name!r} gives")
+    if function.name in ("collections.OrderedDict", "collections.defaultdict"):
+        return {}
+    if function.name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
+        return _record(args[0].name)  # how protocols 0 and 1 create an instance
+    if function.name in NUMPY_NAMES or _HARMLESS.fullmatch(function.name):
+        return _record(function.name, args or ())
+    raise RunsCodeError(f"it calls {function.name!r}")
+
+
+def to_array(record: Record) -> np.ndarray:
+    """Rebuild a NumPy array or scalar of real numbers from its bytes."""
+    order, axes = "C", None
+    if record.name in _SCALAR:
+        (dtype, data), shape = record.args, ()
+    elif record.name in _ARRAY:
+        _, shape, dtype, is_fortran, data = record.state
+        order = "F" if is_fortran else "C"
+    elif record.name in _ARRAY_FROM_BUFFER:
+        data, dtype, shape, order, axes = (*record.args, None)[:5]
+    else:
+        raise ValueError(f"expected numbers, got a {record.name!r}")
+    code, byte_order = dtype.args[0], dtype.state[1]
+    if not re.fullmatch(r"[<>|=](b1|[iu][1248]|f[248])", byte_order + code):
+        raise ValueError("expected real numbers, got an array of another dtype")
+    if isinstance(data, Record) and data.name == "_codecs.encode":  # bytes before protocol 3
+        data = data.args[0].encode("latin1")
+    flat = np.frombuffer(data, byte_order + code)
+    if len(shape) > 32 or any(type(n) is not int for n in shape) or math.prod(shape) != flat.size:
+        raise ValueError(f"an array's {flat.size} values do not fill its shape")
+    array = flat.reshape(shape, order="F" if order == "F" else "C")
+    return array if axes is None else array.transpose(axes)

@@ -1,0 +1,97 @@
+"""What a file holds, ours or another library's, for the `vecprep` command to show."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch.checks import check_shape
+from vecprep._batch.stateful import State, prepare_load, reporting_damage
+from vecprep._batch.tree import is_under
+from vecprep.state._file import FilePath, check_file, is_safetensors, read_states
+from vecprep.state._import import build, find_in
+from vecprep.state._pieces import states_in
+from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer, _layout
+
+_NORMALIZERS: dict[str, Any] = {
+    cls.__name__: cls for cls in (Normalizer, RewardNormalizer, ValueNormalizer)
+}
+
+
+@dataclass
+class Item:
+    """One piece of a file, or one normaliser inside a piece."""
+
+    name: str
+    kind: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    statistics: dict[str, RunningMeanStd] = field(default_factory=dict)
+    """By key; those of a plain array are under `""`."""
+    array_bytes: int | None = None
+    problem: str | None = None
+    """Why another library's statistics cannot be imported."""
+
+
+def summarize(path: FilePath) -> list[Item]:
+    """List what is in a file."""
+    return _own_items(path) if is_safetensors(check_file(path)) else _foreign_items(path)
+
+
+def _own_items(path: FilePath) -> list[Item]:
+    saved, items = read_states(path), []
+    for name, state in states_in(saved).items():
+        item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
+        with reporting_damage(f"{name!r} in {path}"):
+            if item.kind in _NORMALIZERS:
+                item.statistics = _NORMALIZERS[item.kind]._from_state(state)._statistics()
+            elif item.kind == "RunningMeanStd":
+                if name not in saved and any(
+                    i.statistics and is_under(name, i.name) for i in items
+                ):
+                    continue  # shown with its normaliser
+                item.statistics = {"": _moments_from(state)}
+        if name in saved or item.statistics:
+            items.append(item)
+    return items
+
+
+def _moments_from(state: State) -> RunningMeanStd:
+    shape = check_shape("the saved shape", state["shape"])
+    _layout.check_saved_sizes({"": shape}, None, {"": state})
+    stats = RunningMeanStd(shape)
+    prepare_load(stats, state)()
+    return stats
+
+
+def _plain_settings(state: State) -> dict[str, Any]:
+    """Gather a state's settings and counters, whether or not it keeps them in one place."""
+    nested = state["settings"] if isinstance(state.get("settings"), dict) else {}
+    return {
+        key: value
+        for key, value in {**nested, **state}.items()
+        if key != "kind" and isinstance(value, str | int | float | None)
+    }
+
+
+def _array_bytes(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_array_bytes, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
+def _foreign_items(path: FilePath) -> list[Item]:
+    items = []
+    for name, found in find_in(path)[1].items():
+        item = Item(name, found.library or "sb3 or gymnasium")
+        try:
+            normalizer = build(found, f"{name!r} in {path}", "gymnasium", {})
+        except ValueError as error:
+            item.problem = str(error)
+        else:
+            item.statistics, settings = normalizer._statistics(), normalizer._settings()
+            known = ("clip", "epsilon", "epsilon_mode", "center") if found.library else ()
+            item.settings = {key: settings[key] for key in known}
+        items.append(item)
+    if all(item.problem for item in items):
+        raise ValueError(items[0].problem)
+    return items

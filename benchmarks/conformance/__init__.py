@@ -1,0 +1,1 @@
+"""The same cases, run on vecprep and on its peers."""

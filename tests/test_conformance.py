@@ -1,0 +1,32 @@
+"""The conformance table: vecprep agrees with every case, and the verdicts can come out otherwise."""
+
+import pytest
+
+from benchmarks.conformance.__main__ import column, judge, page
+from benchmarks.conformance.cases import CASES
+from benchmarks.conformance.libraries import LIBRARIES
+
+BY_NAME = {case.run.__name__: case for case in CASES}
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_vecprep_agrees(name):
+    assert judge(BY_NAME[name], LIBRARIES["vecprep"]) == ("agrees", "", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("first_reward", ("differs", "70.71", "prior")),
+        ("one_nan", ("misses", "NaN, 2", None)),
+        ("decay", ("n/a", "", None)),
+    ],
+)
+def test_other_verdicts(name, expected):
+    assert judge(BY_NAME[name], LIBRARIES["gymnasium"]) == expected
+
+
+def test_the_page_has_a_row_for_each_case():
+    text = page(column(LIBRARIES["gymnasium"]))
+    assert all(f"| {case.statement} |" in text for case in CASES)
+    assert "| 1 | differs: 70.71 (note 1) |" in text

@@ -1,8 +1,16 @@
 """Experience kept for later: n-step replay, demonstrations, and the rollouts of a phase."""
 
 from vecprep.replay._buffer import ReplayBuffer
+from vecprep.replay._demos import DemoBuffer
 from vecprep.replay._mix import mix
 from vecprep.replay._phasic import PhasicBuffer
 from vecprep.replay._rollout import flatten_rollout, unflatten_rollout
 
-__all__ = ["PhasicBuffer", "ReplayBuffer", "flatten_rollout", "mix", "unflatten_rollout"]
+__all__ = [
+    "DemoBuffer",
+    "PhasicBuffer",
+    "ReplayBuffer",
+    "flatten_rollout",
+    "mix",
+    "unflatten_rollout",
+]

@@ -12,7 +12,7 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, dtype_name, to_numpy
 from vecprep._batch.checks import check_numbers
 from vecprep._batch.stateful import State
-from vecprep.replay._column import Column, Spec, is_host
+from vecprep.replay._column import Column, Spec, is_host, to_kind
 from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -86,6 +86,14 @@ class Layout:
                 return f"has dtype {dtype}{tree.where(path)}, not {own.dtype}"
         return None
 
+    def widened(self, other: "Layout") -> "Layout":
+        """Give a layout whose dtypes also hold the rows of `other`, which has no `difference`."""
+        specs = {
+            path: Spec(shape, np.promote_types(dtype, other.specs[path].dtype).name)
+            for path, (shape, dtype) in self.specs.items()
+        }
+        return Layout(self.nesting, specs)
+
 
 @contextmanager
 def claiming(what: str, needed: int, device: Any, advice: str) -> Iterator[None]:
@@ -115,6 +123,21 @@ class Store:
         """Allocate `rows` rows."""
         columns = {path: Column(spec, rows, device) for path, spec in layout.specs.items()}
         return cls(layout, columns, device)
+
+    def resize(self, rows: int) -> None:
+        """Change the number of rows on the host, in place. No view of them may be alive."""
+        for data in self.data:
+            data.resize((rows, data.shape[1]), refcheck=False)
+
+    def moved(self, device: Any) -> "Store":
+        """Give a NumPy store's rows on `device`; on the CPU they are not copied."""
+        columns = {}
+        for path, column in self.columns.items():
+            rows, values = len(column.data), column.values()
+            columns[path] = Column(column.spec, rows, device, values if is_host(device) else None)
+            if not is_host(device):
+                columns[path].values().copy_(to_kind(values, "cpu"))
+        return Store(self.layout, columns, device)
 
     def nest(self, leaves: Mapping[str, Array]) -> Batch:
         """Put leaves into the nesting that batches came in."""

@@ -1,0 +1,250 @@
+"""Demonstrations from HDF5 files, sampled like live replay."""
+
+import multiprocessing
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Batch
+from vecprep._batch.checks import check_bool, check_int, require
+from vecprep._batch.stateful import Commit, State
+from vecprep.replay import _formats, _hdf5, _ring
+from vecprep.replay._column import is_host, to_kind
+from vecprep.replay._draws import first_draw
+from vecprep.replay._entries import Keys
+from vecprep.replay._formats import Choice, Run
+from vecprep.replay._loader import Loader
+from vecprep.replay._sampler import Sampler
+from vecprep.replay._store import Layout, claiming
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+_PROGRESS_DELAY = 2.0  # seconds
+
+
+class DemoBuffer(Sampler):
+    """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
+
+    It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari and D4RL,
+    and files with keyed actions. No file stays open, so it can go to worker processes.
+
+    Args:
+        paths: A file or a Minari dataset's folder, or several.
+        obs_keys: Paths such as `"robot/joints"`. A string gives that entry itself; a list keeps
+            the nesting. None takes all.
+        action_keys: A list joins those parts into one vector, in the order given. A string gives
+            that entry itself. None takes the actions as they are, nested or not.
+        success_only: Keep only the demos that end in success.
+        split: Keep only the demos that `/mask/<split>` lists.
+        n_step: The most steps that a sampled window spans.
+        gamma: The discount, which may be set later.
+        device: None stores and returns arrays; a torch device, tensors there.
+        seed: Repeats the samples.
+        max_bytes: Refuse data that would take more. The available memory is always a limit.
+        progress: Show a progress bar on stderr once loading has taken two seconds.
+
+    Examples:
+        >>> import h5py, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with h5py.File(f"{folder}/demos.hdf5", "w") as file:
+        ...         file["data/demo_0/obs/joints"] = np.zeros((5, 7), np.float32)
+        ...         file["data/demo_0/actions"] = np.zeros((5, 2), np.float32)
+        ...         file["data/demo_0/rewards"] = file["data/demo_0/dones"] = [0, 0, 0, 0, 1]
+        ...     demos = DemoBuffer(f"{folder}/demos.hdf5", obs_keys="joints", n_step=3)
+        >>> len(demos), demos.sample(8)["obs"].shape
+        (5, (8, 7))
+    """
+
+    def __init__(
+        self,
+        paths: FilePath | Iterable[FilePath],
+        *,
+        obs_keys: str | Iterable[str] | None = None,
+        action_keys: str | Iterable[str] | None = None,
+        success_only: bool = False,
+        split: str | None = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        device: Any = None,
+        seed: int | None = None,
+        max_bytes: int | None = None,
+        progress: bool = True,
+    ) -> None:
+        super().__init__(n_step, gamma, device, seed)
+        if split is not None and not isinstance(split, str):
+            raise TypeError(f"split must be a string or None, got {split!r}")
+        choice = Choice(
+            _check_keys(obs_keys, "obs_keys"),
+            _check_keys(action_keys, "action_keys"),
+            check_bool("success_only", success_only),
+            split,
+        )
+        max_bytes = None if max_bytes is None else check_int("max_bytes", max_bytes, 0)
+        with _progress_bar(check_bool("progress", progress)) as bar:
+            files = _scan(_find_files(paths), choice, bar)
+            loader = _load(files, max_bytes, bar)
+        _warn_of_guesses(files, loader)
+        self._take(loader)
+        self._process, self._is_seeded = os.getpid(), seed is not None
+
+    def _take(self, loader: Loader) -> None:
+        table = loader.table[: loader.steps]
+        breaks = np.flatnonzero(table[:, _ring.FLAGS] != _ring.CONTINUED)
+        self._window = min(self._n_step, int(np.diff(breaks, prepend=-1).max()))
+        self._num_episodes = int(np.count_nonzero(table[breaks, _ring.FLAGS]))
+        self._fingerprint = zlib.crc32(table.data)
+        self._cursors = np.zeros((_ring.CURSORS, 1), np.int64)
+        self._cursors[_ring.HELD] = loader.steps
+        self._table, self._slots, self._seen_filled = table[None], loader.slots, True
+
+        observations, actions = loader.observations, loader.actions
+        observations.resize(loader.slots)
+        actions.resize(loader.steps)
+        device, needed = self._device, 0
+        if not is_host(device):
+            needed = table.nbytes + sum(rows.nbytes for rows in observations.data + actions.data)
+        with claiming("holding the demonstrations", needed, device, "keep them on the host"):
+            self._stores = observations.moved(device), actions.moved(device)
+            if not is_host(device):
+                self._cursors = to_kind(self._cursors, device)
+                self._table = to_kind(self._table, device)
+
+    @property
+    def num_episodes(self) -> int:
+        """How many demos gave at least one transition."""
+        return self._num_episodes
+
+    def sample(self, batch_size: int) -> dict[str, Batch]:
+        """Draw n-step transitions, as `ReplayBuffer.sample` does.
+
+        Each worker of a torch `DataLoader` draws its own samples, from this buffer's seed and the
+        worker's. Any other child process does so if the buffer has no seed.
+        """
+        if self._process != os.getpid():
+            self._enter_process()
+        return super().sample(batch_size)
+
+    def _enter_process(self) -> None:
+        data = sys.modules.get("torch.utils.data")
+        if data is not None and (worker := data.get_worker_info()) is not None:
+            self._draw = first_draw((self._draw << 64) + worker.seed % 2**64)
+        elif not self._is_seeded and _is_child_of(self._process):
+            self._draw = first_draw(None)
+        self._process = os.getpid()
+
+    def _get_state(self) -> State:
+        return {**super()._get_state(), "transitions": len(self), "fingerprint": self._fingerprint}
+
+    def _prepare_load(self, state: State) -> Commit:
+        if (state["transitions"], state["fingerprint"]) != (len(self), self._fingerprint):
+            raise ValueError(
+                f"the state was saved with other demonstrations ({state['transitions']} "
+                f"transitions; these have {len(self)}): pass the same files and filters"
+            )
+        return super()._prepare_load(state)
+
+
+def _is_child_of(process: int) -> bool:
+    """Tell a worker from a later run that has unpickled the buffer."""
+    return os.getppid() == process or multiprocessing.parent_process() is not None
+
+
+def _check_keys(keys: Any, name: str) -> Keys:
+    checked = tree.check_keys(keys, name)
+    return checked[0] if checked and isinstance(keys, str | int) else checked
+
+
+def _find_files(paths: Any) -> list[Path]:
+    several = isinstance(paths, Iterable) and not isinstance(paths, str)
+    listed = list(paths) if several else [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in listed):
+        raise TypeError(f"paths must be a path or a list of paths, got {paths!r}")
+    if not listed:
+        raise ValueError("paths must name at least one file, got none")
+    return [_hdf5.find_file(Path(path).expanduser()) for path in listed]
+
+
+@contextmanager
+def _progress_bar(shown: bool) -> Iterator[Any]:
+    options = {"desc": "Loading demos", "unit": " steps", "unit_scale": True, "leave": False}
+    with require("tqdm", "demos").tqdm(delay=_PROGRESS_DELAY, disable=not shown, **options) as bar:
+        yield bar
+
+
+def _in_episode(episode: str | None) -> AbstractContextManager[None]:
+    return nullcontext() if episode is None else _hdf5.blaming(f"episode {episode!r}")
+
+
+def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[Run]]]:
+    """List each file's chosen runs, by their declared shapes."""
+    scanned = []
+    for file in files:
+        runs = []
+        with _hdf5.opened(file) as root:
+            form, parent, episodes = _formats.find_episodes(root, choice.split)
+            for episode in episodes:
+                with _in_episode(episode):
+                    runs.append(_formats.describe(form, parent, episode, choice))
+                bar.update(0)
+        scanned.append((file, [run for run in runs if run is not None]))
+    if not any(runs for _, runs in scanned):
+        filters = [f"split={choice.split!r}"] * (choice.split is not None)
+        filters += ["success_only=True"] * choice.success_only
+        left = f" left with {' and '.join(filters)}" if filters else ""
+        raise ValueError(f"no demos{left} in {', '.join(map(str, files))}")
+    return scanned
+
+
+def _common_layouts(files: list[tuple[Path, list[Run]]]) -> tuple[Layout, Layout]:
+    (first_file, first), *others = ((file, run) for file, runs in files for run in runs)
+    origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
+    layouts = list(first.layouts())
+    for file, run in others:
+        with _hdf5.blaming(file), _in_episode(run.episode):
+            for index, layout in enumerate(run.layouts()):
+                if fault := layouts[index].difference(layout):
+                    raise ValueError(f"{('obs', 'action')[index]} {fault} as in {origin}")
+                layouts[index] = layouts[index].widened(layout)
+    return layouts[0], layouts[1]
+
+
+def _load(files: list[tuple[Path, list[Run]]], max_bytes: int | None, bar: Any) -> Loader:
+    names = ", ".join(str(file) for file, _ in files)
+    every_run = [run for _, runs in files for run in runs]
+    loader = Loader(names, every_run, _common_layouts(files), max_bytes)
+    bar.total = sum(run.steps for run in every_run)
+    for file, runs in files:
+        with _hdf5.opened(file) as root:
+            for run in runs:
+                with _in_episode(run.episode):
+                    loader.read(root, run, bar.update)
+    if not loader.steps:
+        raise ValueError(
+            f"no transitions in {names}: each demo is one step with no next observation"
+        )
+    return loader
+
+
+def _warn_of_guesses(files: list[tuple[Path, list[Run]]], loader: Loader) -> None:
+    sparse = [(file, run) for file, runs in files for run in runs if run.rewards is None]
+    if sparse:
+        warnings.warn(
+            f"no rewards in {', '.join(dict.fromkeys(str(file) for file, _ in sparse))}: using a "
+            "sparse reward of 1 on the last step of each successful demo "
+            f"({sum(bool(run.success) for _, run in sparse)} of {len(sparse)})",
+            stacklevel=3,
+        )
+    if loader.gaps:
+        warnings.warn(
+            f"in {loader.gaps} steps of the demos, next_obs is not the following obs: both are "
+            "kept, and n-step windows end there",
+            stacklevel=3,
+        )

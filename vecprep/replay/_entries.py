@@ -1,0 +1,64 @@
+"""Choosing by key among the nested arrays of an HDF5 group."""
+
+import re
+from typing import Any, TypeAlias
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Batch
+from vecprep.replay._hdf5 import Source, in_natural_order, is_group, listing, need
+
+Keys: TypeAlias = str | tuple[str, ...] | None
+"""One path, for what lies there; several, for those in their nesting; or None, for everything."""
+
+_MAX_DEPTH, _MAX_ENTRIES = 16, 4096  # a group can contain itself
+_TUPLE_ITEM = re.compile(r"_index_(\d+)")  # how Minari names the items of a tuple
+
+
+def choose(node: Any, keys: Keys, *, may_be_jpeg: bool) -> Batch:
+    """Give the arrays that `keys` picks as `Source`s, in dicts and tuples. The rest stay shut."""
+    if isinstance(keys, str):
+        node, keys = _descend(node, keys), None
+    for key in keys or ():
+        _descend(node, key)
+    visited = 0
+
+    def collect(node: Any, path: str) -> Batch:
+        nonlocal visited
+        visited += 1
+        if visited > _MAX_ENTRIES or path.count("/") > _MAX_DEPTH:
+            raise ValueError(f"{node.name!r} is nested too deeply or has too many entries")
+        if not is_group(node):
+            return Source.of(node, may_be_jpeg=may_be_jpeg)
+        names, children = _names(node), {}
+        for key, name in names.items():
+            inner = tree.join(path, key)
+            if keys is None or any(
+                tree.is_under(inner, k) or tree.is_under(k, inner) for k in keys
+            ):
+                children[key] = collect(need(node, name), inner)
+        children = {key: found for key, found in children.items() if found}  # no empty groups
+        is_tuple = all(key != name for key, name in names.items())
+        return tuple(children.values()) if is_tuple else children
+
+    sources = collect(node, "")
+    if not sources:
+        raise ValueError(f"{node.name!r} is empty: the demos were recorded without it")
+    return sources
+
+
+def _names(group: Any) -> dict[str, str]:
+    """Map the keys that users write to the names in the file: "0" stands for "_index_0"."""
+    return {
+        item[1] if (item := _TUPLE_ITEM.fullmatch(name)) else name: name
+        for name in in_natural_order(group)
+    }
+
+
+def _descend(node: Any, path: str) -> Any:
+    for key in path.split("/"):
+        names = _names(node) if is_group(node) else {}
+        if key not in names:
+            found = f"its keys are {listing(names)}" if is_group(node) else "it is a plain array"
+            raise ValueError(f"{node.name!r} has no key {key!r}: {found}")
+        node = need(node, names[key])
+    return node

@@ -1,0 +1,186 @@
+"""Looking around an HDF5 file without leaving it, and without reading its arrays."""
+
+import io
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch.checks import require
+
+_MAX_LINKS = 16
+_MAX_LISTED = 30
+_MAX_JPEG_BYTES = 1 << 28
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Say where a fault lies. h5py reports damage in several types; all become ValueError."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{culprit}: {error}") from error.__cause__
+    except (OSError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"{culprit}: damaged or unreadable ({error})") from error
+
+
+def find_file(path: Path) -> Path:
+    """Give the HDF5 file that a path means: itself, or the one in a Minari dataset's folder."""
+    if path.is_file():
+        return path
+    if not path.exists():
+        raise FileNotFoundError(f"no demonstration file at {path}")
+    for inside in (path / "data" / "main_data.hdf5", path / "main_data.hdf5"):
+        if inside.is_file():
+            return inside
+    raise ValueError(
+        f"{path} is neither a file nor a Minari dataset in HDF5 format, with data/main_data.hdf5"
+    )
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[Any]:
+    """Open a file for reading, and name it in every error of this block."""
+    h5py = require("h5py", "demos")
+    file.open("rb").close()  # raises the usual errors, such as a lack of permission
+    with blaming(file):
+        if not h5py.is_hdf5(file):
+            raise ValueError("not an HDF5 file")
+        try:
+            root = h5py.File(file, "r")
+        except BlockingIOError as error:
+            raise ValueError("another process is still writing it") from error
+        except OSError as error:
+            raise ValueError(f"cut off or damaged ({error})") from error
+        with root:
+            yield root
+
+
+def is_group(node: Any) -> bool:
+    """Tell a group from an array."""
+    return hasattr(node, "keys")
+
+
+def in_natural_order(names: Any) -> list[str]:
+    """Sort names so that demo_2 comes before demo_10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(20), name))
+
+
+def listing(names: Any) -> str:
+    """Put names into an error message, on one line of bounded length."""
+    names = in_natural_order(names)
+    more = len(names) - _MAX_LISTED
+    return f"{names[:_MAX_LISTED]}" + (f" and {more} more" if more > 0 else "")
+
+
+def child(group: Any, path: str, links: int = 0) -> Any:
+    """Give what lies at `path`, or None. h5py's own look-up would follow links to other files."""
+    import h5py
+
+    node = group.file if path.startswith("/") else group
+    for name in path.split("/"):
+        if name in ("", "."):
+            continue
+        link = node.get(name, getlink=True) if is_group(node) else None
+        if link is None:
+            return None
+        if isinstance(link, h5py.HardLink):
+            node = node[name]
+        elif not isinstance(link, h5py.SoftLink):
+            raise ValueError(f"{name!r} is a link to another file, which is not followed")
+        elif links == _MAX_LINKS:
+            raise ValueError(f"{name!r} is a link that goes in circles")
+        else:
+            node = child(node, link.path, links + 1)
+    if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
+        raise ValueError(f"{path!r} keeps its data in another file, which is not followed")
+    return node
+
+
+def need(group: Any, *names: str) -> Any:
+    """Give the first of `names` that exists."""
+    for name in names:
+        if (node := child(group, name)) is not None:
+            return node
+    raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {listing(group)}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """An array in a file, by its declared shape. It holds no handle, so the file may close."""
+
+    name: str
+    length: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_jpeg: bool = False
+
+    @classmethod
+    def of(cls, node: Any, *, may_be_jpeg: bool = False) -> "Source":
+        """Require an array of numbers with a time axis."""
+        if not getattr(node, "shape", None):
+            raise ValueError(f"{node.name!r} must be an array with one entry for each step")
+        if may_be_jpeg and (shape := _jpeg_shape(node)):
+            return cls(node.name, len(node), shape, np.dtype(np.uint8), True)
+        if node.dtype.kind not in "biuf" or node.dtype.itemsize > 8:
+            raise ValueError(
+                f"{node.name!r} holds {node.dtype} and not numbers; "
+                "obs_keys and action_keys can leave an entry out"
+            )
+        return cls(node.name, len(node), node.shape[1:], np.dtype(node.dtype.name))
+
+    @classmethod
+    def of_scalars(cls, node: Any) -> "Source":
+        """Require one number for each step: (T,) or (T, 1)."""
+        source = cls.of(node)
+        if math.prod(source.shape) != 1:
+            raise ValueError(f"{node.name!r} must hold one number a step, got shape {node.shape}")
+        return source
+
+    def read(self, root: Any, start: int, stop: int) -> np.ndarray:
+        """Read some steps, in this machine's byte order."""
+        with blaming(repr(self.name)):
+            rows = root[self.name][start:stop]
+            if not self.is_jpeg:
+                return np.ascontiguousarray(rows, self.dtype)
+            frames = np.empty((len(rows), *self.shape), np.uint8)
+            for index, row in enumerate(rows):
+                image, shape = _open_jpeg(row)
+                if shape != self.shape:
+                    raise ValueError(f"frame {start + index} has shape {shape}, not {self.shape}")
+                frames[index] = np.asarray(image)
+            return frames
+
+
+def _jpeg_shape(node: Any) -> tuple[int, ...] | None:
+    """Give the frames' shape if each row is a JPEG file, of its own length or all of one."""
+    import h5py
+
+    ragged = node.ndim == 1 and h5py.check_vlen_dtype(node.dtype) == np.uint8
+    even = node.ndim == 2 and node.dtype == np.uint8 and node.shape[1] <= _MAX_JPEG_BYTES
+    if not len(node) or not (ragged or even):
+        return None
+    row = node[0]
+    if row[:3].tobytes() != _JPEG_START or row[-2:].tobytes() != _JPEG_END:
+        return None
+    with blaming(repr(node.name)):
+        return _open_jpeg(row)[1]
+
+
+def _open_jpeg(row: np.ndarray) -> tuple[Any, tuple[int, ...]]:
+    """Read a JPEG's header, and give the image and the shape that it will decode to."""
+    pillow = require("PIL.Image", "demos")
+    try:
+        image = pillow.open(io.BytesIO(row.tobytes()), formats=["JPEG"])
+    except pillow.DecompressionBombError as error:
+        raise ValueError(str(error)) from None
+    bands = len(image.getbands())
+    return image, (image.height, image.width, *([bands] if bands > 1 else []))

@@ -1,0 +1,149 @@
+"""Reading demonstrations into the layout of `_ring`, as one env that never wraps around."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecprep._batch import tree
+from vecprep.replay import _ring
+from vecprep.replay._column import BYTE
+from vecprep.replay._formats import Run
+from vecprep.replay._hdf5 import Source
+from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
+from vecprep.replay._store import Layout, Store
+
+_BLOCK_BYTES = 1 << 25  # read at a time, so that a flat file is not in memory twice
+_ADVICE = "choose fewer files, fewer obs_keys or a split"
+
+
+class _Steps(NamedTuple):
+    """What becomes of each step of a run."""
+
+    reward: np.ndarray
+    terminated: np.ndarray
+    last: np.ndarray
+    kept: np.ndarray
+
+
+class Loader:
+    """Fills stores that are sized from the declared shapes, before anything is read."""
+
+    def __init__(
+        self, files: str, runs: list[Run], layouts: tuple[Layout, Layout], max_bytes: int | None
+    ) -> None:
+        self._files, self._layouts, self._max_bytes = files, layouts, max_bytes
+        self._most_steps = sum(run.steps for run in runs)
+        self._room = self._most_steps + len(runs)
+        check_fits(f"loading {files}", self._check_size(self._room), _ADVICE)
+        self.observations = Store.empty(layouts[0], self._room, None)
+        self.actions = Store.empty(layouts[1], self._most_steps, None)
+        self.table = np.zeros((self._most_steps, _ring.FIELDS), np.int32)
+        self.steps = self.slots = 0
+        self.gaps = 0
+        """How often, within an episode, `next_obs` was not the following `obs`."""
+
+    def _check_size(self, slots: int) -> int:
+        obs, action = self._layouts
+        needed = slots * obs.nbytes + self._most_steps * (action.nbytes + _ring.TRANSITION_BYTES)
+        what = f"loading {self._files} needs {format_bytes(needed)}"
+        if self._max_bytes is not None and needed > self._max_bytes:
+            raise TooLargeError(
+                f"{what}, above max_bytes={self._max_bytes:,}: raise it, or {_ADVICE}"
+            )
+        if slots > _ring.MAX_CAPACITY:
+            raise TooLargeError(f"{what} and over {_ring.MAX_CAPACITY:,} observations: {_ADVICE}")
+        return needed
+
+    def read(self, root: Any, run: Run, advance: Callable[[int], object]) -> None:
+        """Append a run's transitions, and tell `advance` of the steps read."""
+        steps = _plan(root, run)
+        block = max(1, _BLOCK_BYTES // max(1, sum(layout.nbytes for layout in self._layouts)))
+        for start in range(0, run.steps, block):
+            stop = min(start + block, run.steps)
+            self._append(root, run, _Steps(*(each[start:stop] for each in steps)), start, stop)
+            advance(stop - start)
+
+    def _read_obs(self, root: Any, sources: Any, start: int, stop: int) -> list[np.ndarray]:
+        leaves = tree.flatten(sources)
+        return [
+            column.convert(leaves[path].read(root, start, stop))
+            for path, column in self.observations.columns.items()
+        ]
+
+    def _append(self, root: Any, run: Run, steps: _Steps, start: int, stop: int) -> None:
+        olds = self._read_obs(root, run.obs, start, stop + 1)  # with the next block's first
+        gap = np.zeros(stop - start, bool)
+        if run.next_obs is not None:
+            news, following = self._read_obs(root, run.next_obs, start, stop), np.arange(len(gap))
+            for old, new in zip(olds, news, strict=True):
+                gap[: len(old) - 1] |= (_bits(old)[1:] != _bits(new)[: len(old) - 1]).any(axis=1)
+            gap &= ~steps.last
+        else:  # a termination needs no successor, so where there is none it repeats its own
+            news, following = olds, np.arange(len(gap)) + (run.has_final_obs | ~steps.terminated)
+        # In a flat file, a gap is an episode's end that nothing flags.
+        last = steps.last | gap if run.episode is None else steps.last
+        self.gaps += int((gap & ~last).sum())
+
+        kept = steps.kept.nonzero()[0]
+        breaks = (last | gap)[kept]
+        slots = self.slots + np.arange(len(kept)) + breaks.cumsum() - breaks
+        self.slots += len(kept) + int(breaks.sum())
+        self._make_room()
+        for column, old, new in zip(self.observations.columns.values(), olds, news, strict=True):
+            column.values()[slots] = old[kept]
+            column.values()[slots[breaks] + 1] = new[following[kept][breaks]]
+
+        rows = slice(self.steps, self.steps + len(kept))
+        self.steps = rows.stop
+        parts = {
+            p: source.read(root, start, stop) for p, source in tree.flatten(run.action).items()
+        }
+        if run.joins_action:
+            parts = {"": np.hstack([part.reshape(len(gap), -1) for part in parts.values()])}
+        for path, column in self.actions.columns.items():
+            column.values()[rows] = parts[path][kept]
+        ending = np.where(steps.terminated, _ring.TERMINATED, _ring.TRUNCATED)
+        self.table[rows, _ring.SLOT] = slots
+        self.table[rows, _ring.REWARD] = steps.reward[kept].view(np.int32)
+        self.table[rows, _ring.FLAGS] = np.where(breaks, (ending * last)[kept], _ring.CONTINUED)
+
+    def _make_room(self) -> None:
+        """Grow for the final observations and gaps that no declared shape showed."""
+        if self.slots > self._room:
+            self._check_size(self.slots)
+            more = (self.slots - self._room) * self._layouts[0].nbytes
+            check_fits(f"loading the rest of {self._files}", more, _ADVICE)
+            self._room = self.slots
+            self.observations.resize(self._room)
+
+
+def _bits(rows: np.ndarray) -> np.ndarray:
+    return rows.reshape(len(rows), -1).view(BYTE)
+
+
+def _plan(root: Any, run: Run) -> _Steps:
+    def read(source: Source | None) -> np.ndarray:
+        if source is None:
+            return np.zeros(run.steps, np.float32)
+        return source.read(root, 0, run.steps).reshape(-1)
+
+    terminated, reward = read(run.terminated) != 0, read(run.rewards)
+    if run.episode is not None:
+        terminated[:-1] = False  # robomimic flags every successful step
+        if run.terminated is None:
+            terminated[-1] = bool(run.success)
+    last = terminated | (read(run.truncated) != 0)
+    last[-1] = True
+    if run.rewards is None:
+        reward[-1] = bool(run.success)
+    if (unfit := _ring.unfit_rewards(reward)).any():
+        step = int(unfit.argmax())
+        place = f"step {step}" if run.episode else f"row {step}, in episode {last[:step].sum()}"
+        raise ValueError(f"non-finite reward (in float32) {reward[step]} at {place}")
+
+    kept = np.ones(run.steps, bool)
+    if run.next_obs is None and not run.has_final_obs:
+        kept = terminated | ~last  # a time limit's step has no known successor
+        last[:-1] |= ~kept[1:]
+    return _Steps(reward.astype(np.float32), terminated, last, kept)

@@ -1,0 +1,198 @@
+"""Recording the steps of a vector env in a replay buffer."""
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
+from vecprep._batch.checks import check_flags, check_numbers
+from vecprep._batch.stateful import (
+    Commit,
+    State,
+    Stateful,
+    check_saved_array,
+    get_state,
+    prepare_load,
+)
+from vecprep.replay import ReplayBuffer
+from vecprep.replay._column import to_kind
+from vecprep.replay._store import leaves_of, nesting_of
+from vecprep.wrappers._base import StepResult, Wrapper
+from vecprep.wrappers._finals import Finals, find_finals
+
+Leaves = dict[str, Array]
+
+
+class RecordTransitions(Wrapper, Stateful):
+    """Adds every real transition to a `ReplayBuffer`, and changes nothing that the env returns.
+
+    No transition leads from a final observation to a reset one, under any autoreset mode. Put it
+    inside the normalising wrappers, so that the buffer holds raw data.
+
+    Args:
+        env: A vector env that gives arrays or tensors.
+        buffer: Has as many envs as `env`. Its state is saved with the wrapper's.
+        autoreset_mode: The env's mode, if it does not say so itself.
+
+    Examples:
+        >>> buffer = ReplayBuffer(num_envs=2, capacity=1000)
+        >>> envs = RecordTransitions(gym.make_vec("CartPole-v1", num_envs=2), buffer)
+        >>> _ = envs.reset(seed=0), envs.step(np.array([0, 1]))
+        >>> len(buffer), buffer.sample(8)["next_obs"].shape
+        (2, (8, 4))
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        buffer: ReplayBuffer,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self, _disable_deepcopy=True, buffer=buffer, autoreset_mode=autoreset_mode
+        )
+        super().__init__(env, autoreset_mode)
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
+        if buffer.num_envs != self._num_envs:
+            raise ValueError(
+                f"the buffer has num_envs={buffer.num_envs}, but the env has {self._num_envs}"
+            )
+        _warn_if_normalized(env)
+        self._buffer, self._shape = buffer, (self._num_envs,)
+        self._nests_actions = isinstance(
+            self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
+        )
+        # All that is kept here is of the buffer's kind, and is replaced but never written to.
+        self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
+        self._running = self._all_envs  # False from an episode's end to its reset
+        self._obs: Leaves | None = None
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        """The buffer that is being filled."""
+        return self._buffer
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset the envs, and end the recorded episodes of those that were reset."""
+        mask = self._reset_mask(options)
+        observations, info = self.env.reset(seed=seed, options=options)
+        mask = self._all_envs if mask is None else to_kind(mask, self._buffer.device)
+        self._buffer._end_episodes(mask, truncated=False)
+        fresh = self._copy("the observation", observations)
+        self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
+        self._running = self._running | mask
+        return observations, info
+
+    def step(self, actions: Any) -> StepResult:
+        """Step the envs and record what happened."""
+        if self._obs is None:
+            raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
+        given = actions if self._nests_actions else check_numbers("actions", actions)
+        action = _nest(given, self._copy("actions", given))  # an env may clip them in place
+        result = self.env.step(actions)
+        try:
+            self._record(self._obs, action, *result)
+        except BaseException:  # the envs have moved on, so no window may span the lost step
+            self._buffer._end_episodes(self._all_envs, truncated=False)
+            raise
+        return result
+
+    def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
+        observations, rewards, terminated, truncated, info = result
+        device, mask, cut = self._buffer.device, self._running, None
+        self._obs = next_obs = self._copy("the observation", observations)
+        ends = to_kind(check_flags("terminated", terminated, self._shape), device)
+        limits = to_kind(check_flags("truncated", truncated, self._shape), device)
+        dones = ends | limits
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._running = ~dones
+        elif self._mode is AutoresetMode.DISABLED:
+            self._running = mask & ~dones
+        elif is_tensor(dones) or dones.any():
+            # With no final observation, a termination needs none, and a truncation is left out.
+            next_obs, cut = _where(dones, obs, next_obs), limits & ~ends
+            if finals := find_finals(info, terminated, truncated):
+                known, last = self._spread(finals, next_obs)
+                next_obs, cut = _where(known & dones, last, next_obs), cut & ~known
+            mask = ~cut
+        batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
+        self._buffer.add(*batches, ends, limits, mask=mask)
+        if cut is not None:
+            self._buffer._end_episodes(cut, truncated=True)
+
+    def _copy(self, name: str, batch: Batch) -> Leaves:
+        """Give a batch's leaves as the buffer's kind, safe from an env that reuses its arrays."""
+        copies = {}
+        for path, leaf in leaves_of(name, batch, self._shape).items():
+            leaf = to_kind(leaf, self._buffer.device)
+            copies[path] = leaf.clone() if is_tensor(leaf) else leaf.copy()
+        return copies
+
+    def _spread(self, finals: Finals, like: Leaves) -> tuple[Array, Leaves]:
+        """Give which envs have a final observation, and those as a whole batch."""
+        device, known, rows = self._buffer.device, finals.mask, slice(None)
+        count = self._num_envs
+        if finals.envs is not None:
+            known, count = np.zeros(self._shape, np.bool_), len(finals.envs)
+            known[finals.envs] = True
+            rows = known.cumsum() - 1
+        leaves, spread = leaves_of(f"info[{finals.key!r}]", finals.batch, (count,)), {}
+        for path, own in like.items():
+            if path not in leaves or leaves[path].shape[1:] != own.shape[1:]:
+                raise ValueError(
+                    f"info[{finals.key!r}] must hold observations of shape "
+                    f"{tuple(own.shape[1:])}{tree.where(path)}, as the env's others are"
+                )
+            leaf = to_kind(leaves[path], device)[rows]
+            # Gymnasium casts a batch to the space's dtype, and not the final observations.
+            spread[path] = leaf.to(own.dtype) if is_tensor(leaf) else leaf.astype(own.dtype)
+        return to_kind(known, device), spread
+
+    def _get_state(self) -> State:
+        obs = self._obs and {path: to_numpy(leaf) for path, leaf in self._obs.items()}
+        return {"buffer": get_state(self._buffer), "obs": obs, "running": to_numpy(self._running)}
+
+    def _prepare_load(self, state: State) -> Commit:
+        load_buffer = prepare_load(self._buffer, state["buffer"])
+        flags = check_saved_array("running flags", state["running"], self._shape, np.bool_)
+        running = to_kind(flags != 0, self._buffer.device)
+        obs = None if state["obs"] is None else self._copy("the saved observation", state["obs"])
+
+        def commit() -> None:
+            load_buffer()
+            if self._obs is None:  # after a reset, the envs are where they are, not where they were
+                self._obs, self._running = obs, running
+
+        return commit
+
+
+def _nest(batch: Batch, leaves: Leaves) -> Batch:
+    return leaves[""] if "" in leaves else tree.replace_leaves(nesting_of(batch), leaves)
+
+
+def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:
+    """Take each env's row from `chosen` where `mask` is True."""
+    picked = {}
+    for path, leaf in chosen.items():
+        rows = mask.reshape(-1, *[1] * (leaf.ndim - 1))
+        picked[path] = (
+            leaf.where(rows, other[path]) if is_tensor(leaf) else np.where(rows, leaf, other[path])
+        )
+    return picked
+
+
+def _warn_if_normalized(env: VectorEnv) -> None:
+    while isinstance(env, VectorWrapper):
+        if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
+            warnings.warn(
+                f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
+                "statistics that go stale. Put it inside, and normalise each sample",
+                stacklevel=3,
+            )
+        env = env.env

@@ -109,7 +109,9 @@ class Cutout(Transform):
         torch, device = sys.modules["torch"], images.device
         count, planes, height, width, depth = images.shape
         if self._fixed:
-            color = torch.stack([images.new_full((1,), level) for level in self._fixed], 1)
+            dtype = getattr(torch, layout.dtype)
+            parts = [images.new_full((1,), level, dtype=dtype) for level in self._fixed]
+            color = torch.stack(parts, 1).view(images.dtype)
         else:
             levels = table[:, 4:].double() if layout.dtype == "float64" else table[:, 4:]
             color = (levels / (255 / layout.white)).to(images.dtype)

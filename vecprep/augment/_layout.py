@@ -10,6 +10,8 @@ from vecprep._batch.checks import check_int
 ChannelAxis: TypeAlias = int | Literal["auto"] | None
 Size: TypeAlias = tuple[int, int]
 
+_MAX_PIXELS = 1 << 22  # offsets of up to three times this are exact in float32
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -91,12 +93,20 @@ def check_channel_axis(value: Any) -> ChannelAxis:
     return axis
 
 
+def check_pixels(name: str, value: Any, low: int) -> int:
+    """Require a length in pixels."""
+    pixels = check_int(name, value, low)
+    if pixels > _MAX_PIXELS:
+        raise ValueError(f"{name} must be at most {_MAX_PIXELS}, got {value}")
+    return pixels
+
+
 def check_size(name: str, value: Any) -> Size:
     """Require a height and a width; one integer stands for both."""
     sides = value if isinstance(value, tuple | list) else (value, value)
     if len(sides) != 2:
         raise ValueError(f"{name} must be an integer or (height, width), got {value!r}")
-    return (check_int(name, sides[0], 1), check_int(name, sides[1], 1))
+    return (check_pixels(name, sides[0], 1), check_pixels(name, sides[1], 1))
 
 
 def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -> Layout:
@@ -115,6 +125,8 @@ def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -
         stack, channels, height, width = shape[1:-3], shape[-1], shape[-3], shape[-2]
     else:
         stack, channels, height, width = shape[1:-3], shape[-3], shape[-2], shape[-1]
+    if height > _MAX_PIXELS or width > _MAX_PIXELS:
+        raise ValueError(f"an image's sides must be at most {_MAX_PIXELS}, got {height} x {width}")
     return Layout(stack, channels, height, width, axis, dtype_name(dtype), dtype.itemsize)
 
 

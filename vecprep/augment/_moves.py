@@ -5,6 +5,7 @@ know the size of a pixel when it is compiled, so it takes a *pixel*: a tuple wit
 whose length is part of its type.
 """
 
+import platform
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ Pixel = tuple[int, ...]
 BYTE: Pixel = (0,)
 
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
+_WORDS = ir.VectorType(_I32, BLOCK)
 _INTP = types.intp
 
 
@@ -60,6 +62,39 @@ def shuffle(builder: Any, vector: Any, order: Iterable[int], second: Any = None)
     lanes = list(order)
     second = ir.Constant(vector.type, None) if second is None else second
     return builder.shuffle_vector(vector, second, ir.VectorType(_I32, len(lanes))(lanes))
+
+
+def _fence(builder: Any, vector: Any) -> Any:
+    """Stop LLVM from merging a shuffle of 64 bytes with the loads or stores next to it.
+
+    On x86 it would go through vectors of 48 bytes, for which it emits five times the instructions.
+    """
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return vector
+    floats = ir.VectorType(ir.FloatType(), BLOCK)
+    name, signature = f"llvm.arithmetic.fence.v{BLOCK}f32", ir.FunctionType(floats, [floats])
+    fence = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.bitcast(builder.call(fence, [builder.bitcast(vector, floats)]), vector.type)
+
+
+def load_triples(builder: Any, pointer: Any) -> Any:
+    """Emit a load of `BLOCK` three-byte pixels as 32-bit words, the third byte twice."""
+    head = load_vector(builder, pointer, _I8, 2 * BLOCK)
+    tail = load_vector(builder, builder.gep(pointer, [_I32(2 * BLOCK)]), _I8, BLOCK)
+    tail = shuffle(builder, tail, range(2 * BLOCK))
+    block = _fence(builder, shuffle(builder, head, range(4 * BLOCK), tail))
+    picks = [3 * x + byte for x in range(BLOCK) for byte in (0, 1, 2, 2)]
+    return builder.bitcast(_fence(builder, shuffle(builder, block, picks)), _WORDS)
+
+
+def store_triples(builder: Any, pointer: Any, words: Any) -> None:
+    """Emit a store of the low three bytes of `BLOCK` 32-bit words."""
+    block = _fence(builder, builder.bitcast(words, ir.VectorType(_I8, 4 * BLOCK)))
+    picks = [4 * x + byte for x in range(BLOCK) for byte in range(3)]
+    block = _fence(builder, shuffle(builder, block, picks + picks[-BLOCK:]))
+    store_vector(builder, pointer, shuffle(builder, block, range(2 * BLOCK)))
+    tail = shuffle(builder, block, range(2 * BLOCK, 3 * BLOCK))
+    store_vector(builder, builder.gep(pointer, [_I32(2 * BLOCK)]), tail)
 
 
 def _repeat(builder: Any, scalar: Any, count: int) -> Any:
@@ -151,9 +186,6 @@ def transpose_block(
 ) -> Any:
     """Copy a square of `BLOCK` pixels, transposed. A negative step runs up the rows."""
     size, count = len(pixel), BLOCK * len(pixel)
-    padded = 4 if size == 3 else size  # CPUs shuffle lanes of 1, 2 and 4 bytes
-    widen = [x * size + b if b < size else count for x in range(BLOCK) for b in range(padded)]
-    narrow = [x * padded + b for x in range(BLOCK) for b in range(size)]
     halves = [
         [first + lane // 2 + lane % 2 * BLOCK for lane in range(BLOCK)] for first in (0, BLOCK // 2)
     ]
@@ -165,16 +197,17 @@ def transpose_block(
 
         rows = []
         for row in range(BLOCK):
-            value = load_vector(builder, row_address(source, *args[:3], row), _I8, count)
-            lanes = ir.VectorType(ir.IntType(8 * padded), BLOCK)
-            rows.append(builder.bitcast(shuffle(builder, value, widen), lanes))
+            pointer = row_address(source, *args[:3], row)
+            if size == 3:
+                rows.append(load_triples(builder, pointer))
+            else:
+                rows.append(load_vector(builder, pointer, ir.IntType(8 * size), BLOCK))
         for _ in range(BLOCK.bit_length() - 1):  # log2(n) perfect shuffles make a transposition
             pairs = zip(rows[: BLOCK // 2], rows[BLOCK // 2 :], strict=True)
             rows = [shuffle(builder, top, half, low) for top, low in pairs for half in halves]
+        store = store_triples if size == 3 else store_vector
         for row, value in enumerate(rows):
-            value = builder.bitcast(value, ir.VectorType(_I8, BLOCK * padded))
-            pointer = row_address(target, *args[3:6], row)
-            store_vector(builder, pointer, shuffle(builder, value, narrow))
+            store(builder, row_address(target, *args[3:6], row), value)
 
     return types.none(source, _INTP, _INTP, target, _INTP, _INTP, pixel), generate
 

@@ -24,15 +24,12 @@ def check_out(out: Any, images: Array, shape: tuple[int, ...]) -> None:
         raise ValueError("out is read-only or broadcast: pass memory of its own, or no out")
 
 
-def check_apart(out: Array, other: Array) -> None:
-    """Require that `out` shares no memory with an input."""
+def check_apart(out: Array, other: Array, what: str) -> None:
+    """Require that `out` shares no memory with `other`."""
     if is_compiling() or str(out.device) == "meta" or str(out.device) != str(other.device):
         return
     if np.shares_memory(_footprint(out), _footprint(other)):
-        raise ValueError(
-            "out overlaps the images, and transforms do not work in place: "
-            "pass separate memory, or no out"
-        )
+        raise ValueError(f"out overlaps {what}: pass separate memory, or no out")
 
 
 def _describe(like: Array, shape: tuple[int, ...]) -> str:

@@ -23,6 +23,9 @@ class Plan:
         self.size = layout.size
         self.result_shape = self.result.shape
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.transform, self.layout)
+
     @cached_property
     def _rules(self) -> np.ndarray:
         return make_rules(self.fields)
@@ -91,6 +94,10 @@ class Plan:
         if keeps_channels_last:
             images, layout = images.movedim(-3, -1), layout.with_channels_at(-1)
         planes = images.reshape(count, layout.planes, layout.height, layout.width, layout.depth)
-        result = self.transform._device(planes, table, layout)
+        if layout.dtype in ("uint16", "uint32", "uint64"):  # few torch operations take these
+            signed = getattr(sys.modules["torch"], layout.dtype[1:])
+            result = self.transform._device(planes.view(signed), table, layout).view(images.dtype)
+        else:
+            result = self.transform._device(planes, table, layout)
         result = result.reshape(count, *layout.resized(self.result.size).shape).contiguous()
         return result.movedim(-1, -3) if keeps_channels_last else result

@@ -13,7 +13,14 @@ from numba.extending import intrinsic
 
 from vecprep._batch.jit import inline
 from vecprep._batch.simd import LANES, Vector, where
-from vecprep.augment._moves import address, load_vector, shuffle, store_vector
+from vecprep.augment._moves import (
+    address,
+    load_triples,
+    load_vector,
+    shuffle,
+    store_triples,
+    store_vector,
+)
 
 _RED_WEIGHT, _BLUE_WEIGHT = 0.2125, 0.0721  # Rec. 709, as scikit-image has it
 
@@ -73,9 +80,8 @@ class _Access:
 
     def from_floats(self, vector: Any) -> Any:
         builder, items = self._builder, ir.VectorType(self.lane, LANES)
-        if self.is_bytes:  # as words, which are what the packing needs
-            half = _FLOATS([0.5] * LANES)
-            return builder.fptosi(builder.fadd(vector, half, flags=("contract",)), _WORDS)
+        if self.is_bytes:  # adding 2^23 leaves the rounded value in the low bytes of each word
+            return builder.bitcast(builder.fadd(vector, _FLOATS([2.0**23] * LANES)), _WORDS)
         return vector if items == _FLOATS else builder.fpext(vector, items)
 
     def _address(self, index: Any, count: int) -> Any:
@@ -96,15 +102,15 @@ def load_rgb(typing: Any, array: Any, index: Any, depth: Any, area: Any, count: 
                 builder.store(access.to_floats(items), slot)
 
         def packed() -> None:
-            items = load_vector(builder, access.packed_address(), access.lane, 3 * LANES)
-            for channel, slot in enumerate(slots):
-                order = list(range(channel, 3 * LANES, 3))
-                if access.is_bytes:  # one shuffle both picks bytes and widens them
-                    order = [lane for byte in order for lane in (byte, *[3 * LANES] * 3)]
-                    picked = builder.bitcast(shuffle(builder, items, order), _WORDS)
-                else:
-                    picked = shuffle(builder, items, order)
-                builder.store(access.to_floats(picked), slot)
+            if access.is_bytes:
+                words = load_triples(builder, access.packed_address())
+                shifted = [builder.lshr(words, _WORDS([bits] * LANES)) for bits in (0, 8, 24)]
+                channels = [builder.and_(vector, _WORDS([255] * LANES)) for vector in shifted]
+            else:
+                items = load_vector(builder, access.packed_address(), access.lane, 3 * LANES)
+                channels = [shuffle(builder, items, range(c, 3 * LANES, 3)) for c in range(3)]
+            for vector, slot in zip(channels, slots, strict=True):
+                builder.store(access.to_floats(vector), slot)
 
         def scattered() -> None:
             items = ir.VectorType(access.lane, LANES)
@@ -143,11 +149,14 @@ def store_rgb(
                 store_vector(builder, access.plane_address(channel), as_items(vector))
 
         def packed() -> None:
-            width = 4 if access.is_bytes else 1
-            items = ir.VectorType(access.lane, LANES * width)
-            red, green, blue = (builder.bitcast(vector, items) for vector in channels)
-            pairs = shuffle(builder, red, range(0, 2 * LANES * width, width), green)
-            blues = shuffle(builder, blue, range(0, 2 * LANES * width, width))
+            red, green, blue = channels
+            if access.is_bytes:
+                words = builder.or_(red, builder.shl(green, _WORDS([8] * LANES)))
+                words = builder.or_(words, builder.shl(blue, _WORDS([16] * LANES)))
+                store_triples(builder, access.packed_address(), words)
+                return
+            pairs = shuffle(builder, red, range(2 * LANES), green)
+            blues = shuffle(builder, blue, range(2 * LANES))
             order = [channel * LANES + lane for lane in range(LANES) for channel in range(3)]
             store_vector(builder, access.packed_address(), shuffle(builder, pairs, order, blues))
 

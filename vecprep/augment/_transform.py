@@ -304,7 +304,9 @@ def _check_outs(jobs: Jobs, out: Batch | None) -> dict[str, Array]:
         with _naming(path):
             check_out(outs[path], images, (images.shape[0], *plan.result_shape))
             for _, other in jobs.values():
-                check_apart(outs[path], other)
+                check_apart(outs[path], other, "the images")
+            for other in list(jobs)[: list(jobs).index(path)]:
+                check_apart(outs[path], outs[other], f"the out for {other!r}")
     return outs
 
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vecprep._batch.checks import check_choice, check_int
+from vecprep._batch.checks import check_choice
 from vecprep._batch.jit import inline, kernel
 from vecprep.augment._draws import Field
 from vecprep.augment._host import Step
-from vecprep.augment._layout import ChannelAxis, Layout, check_size
+from vecprep.augment._layout import ChannelAxis, Layout, check_pixels, check_size
 from vecprep.augment._moves import (
     BLOCK,
     BYTE,
@@ -25,8 +25,6 @@ from vecprep.augment._moves import (
     read_pixel,
 )
 from vecprep.augment._transform import Transform
-
-_MAX_PAD = 1 << 20  # offsets stay exact in float32
 
 
 class _Window(Transform):
@@ -124,9 +122,7 @@ class Crop(_Window):
         seed: int | None = None,
     ) -> None:
         super().__init__(channel_axis=channel_axis, seed=seed)
-        self.pad = self._pad = check_int("pad", pad, 0)
-        if self.pad > _MAX_PAD:
-            raise ValueError(f"pad must be at most {_MAX_PAD}, got {pad}")
+        self.pad = self._pad = check_pixels("pad", pad, 0)
         self.size = None if size is None else check_size("size", size)
         self.fill = check_choice("fill", fill, ("zero", "edge"))
         self._repeats_edge = fill == "edge"

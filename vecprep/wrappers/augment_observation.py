@@ -1,0 +1,263 @@
+"""Augmenting the images that a vector env gives."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, takes_device_path, to_numpy
+from vecprep._batch.checks import check_bool, check_choice, check_flags, check_int
+from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array
+from vecprep.augment._draws import Stream, check_seed, check_table, count_columns, to_device
+from vecprep.augment._layout import Size
+from vecprep.augment._plan import Plan
+from vecprep.augment._transform import Jobs, Transform, draw_tables, pick_images, run_jobs
+from vecprep.wrappers._base import StepResult, Wrapper, map_space, nest_of
+from vecprep.wrappers._finals import Finals, find_finals
+
+
+class AugmentObservation(Wrapper, Stateful):
+    """Passes image observations, final ones included, through a transform.
+
+    Each env gets its own draw. A partial reset leaves the other envs theirs.
+
+    Args:
+        env: A vector env that gives arrays or tensors.
+        transform: One from `vecprep.augment`.
+        keys: The entries of a Dict or Tuple space to transform. None takes each Box with three
+            or more axes, or two and dtype uint8.
+        redraw: "step" draws for every observation. With "episode" an env keeps its draw up to its
+            final observation.
+        seed: Repeats the draws. None takes the transform's own generator if that has a seed, and
+            otherwise follows the seed given to `reset`.
+        autoreset_mode: The env's mode, if it does not say so itself.
+
+    Examples:
+        >>> from vecprep.augment import Crop
+        >>> from vecprep.envs import make_procgen
+        >>> envs = AugmentObservation(make_procgen("starpilot", 4), Crop(0, size=56), seed=0)
+        >>> envs.reset()[0].shape, envs.single_observation_space
+        ((4, 56, 56, 3), Box(0, 255, (56, 56, 3), uint8))
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        transform: Transform,
+        *,
+        keys: str | Sequence[str] | None = None,
+        redraw: Literal["step", "episode"] = "step",
+        seed: int | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+    ) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self,
+            _disable_deepcopy=True,
+            transform=transform,
+            keys=keys,
+            redraw=redraw,
+            seed=seed,
+            autoreset_mode=autoreset_mode,
+        )
+        super().__init__(env, autoreset_mode)
+        if not isinstance(transform, Transform):
+            raise TypeError(f"transform must be a vecprep one, such as Crop(), got {transform!r}")
+        self._transform = transform
+        self._per_episode = check_choice("redraw", redraw, ("step", "episode")) == "episode"
+        shares_stream = seed is None and transform._stream.is_seeded
+        self._stream = transform._stream if shares_stream else Stream(check_seed(seed))
+        self._follows_reset = not self._stream.is_seeded
+        self._has_finals = self._mode is AutoresetMode.SAME_STEP
+        self._enabled = True
+
+        space = env.single_observation_space
+        self._plans = _plan_space(transform, space, tree.check_keys(keys))
+        self._keys = None if "" in self._plans else tuple(self._plans)
+        self._set_observation_space(map_space(self._transformed_space, space))
+        # What a plain array must look like to skip the general checks.
+        self._plain = None if self._keys else ((self._num_envs, *(space.shape or ())), space.dtype)
+
+        self._tables: dict[Size, Array] = {}  # the draws in force
+        self._ended: Array | None = None  # under NEXT_STEP, the envs that the next step resets
+
+    @property
+    def transform(self) -> Transform:
+        """The transform."""
+        return self._transform
+
+    @property
+    def enabled(self) -> bool:
+        """Set it to False for evaluation: observations then go through `transform.center`."""
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, setting: bool) -> None:
+        self._enabled = check_bool("enabled", setting)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset the envs, and draw anew for those that were reset."""
+        mask = self._reset_mask(options)
+        observations, info = self.env.reset(seed=seed, options=options)
+        jobs = self._find_jobs(observations, self._num_envs)
+        if mask is None:
+            self._ended = None
+            seeds = [int(each) for each in np.ravel(seed) if each is not None]
+            if seeds and self._follows_reset:
+                self._stream = Stream([each % 2**64 for each in seeds])
+        elif self._ended is not None:
+            self._ended = _where(mask, False, self._ended, self._ended)
+        self._redraw(jobs, mask)
+        return self._apply(observations, jobs, self._tables), info
+
+    def step(self, actions: Any) -> StepResult:
+        """Step the envs, and transform the new observations and any final ones."""
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        finals = find_finals(info, terminated, truncated) if self._has_finals and info else None
+        if (
+            finals is None
+            and self._enabled
+            and not self._per_episode
+            and type(observations) is np.ndarray
+            and (observations.shape, observations.dtype) == self._plain
+        ):
+            plan = self._plans[""]
+            table = self._tables[plan.size] = plan.draw(self._stream, self._num_envs)
+            return plan.run_on_host(observations, table), rewards, terminated, truncated, info
+
+        jobs = self._find_jobs(observations, self._num_envs)
+        restarted = self._restarted(terminated, truncated) if self._per_episode else None
+        if finals is not None:
+            info = finals.replaced(info, self._transform_finals(finals))
+        if restarted is not False or not self._tables:
+            self._redraw(jobs, restarted)
+        return self._apply(observations, jobs, self._tables), rewards, terminated, truncated, info
+
+    def _restarted(self, terminated: Array, truncated: Array) -> Any:
+        """Give the envs whose new observation starts an episode, or False if none can."""
+        if self._mode is AutoresetMode.DISABLED:
+            return False
+        shape = (self._num_envs,)
+        ended = check_flags("terminated", terminated, shape)
+        ended = ended | check_flags("truncated", truncated, shape)
+        if self._mode is AutoresetMode.SAME_STEP:
+            return ended
+        before, self._ended = self._ended, ended
+        return False if before is None else before
+
+    def _redraw(self, jobs: Jobs, envs: Array | None) -> None:
+        """Draw anew for some envs, or for all."""
+        if not (self._enabled or self._per_episode):
+            self._tables = {}
+            return
+        tables = draw_tables(jobs, self._stream)
+        if envs is not None and self._tables:
+            images = next(iter(jobs.values()))[1]
+            for size, table in tables.items():
+                tables[size] = _where(envs[:, None], table, self._tables[size], images)
+        self._tables = tables
+
+    def _transform_finals(self, finals: Finals) -> Batch:
+        count = self._num_envs if finals.envs is None else len(finals.envs)
+        jobs = self._find_jobs(finals.batch, count)
+        rows = slice(None) if finals.envs is None else finals.envs
+        if self._per_episode and self._tables:
+            tables = {size: table[rows] for size, table in self._tables.items()}
+        else:
+            tables = draw_tables(jobs, self._stream) if self._enabled else {}
+        return self._apply(finals.batch, jobs, tables)
+
+    def _apply(self, batch: Batch, jobs: Jobs, tables: dict[Size, Array]) -> Batch:
+        if self._enabled:
+            return run_jobs(batch, jobs, tables, {})
+        return self._transform.center(batch, keys=self._keys)
+
+    def _find_jobs(self, batch: Batch, count: int) -> Jobs:
+        jobs = self._transform._find_jobs(batch, self._keys)
+        if jobs.keys() != self._plans.keys():
+            raise ValueError(f"the env's space has images {list(self._plans)}, got {list(jobs)}")
+        for path, (_, images) in jobs.items():
+            expected = (count, *self._plans[path].layout.shape)
+            if images.shape != expected:
+                raise ValueError(
+                    f"the env's space promises observations of shape {expected}"
+                    f"{tree.where(path)}, got {tuple(images.shape)}"
+                )
+        return jobs
+
+    def _transformed_space(self, path: str, space: Any) -> gym.Space:
+        plan = self._plans.get(path)
+        if plan is None:
+            return space
+        bounds = self._transform._value_range(space.low.min(), space.high.max(), plan.layout)
+        low, high = (np.full(plan.result_shape, bound, space.dtype) for bound in bounds)
+        return gym.spaces.Box(low, high, dtype=space.dtype)
+
+    def _get_state(self) -> State:
+        return {
+            "random": self._stream.get_state(),
+            "enabled": self._enabled,
+            "num_envs": self._num_envs,
+            "tables": {_name(size): to_numpy(table) for size, table in self._tables.items()},
+            "ended": None if self._ended is None else to_numpy(self._ended),
+        }
+
+    def _prepare_load(self, state: State) -> Commit:
+        load_stream = self._stream.prepare_load(state["random"])
+        enabled = check_bool("enabled", state["enabled"])
+        count = check_int("num_envs", state["num_envs"], 1)
+        tables, ended = {}, state["ended"]
+        if ended is not None:
+            check_saved_array("ends of episodes", ended, (count,), np.bool_)
+        for plan in self._plans.values() if state["tables"] else ():
+            name, shape = _name(plan.size), (count, count_columns(plan.fields))
+            if name not in state["tables"]:
+                raise ValueError(f"the state is for images of {list(state['tables'])}, not {name}")
+            table = check_saved_array("table of draws", state["tables"][name], shape, np.float32)
+            check_table(table, plan.fields)
+            tables[plan.size] = np.ascontiguousarray(table)
+
+        def commit() -> None:
+            load_stream()
+            self._enabled = self._enabled and enabled  # an evaluation env stays one
+            if count == self._num_envs:  # otherwise the saved episodes are not these
+                self._tables, self._ended = tables, ended
+
+        return commit
+
+
+def _name(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+def _where(mask: Array, new: Any, old: Array, beside: Array) -> Array:
+    """Pick between new and old values, on the path that `beside` takes."""
+    if not takes_device_path(beside):
+        return np.where(to_numpy(mask), new, to_numpy(old))
+    mask, new, old = (
+        value if value is False else to_device(value, beside.device) for value in (mask, new, old)
+    )
+    return sys.modules["torch"].where(mask, new, old)
+
+
+def _plan_space(
+    transform: Transform, space: gym.Space, keys: tuple[str, ...] | None
+) -> dict[str, Plan]:
+    """Find the images of a space, and check that the transform can take them."""
+    leaves = tree.flatten(nest_of(space))
+    stand_ins = {
+        path: np.empty((0, *leaves[path].shape), leaves[path].dtype)
+        for path in tree.select(leaves, keys)
+        if isinstance(leaves[path], gym.spaces.Box)
+    }
+    for path in keys or [""]:
+        if path in leaves and path not in stand_ins:
+            raise TypeError(f"images must be a Box, got {leaves[path]}{tree.where(path)}")
+    if "" in stand_ins:
+        return {"": transform._find_jobs(stand_ins[""], None)[""][0]}
+    chosen = pick_images(stand_ins, keys)
+    jobs = transform._find_jobs({path: stand_ins[path] for path in chosen}, chosen)
+    return {path: plan for path, (plan, _) in jobs.items()}

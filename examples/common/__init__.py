@@ -1,0 +1,1 @@
+"""What the Procgen examples share: everything but the losses and the order of the work."""

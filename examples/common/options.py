@@ -1,0 +1,145 @@
+"""The examples' flags."""
+
+import dataclasses
+import json
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import tyro
+
+OPTIONS_FILE = "options.json"
+
+Augmentation = Literal["none", "crop", "cutout", "crop-or-cutout"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Train an agent on a Procgen game, then score it on its training levels and on unseen ones."""
+
+    game: str = "starpilot"
+    """One of Procgen's 16 games."""
+    total_steps: int = 1_000_000
+    """Env steps over all processes, rounded up to whole rollouts."""
+    seed: int = 0
+    out: Path = Path("runs/ppo")
+    """The folder for everything that the run writes."""
+    resume: bool = False
+    """Carry on from the checkpoint in --out, with the options saved there as defaults."""
+    preset: Literal["small", "published"] = "small"
+    """The defaults of the other flags: for a laptop's CPU, or the paper's, which want a GPU."""
+    device: str = "auto"
+    """A torch device; auto takes a CUDA GPU if there is one."""
+
+    scale_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+    normalize_observations: bool = False
+    """Give each colour channel mean 0 and variance 1, in place of dividing by 255."""
+    normalize_values: Literal["none", "running", "popart"] = "none"
+    """Fit the critic to normalised targets, by a ValueNormalizer or a PopArt head."""
+    adaptive_discount: bool = False
+    """Move gamma towards a horizon of three times the 80th percentile of episode lengths."""
+    augmentation: Augmentation = "none"
+    """The random transform under which the agent learns to keep its outputs."""
+    consistency_weight: float = 0.1
+    """The weight of DrAC's loss between clean and augmented frames, in PPO."""
+
+    difficulty: str = "easy"
+    num_levels: int = 200
+    """How many levels to train on; 0 is all of them."""
+    network: Literal["small", "impala"] = "small"
+    num_envs: int = 32
+    """Envs in each process."""
+    rollout_steps: int = 64
+    epochs: int = 2
+    minibatches: int = 8
+    learning_rate: float = 1e-3
+    final_learning_rate: float = 1e-4
+    """Reached in a straight line at --total-steps."""
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip: float = 0.2
+    entropy_weight: float = 0.01
+    value_weight: float = 0.5
+    max_grad_norm: float = 0.5
+    eval_episodes: int = 512
+    """Episodes for each final score; 0 leaves out the scores and the GIF."""
+
+    PUBLISHED: ClassVar[dict[str, Any]] = {
+        "total_steps": 25_000_000,
+        "network": "impala",
+        "num_envs": 64,
+        "rollout_steps": 256,
+        "epochs": 3,
+        "learning_rate": 5e-4,
+        "final_learning_rate": 5e-4,
+        "gamma": 0.999,
+    }
+    # These give the saved weights and statistics their meaning.
+    FIXED_ON_RESUME: ClassVar = (
+        *("game", "preset", "network", "gamma", "adaptive_discount"),
+        *("scale_rewards", "normalize_observations", "normalize_values"),
+    )
+    MAY_BE_ZERO: ClassVar = (
+        *("seed", "num_levels", "eval_episodes", "gamma", "gae_lambda", "final_learning_rate"),
+        *("consistency_weight", "entropy_weight", "value_weight", "clone_weight"),
+    )
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if type(value) in (int, float):
+                may_be_zero = name in self.MAY_BE_ZERO
+                if not (0 < value < math.inf or (may_be_zero and value == 0)):
+                    limit = "0 or more" if may_be_zero else "above 0"
+                    raise ValueError(f"{_flag(name)} must be finite and {limit}, got {value}")
+                if name in ("gamma", "gae_lambda") and value > 1:
+                    raise ValueError(f"{_flag(name)} must be at most 1, got {value}")
+        # At worst every other step of an env is a reset, which gives no sample.
+        if self.num_envs * (self.rollout_steps // 2) < self.minibatches:
+            raise ValueError(
+                f"{self.num_envs} envs x {self.rollout_steps} steps may not fill "
+                f"{self.minibatches} minibatches; lower --minibatches"
+            )
+
+    @classmethod
+    def parse(cls, arguments: list[str] | None = None) -> Self:
+        """Read the flags over the preset's defaults or, to resume, over the saved options."""
+        try:
+            given = tyro.cli(cls, args=arguments)
+            if not given.resume:
+                preset = cls(**cls.PUBLISHED) if given.preset == "published" else cls()
+                return tyro.cli(cls, args=arguments, default=preset)
+            saved = cls._read(given.out)
+            options = tyro.cli(cls, args=arguments, default=saved)
+            for name in cls.FIXED_ON_RESUME:
+                if getattr(options, name) != getattr(saved, name):
+                    raise ValueError(
+                        f"{_flag(name)} cannot change on --resume: the run in {given.out} has "
+                        f"{getattr(saved, name)}"
+                    )
+            return options
+        except ValueError as error:
+            sys.exit(f"error: {error}")
+
+    def to_json(self) -> str:
+        """Give what a resumed run takes over: all but where and on what it runs."""
+        values = dataclasses.asdict(self)
+        kept = {name: values[name] for name in values if name not in ("out", "resume", "device")}
+        return json.dumps(kept, indent=2) + "\n"
+
+    @classmethod
+    def _read(cls, folder: Path) -> Self:
+        file = folder / OPTIONS_FILE
+        try:
+            values = json.loads(file.read_text())
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot resume from {file}: {error}") from None
+        if set(values) != set(json.loads(cls().to_json())):
+            raise ValueError(f"cannot resume from {file}: another example wrote it")
+        return cls(**values)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

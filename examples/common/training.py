@@ -1,0 +1,136 @@
+"""What a run is made of: the envs, the agent, the optimiser, and vecprep's pieces around them."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from torch import Tensor
+
+from common.networks import Agent
+from common.options import Augmentation, Options
+from common.ranks import Ranks
+from common.rollout import Collector, Rollout
+from vecprep.augment import Crop, Cutout, Identity, OneOf
+from vecprep.envs import make_procgen
+from vecprep.schedules import AdaptiveDiscount, Linear
+from vecprep.wrappers import NormalizeReward
+
+HORIZON_EPISODES = 100
+HORIZON_QUANTILE = 0.8
+HORIZON_MULTIPLIER = 3
+
+
+def make_augmentation(name: Augmentation, seed: int) -> Any:
+    if name == "crop":  # DrAC's
+        return Crop(12, fill="edge", seed=seed)
+    if name == "cutout":
+        return Cutout(10, 29, seed=seed)
+    if name == "crop-or-cutout":  # a third each, and a third unchanged
+        crop, cutout = Crop(10, seed=seed + 1), Cutout(10, 29, seed=seed + 2)
+        return OneOf(crop, cutout, Identity(), seed=seed)
+    return None
+
+
+class Training:
+    """One process's share of a run."""
+
+    def __init__(self, options: Options, ranks: Ranks) -> None:
+        self.options, self.ranks, self.step = options, ranks, 0
+        torch.manual_seed(options.seed)  # so that all ranks start from the same weights
+        self.agent = Agent(options).to(ranks.device)
+        self.optimizer = torch.optim.Adam(self.agent.parameters(), eps=1e-5, fused=True)
+        self.learning_rate = Linear(
+            options.learning_rate, options.final_learning_rate, options.total_steps
+        )
+        self.discount = None
+        if options.adaptive_discount:
+            self.discount = AdaptiveDiscount(options.gamma, horizon_multiplier=HORIZON_MULTIPLIER)
+        self.episode_lengths: deque[int] = deque(maxlen=HORIZON_EPISODES)
+
+        games = make_procgen(
+            options.game,
+            options.num_envs,
+            difficulty=options.difficulty,
+            num_levels=options.num_levels,
+        )
+        self.env = RecordEpisodeStatistics(games)  # beneath the scaling, so its returns are raw
+        if options.scale_rewards:
+            self.env = NormalizeReward(self.env, options.gamma)
+
+    def start(self) -> None:
+        """Seed by rank and step, so that neither another rank nor a resume replays the games."""
+        sequence = np.random.SeedSequence([self.options.seed, self.ranks.rank, self.step])
+        env_seed, torch_seed, augment_seed = sequence.generate_state(3).tolist()
+        torch.manual_seed(torch_seed)
+        self.augment = make_augmentation(self.options.augmentation, augment_seed)
+        self.collector = Collector(self.env, self.agent, self.ranks.device, env_seed)
+        if self.step == 0:
+            self.learn_frame_statistics(self.collector.frames)
+
+    @property
+    def gamma(self) -> float:
+        return self.options.gamma if self.discount is None else self.discount.gamma
+
+    def collect(self) -> Rollout:
+        """Play a rollout, and set the learning rate for what is learnt from it."""
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate(self.step)
+        rollout = self.collector.collect(self.options.rollout_steps)
+        self.step += rollout.actions.numel() * self.ranks.count
+        if self.options.scale_rewards:
+            self.ranks.merge_statistics({"env": self.env})
+        return rollout
+
+    def descend(self, loss: Tensor) -> None:
+        """Take one optimiser step, on the mean of all ranks' losses."""
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.ranks.average_gradients(self.agent.parameters())
+        torch.nn.utils.clip_grad_norm_(self.agent.parameters(), self.options.max_grad_norm)
+        self.optimizer.step()
+
+    def learn_value_statistics(self, returns: Tensor) -> None:
+        scale = self.agent.value_scale
+        if scale is not None:
+            scale.update(returns)
+            self.ranks.merge_statistics({"values": scale})
+            # Each rank's PopArt took its own way to the merged scale, and rounded differently.
+            self.ranks.copy_weights_of_first(self.agent.critic)
+
+    def learn_frame_statistics(self, frames: Tensor) -> None:
+        """Call this only after learning: PPO's ratio needs the inputs that the policy acted on."""
+        if self.agent.frame_normalizer is not None:
+            self.agent.frame_normalizer.update(frames)
+            self.ranks.merge_statistics({"observations": self.agent.frame_normalizer})
+
+    def adapt_discount(self, episode_lengths: list[int]) -> None:
+        if self.discount is not None and episode_lengths:
+            self.episode_lengths.extend(episode_lengths)
+            self.discount.update(np.quantile(self.episode_lengths, HORIZON_QUANTILE))
+            if self.options.scale_rewards:
+                self.env.gamma = self.discount.gamma
+
+    def statistics(self) -> dict[str, Any]:
+        """Name the vecprep pieces in use. A PopArt head is saved with the weights."""
+        pieces = {
+            "env": self.env if self.options.scale_rewards else None,
+            "observations": self.agent.frame_normalizer,
+            "values": self.agent.value_normalizer,
+            "discount": self.discount,
+        }
+        return {name: piece for name, piece in pieces.items() if piece is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "agent": self.agent.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "episode_lengths": list(self.episode_lengths),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.agent.load_state_dict(state["agent"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.episode_lengths.extend(state["episode_lengths"])

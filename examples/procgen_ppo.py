@@ -1,0 +1,106 @@
+"""Proximal Policy Optimisation on Procgen, in plain torch.
+
+    python examples/procgen_ppo.py --out runs/ppo
+    python examples/procgen_ppo.py --out runs/ppo --resume --total-steps 2000000
+    torchrun --nproc-per-node 2 examples/procgen_ppo.py --out runs/two
+
+This file is the algorithm; common/training.py sets up vecprep's pieces. docs/learning.md has the
+flags, the outputs, the results and the departures from the papers.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from common.options import Options
+from common.rollout import Rollout, estimate_advantages
+from common.run import start_run
+from common.training import Training
+from vecprep.nn import entropy, kl, log_prob
+
+
+class Samples(NamedTuple):
+    frames: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    value_targets: Tensor
+
+
+def train(options: Options) -> None:
+    with start_run(options) as run:
+        training = run.training
+        while run.continues():
+            rollout = training.collect()
+            advantages = estimate_advantages(rollout, training.gamma, options.gae_lambda)
+            metrics = improve_policy(training, rollout, advantages, augment=training.augment)
+            run.end_iteration(rollout, metrics)
+
+
+def improve_policy(
+    training: Training, rollout: Rollout, advantages: Tensor, *, augment: Callable | None = None
+) -> dict[str, Tensor]:
+    """Make a few passes over a rollout in shuffled minibatches, and give the mean metrics."""
+    options, agent = training.options, training.agent
+    returns = advantages + rollout.values[:-1]
+    training.learn_value_statistics(returns[rollout.is_transition])
+    columns = rollout.frames, rollout.actions, rollout.log_probs, advantages
+    samples = [column.flatten(0, 1) for column in (*columns, agent.to_values(returns))]
+    transitions = rollout.is_transition.flatten().nonzero().squeeze(1)
+
+    history = []
+    for _ in range(options.epochs):
+        shuffled = transitions[torch.randperm(len(transitions), device=transitions.device)]
+        for rows in shuffled.tensor_split(options.minibatches):
+            batch = Samples(*(column.index_select(0, rows) for column in samples))
+            logits, values = agent(batch.frames)
+            loss, metrics = ppo_loss(logits, values, batch, options)
+            if augment is not None:
+                consistency = consistency_loss(logits, values, *agent(augment(batch.frames)))
+                loss = loss + options.consistency_weight * consistency
+                metrics["consistency_loss"] = consistency
+            training.descend(loss)
+            history.append(torch.stack(list(metrics.values())).detach())
+    return dict(zip(metrics, torch.stack(history).mean(0), strict=True))
+
+
+def ppo_loss(
+    logits: Tensor, values: Tensor, batch: Samples, options: Options
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clipped surrogate, the critic's squared error and an entropy bonus."""
+    spread, centre = torch.std_mean(batch.advantages, correction=0)
+    advantages = (batch.advantages - centre) / (spread + 1e-8)
+    ratio = (log_prob(logits, batch.actions) - batch.log_probs).exp()
+    clipped = ratio.clamp(1 - options.clip, 1 + options.clip)
+    policy_loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
+    value_loss = half_squared_error(values, batch.value_targets).mean()
+    mean_entropy = entropy(logits).mean()
+    loss = policy_loss + options.value_weight * value_loss - options.entropy_weight * mean_entropy
+    return loss, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": mean_entropy,
+        "clipped_share": (ratio != clipped).float().mean(),
+    }
+
+
+def consistency_loss(
+    logits: Tensor, values: Tensor, augmented_logits: Tensor, augmented_values: Tensor
+) -> Tensor:
+    """DrAC: pull the outputs for augmented frames towards those for the clean ones.
+
+    Augmented frames stay out of `ppo_loss`, because its ratio compares with probabilities that
+    were computed on clean frames.
+    """
+    policy_gap = kl(logits.detach(), augmented_logits)
+    return (policy_gap + half_squared_error(augmented_values, values.detach())).mean()
+
+
+def half_squared_error(values: Tensor, targets: Tensor) -> Tensor:
+    return 0.5 * (values - targets).square()
+
+
+if __name__ == "__main__":
+    train(Options.parse())

@@ -35,7 +35,7 @@ class Path:
 
         def convert(_, leaf):
             if self.device is None:
-                assert isinstance(leaf, np.ndarray)
+                assert isinstance(leaf, np.ndarray | np.generic)
                 return leaf
             assert isinstance(leaf, torch.Tensor)
             assert leaf.device.type == self.device

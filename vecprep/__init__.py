@@ -3,7 +3,7 @@
 from vecprep import schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
 from vecprep._batch.threads import get_num_threads, set_num_threads
-from vecprep.state import load, load_normalizer, save
+from vecprep.state import import_normalizer, load, load_normalizer, save, sync
 from vecprep.stats import (
     Normalizer,
     RewardNormalizer,
@@ -19,6 +19,7 @@ __all__ = [
     "ValueNormalizer",
     "backward_discounted_sum",
     "get_num_threads",
+    "import_normalizer",
     "load",
     "load_normalizer",
     "save",
@@ -26,6 +27,7 @@ __all__ = [
     "set_num_threads",
     "state",
     "stats",
+    "sync",
     "use_device_path",
     "wrappers",
 ]

@@ -67,9 +67,10 @@ class Resident:
         tensor = self._tensor
         if tensor is None or tensor.device != device:
             if is_compiling():
-                current = tensor is not None and not tensor.is_meta
-                tensor = (tensor if current else torch.from_numpy(self._array)).to(device).clone()
-                if not write:
+                if tensor is None or tensor.is_meta:
+                    tensor = self._traced_array()
+                tensor = tensor.to(device, copy=True)
+                if not write or torch.compiler.is_exporting():
                     return tensor  # an export would leave a fake tensor behind
             else:
                 self._array = self.read()
@@ -79,3 +80,11 @@ class Resident:
         if write:
             self._tensor_is_newer = True
         return tensor
+
+    def _traced_array(self) -> Any:
+        torch = sys.modules["torch"]
+        if torch.compiler.is_exporting():
+            from vecprep._batch.exporting import as_constant
+
+            return as_constant(self)
+        return torch.from_numpy(self._array)

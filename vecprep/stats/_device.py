@@ -102,5 +102,5 @@ def apply(x: Tensor, table: Tensor, scaling: Scaling, inverse: bool) -> Tensor:
     offset = (mean.to(work).to(torch.float64) - mean) * scale
     result = (x.to(work) - term(mean)).mul_(term(scale)).add_(term(offset))
     if scaling.clip is not None:
-        result = result.clamp_(-scaling.clip, scaling.clip)
+        result = result.clamp(-scaling.clip, scaling.clip)
     return result.to(dtype)

@@ -23,6 +23,7 @@ from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd, leading_shape, name_features
 
 _FUSED_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "uint8")))
+_KERNEL_DTYPES = np.dtype("float32"), np.dtype("float64")
 
 
 class Entry:
@@ -41,8 +42,8 @@ class Entry:
         self.stats = RunningMeanStd(shape if axis is None else shape[axis], **decay)
         self.stats._values_per_sample = self.width // max(self.stats._features, 1)
         # Kernels write float32 or float64; the half-width dtypes are cast from float32.
-        self._kernel_dtype = np.dtype("float64" if scaling.dtype == "float64" else "float32")
-        self._casts = scaling.dtype != self._kernel_dtype.name
+        self._wide = scaling.dtype == "float64"
+        self._casts = scaling.dtype not in ("float32", "float64")
         self._fused_shape: tuple[int, ...] | None = None
         self._fused_work = 0
 
@@ -117,7 +118,7 @@ class Entry:
     def fused(self, batch: np.ndarray, learn: bool) -> tuple[np.ndarray, bool]:
         """Learn and then normalise in one kernel; also tell whether values were skipped."""
         stats = self.stats
-        out = rows = np.empty(batch.shape, self._kernel_dtype)
+        out = rows = np.empty(batch.shape, _KERNEL_DTYPES[self._wide])
         if batch.ndim != 2:
             batch, rows = batch.reshape(-1, self.width), out.reshape(-1, self.width)
         if learn:
@@ -135,7 +136,7 @@ class Entry:
             result = self._apply_on_device(batch, inverse)
         else:
             direct = out is not None and not self._casts and to_numpy(out).flags.carray
-            target = to_numpy(out) if direct else np.empty(batch.shape, self._kernel_dtype)
+            target = to_numpy(out) if direct else np.empty(batch.shape, _KERNEL_DTYPES[self._wide])
             if target.size:
                 rows = _host.as_rows(to_numpy(batch), self.width, scratch=target)
                 table = self.stats._table.read()

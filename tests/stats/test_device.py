@@ -1,0 +1,123 @@
+"""What the device path promises beyond giving the same numbers."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import vecprep
+from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
+from vecprep._batch import resident
+from vecprep.stats import _device
+
+
+def observe(normalizer, x, flags):
+    return normalizer.denormalize(normalizer({"image": x, "vector": x[:, 0, 0]}, flags))["image"]
+
+
+def observe_plainly(normalizer, x, flags):
+    return normalizer(x) + normalizer.normalize(x)
+
+
+def reward(scaler, x, flags):
+    scaled = scaler(x[:, 0, 0, 0], flags, ~flags)
+    return scaler.denormalize(scaled) + scaler.rollout(x[:, 0, 0], time_axis=1).sum(1)
+
+
+def value(values, x, flags):
+    values.update(x[:, 0, 0], flags)
+    return values.normalize(x) + values.denormalize(x)
+
+
+USES = {
+    "nested": (
+        lambda: Normalizer({"image": (3, 2, 5), "vector": 5}, channel_axis=1, decay=0.9),
+        observe,
+    ),
+    "plain": (lambda: Normalizer((3, 2, 5), decay=0.9, decay_per="sample"), observe_plainly),
+    "shapeless": (Normalizer, observe_plainly),
+    "rewards": (lambda: RewardNormalizer(4), reward),
+    "rewards by env": (lambda: RewardNormalizer(4, per_env=True), reward),
+    "values": (lambda: ValueNormalizer(5), value),
+}
+
+
+def batch(seed, device="cpu"):
+    x = torch.randn(4, 3, 2, 5, generator=torch.Generator().manual_seed(seed))
+    return x.to(device), torch.tensor([True, False, True, seed % 2 == 0]).to(device)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_nothing_is_read_back(name):
+    make, use = USES[name]
+    normalizer = make()
+    for seed in range(2):
+        assert use(normalizer, *batch(seed, "meta")).is_meta
+
+
+@pytest.mark.parametrize("name", USES)
+def test_compiles_to_one_graph_that_learns(name):
+    make, use = USES[name]
+    eager, traced = make(), make()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: use(traced, *args), fullgraph=True, backend="aot_eager")
+    for seed in range(3):
+        assert_allclose(compiled(*batch(seed)), use(eager, *batch(seed)), atol=1e-5)
+    for path, stats in eager._statistics().items():
+        assert_allclose(traced._statistics()[path].var, stats.var, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_paths_may_alternate_and_leave_inference_mode(name):
+    make, use = USES[name]
+    host, mixed = make(), make()
+    for seed in range(4):
+        expected = use(host, *batch(seed))
+        if seed == 2:
+            result = use(mixed, *batch(seed))
+        else:
+            with vecprep.use_device_path(), torch.inference_mode(seed == 0):
+                result = use(mixed, *batch(seed))
+        assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_meta_batch_loses_nothing():
+    normalizer = Normalizer()
+    with vecprep.use_device_path():
+        normalizer(torch.tensor([0.0, 2.0]))
+    normalizer(torch.empty(5, device="meta"))
+    assert (normalizer.stats.mean, normalizer.stats.count) == (1, 2)
+
+
+def test_gradients_flow_to_the_input_alone():
+    x = torch.tensor([0.0, 4.0, 2.0, 500.0], requires_grad=True)
+    Normalizer()(x, mask=torch.tensor([True, True, False, False])).sum().backward()
+    assert x.grad.tolist() == [0.5, 0.5, 0.5, 0]
+
+
+def test_vmap_takes_the_device_path():
+    normalizer = Normalizer()
+    normalizer.update([[0.0], [2.0]])
+    assert torch.vmap(normalizer.normalize)(torch.full((2, 1, 1), 3.0)).flatten().tolist() == [2, 2]
+
+
+def test_large_batches_are_measured_in_chunks():
+    data = np.random.default_rng(0).integers(0, 256, (700, 64, 64, 3), np.uint8)
+    normalizer = Normalizer(data.shape[1:], channel_axis=-1)
+    with vecprep.use_device_path():
+        normalizer.update(torch.from_numpy(data), torch.arange(700) % 2 == 0)
+    assert_allclose(normalizer.stats.var, data[::2].var((0, 1, 2)), rtol=1e-9)
+
+
+def test_a_device_without_float64_keeps_the_statistics_right(monkeypatch):
+    for module in (_device, resident):
+        monkeypatch.setattr(module, "has_float64", lambda device: False)
+    data = np.random.default_rng(0).normal(10_000, 1, (200, 64, 3)).astype(np.float32)
+    normalizer = Normalizer(3)
+    normalizer.stats.update_from_moments([10_000] * 3, [1] * 3, 1)
+    with vecprep.use_device_path():
+        for values in data:
+            normalizer(torch.from_numpy(values))
+    exact = data.reshape(-1, 3).astype(np.float64)
+    assert_allclose(normalizer.stats.mean, exact.mean(0), atol=1e-5)
+    assert_allclose(normalizer.stats.var, exact.var(0), rtol=1e-5)

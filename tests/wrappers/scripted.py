@@ -1,0 +1,75 @@
+"""Envs whose every observation and reward is known in advance."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+MODES = list(AutoresetMode)
+BOX = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+
+
+class Scripted(gym.Env):
+    """Episodes of a fixed length, that end by termination and by truncation in turn."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length, space=BOX):
+        self.length, self.observation_space = length, space
+        self.samples = copy.deepcopy(space)
+        self.samples.seed(length)
+        self.episodes, self.time = 0, 0
+        self.observations, self.rewards = [], []
+
+    def observe(self):
+        self.observations.append(self.samples.sample())
+        return self.observations[-1]
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes, self.time = self.episodes + 1, 0
+        self.rewards.append([])
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        self.rewards[-1].append(float(self.time + self.length))
+        done, odd = self.time == self.length, self.episodes % 2 == 1
+        return self.observe(), self.rewards[-1][-1], done and odd, done and not odd, {}
+
+
+def scripted(lengths, mode=AutoresetMode.NEXT_STEP, space=BOX, kind=SyncVectorEnv, **options):
+    makers = [lambda length=length: Scripted(length, space) for length in lengths]
+    return kind(makers, autoreset_mode=mode, **options)
+
+
+class OnPath(VectorWrapper):
+    """Gives everything, final observations too, as a path's kind of batch."""
+
+    def __init__(self, env, path):
+        super().__init__(env)
+        self.path = path
+
+    def reset(self, *, seed=None, options=None):
+        if options:
+            options = {"reset_mask": self.path.get(options["reset_mask"])}
+        observations, info = self.env.reset(seed=seed, options=options)
+        return self.path.put(observations), info
+
+    def step(self, actions):
+        *values, info = self.env.step(actions)
+        for env in np.flatnonzero(info.get("_final_obs", [])):
+            info["final_obs"][env] = self.path.put(info["final_obs"][env])
+        return (*self.path.put(tuple(values)), info)
+
+
+def run(envs, steps, put=np.asarray):
+    """Reset and step, resetting by hand under DISABLED; give what each step returned."""
+    envs.reset(seed=0)
+    results = []
+    for _ in range(steps):
+        results.append(envs.step(np.zeros(envs.num_envs, np.int64)))
+        done = np.array((results[-1][2] | results[-1][3]).tolist())
+        if envs.metadata["autoreset_mode"] == AutoresetMode.DISABLED and done.any():
+            envs.reset(options={"reset_mask": put(done)})
+    return results

@@ -1,0 +1,160 @@
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, VectorWrapper
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import vecprep
+from tests.wrappers.scripted import MODES, OnPath, run, scripted
+from vecprep import RewardNormalizer
+from vecprep.wrappers import NormalizeObservation, NormalizeReward
+
+
+def returns_of(envs, gamma):
+    episodes = [rewards for env in envs.unwrapped.envs for rewards in env.rewards]
+    return [
+        sum(reward * gamma ** (end - step) for step, reward in enumerate(rewards[: end + 1]))
+        for rewards in episodes
+        for end in range(len(rewards))
+    ]
+
+
+@given(
+    mode=st.sampled_from(MODES),
+    lengths=st.lists(st.integers(1, 5), min_size=1, max_size=4),
+    steps=st.integers(1, 12),
+)
+def test_every_real_reward_counts_once(path, mode, lengths, steps):
+    envs = NormalizeReward(OnPath(scripted(lengths, mode), path), gamma=0.5)
+    _, scaled, *_, info = run(envs, steps, path.put)[-1]
+    returns, stats = returns_of(envs, 0.5), envs.return_rms
+    assert stats.count == len(returns)
+    assert_allclose([stats.mean, stats.var], [np.mean(returns), np.var(returns)], atol=1e-12)
+    expected = path.get(info["raw_reward"]) / (np.std(returns) or 1)
+    assert_allclose(path.get(scaled), expected.clip(-10, 10), rtol=1e-6)
+    assert path.get(info["_raw_reward"]).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "lengths", "steps", "count"),
+    [(AutoresetMode.NEXT_STEP, [2], 6, 4), (AutoresetMode.SAME_STEP, [2, 3], 12, 24)],
+)
+def test_counts(path, mode, lengths, steps, count):
+    envs = NormalizeReward(OnPath(scripted(lengths, mode), path))
+    run(envs, steps)
+    assert envs.return_rms.count == count
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_partial_reset_restarts_only_its_envs(path, mode):
+    envs = NormalizeReward(OnPath(scripted([2, 5], mode), path), gamma=1.0)
+    run(envs, 1)
+    envs.reset(options={"reset_mask": path.put([True, False])})
+    assert envs.normalizer.returns.tolist() == [0, 6]
+
+
+@pytest.mark.parametrize("partial", [True, False])
+def test_a_reset_takes_the_place_of_a_pending_autoreset(path, partial):
+    envs = NormalizeReward(OnPath(scripted([1, 1]), path))
+    run(envs, 1)
+    envs.reset(options={"reset_mask": path.put([True, False])} if partial else None)
+    envs.step(np.zeros(2, int))
+    assert envs.return_rms.count == len(returns_of(envs, 0.99)) == (3 if partial else 4)
+
+
+class Odd(VectorWrapper):
+    """Changes the rewards and flags of each step, and reuses one info dict."""
+
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change, self.info = change, {}
+
+    def step(self, actions):
+        observations, *values, _ = self.env.step(actions)
+        return observations, *map(self.change, values), self.info
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.astype(np.int32), lambda x: np.repeat(x, 2)[::2], np.ndarray.tolist]
+)
+def test_other_dtypes_and_strides(change):
+    plain, odd = NormalizeReward(scripted([2, 3])), NormalizeReward(Odd(scripted([2, 3]), change))
+    plain.reset(), odd.reset()
+    for _ in range(7):
+        assert_allclose(odd.step(np.zeros(2, int))[1], plain.step(np.zeros(2, int))[1])
+    assert odd.env.info == {}
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x[:, None]])
+def test_a_wrong_shape_changes_nothing(change):
+    envs = NormalizeReward(Odd(scripted([2, 3]), change))
+    before = envs.state_dict()
+    with pytest.raises(ValueError, match=r"rewards must have shape \(2,\)"):
+        run(envs, 1)
+    assert envs.state_dict() == before
+
+
+def test_raw_rewards_outlive_an_env_that_reuses_its_array():
+    reused = np.zeros(2)
+
+    def reuse(values):
+        return np.add(values, 0, out=reused) if values.dtype == np.float64 else values
+
+    results = run(NormalizeReward(Odd(scripted([5, 6]), reuse)), 2)
+    assert [result[-1]["raw_reward"].tolist() for result in results] == [[6, 7], [7, 8]]
+
+
+def test_a_step_on_a_device_reads_nothing_back():
+    inner = Odd(scripted([2, 3]), lambda values: torch.from_numpy(values).to("meta"))
+    envs = NormalizeReward(inner)
+    envs.reset()
+    assert all(envs.step(np.zeros(2, int))[1].is_meta for _ in range(2))
+
+
+def test_sharing_keeps_running_returns_apart():
+    scaler = RewardNormalizer(2, gamma=0.5)
+    training = NormalizeReward(scripted([5, 6]), normalizer=scaler)
+    evaluation = NormalizeReward(scripted([8, 9]), normalizer=training.normalizer)
+    evaluation.update_running_mean = False
+    run(training, 2)
+    scaled = run(evaluation, 1)[0][1]
+    assert training.normalizer is scaler
+    assert (scaler.returns.tolist(), scaler.stats.count, evaluation.gamma) == ([10, 11.5], 4, 0.5)
+    assert_allclose(scaled, np.array([9, 10]) / np.std([6, 7, 10, 11.5]), rtol=1e-6)
+    with pytest.raises(ValueError, match="leave out gamma"):
+        NormalizeReward(scripted([2]), gamma=0.9, normalizer=scaler)
+
+
+def test_gymnasiums_statistics_and_gamma_assign():
+    theirs = gym.wrappers.vector.NormalizeReward(scripted([50, 60]))
+    run(theirs, 5)
+    ours = NormalizeReward(scripted([50, 60]))
+    ours.return_rms, ours.gamma, ours.update_running_mean = theirs.return_rms, 0.5, False
+    assert_allclose(run(ours, 2)[1][1], np.array([52, 62]) / np.sqrt(theirs.return_rms.var), 1e-6)
+    assert ours.normalizer.returns.tolist() == [77.5, 92.5]
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_resumed_stack_gives_the_same_numbers(path, mode, tmp_path):
+    running = NormalizeObservation(NormalizeReward(OnPath(scripted([2, 3], mode), path), 0.9))
+    run(running, 5)  # under NEXT_STEP, env 0 is now about to reset
+    vecprep.save(running, tmp_path / "state.safetensors")
+    resumed = NormalizeObservation(NormalizeReward(copy.deepcopy(running.env.env)))
+    vecprep.load(resumed, tmp_path / "state.safetensors")
+    for _ in range(6):
+        steps = [path.get(envs.step(np.zeros(2, int))[:2]) for envs in (running, resumed)]
+        np.testing.assert_equal(*steps)
+
+
+def test_loading_does_not_switch_an_evaluation_env_back_on():
+    training, evaluation = NormalizeReward(scripted([2, 3])), NormalizeReward(scripted([4]))
+    run(training, 2)
+    evaluation.update_running_mean = False
+    evaluation.load_state_dict(training.state_dict())
+    run(evaluation, 3)
+    assert evaluation.return_rms.count == 4

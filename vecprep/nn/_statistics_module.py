@@ -1,0 +1,107 @@
+"""A torch module that holds running statistics."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from vecprep._batch.backend import has_float64, to_numpy
+from vecprep._batch.stateful import all_of
+from vecprep.stats import RunningMeanStd
+from vecprep.stats._moments import MEAN, VAR, WEIGHT, empty_table
+
+
+class StatisticsModule(torch.nn.Module):
+    """Puts statistics in `state_dict()` and moves them with `.to()`, without making them buffers.
+
+    Buffers would be rounded by `.half()`, and overwritten with rank 0's by
+    DistributedDataParallel.
+    """
+
+    _probe = torch.empty(0)  # takes every move and cast, to show what they were
+
+    def _statistics(self) -> dict[str, RunningMeanStd]:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._probe = fn(self._probe)
+        for stats in self._statistics().values():
+            if self._probe.is_cpu:
+                stats._table.write()
+            else:
+                stats._table.on(self._probe.device)
+        return super()._apply(fn, recurse)
+
+    def _like_module(self, values: Any) -> Any:
+        """Follow `.half()` or `.double()`, so that the next layer can take the output."""
+        dtype = self._probe.dtype
+        return values.to(dtype) if dtype != torch.float32 and torch.is_tensor(values) else values
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        device = self._probe.device if has_float64(self._probe.device) else "cpu"
+        for path, stats in self._statistics().items():
+            for name, values in _to_arrays(stats).items():
+                destination[_key(prefix, path, name)] = torch.tensor(values, device=device)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest, commits, errors = dict(state_dict), [], len(error_msgs)
+        for path, stats in self._statistics().items():
+            keys = {name: _key(prefix, path, name) for name in _NAMES}
+            found = {name: to_numpy(rest.pop(key)) for name, key in keys.items() if key in rest}
+            missing_keys += [key for name, key in keys.items() if name not in found]
+            if len(found) == len(keys):
+                try:
+                    commits.append(stats._prepare_load(_from_arrays(stats, found)))
+                except ValueError as error:
+                    error_msgs.append(f"{keys['mean']}: {error}")
+        if len(error_msgs) == errors:
+            all_of(*commits)()
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+_NAMES = ("mean", "var", "count", "ledger")
+
+
+def _key(prefix: str, path: str, name: str) -> str:
+    return f"{prefix}{path}.{name}" if path else f"{prefix}{name}"
+
+
+def _to_arrays(stats: RunningMeanStd) -> dict[str, np.ndarray]:
+    """Give the three values that people look for, and the two whole tables as the ledger."""
+    state = stats._get_state()
+    table, shared = state["table"], state["shared"]
+    return {
+        "mean": table[MEAN, :-1].reshape(stats.shape),
+        "var": table[VAR, :-1].reshape(stats.shape),
+        "count": np.array(table[WEIGHT, -1]),
+        "ledger": np.stack([table, empty_table(stats._features) if shared is None else shared]),
+    }
+
+
+def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    ledger = (2, *empty_table(stats._features).shape)
+    for name, shape in zip(_NAMES, (stats.shape, stats.shape, (), ledger), strict=True):
+        if arrays[name].shape != shape:
+            raise ValueError(f"the saved {name} has shape {arrays[name].shape}, expected {shape}")
+    table, shared = arrays["ledger"].astype(np.float64)
+    table[MEAN, :-1], table[VAR, :-1] = arrays["mean"].ravel(), arrays["var"].ravel()
+    if arrays["count"] != table[WEIGHT, -1]:
+        table[WEIGHT] = stats._check_count(arrays["count"])
+    return {
+        "shape": stats.shape,
+        "table": table,
+        "shared": shared if shared[WEIGHT].any() else None,
+    }

@@ -1,0 +1,84 @@
+"""A normaliser as a layer of the model."""
+
+from typing import Any
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Batch
+from vecprep._batch.stateful import Commit, State, get_state, prepare_load
+from vecprep.nn._statistics_module import StatisticsModule
+from vecprep.stats import Normalizer, RunningMeanStd
+
+
+class Normalize(StatisticsModule):
+    """A `Normalizer` that travels with the model: it learns in `train()` and not in `eval()`.
+
+    Its statistics are in the model's `state_dict()`, follow `.to(device)`, and stay float64 under
+    `.half()` and autocast. Each rank of DistributedDataParallel keeps its own until `vecprep.sync`.
+    In `eval()` it exports through `torch.export` and ONNX.
+
+    Args:
+        shape: The shape of one sample, or dicts and tuples of shapes.
+        **normalizer_options: Those of `Normalizer`.
+
+    Examples:
+        >>> import torch
+        >>> policy = torch.nn.Sequential(Normalize(3), torch.nn.Linear(3, 2))
+        >>> _ = policy(torch.tensor([[1.0, 2.0, 3.0], [3.0, 2.0, 1.0]]))
+        >>> policy.state_dict()["0.mean"]
+        tensor([2., 2., 2.], dtype=torch.float64)
+    """
+
+    def __init__(self, shape: Any, **normalizer_options: Any) -> None:
+        super().__init__()
+        if shape is None:
+            raise ValueError("a module needs its shape: pass that of one sample")
+        self.normalizer = Normalizer(shape, **normalizer_options)
+
+    @classmethod
+    def from_normalizer(cls, normalizer: Normalizer) -> "Normalize":
+        """Make a module that shares a normaliser. Call `eval()` on it unless it should learn."""
+        if not isinstance(normalizer, Normalizer):
+            raise TypeError(f"expected a Normalizer, got {type(normalizer).__name__}")
+        if normalizer.stats is None:
+            raise ValueError("the normalizer has no shape yet: give it shape= or a first batch")
+        module = cls(())
+        module.normalizer = normalizer
+        return module
+
+    def forward(self, x: Batch, update: bool = True) -> Batch:
+        """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
+        normalizer = self.normalizer
+        learn = self.training and update and not normalizer._frozen
+        return self._output(normalizer._run(x, None, None, learn))
+
+    def denormalize(self, x: Batch) -> Batch:
+        """Turn normalised values back, with no clipping."""
+        return self._output(self.normalizer.denormalize(x))
+
+    def freeze(self, features: Any = None) -> None:
+        """Stop learning even in `train()`; see `Normalizer.freeze`."""
+        self.normalizer.freeze(features)
+
+    def unfreeze(self) -> None:
+        """Learn all features again."""
+        self.normalizer.unfreeze()
+
+    def extra_repr(self) -> str:
+        """Give the shapes, for printing the model."""
+        shapes = {path: entry.shape for path, entry in self.normalizer._entries.items()}
+        return str(shapes.get("", shapes))
+
+    def _output(self, batch: Batch) -> Batch:
+        if self._probe.dtype.itemsize == 4 or self.normalizer._scaling.dtype != "float32":
+            return batch
+        entries = self.normalizer._entries
+        return tree.map_leaves(lambda p, x: self._like_module(x) if p in entries else x, batch)
+
+    def _statistics(self) -> dict[str, RunningMeanStd]:
+        return self.normalizer._statistics()
+
+    def _get_state(self) -> State:
+        return {"normalizer": get_state(self.normalizer)}
+
+    def _prepare_load(self, state: State) -> Commit:
+        return prepare_load(self.normalizer, state["normalizer"])

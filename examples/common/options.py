@@ -87,7 +87,7 @@ class Options:
         *("consistency_weight", "entropy_weight", "value_weight", "clone_weight"),
     )
 
-    def __post_init__(self) -> None:
+    def _checked(self) -> Self:
         for name, value in dataclasses.asdict(self).items():
             if type(value) in (int, float):
                 may_be_zero = name in self.MAY_BE_ZERO
@@ -102,6 +102,7 @@ class Options:
                 f"{self.num_envs} envs x {self.rollout_steps} steps may not fill "
                 f"{self.minibatches} minibatches; lower --minibatches"
             )
+        return self
 
     @classmethod
     def parse(cls, arguments: list[str] | None = None) -> Self:
@@ -110,7 +111,7 @@ class Options:
             given = tyro.cli(cls, args=arguments)
             if not given.resume:
                 preset = cls(**cls.PUBLISHED) if given.preset == "published" else cls()
-                return tyro.cli(cls, args=arguments, default=preset)
+                return tyro.cli(cls, args=arguments, default=preset)._checked()
             saved = cls._read(given.out)
             options = tyro.cli(cls, args=arguments, default=saved)
             for name in cls.FIXED_ON_RESUME:
@@ -119,7 +120,7 @@ class Options:
                         f"{_flag(name)} cannot change on --resume: the run in {given.out} has "
                         f"{getattr(saved, name)}"
                     )
-            return options
+            return options._checked()
         except ValueError as error:
             sys.exit(f"error: {error}")
 

@@ -144,7 +144,7 @@ def test_resume_carries_everything_on(tmp_path, rollouts, values):
     assert second["optimizer"]["state"][0]["step"] == 5 * 2 * 2
     assert not torch.equal(rollouts[-1].frames[0], rollouts[0].frames[0])
     normalizer = vecprep.load_normalizer(tmp_path / "statistics.safetensors", "observations")
-    assert normalizer.stats.count == (4 + 5 * ROLLOUT) * 64 * 64
+    assert normalizer.stats.count == 4 + 5 * ROLLOUT
 
 
 def test_the_published_preset_gives_way_to_flags():
@@ -250,4 +250,4 @@ def test_two_ranks_play_apart_and_end_with_one_agent(tmp_path):
     assert logged(tmp_path / "run", "step") == [2 * ROLLOUT * count for count in range(1, 5)]
     assert 7 * ROLLOUT < first["rewards"][0] <= 8 * ROLLOUT
     normalizer = vecprep.load_normalizer(tmp_path / "run/statistics.safetensors", "observations")
-    assert normalizer.stats.count == (2 * 4 + 8 * ROLLOUT) * 64 * 64
+    assert normalizer.stats.count == 2 * 4 + 8 * ROLLOUT

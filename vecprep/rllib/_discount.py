@@ -1,0 +1,121 @@
+"""A discount that follows the length of the episodes."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from vecprep._batch.checks import check_bool, check_float, check_int
+from vecprep._batch.stateful import Commit, from_state_dict, prepare_load
+from vecprep.rllib._run import Callback, Run
+from vecprep.rllib._runner import raw_return
+from vecprep.schedules import AdaptiveDiscount
+
+_EPISODES = "vecprep_episodes"
+
+
+class AdaptiveDiscountCallback(Callback):
+    """Move gamma, once an iteration, towards a horizon taken from recent episodes' lengths.
+
+    `result["vecprep"]` holds `gamma`, and `horizon` if an episode ended in the iteration.
+
+    Examples:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> config = PPOConfig().callbacks(AdaptiveDiscountCallback.of(horizon_multiplier=3))
+    """
+
+    _state_name = "AdaptiveDiscountCallback"
+
+    def __init__(
+        self, *, window: int = 100, quantile: float = 0.8, best_only: bool = False, **options: Any
+    ) -> None:
+        super().__init__()
+        self._quantile = check_float("quantile", quantile, 0, 1)
+        self._best_only = check_bool("best_only", best_only)
+        self._episodes: deque[tuple[float, float]] = deque(maxlen=check_int("window", window, 1))
+        self._options = options
+
+    @classmethod
+    def of(
+        cls, *, window: int = 100, quantile: float = 0.8, best_only: bool = False, **options: Any
+    ) -> type[Self]:
+        """Give what `config.callbacks` takes.
+
+        Args:
+            window: How many of the latest training episodes count, over all env runners.
+            quantile: The quantile of their lengths that is the horizon.
+            best_only: Count only those in the window that have its highest raw return.
+            **options: For `AdaptiveDiscount`: `momentum`, `horizon_multiplier`, `bounds`, and
+                `gamma` to start from another value than the config's.
+        """
+        return cls._with(window=window, quantile=quantile, best_only=best_only, **options)
+
+    def on_episode_end(
+        self,
+        *,
+        episode: Any,
+        env_runner: Any,
+        metrics_logger: Any,
+        env_index: int,
+        prev_episode_chunks: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if env_runner.config.in_evaluation:
+            return
+        earned = raw_return(env_runner, env_index)
+        if earned is None:
+            earned = sum(chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode))
+        # Not the chunks' lengths: a learner in this process adds a step to each.
+        length = episode.env_t if env_runner.config.is_multi_agent else episode.t
+        record = (env_runner.worker_index or 0, length, float(earned))
+        metrics_logger.log_value(_EPISODES, record, reduce="item_series")
+
+    def _start(self, run: Run) -> None:
+        run.claim("gamma", self)
+        self._discount = AdaptiveDiscount(**{"gamma": run.algorithm.config.gamma, **self._options})
+
+    def _learn(self, result: dict[str, Any]) -> None:
+        records = np.reshape(result.get("env_runners", {}).pop(_EPISODES, ()), (-1, 3))
+        if len(records) == 0:
+            return
+        self._episodes.extend(map(tuple, interleave(records)[:, 1:].tolist()))
+        lengths, returns = np.transpose(self._episodes)
+        if self._best_only:
+            returns = np.nan_to_num(returns, nan=-np.inf)
+            lengths = lengths[returns == returns.max()]
+        horizon = float(np.quantile(lengths, self._quantile))
+        self._discount.update(horizon)
+        result.setdefault("vecprep", {})["horizon"] = horizon
+
+    def _values(self, steps: int) -> dict[str, float]:
+        return {"gamma": self._discount.gamma}
+
+    def _get_state(self) -> dict[str, Any]:
+        episodes = [list(episode) for episode in self._episodes]
+        return {"discount": self._discount.state_dict(), "episodes": episodes}
+
+    def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
+        load_discount = prepare_load(self._discount, from_state_dict(state["discount"]))
+        episodes = [
+            (check_float("a saved episode's length", length, 0), float(earned))
+            for length, earned in state["episodes"]
+        ]
+
+        def commit() -> None:
+            load_discount()
+            self._episodes = deque(episodes, self._episodes.maxlen)
+
+        return commit
+
+
+def interleave(records: np.ndarray) -> np.ndarray:
+    """Spread each runner's rows evenly, so that the latest rows are not all from the last runner.
+
+    The first column names the runner. Each runner's rows keep their order.
+    """
+    progress = np.empty(len(records))
+    for runner in np.unique(records[:, 0]):
+        rows = np.flatnonzero(records[:, 0] == runner)
+        progress[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
+    return records[np.argsort(progress, kind="stable")]

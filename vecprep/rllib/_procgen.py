@@ -1,0 +1,112 @@
+"""Procgen for RLlib's env runners."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorWrapper
+
+from vecprep._batch.checks import check_int
+from vecprep.envs import make_procgen
+from vecprep.rllib._ray import AlgorithmConfig, RLModuleSpec, TorchCNN
+
+Config = TypeVar("Config")
+
+
+def procgen(
+    config: Config,
+    game: str,
+    *,
+    num_envs: int | None = None,
+    difficulty: str = "easy",
+    num_levels: int = 0,
+    start_level: int = 0,
+    seed: int | None = None,
+    num_threads: int | None = None,
+) -> Config:
+    """Set a config up for a Procgen game, with one batch of EnvPool's games in each env runner.
+
+    Frames stay uint8 all the way to the module. RLlib's default module is made to scale them to
+    0..1 itself; a module class of your own must do the same. The game's options become
+    `env_config`, so `evaluation_config={"env_config": {"num_levels": 0}}` evaluates on all levels.
+
+    Args:
+        config: An `AlgorithmConfig`, which is changed and returned.
+        game: One of the 16 games, such as `"starpilot"`.
+        num_envs: The games in each runner; None keeps `num_envs_per_env_runner`.
+        difficulty: As in `make_procgen`.
+        num_levels: As in `make_procgen`.
+        start_level: As in `make_procgen`.
+        seed: Sets the config's seed. With or without one, no two envs draw the same levels in
+            the same order.
+        num_threads: The threads that step each runner's games, as in `make_procgen`.
+
+    Examples:
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
+        >>> config = procgen(PPOConfig(), "starpilot", num_envs=32, num_levels=200)
+        >>> config.env_config["game"], config.num_envs_per_env_runner
+        ('starpilot', 32)
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise TypeError(f"config must be an AlgorithmConfig such as PPOConfig(), got {config!r}")
+    options: dict[str, Any] = {
+        "game": game,
+        "difficulty": difficulty,
+        "num_levels": num_levels,
+        "start_level": start_level,
+        "num_threads": num_threads,
+    }
+    # A wrong option fails here, not in a remote process.
+    make_procgen(num_envs=1, seed=0 if seed is None else seed, **options).close()
+    if num_envs is not None:
+        config.env_runners(num_envs_per_env_runner=check_int("num_envs", num_envs, 1))
+    if seed is not None:
+        config.debugging(seed=seed)
+    spec = config.rl_module_spec
+    if isinstance(spec, RLModuleSpec) and spec.module_class.__module__.startswith("ray.rllib."):
+        spec.module_class = _taking_bytes(spec.module_class)
+        config.rl_module(rl_module_spec=spec)
+    config.env_runners(gym_env_vectorize_mode="vector_entry_point")
+    return config.environment(ProcgenForRunner, env_config=options)
+
+
+class ProcgenForRunner(VectorWrapper):
+    """A runner's games. Checkpoints name this class, so it must stay importable from here."""
+
+    def __init__(self, env_config: Mapping[str, Any]) -> None:
+        if "num_envs" not in env_config:
+            raise ValueError(
+                "Procgen comes as a whole batch: keep the config's "
+                "gym_env_vectorize_mode='vector_entry_point', which procgen() set"
+            )
+        super().__init__(make_procgen(**env_config, seed=_spread(None, env_config["num_envs"])[0]))
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        # RLlib seeds runner k with seed + k, and EnvPool its env i with seed + i. As they come,
+        # neighbouring runners would share all their games but one.
+        seeds = None if seed is None else _spread(seed, self.num_envs)
+        return self.env.reset(seed=seeds, options=options)  # type: ignore[arg-type]
+
+
+def _spread(seed: int | None, count: int) -> list[int]:
+    """Give unrelated seeds that leave room in an int32; from None, new ones each time."""
+    return (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+
+
+@cache
+def _taking_bytes(module_class: Any) -> type:
+    class TakingBytes(module_class):
+        def setup(self) -> None:
+            super().setup()
+            for part in self.modules():
+                if isinstance(part, TorchCNN):
+                    part.register_forward_pre_hook(_scale_frames)
+
+    return TakingBytes
+
+
+def _scale_frames(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    (frames,) = inputs
+    return frames / 255 if frames.dtype is torch.uint8 else frames

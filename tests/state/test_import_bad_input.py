@@ -169,6 +169,18 @@ def test_files_that_are_something_else(file, kind):
         import_normalizer(file)
 
 
+def test_one_large_thing_referred_to_many_times(file):
+    wide = dict.fromkeys(range(10_000))
+    file.write_bytes(pickle.dumps([{"running_mean_std": wide} for _ in range(10_000)]))
+    with pytest.raises(ValueError, match="too large to search"):
+        import_normalizer(file)
+    moments = dict.fromkeys(["mean", "var", "count"], np.ones(1 << 20, bool))
+    by_key = dict.fromkeys(range(10_000), moments)
+    file.write_bytes(pickle.dumps({"obs_rms": by_key, "clip_obs": 1, "clip_reward": 1}))
+    with pytest.raises(ValueError, match="too large to search"):
+        import_normalizer(file)
+
+
 def test_our_own_file_points_to_load_normalizer(file):
     vecprep.save(vecprep.Normalizer(), file)
     with pytest.raises(ValueError, match="load_normalizer"):

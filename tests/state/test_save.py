@@ -134,6 +134,12 @@ def test_what_cannot_be_saved_leaves_the_old_file(file, make, message):
     assert [entry.read_bytes() for entry in file.parent.iterdir()] == [b"old"]
 
 
+def test_statistics_in_another_librarys_wrapper_are_not_left_out_in_silence(file):
+    env = NormalizeReward(gym.wrappers.vector.NormalizeObservation(cartpole()))
+    with pytest.warns(UserWarning, match=r"gymnasium.*NormalizeObservation are left out"):
+        save(env, file)
+
+
 def test_a_file_may_hold_more_than_the_target(file):
     play(original := stack(), 10, seed=0)
     save({"env": original, "gamma": AdaptiveDiscount()}, file)

@@ -8,7 +8,7 @@ from vecprep._batch.stateful import reporting_damage
 from vecprep.state._checkpoint import read_checkpoint
 from vecprep.state._libraries import LIBRARIES, Found, Recipe, find_statistics
 from vecprep.state._pieces import choose, listing
-from vecprep.state._search import Node
+from vecprep.state._search import Budget, Node
 from vecprep.stats import Normalizer
 
 
@@ -58,8 +58,8 @@ def find_in(source: Any) -> tuple[str, dict[str, Found]]:
     """Give what to call a source in errors, and its statistics, of which there must be some."""
     is_path = isinstance(source, str | os.PathLike)
     label = str(source) if is_path else f"the {type(source).__name__}"
-    root = Node(read_checkpoint(source) if is_path else source)
-    found = find_statistics(root, label)
+    root = Node(read_checkpoint(source) if is_path else source, Budget(label))
+    found = find_statistics(root)
     if not found:
         raise ValueError(
             f"{label} holds no statistics of {', '.join(LIBRARIES)}; it has {listing(root.fields)}"

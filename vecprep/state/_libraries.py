@@ -47,11 +47,11 @@ class Found:
         return library in ((self.library,) if self.library else ("sb3", "gymnasium"))
 
 
-def find_statistics(root: Node, label: str) -> dict[str, Found]:
+def find_statistics(root: Node) -> dict[str, Found]:
     """List by name all the statistics under a node."""
     named: dict[str, Found] = {}
     repeats: dict[str, int] = {}
-    search = Search(root, label)
+    search = Search(root)
     for node in search:
         if found := next(filter(None, (recognise(node) for recognise in _RECOGNISERS)), None):
             all_found = [found]
@@ -65,7 +65,8 @@ def find_statistics(root: Node, label: str) -> dict[str, Found]:
     return named
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _numbers(node: Node, key: str) -> np.ndarray:
+    value = node.fields[key]
     if isinstance(value, Record):
         value = to_array(value)
     elif isinstance(value, list | tuple) and any(isinstance(v, list | tuple) for v in value):
@@ -75,15 +76,16 @@ def _numbers(value: Any) -> np.ndarray:
         n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)
     ):
         raise ValueError(f"an array of shape {array.shape} does not hold that many values")
+    node.budget.spend(numbers=array.size)
     return array.astype(np.float64)
 
 
 def _setting(node: Node, key: str, default: float) -> float:
-    return _numbers(node.fields.get(key, default)).item()
+    return _numbers(node, key).item() if node.has(key) else default
 
 
 def _moments(node: Node, keys: tuple[str, str, str]) -> Moments:
-    mean, var, count = (_numbers(node.fields[key]) for key in keys)
+    mean, var, count = (_numbers(node, key) for key in keys)
     return mean, var, count
 
 
@@ -108,8 +110,11 @@ def _read_sb3(wrapper: Node, rms: Node, _: str | None) -> Recipe:
     if not _setting(wrapper, switch, True):
         raise ValueError(f"the VecNormalize has {switch}=False, so it does not use them")
     moments: Moments | dict[str, Moments]
-    if isinstance(rms.value, Mapping) and any(Node(v).has(*_RMS) for v in rms.value.values()):
-        moments = {key: _moments(Node(value), _RMS) for key, value in rms.value.items()}
+    rms.budget.spend(entries=len(rms.fields))
+    entries = rms.value.items() if isinstance(rms.value, Mapping) else ()  # keys may hold dots
+    by_key = {key: Node(value, rms.budget) for key, value in entries}
+    if any(entry.has(*_RMS) for entry in by_key.values()):
+        moments = {key: _moments(entry, _RMS) for key, entry in by_key.items()}
     else:
         moments = _moments(rms, _RMS)
     settings = {
@@ -161,9 +166,9 @@ def _rl_games_by_key(node: Node) -> Found | None:
     if not node.has("running_mean_std"):
         return None
     inner = node.child("running_mean_std")
-    entries = {key: inner.child(key) for key in inner.fields}
-    if not entries or not all(entry.has(*_RL_GAMES) for entry in entries.values()):
+    if not inner.fields or not all(inner.child(key).has(*_RL_GAMES) for key in inner.fields):
         return None
+    entries = {key: inner.child(key) for key in inner.fields}
 
     def read(_: str | None) -> Recipe:
         moments = {key: _moments(entry, _RL_GAMES) for key, entry in entries.items()}
@@ -177,7 +182,11 @@ def _rl_games_by_key(node: Node) -> Found | None:
 def _rl_games_settings(node: Node) -> dict[str, Any]:
     center = not _setting(node, "norm_only", False)
     epsilon = _setting(node, "epsilon", 1e-5)
-    settings = {"clip": 5.0 if center else None, "epsilon": epsilon, "center": center}
+    settings: dict[str, Any] = {
+        "clip": 5.0 if center else None,
+        "epsilon": epsilon,
+        "center": center,
+    }
     if _setting(node, "per_channel", False):
         settings |= {"channel_axis": 1, "shape": tuple(node.fields["insize"])}
     return settings
@@ -190,10 +199,10 @@ def _rsl_rl(node: Node) -> Found | None:
     is_reward = is_sac_return or node.key == "emp_norm"
 
     def read(_: str | None) -> Recipe:
-        mean, std = _numbers(node.fields["_mean"]), _numbers(node.fields["_std"])
+        mean, std = _numbers(node, "_mean"), _numbers(node, "_std")
         if mean.shape[:1] != (1,) or std.shape != mean.shape:
             raise ValueError(f"expected two shapes of 1 x D, got {mean.shape} and {std.shape}")
-        count = _numbers(node.fields["count"]) if node.has("count") else None
+        count = _numbers(node, "count") if node.has("count") else None
         settings = {"clip": None, "epsilon": _setting(node, "eps", 1e-2), "epsilon_mode": "std"}
         if is_reward:
             settings |= {"center": False, **_rsl_rl_reward_scale(node, std, is_sac_return)}

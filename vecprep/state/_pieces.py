@@ -1,6 +1,7 @@
 """Finding the pieces in what a user hands over, and the states in what a file holds."""
 
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -42,7 +43,7 @@ def is_wrapper(obj: object) -> bool:
 
 def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any]]:
     if isinstance(obj, Mapping):
-        found = []
+        found: list[tuple[str, Any]] = []
         for key, child in obj.items():
             if not isinstance(key, str) or not key:
                 raise TypeError(f"the names of pieces must be non-empty strings, got {key!r}")
@@ -75,6 +76,12 @@ def _wrappers(env: Any) -> Iterator[tuple[str, Any]]:
     layers: dict[int, Any] = {}
     while env is not None and id(env) not in layers:
         layers[id(env)] = env
+        if {"obs_rms", "return_rms"} & set(getattr(env, "__dict__", ())) and not is_piece(env):
+            warnings.warn(
+                f"the statistics of {type(env).__module__}.{type(env).__name__} are left out, "
+                "since it is not vecprep's: use the wrapper in vecprep.wrappers",
+                stacklevel=1,  # how far away the caller is depends on the nesting
+            )
         env = getattr(env, "env", None)
     seen: Counter[str] = Counter()
     for wrapper in filter(is_piece, reversed(layers.values())):

@@ -1,7 +1,7 @@
 """Walking a checkpoint, a state dict or a live object, which all look alike from here."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,20 @@ _PACKAGES = {
 _MODULE_SETTINGS = ("epsilon", "eps", "clip_threshold", "norm_only", "per_channel", "insize")
 _UNNAMED = ("env", "venv", "_orig_mod")  # steps that add nothing to a path
 _MAX_DEPTH = 40
-_MAX_ENTRIES = 1_000_000
+
+
+class Budget:
+    """Bounds the work on one source. A small file can refer to one large thing many times."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._entries, self._numbers = label, 2_000_000, 1 << 25
+
+    def spend(self, *, entries: int = 0, numbers: int = 0) -> None:
+        self._entries, self._numbers = self._entries - entries, self._numbers - numbers
+        if min(self._entries, self._numbers) < 0:
+            raise ValueError(
+                f"{self._label} is too large to search: pass only the part with the statistics"
+            )
 
 
 @dataclass
@@ -29,6 +42,7 @@ class Node:
     """An object or dict, and the way to it."""
 
     value: Any
+    budget: Budget
     key: Any = ""
     parent: "Node | None" = None
     depth: int = 0
@@ -53,8 +67,14 @@ class Node:
     @cached_property
     def fields(self) -> Mapping[Any, Any]:
         """Give the entries or attributes. A state dict's dotted keys become one level of dicts."""
+        fields = self._read_fields()
+        self.budget.spend(entries=len(fields))
+        return fields
+
+    def _read_fields(self) -> Mapping[Any, Any]:
         value = self.value.state if isinstance(self.value, Record) else self.value
         if isinstance(value, Mapping):
+            self.budget.spend(entries=len(value))  # many may fall into one group
             return _group_by_prefix(value)
         if isinstance(value, list | tuple):
             return dict(enumerate(value))
@@ -73,32 +93,19 @@ class Node:
 
     def child(self, key: Any) -> "Node":
         """Step to a field."""
-        return Node(self.fields.get(key), key, self, self.depth + 1)
+        return Node(self.fields.get(key), self.budget, key, self, self.depth + 1)
 
 
 class Search:
     """Visits each node once, nearest first. The caller says which nodes to look into."""
 
-    def __init__(self, root: Node, label: str) -> None:
-        self._label = label
+    def __init__(self, root: Node) -> None:
         self._queue = deque([root])
         self._seen = {id(root.value): root.value}  # holding them keeps their ids apart
-        self._entries = 0
 
-    def __iter__(self) -> "Search":
-        return self
-
-    def __next__(self) -> Node:
-        if not self._queue:
-            raise StopIteration
-        node = self._queue.popleft()
-        self._entries += len(node.fields)
-        if self._entries > _MAX_ENTRIES:
-            raise ValueError(
-                f"{self._label} has over {_MAX_ENTRIES:,} entries to search; "
-                "pass only the part with the statistics"
-            )
-        return node
+    def __iter__(self) -> Iterator[Node]:
+        while self._queue:
+            yield self._queue.popleft()
 
     def look_into(self, node: Node, *, but: Iterable[str] = ()) -> None:
         """Visit later those of a node's fields that may hold statistics."""

@@ -152,7 +152,9 @@ def _call(function: Record, args: tuple[Any, ...]) -> Any:
 
 def to_array(record: Record) -> np.ndarray:
     """Rebuild a NumPy array or scalar of real numbers from its bytes."""
-    order, axes = "C", None
+    shape: Any
+    order: Any = "C"
+    axes = None
     if record.name in _SCALAR:
         (dtype, data), shape = record.args, ()
     elif record.name in _ARRAY:

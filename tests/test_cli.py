@@ -52,7 +52,7 @@ def test_json(capsys):
     shown = json.loads(run(capsys, "inspect", "run.safetensors", "--json"))
     assert list(shown) == ["obs", "gamma", "raw"]
     arm = {"shape": [2], "count": 3, "skipped": 1, "mean": [5, 7], "var": [25, 0]}
-    assert shown["obs"]["statistics"]["arm"] == arm
+    assert shown["obs"]["statistics"]["arm"] == arm | {"constant": [1]}
 
 
 def test_plot(capsys):

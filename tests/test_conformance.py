@@ -1,4 +1,4 @@
-"""The conformance table: vecprep agrees with every case, and the verdicts can come out otherwise."""
+"""The conformance table: vecprep agrees with every case, and other verdicts can come out."""
 
 import pytest
 

@@ -17,7 +17,7 @@ from vecprep._batch.tree import join
 from vecprep.state import import_normalizer, load_normalizer, save
 from vecprep.state._file import check_file, is_safetensors, is_state_file
 from vecprep.state._libraries import LIBRARIES
-from vecprep.state._summary import Item, summarize
+from vecprep.state._summary import Item, constant_features, summarize
 from vecprep.stats import RunningMeanStd
 
 __all__ = ["main"]
@@ -122,6 +122,7 @@ def _as_json(item: Item) -> dict[str, Any]:
             "shape": stats.shape,
             "count": stats.count,
             "skipped": stats.skipped,
+            "constant": constant_features(stats),
             "mean": stats.mean.tolist(),
             "var": stats.var.tolist(),
         }
@@ -150,7 +151,7 @@ def _describe(item: Item) -> list[str]:
 
 def _in_brief(stats: RunningMeanStd) -> list[str]:
     shape = " x ".join(map(str, stats.shape)) or "scalar"
-    counts = f"{stats.count:,.0f}", str(np.count_nonzero(stats.var == 0)), str(stats.skipped)
+    counts = f"{stats.count:,.0f}", str(len(constant_features(stats))), str(stats.skipped)
     return [shape, counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
 
 

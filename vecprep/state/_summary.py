@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_shape
-from vecprep._batch.stateful import State, prepare_load, reporting_damage
+from vecprep._batch.stateful import State, get_state, prepare_load, reporting_damage
 from vecprep._batch.tree import is_under
 from vecprep.state._file import FilePath, check_file, is_safetensors, read_states
 from vecprep.state._import import build, find_in
@@ -20,7 +20,7 @@ _NORMALIZERS: dict[str, Any] = {
 
 @dataclass
 class Item:
-    """One piece of a file, or one normaliser inside a piece."""
+    """One piece of a file, or one inside another."""
 
     name: str
     kind: str
@@ -37,8 +37,16 @@ def summarize(path: FilePath) -> list[Item]:
     return _own_items(path) if is_safetensors(check_file(path)) else _foreign_items(path)
 
 
+def constant_features(stats: RunningMeanStd) -> list[Any]:
+    """List the features that never varied, as `Normalizer.report` judges them."""
+    holder = Normalizer(stats.shape)
+    prepare_load(holder.stats, get_state(stats))()
+    return holder.report()[""].constant
+
+
 def _own_items(path: FilePath) -> list[Item]:
-    saved, items = read_states(path), []
+    saved = read_states(path)
+    items: list[Item] = []
     for name, state in states_in(saved).items():
         item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
         with reporting_damage(f"{name!r} in {path}"):
@@ -50,8 +58,7 @@ def _own_items(path: FilePath) -> list[Item]:
                 ):
                     continue  # shown with its normaliser
                 item.statistics = {"": _moments_from(state)}
-        if name in saved or item.statistics:
-            items.append(item)
+        items.append(item)
     return items
 
 

@@ -1,0 +1,18 @@
+"""Write a small file of every kind of piece, in the current format version.
+
+    python -m tests.state.files.write_own_format
+
+Run it once for each new format version. Files that a release has shipped with never change.
+"""
+
+from pathlib import Path
+
+import vecprep
+from benchmarks.fuzz.pieces import PIECES
+from vecprep._batch.stateful import FORMAT_VERSION
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name(f"version_{FORMAT_VERSION}")
+    for name, piece in PIECES.items():
+        if not (file := folder / f"{name}.safetensors").exists():
+            vecprep.save(piece.used(), file)

@@ -1,0 +1,101 @@
+"""Files of format version 1 load for ever. The values are worked out from the data they saw."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import vecprep
+from benchmarks.fuzz.pieces import FRAMES, PIECES, demos
+from vecprep import augment, nn, replay, schedules, wrappers
+from vecprep._batch.stateful import FORMAT_VERSION
+from vecprep.state._file import read_states
+from vecprep.state._pieces import states_in
+
+FILES = Path(__file__).with_name("files")
+
+
+def loaded(name, piece=None):
+    piece = PIECES[name].make() if piece is None else piece
+    vecprep.load(piece, FILES / f"version_1/{name}.safetensors")
+    return piece
+
+
+def moments(stats):
+    return stats.mean.tolist(), stats.var.tolist(), stats.count
+
+
+def test_every_kind_of_piece_has_a_file_in_the_current_version():
+    files = (FILES / f"version_{FORMAT_VERSION}").iterdir()
+    saved = {state["kind"] for file in files for state in states_in(read_states(file)).values()}
+    packages = (vecprep, nn, replay, schedules, wrappers)
+    public = [getattr(package, name) for package in packages for name in package.__all__]
+    kinds = {cls.__name__ for cls in public if hasattr(cls, "_prepare_load")}
+    assert len(kinds) > 10
+    assert kinds <= saved
+
+
+def test_statistics():
+    expected = [5, 2], [25, 1], 2
+    assert moments(loaded("moments", vecprep.RunningMeanStd(2))) == expected
+    assert moments(loaded("values", vecprep.ValueNormalizer(2)).stats) == expected
+    assert moments(loaded("module", nn.Normalize(2)).normalizer.stats) == expected
+
+
+def test_normalizer():
+    normalizer = vecprep.load_normalizer(FILES / "version_1/normalizer.safetensors")
+    result = normalizer.normalize({"robot": (np.array([[10, 99]]), np.array([4])), "id": "same"})
+    np.testing.assert_equal(result, {"robot": ([[1, 3]], [-1]), "id": "same"})
+
+
+def test_rewards_and_discount():
+    scaler = loaded("rewards", vecprep.RewardNormalizer(2))
+    assert (moments(scaler.stats), scaler.returns.tolist(), scaler.gamma) == (
+        (4, 4, 2),
+        [2, 0],
+        0.5,
+    )
+    assert loaded("discount", schedules.AdaptiveDiscount()).gamma == pytest.approx(0.7)
+
+
+def test_popart():
+    head = loaded("popart", nn.PopArt(2))
+    assert head.denormalize(head(torch.ones(1, 2))).item() == pytest.approx(2)
+    assert head.normalize(torch.tensor([[10.0]])).item() == pytest.approx(1)
+
+
+def test_stack():
+    env = loaded("stack")
+    assert moments(env.env.obs_rms) == ([1.5], [0.25], 4)
+    assert moments(env.return_rms) == (1.25, 0.0625, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"), [("transform", lambda: augment.Crop(2, seed=1)), ("demos", lambda: demos(1))]
+)
+def test_random_draws_go_on(name, make):
+    use = PIECES[name].use
+    np.testing.assert_equal(use(loaded(name, make())), use(PIECES[name].used()))
+
+
+def test_replay():
+    buffer = loaded("replay", replay.ReplayBuffer(2, 8, n_step=2))
+    batch = buffer.sample(200)
+    rows = zip(batch["obs"]["x"][:, 0], batch["reward"], batch["discount"], strict=True)
+    first_env = {(0, 6, 0), (1, 10, 0), (2, 100, 0.5)}
+    second_env = {(10, 6, 0.25), (11, 60, 0.25), (12, 100, 0.5)}
+    assert set(rows) == first_env | second_env
+
+
+def test_recorder():
+    buffer = loaded("recorder").buffer
+    batch = buffer.sample(4)
+    assert (len(buffer), batch["obs"].max(), batch["next_obs"].min()) == (2, 0, 1)
+
+
+def test_phasic():
+    buffer = loaded("phasic", replay.PhasicBuffer(2))
+    assert buffer.add(255 - FRAMES[None], np.ones((1, 2), np.float32))
+    np.testing.assert_array_equal(buffer.obs[:, 0], [FRAMES, 255 - FRAMES])
+    assert buffer.value_targets.tolist() == [[[0, 1]], [[1, 1]]]

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -31,7 +32,12 @@ class Row:
     """The speed-up over the fastest peer that this row must reach."""
     within: float | None = None
     """The multiple of the floor's time that this row must stay under."""
+    has_goal: bool = False
+    """Whether this row should be 10x the fastest peer or within 1.5x of the floor."""
     threads: int = 1
+    rounds: int = 15
+    steps: int | None = None
+    """The env steps in one call, for a row that is shown in steps a second."""
 
 
 def _seconds_per_call(call: Call, repeats: int, device: str) -> float:
@@ -73,3 +79,14 @@ def measure(
     finally:
         gc.enable()
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def peak_bytes(call: Call) -> int:
+    """Give the most memory that a warmed-up call holds at once, NumPy's and Numba's included."""
+    call()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

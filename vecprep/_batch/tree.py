@@ -1,7 +1,10 @@
 """Nested batches: dicts and tuples of arrays, with leaves addressed by paths such as `"a/b"`."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 
 def join(prefix: str, key: object) -> str:
@@ -16,7 +19,9 @@ def where(path: str) -> str:
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     """List the leaves by path. Anything but a mapping or a tuple is a leaf."""
-    if isinstance(tree, Mapping):
+    if type(tree) is np.ndarray:  # first, because testing for an abstract class is slow
+        return {prefix: tree}
+    if type(tree) is dict or isinstance(tree, Mapping):
         entries: Iterable[tuple[Any, Any]] = tree.items()
     elif isinstance(tree, tuple):
         entries = enumerate(tree)
@@ -24,24 +29,30 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix: tree}
     leaves = {}
     for key, child in entries:
-        for path, leaf in flatten(child, join(prefix, key)).items():
-            if path in leaves:
-                raise ValueError(f"two entries share the path {path!r}; rename one of their keys")
-            leaves[path] = leaf
+        path = key if not prefix and type(key) is str else join(prefix, key)
+        if type(child) is np.ndarray and path not in leaves:
+            leaves[path] = child
+            continue
+        for inner, leaf in flatten(child, path).items():
+            if inner in leaves:
+                raise ValueError(f"two entries share the path {inner!r}; rename one of their keys")
+            leaves[inner] = leaf
     return leaves
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:
     """Build the same nesting with `function(path, leaf)` in place of each leaf."""
-    if isinstance(tree, Mapping):
-        mapped = {
-            key: map_leaves(function, child, join(prefix, key)) for key, child in tree.items()
-        }
+    if type(tree) is np.ndarray:
+        return function(prefix, tree)
+    if type(tree) is dict or isinstance(tree, Mapping):
+        mapped = {}
+        for key, child in tree.items():
+            mapped[key] = map_leaves(function, child, join(prefix, key))
         if type(tree) is dict:
             return mapped
         if hasattr(tree, "batch_size"):  # a TensorDict keeps its batch size and device
             return tree.copy().update(mapped)  # type: ignore[attr-defined]
-        return type(tree)(mapped) if type(tree).__name__ == "OrderedDict" else mapped
+        return OrderedDict(mapped) if isinstance(tree, OrderedDict) else mapped
     if isinstance(tree, tuple):
         children = [map_leaves(function, child, join(prefix, i)) for i, child in enumerate(tree)]
         return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
@@ -50,6 +61,8 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "")
 
 def replace_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
     """Build the same nesting with the given leaves replaced and the rest passed through."""
+    if type(tree) is dict and leaves.keys() <= tree.keys():
+        return {**tree, **leaves}
     return map_leaves(leaves.get, tree)
 
 

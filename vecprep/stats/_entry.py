@@ -10,6 +10,7 @@ from vecprep._batch import threads, tree
 from vecprep._batch.backend import (
     Array,
     dtype_name,
+    host_view,
     is_compiling,
     is_tensor,
     same_kind,
@@ -44,8 +45,12 @@ class Entry:
         # Kernels write float32 or float64; the half-width dtypes are cast from float32.
         self._wide = scaling.dtype == "float64"
         self._casts = scaling.dtype not in ("float32", "float64")
-        self._fused_shape: tuple[int, ...] | None = None
-        self._fused_work = 0
+        # One kernel does the whole step, unless threads or wider rows would be faster.
+        fuses = self.width > 0 and not self._casts
+        unsplit = threads.MIN_BYTES_PER_THREAD // (4 * max(self.width, 1))
+        self._few_rows = min(_host.MANY_ROWS, unsplit) if fuses else 0
+        self._fuses_many_rows = fuses and not _host.is_narrow(_host.MANY_ROWS, self.width)
+        self.skipped = False  # whether a warning is due, once all entries have taken the batch
 
     def check(self, value: Any) -> tuple[Array, tuple[int, ...]]:
         """Require a batch of samples of this entry, and give it with its sample axes."""
@@ -95,40 +100,44 @@ class Entry:
                     f"{self.name} holds NaN or inf{features}, and on_nonfinite is 'raise'"
                 )
 
-    def learn(self, batch: Array, mask: Array | None, *, tick: bool = True) -> bool:
-        """Learn from a checked batch, and tell whether values are known to have been skipped."""
-        return self.stats._learn(batch, mask, self.width, self.inner, tick=tick)
+    def learn(self, batch: Array, mask: Array | None, *, tick: bool = True) -> None:
+        """Learn from a checked batch."""
+        if self.stats._learn(batch, mask, self.width, self.inner, tick=tick):
+            self.skipped = True
 
-    def fuses(self, batch: Any) -> bool:
-        """Tell whether `fused` can take an array, in which case it needs no other check."""
-        if batch.shape != self._fused_shape:
-            if batch.shape[1:] != self.shape or not batch.ndim or not batch.size or self._casts:
-                return False
-            if _host.is_narrow(len(batch), self.width):
-                return False
-            self._fused_shape, self._fused_work = batch.shape, 4 * batch.size
-        flags = batch.flags
-        return (
-            batch.dtype in _FUSED_DTYPES
-            and flags.c_contiguous
-            and flags.aligned
-            and not threads.is_worth_splitting(self._fused_work)
-        )
+    def fusable(self, batch: Any) -> np.ndarray | None:
+        """View a batch as an array if `fused` can take it; then it needs no other check."""
+        array = batch if type(batch) is np.ndarray else host_view(batch)
+        if array is None or array.dtype not in _FUSED_DTYPES:
+            return None
+        shape, flags = array.shape, array.flags
+        if not (shape and shape[1:] == self.shape and flags.c_contiguous and flags.aligned):
+            return None
+        if 0 < shape[0] < self._few_rows:
+            return array
+        unsplit = not threads.is_worth_splitting(4 * array.size)
+        return array if shape[0] and self._fuses_many_rows and unsplit else None
 
-    def fused(self, batch: np.ndarray, learn: bool) -> tuple[np.ndarray, bool]:
-        """Learn and then normalise in one kernel; also tell whether values were skipped."""
+    def fused(self, array: np.ndarray, learn: bool, tick: bool = True) -> np.ndarray:
+        """Learn and then normalise in one kernel."""
         stats = self.stats
-        out = rows = np.empty(batch.shape, _KERNEL_DTYPES[self._wide])
-        if batch.ndim != 2:
-            batch, rows = batch.reshape(-1, self.width), out.reshape(-1, self.width)
-        if learn:
-            table, fade = stats._table.write(), stats._fade(len(batch))
-        else:
+        out = rows = np.empty(array.shape, _KERNEL_DTYPES[self._wide])
+        if array.ndim != 2:
+            array, rows = array.reshape(-1, self.width), out.reshape(-1, self.width)
+        if not learn:
             table, fade = stats._table.read(), -1.0
-        skipped = _kernels.learn_and_apply(
-            batch, rows, table, self.inner, self.scaling.packed, fade
-        )
-        return out, skipped
+        elif stats._decay is None:
+            table, fade = stats._table.write(), 1.0
+        else:
+            table, fade = stats._table.write(), stats._fade(len(array), tick)
+        if _kernels.learn_and_apply(array, rows, table, self.inner, self.scaling.packed, fade):
+            self.skipped = True
+        return out
+
+    def warn(self) -> None:
+        """Give the warning that `skipped` stands for."""
+        self.skipped = False
+        self.stats._read()
 
     def apply(self, batch: Array, out: Array | None = None, *, inverse: bool = False) -> Array:
         """Normalise a checked batch, or do the inverse."""
@@ -162,6 +171,9 @@ class Entry:
         x = batch.reshape(-1, self.width // (features * self.inner), features, self.inner)
         table = self.stats._table.on(batch.device)
         return _device.apply(x, table, self.scaling, inverse).reshape(batch.shape)
+
+
+Entries = dict[str, Entry]
 
 
 def cast(values: Array, dtype: str) -> Array:

@@ -9,12 +9,12 @@ from vecprep.stats._moments import MOMENT_ROWS
 from vecprep.stats._scaling import Scaling
 
 _ALL_ROWS = np.empty(0, np.intp)
-_MANY_ROWS = 256
+MANY_ROWS = 256
 
 
 def is_narrow(rows: int, width: int) -> bool:
     """Tell whether rows are too short to fill a vector, and many enough for that to matter."""
-    return width < LANES and rows >= _MANY_ROWS
+    return width < LANES and rows >= MANY_ROWS
 
 
 def as_rows(array: np.ndarray, width: int, scratch: np.ndarray | None = None) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Normalising observations, plain or nested."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, host_view, same_kind, to_numpy
+from vecprep._batch.backend import Array, Batch, is_compiling, same_kind
 from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask
 from vecprep._batch.stateful import (
     Commit,
@@ -19,12 +18,13 @@ from vecprep._batch.stateful import (
     reporting_damage,
 )
 from vecprep.stats import _layout
-from vecprep.stats._entry import Entry
+from vecprep.stats._arguments import check_out, describe, pick_features
+from vecprep.stats._entry import Entries, Entry
 from vecprep.stats._report import Report, examine
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd
 
-Entries = dict[str, Entry]
+Views = list[tuple[Entry, np.ndarray, Array]]
 
 # Loading statistics under other values of these would change what a trained policy sees.
 _DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis")
@@ -95,6 +95,7 @@ class Normalizer(Stateful):
         self._frozen = False
         self._layout: _layout.Layout = None
         self._entries: Entries = {}
+        self._paths: set[str] | None = None  # those of the last batch whose keys were checked
         if shape is not None:
             self._build(_layout.from_shape(shape))
 
@@ -130,7 +131,7 @@ class Normalizer(Stateful):
             return
         if not self._entries:
             raise ValueError("features can be frozen once the shape is known: pass shape= first")
-        for entry, flags in _pick_features(self._entries, features):
+        for entry, flags in pick_features(self._entries, features):
             entry.stats._freeze(flags)
 
     def unfreeze(self) -> None:
@@ -166,14 +167,16 @@ class Normalizer(Stateful):
     def _run(self, batch: Batch, mask: Array | None, out: Batch | None, learn: bool) -> Batch:
         if mask is None and out is None and (self._fuses or not learn):
             entry = self._entries.get("")
-            array = batch if type(batch) is np.ndarray else host_view(batch)
-            if entry is not None and array is not None and entry.fuses(array):
-                result, skipped = entry.fused(array, learn)
-                if skipped:
-                    entry.stats._read()  # warns
+            if entry is None:
+                if (views := self._fusable(batch)) is not None:
+                    return self._fused(batch, views, learn)
+            elif (array := entry.fusable(batch)) is not None:  # the same, less the nesting's cost
+                result = entry.fused(array, learn)
+                if entry.skipped:
+                    entry.warn()
                 return result if array is batch else same_kind(result, batch)
         layout, entries, arrays, mask = self._check(batch, mask, learn)
-        targets = {} if out is None else _check_out(entries, arrays, out)
+        targets = {} if out is None else check_out(entries, arrays, out)
         if learn and self._update_first:
             self._learn(layout, entries, arrays, mask)
         results = {path: entries[path].apply(x, targets.get(path)) for path, x in arrays.items()}
@@ -181,10 +184,40 @@ class Normalizer(Stateful):
             self._learn(layout, entries, arrays, mask)
         return tree.replace_leaves(batch, results)
 
+    def _fusable(self, batch: Batch) -> Views | None:
+        """View a batch for `_fused`, if it has the keys of the last one and all entries suit."""
+        leaves = tree.flatten(batch)
+        if leaves.keys() != self._paths:
+            return None
+        views: Views = []
+        for path, entry in self._entries.items():
+            leaf = leaves[path]
+            array = entry.fusable(leaf)
+            if array is None or (views and len(array) != len(views[0][1])):
+                return None
+            views.append((entry, array, leaf))
+        return views
+
+    def _fused(self, batch: Batch, views: Views, learn: bool) -> Batch:
+        results = {}
+        for entry, array, leaf in views:
+            result = entry.fused(array, learn)
+            results[entry.path] = result if array is leaf else same_kind(result, leaf)
+        for entry, _, _ in views:
+            if entry.skipped:
+                entry.warn()
+        return tree.replace_leaves(batch, results)
+
     def _run_with_finals(
         self, batch: Batch, finals: Batch, mask: Array | None, learn: bool
     ) -> tuple[Batch, Batch]:
         """Take a step's final observations and its new ones as one update, and normalise both."""
+        if learn and self._fuses and mask is None:
+            views, last = self._fusable(batch), self._fusable(finals)
+            if views is not None and last is not None:
+                for entry, array, _ in last:
+                    entry.fused(array, True, False)
+                return self._fused(batch, views, True), self._fused(finals, last, False)
         layout, entries, arrays, mask = self._check(finals, mask, learn)
         if not (learn and self._update_first):
             done, result = self.normalize(finals), self._run(batch, None, None, learn)
@@ -206,7 +239,9 @@ class Normalizer(Stateful):
         leaves = tree.flatten(batch)
         chosen = leaves if self._keys is None else tree.select(leaves, self._keys)
         if len(chosen) != len(entries) or any(path not in entries for path in chosen):
-            raise ValueError(f"expected {_describe(entries)}, got {_describe(chosen)}")
+            raise ValueError(f"expected {describe(entries)}, got {describe(chosen)}")
+        if self._entries and not is_compiling():
+            self._paths = set(leaves)
         arrays, sample_axes = {}, None
         for path, entry in entries.items():
             arrays[path], axes = entry.check(leaves[path])
@@ -233,9 +268,11 @@ class Normalizer(Stateful):
     ) -> None:
         if not self._entries and any(0 not in x.shape for x in arrays.values()):
             self._layout, self._entries = layout, entries
-        skipped = [e for path, e in entries.items() if e.learn(arrays[path], mask, tick=tick)]
-        for entry in skipped:
-            entry.stats._read()  # warns, now that all entries agree
+        for path, entry in entries.items():
+            entry.learn(arrays[path], mask, tick=tick)
+        for entry in entries.values():
+            if entry.skipped:
+                entry.warn()
 
     def _make_entries(self, layout: _layout.Layout, keys: tuple[str, ...] | None) -> Entries:
         entries = {}
@@ -313,43 +350,3 @@ class Normalizer(Stateful):
             normalizer = cls(**state["settings"])
         prepare_load(normalizer, state)()
         return normalizer
-
-
-def _describe(paths: Any) -> str:
-    return "a plain array" if list(paths) == [""] else f"a batch with the keys {list(paths)}"
-
-
-def _check_out(entries: Entries, arrays: dict[str, Array], out: Batch) -> dict[str, Array]:
-    targets = tree.flatten(out)
-    for path, entry in entries.items():
-        if path not in targets:
-            raise ValueError(f"out must be {_describe(entries)}, got {_describe(targets)}")
-        entry.check_out(arrays[path], targets[path])
-    return targets
-
-
-def _pick_features(
-    entries: Entries, features: Any, prefix: str = ""
-) -> list[tuple[Entry, np.ndarray]]:
-    """Turn the argument of `freeze` into a flag for each feature of the entries it names."""
-    if isinstance(features, Mapping):
-        return [
-            pick
-            for key, child in features.items()
-            for pick in _pick_features(entries, child, tree.join(prefix, key))
-        ]
-    if not prefix and "" not in entries:
-        raise ValueError(f"features must be a dict by key; the keys are {list(entries)}")
-    picks = []
-    for path in tree.select(entries, [prefix]):
-        flags = np.zeros(entries[path].stats.shape, np.bool_)
-        index = to_numpy(features) if hasattr(features, "device") else features
-        try:
-            flags[... if index is None else index] = True
-        except (IndexError, TypeError) as error:
-            raise ValueError(
-                f"features={features!r}{tree.where(path)} does not index statistics of shape "
-                f"{flags.shape}: {error}"
-            ) from None
-        picks.append((entries[path], flags))
-    return picks

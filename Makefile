@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet
+# RLlib pins Gymnasium, so the newest one gets a folder of its own.
+NEWEST_GYMNASIUM := .venv/gymnasium-newest
+
+.PHONY: demo test bench conformance stress install-check docs
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/procgen_ppo.py --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
+
+test: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict --quiet
+	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/pytest -q tests/wrappers tests/envs vecprep/wrappers
+	$(BIN)/pytest -q
+
+bench: .venv/dev.installed
+	$(BIN)/python -m benchmarks --write $(ARGS)
+
+conformance: .venv/dev.installed
+	$(BIN)/python -m benchmarks.conformance
+
+stress: .venv/dev.installed
+	$(BIN)/python -m benchmarks.stress
+	$(BIN)/python -m benchmarks.fuzz
+
+install-check: .venv/dev.installed
+	$(BIN)/python -m benchmarks.install $(ARGS)
+
+docs: .venv/dev.installed
+	$(BIN)/mkdocs build --strict
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/examples.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) -c constraints.txt -e '.[examples]'
+	touch $@
+
+.venv/dev.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) -c constraints.txt -e '.[dev]'
+	$(PIP) --upgrade --no-deps --target $(NEWEST_GYMNASIUM) gymnasium
+	touch $@

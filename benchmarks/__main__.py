@@ -1,0 +1,69 @@
+"""Time every row beside its peers and its floor. Run it on an idle machine."""
+
+import argparse
+import importlib
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # before NumPy and torch read it
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+import torch
+
+import vecprep
+from benchmarks import report, startup
+from benchmarks.harness import Row, measure
+
+SECTIONS = ("normalizers", "augment", "replay", "end_to_end", "rllib")
+
+
+def run(row: Row, device: str) -> report.Result:
+    vecprep.set_num_threads(row.threads)
+    torch.set_num_threads(row.threads)
+    contest = row.build()
+    calls = {"": contest.ours, **contest.peers}
+    if contest.floor:
+        calls[" "] = contest.floor
+    seconds = measure(calls, device, rounds=row.rounds)
+    return report.Result(row, seconds.pop(""), seconds.pop(" ", None), seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}, memory, startup")
+    parser.add_argument("--device", default="cpu", help="cpu, or cuda to time with CUDA events")
+    parser.add_argument("--match", default="", help="only rows whose name holds this")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    args = parser.parse_args()
+    known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else SECTIONS[:3]
+    if unknown := set(args.sections) - set(known):
+        parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
+    if args.device != "cpu" and not torch.cuda.is_available():
+        parser.error(f"--device {args.device} needs a GPU, and torch finds none")
+    if args.write and args.match:
+        parser.error("--write replaces whole tables, so it cannot go with --match")
+
+    suffix = "" if args.device == "cpu" else "-cuda"
+    tables = {f"machine{suffix}": report.machine(args.device)}
+    print(*tables.values())
+    for section in args.sections or known:
+        print(f"\n{section}")
+        if section == "memory":
+            modules = [importlib.import_module(f"benchmarks.{name}") for name in SECTIONS[:3]]
+            ratios = {name: ratio for m in modules for name, ratio in m.memory().items()}
+            tables[section] = report.figures("peak memory of", "ratio", ratios)
+        elif section == "startup":
+            tables[section] = report.figures("import and first step", "seconds", startup.seconds())
+        else:
+            results = []
+            for row in importlib.import_module(f"benchmarks.{section}").rows(args.device):
+                if args.match in row.name:
+                    results.append(run(row, args.device))
+                    print(report.line(results[-1]), flush=True)
+            tables[section + suffix] = report.table(results)
+            continue
+        print(tables[section])
+    if args.write:
+        report.write(tables)
+
+
+main()

@@ -1,0 +1,129 @@
+"""Turning timings into the tables and the chart of docs/performance.md."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import Row
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+CHART = PAGE.parent / "images" / "speed.png"
+PACKAGES = (
+    *("numpy", "numba", "torch", "gymnasium", "stable-baselines3", "torchrl", "rsl-rl-lib"),
+    *("kornia", "albumentations", "ray", "envpool"),
+)
+GOAL_SPEED_UP, GOAL_FLOOR = 10, 1.5
+CHARTED = (
+    "observations, 8 x 17",
+    "observations, 64 x 376",
+    "observations, 4096 x 235",
+    "observations, 64 frames",
+    "rewards, 8 envs",
+    "rewards, 4096 envs",
+    "nn.Normalize, 64 x 376",
+)
+
+
+@dataclass
+class Result:
+    """The seconds of one row's calls."""
+
+    row: Row
+    ours: float
+    floor: float | None
+    peers: dict[str, float]
+
+
+def _time(seconds: float, steps: int | None) -> str:
+    if steps:
+        return f"{round(steps / seconds, -2):,.0f} steps/s"
+    value, unit = next((seconds / u, n) for u, n in _UNITS if seconds >= u or n == "µs")
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+_UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
+
+
+def line(result: Result) -> str:
+    """Give a row of the table."""
+    row, peer = result.row, min(result.peers, key=result.peers.get, default=None)
+    speed_up = result.peers[peer] / result.ours if peer else None
+    over_floor = result.ours / result.floor if result.floor else None
+    targets = []
+    if row.at_least:
+        targets.append((f"{row.at_least:g}x", speed_up >= row.at_least))
+    if row.within:
+        targets.append((f"{row.within:g}x floor", over_floor <= row.within))
+    if row.has_goal:
+        near_floor = over_floor is not None and over_floor <= GOAL_FLOOR
+        targets.append(("goal", near_floor or (speed_up or 0) >= GOAL_SPEED_UP))
+    cells = [
+        row.name,
+        _time(result.ours, row.steps),
+        f"{peer}, {_time(result.peers[peer], row.steps)}" if peer else "",
+        _times(speed_up),
+        _times(over_floor),
+        ", ".join(f"{name} {'met' if met else '**missed**'}" for name, met in targets),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def table(results: list[Result]) -> str:
+    head = "| work | vecprep | fastest peer | speed-up | over floor | targets |"
+    return "\n".join([head, "|---|--:|---|--:|--:|---|", *map(line, results)])
+
+
+def figures(subject: str, unit: str, values: dict[str, float]) -> str:
+    rows = [f"| {name} | {value:.2f} |" for name, value in values.items()]
+    return "\n".join([f"| {subject} | {unit} |", "|---|--:|", *rows])
+
+
+def machine(device: str) -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    hardware = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+    hardware += f", {torch.backends.cpu.get_cpu_capability()}"
+    if device != "cpu":
+        hardware = f"{torch.cuda.get_device_name(device)}, beside {hardware}"
+    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    return f"{hardware}; Python {platform.python_version()}, {versions}."
+
+
+def write(tables: dict[str, str]) -> None:
+    """Replace each table between its two markers, or add it at the end, and draw the chart."""
+    text = PAGE.read_text()
+    for name, body in tables.items():
+        start, end = f"<!-- {name} -->\n", f"\n<!-- end of {name} -->"
+        if start not in text:
+            text += f"\n{start}{end}\n"
+        text = text[: text.index(start)] + start + body + text[text.index(end) :]
+    PAGE.write_text(text)
+    _draw(text.partition("<!-- machine-cuda -->")[0])
+
+
+def _draw(page: str) -> None:
+    from matplotlib.figure import Figure
+
+    cells = [[cell.strip() for cell in row.split("|")[1:]] for row in page.splitlines()]
+    found = {row[0]: row for row in cells if row and row[0] in CHARTED}
+    rows = [found[name] for name in CHARTED if name in found]
+    figure = Figure(figsize=(8, 0.9 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    speed_ups = [float(row[3].rstrip("x")) for row in rows]
+    bars = axes.barh([row[0] for row in rows], speed_ups, color="#2b6cb0")
+    labels = [f"{row[3]} {row[2].rpartition(', ')[0]}" for row in rows]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.set(xlabel="times as fast as the fastest peer, on one thread")
+    axes.set_xlim(0, 1.35 * max(speed_ups, default=1))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(CHART, dpi=110)

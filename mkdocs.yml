@@ -1,0 +1,35 @@
+site_name: vecprep
+theme: readthedocs
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - wrappers.md
+  - statistics.md
+  - augmentation.md
+  - schedules.md
+  - rllib.md
+  - replay.md
+  - saving.md
+  - deployment.md
+  - migrating.md
+  - performance.md
+  - conformance.md
+  - learning.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false

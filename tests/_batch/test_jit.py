@@ -1,0 +1,75 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import vecprep
+
+KERNELS = """
+from vecprep._batch.jit import kernel
+from vecprep._helper import bump
+
+@kernel
+def bumped(x):
+    return bump(x)
+"""
+HELPER = """
+from vecprep._batch.jit import inline
+
+@inline
+def bump(x):
+    return x + {}
+"""
+USE = """
+from vecprep._trial import bumped
+print(bumped(1), bumped(0.5), sum(bumped.stats.cache_hits.values()))
+"""
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the package with one small kernel, and a way to run it in a new process."""
+    package = tmp_path / "vecprep"
+    source = Path(vecprep.__file__).parent
+    shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "_trial.py").write_text(KERNELS)
+    (package / "_helper.py").write_text(HELPER.format(1))
+    env = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
+    env |= {"XDG_CACHE_HOME": str(tmp_path / "home"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def run():
+        command = [sys.executable, "-c", USE]
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).strip()
+
+    return package, run
+
+
+def test_the_cache_is_used_until_a_helper_changes(install):
+    package, run = install
+    assert [run(), run()] == ["2 1.5 0", "2 1.5 2"]
+    (package / "_helper.py").write_text(HELPER.format(2))
+    assert run() == "3 2.5 0"
+
+
+def test_mixed_up_and_damaged_entries_are_compiled_again(install):
+    package, run = install
+    run()
+    first, second = sorted((package / "__pycache__").glob("*.nbc"))
+    shutil.copy(second, first)
+    assert run() == "2 1.5 1"
+    second.write_bytes(b"cut off")
+    assert run().startswith("2 1.5")
+
+
+def test_an_install_that_cannot_be_written_to(install, tmp_path):
+    package, run = install
+    # A file in a folder's place stops root too, which permissions would not.
+    for folder in [package, *(path for path in package.iterdir() if path.is_dir())]:
+        (folder / "__pycache__").touch()
+    assert [run(), run()] == ["2 1.5 0", "2 1.5 2"]
+    shutil.rmtree(tmp_path / "home")
+    (tmp_path / "home").touch()
+    assert run() == "2 1.5 0"

@@ -1,0 +1,17 @@
+from benchmarks import stress
+
+
+def test_a_long_drifting_stream_stays_exact():
+    assert stress.drift_error(10**7, 500) < 1e-9
+
+
+def test_memory_is_flat():
+    assert stress.memory_growth(10_000) < 20_000
+
+
+def test_threads_and_forks():
+    assert stress.concurrency_faults(2) == 0
+
+
+def test_processes_fill_a_cold_cache_at_once():
+    assert stress.cold_cache_faults(3) == 0

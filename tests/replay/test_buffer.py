@@ -353,3 +353,18 @@ def test_kernels_stay_in_bounds_and_need_no_torch():
     command = [sys.executable, "-c", BOUNDS_CHECKED]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.stdout == "the check is on\n", result.stderr
+
+
+def test_both_paths_leave_the_same_state():
+    def state():
+        buffer, random = ReplayBuffer(3, 5, device="cpu", seed=0), np.random.default_rng(0)
+        obs = np.zeros((3, 2), np.float32)
+        for _ in range(40):
+            step = random_step(random, obs + (random.random((3, 1)) < 0.2))
+            buffer.add(**step, mask=random.random(3) < 0.8)
+            obs = step["next_obs"]
+        return buffer.state_dict()
+
+    on_host = state()
+    with vecprep.use_device_path():
+        assert state() == on_host

@@ -328,6 +328,7 @@ DEMO = "data/demo_1"
         ({f"{DEMO}/obs/x": np.zeros((3, 2))}, {}, r"'demo_1': unequal.*obs/x' has 3.*need 4"),
         ({f"{DEMO}/rewards": np.zeros(5)}, {}, r"'demo_1': unequal.*rewards' has 5"),
         ({f"{DEMO}/rewards": np.zeros((4, 2))}, {}, r"'demo_1'.*one number a step"),
+        ({f"{DEMO}/rewards": ...}, {}, r"'demo_1': no rewards, though the others"),
         ({f"{DEMO}/rewards": 1.0}, {}, r"'demo_1'.*one entry for each step"),
         ({f"{DEMO}/rewards": [0, 0, np.nan, 0]}, {}, r"'demo_1': non-finite reward.*at step 2"),
         ({f"{DEMO}/actions": np.zeros((4, 3))}, {}, r"'demo_1': action has shape \(3,\).*demo_0"),

@@ -253,7 +253,7 @@ class ReplayBuffer(Sampler):
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
         load_sampler = super()._prepare_load(state)
-        shape = (_ring.CURSORS, self._num_envs)
+        shape: tuple[int, ...] = (_ring.CURSORS, self._num_envs)
         saved_cursors = check_saved_array("cursors", state["cursors"], shape, np.int64)
         extents = self._extents(saved_cursors)
         used = extents[1][1]

@@ -187,14 +187,18 @@ def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[
     """List each file's chosen runs, by their declared shapes."""
     scanned = []
     for file in files:
-        runs = []
+        runs: list[Run] = []
         with _hdf5.opened(file) as root:
             form, parent, episodes = _formats.find_episodes(root, choice.split)
             for episode in episodes:
                 with _in_episode(episode):
-                    runs.append(_formats.describe(form, parent, episode, choice))
+                    if run := _formats.describe(form, parent, episode, choice):
+                        runs.append(run)
                 bar.update(0)
-        scanned.append((file, [run for run in runs if run is not None]))
+            lacking = [run.episode for run in runs if run.rewards is None]
+            if 0 < len(lacking) < len(runs):
+                raise ValueError(f"episode {lacking[0]!r}: no rewards, though the others have them")
+        scanned.append((file, runs))
     if not any(runs for _, runs in scanned):
         filters = [f"split={choice.split!r}"] * (choice.split is not None)
         filters += ["success_only=True"] * choice.success_only

@@ -98,8 +98,11 @@ def _layout(sources: Batch) -> Layout:
     return Layout(nesting_of(sources), specs)
 
 
-def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[str | None]]:
-    """Recognise a file's layout; give it, the group with the episodes, and their names."""
+def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]:
+    """Recognise a file's layout; give it, the group with the episodes, and their names.
+
+    A flat file has the one name None.
+    """
     names: list[Any] = in_natural_order(root)
     if is_group(data := child(root, "data")):
         form, parent, names = UNDER_DATA, data, in_natural_order(data)

@@ -3,13 +3,12 @@
 import numpy as np
 
 from vecprep._batch.jit import inline, kernel
-from vecprep.replay._draws import MULTIPLIERS, SHIFTS
+from vecprep.replay import _draws, _ring  # as modules, so that the kernel cache watches them
 from vecprep.replay._ring import (
     CONTINUED,
     FLAGS,
     HEAD,
     HELD,
-    MAX_REWARD,
     MISMATCH_LIMIT,
     MISMATCHES,
     NEXT,
@@ -25,7 +24,8 @@ from vecprep.replay._rows import copy_row, prefetch_row, rows_differ
 
 STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # what `add_step` returns
 
-_GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, MULTIPLIERS)
+_GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, _draws.MULTIPLIERS)
+_SHIFTS = _draws.SHIFTS
 _ENVS_AHEAD, _WINDOWS_AHEAD = 2, 16
 
 
@@ -64,7 +64,7 @@ def add_step(
     num_envs, capacity = table.shape[:2]
     slots, width = capacity + 1, obs_store.shape[1]
     for env in range(num_envs):
-        if mask[env] and not abs(reward[env]) <= MAX_REWARD:
+        if mask[env] and not abs(reward[env]) <= _ring.MAX_REWARD:
             return REFUSED
 
     status = STORED
@@ -144,9 +144,9 @@ def scatter(store: np.ndarray, values: np.ndarray, written: np.ndarray, which: i
 @inline
 def _random_below(draw: int, limit: int) -> np.int64:
     word = np.uint64(draw) * _GOLDEN
-    word = (word ^ (word >> np.uint64(SHIFTS[0]))) * _FIRST_MIX
-    word = (word ^ (word >> np.uint64(SHIFTS[1]))) * _SECOND_MIX
-    word = word ^ (word >> np.uint64(SHIFTS[2]))
+    word = (word ^ (word >> np.uint64(_SHIFTS[0]))) * _FIRST_MIX
+    word = (word ^ (word >> np.uint64(_SHIFTS[1]))) * _SECOND_MIX
+    word = word ^ (word >> np.uint64(_SHIFTS[2]))
     return np.int64((word >> np.uint64(1)) % np.uint64(limit))
 
 
@@ -204,7 +204,7 @@ def draw_windows(
         obs_rows[i] = env * slots + table[env, position, SLOT]
         total, weight, length = 0.0, 1.0, 0
         while True:
-            total += weight * np.int32(table[env, position, REWARD]).view(np.float32)
+            total += weight * float(np.int32(table[env, position, REWARD]).view(np.float32))
             weight *= gamma
             length += 1
             flags = table[env, position, FLAGS]

@@ -36,7 +36,7 @@ EVALUATION_SEED = 1_000_000
 class Options:
     """Train SAC on Pendulum."""
 
-    total_steps: int = 12_000
+    total_steps: int = 5000
     """Env steps, over all envs."""
     seed: int = 0
     demos: Path | None = None

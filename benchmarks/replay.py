@@ -1,0 +1,215 @@
+"""Sampling 3-step transitions and adding steps, beside Stable-Baselines3 and TorchRL.
+
+All buffers hold the same data, and are full. TorchRL works out n-step returns as it stores, so its
+`sample` is a plain gather and its `add` bears that cost. Both peers return tensors.
+"""
+
+import itertools
+import tracemalloc
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from benchmarks.harness import Call, Contest, Row
+from vecprep.replay import ReplayBuffer
+
+N_STEP, GAMMA = 3, 0.99
+CYCLE = 32  # steps, which then repeat
+END_RATE = 1 / 200
+
+
+class Task(NamedTuple):
+    obs_shape: tuple[int, ...]
+    obs_dtype: type
+    action_size: int
+    num_envs: int
+    capacity: int
+
+
+SMALL = Task((17,), np.float32, 6, num_envs=8, capacity=12_500)
+WIDE = Task((235,), np.float32, 12, num_envs=4096, capacity=64)
+FRAMES = Task((64, 64, 3), np.uint8, 1, num_envs=64, capacity=384)
+
+
+class Step(NamedTuple):
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def _steps(task: Task, cycle: int = CYCLE) -> list[Step]:
+    """Make steps in which each `obs` is the `next_obs` before it, all the way round."""
+    random, count = np.random.default_rng(0), task.num_envs
+    shape = (cycle, count, *task.obs_shape)
+    observations = random.integers(256, size=shape, dtype=np.uint8).astype(task.obs_dtype)
+    return [
+        Step(
+            observations[t],
+            random.random((count, task.action_size), np.float32),
+            random.random(count),
+            observations[(t + 1) % cycle],
+            random.random(count) < END_RATE,
+            np.zeros(count, bool),
+        )
+        for t in range(cycle)
+    ]
+
+
+def _ours(task: Task, steps: list[Step], device: str | None) -> tuple[ReplayBuffer, Call]:
+    """Give a buffer, and a call that adds the next step to it. The peers below do the same."""
+    buffer = ReplayBuffer(task.num_envs, task.capacity, n_step=N_STEP, gamma=GAMMA, device=device)
+    if device not in (None, "cpu"):
+        steps = [Step(*(torch.from_numpy(part).to(device) for part in step)) for step in steps]
+    stream = itertools.cycle(steps)
+    return buffer, lambda: buffer.add(*next(stream))
+
+
+def _sb3(task: Task, steps: list[Step], device: str):
+    from stable_baselines3.common.buffers import NStepReplayBuffer
+
+    buffer = NStepReplayBuffer(
+        task.num_envs * task.capacity,
+        gym.spaces.Box(0, 255, task.obs_shape, task.obs_dtype),
+        gym.spaces.Box(0, 1, (task.action_size,)),
+        device=device,
+        n_envs=task.num_envs,
+        n_steps=N_STEP,
+        gamma=GAMMA,
+    )
+    infos = [{} for _ in range(task.num_envs)]
+    stream = itertools.cycle(
+        [(s.obs, s.next_obs, s.action, s.reward, s.terminated, infos) for s in steps]
+    )
+    return buffer, lambda: buffer.add(*next(stream))
+
+
+def _tensordicts(steps: list[Step], device: str) -> Iterator:
+    """Give each step as TorchRL's envs would, [env, 1]."""
+    from tensordict import TensorDict
+
+    for step in steps:
+        obs, action, reward, next_obs, done, _ = (torch.from_numpy(x)[:, None] for x in step)
+        following = {"observation": next_obs, "reward": reward[..., None].float()}
+        entries = {"observation": obs, "action": action, "next": following}
+        following["done"] = done[..., None]
+        yield TensorDict(entries, batch_size=obs.shape[:2]).to(device)
+
+
+def _torchrl_for_sampling(task: Task, steps: list[Step], device: str):
+    from torchrl.data import LazyTensorStorage, MultiStep, ReplayBuffer
+
+    size = task.num_envs * task.capacity
+    rollout = MultiStep(GAMMA, N_STEP)(torch.cat(list(_tensordicts(steps, device)), 1))
+    following = [("next", key) for key in ("observation", "reward", "done")]
+    needed = rollout.select("observation", "action", "gamma", *following).reshape(-1)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(size, device=device))
+    while len(buffer) < size:
+        buffer.extend(needed)
+    return buffer
+
+
+def _torchrl_add(task: Task, steps: list[Step], device: str) -> Call:
+    from torchrl.data import LazyTensorStorage, ReplayBuffer
+    from torchrl.envs import MultiStepTransform
+
+    storage = LazyTensorStorage(task.num_envs * task.capacity, ndim=2, device=device)
+    buffer = ReplayBuffer(storage=storage, transform=MultiStepTransform(N_STEP, GAMMA))
+    stream = itertools.cycle(list(_tensordicts(steps, device)))
+    return lambda: buffer.extend(next(stream))
+
+
+def _repeat(add: Call, times: int) -> None:
+    for _ in range(times):
+        add()
+
+
+def _sampling(task: Task, batch_size: int, device: str | None) -> Contest:
+    steps, on = _steps(task), device or "cpu"
+    (ours, add), (sb3, sb3_add) = _ours(task, steps, device), _sb3(task, steps, on)
+    _repeat(add, task.capacity)
+    _repeat(sb3_add, task.capacity)
+    torchrl = _torchrl_for_sampling(task, steps, on)
+    size = sum(part.nbytes for part in ours.sample(batch_size).values())
+    return Contest(
+        partial(ours.sample, batch_size),
+        {
+            "Stable-Baselines3": partial(sb3.sample, batch_size),
+            "TorchRL": partial(torchrl.sample, batch_size),
+        },
+        floor=torch.ones(size, dtype=torch.uint8, device=on).clone,
+    )
+
+
+def _adding(task: Task, device: str) -> Contest:
+    steps = _steps(task, cycle=4)  # an env's output is still in the cache
+    ours = _ours(task, steps, None if device == "cpu" else device)[1]
+    sb3, torchrl = _sb3(task, steps, device)[1], _torchrl_add(task, steps, device)
+    for add in (ours, sb3):  # so that no page is touched for the first time
+        _repeat(add, task.capacity)
+    _repeat(torchrl, min(task.capacity, 2 * FRAMES.capacity))
+    return Contest(ours, {"Stable-Baselines3": sb3, "TorchRL": torchrl})
+
+
+def _scaling(device: str) -> Contest:
+    calls = []
+    for transitions in (1_000_000, 100_000):
+        task = SMALL._replace(num_envs=100, capacity=transitions // 100)
+        buffer, add = _ours(task, _steps(task), device)
+        _repeat(add, task.capacity)
+        calls.append(partial(buffer.sample, 256))
+    return Contest(calls[0], floor=calls[1])
+
+
+def rows(device: str) -> list[Row]:
+    """List the rows for `device`."""
+    sizes = [
+        ("17 float32", SMALL, 256, 5.0),
+        ("235 float32", WIDE, 4096, 3.0),
+        ("64 x 64 x 3 uint8", FRAMES, 256, 1.5),
+    ]
+    kinds = {"tensors": device, **({"arrays": None} if device == "cpu" else {})}
+    sampling = [
+        Row(
+            f"replay: sample {batch_size} x {name}, 3-step, {kind}",
+            partial(_sampling, task, batch_size, on),
+            at_least=at_least,
+        )
+        for name, task, batch_size, at_least in sizes
+        for kind, on in kinds.items()
+    ]
+    adding = [
+        Row(f"replay: add {task.num_envs} x {name}", partial(_adding, task, device), at_least=1.0)
+        for name, task, _, _ in sizes
+    ]
+    scaling = Row(
+        "replay: sample 256 x 17 from 1,000,000 transitions (floor: from 100,000)",
+        partial(_scaling, device),
+        within=2.0,  # the larger store no longer fits in the processor's cache
+    )
+    return [*sampling, *adding, scaling]
+
+
+def memory() -> dict[str, float]:
+    """Fill a buffer with 100,000 Procgen-sized frames; give its peak memory over one copy's."""
+    task = FRAMES._replace(num_envs=50, capacity=2000)
+    steps = _steps(task)
+    _ours(task._replace(capacity=1), steps, None)[1]()  # loads the kernel
+    tracemalloc.start()
+    try:
+        buffer, add = _ours(task, steps, None)
+        _repeat(add, task.capacity + CYCLE)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    frame = steps[0].obs[0].nbytes
+    return {
+        "replay: memory over one copy of 100,000 frames": peak / (100_000 * frame),
+        "replay: memory over one frame for each transition held": peak / (len(buffer) * frame),
+    }

@@ -1,6 +1,6 @@
 """Everything between a vectorised environment and a learner."""
 
-from vecprep import schedules, state, stats, wrappers
+from vecprep import augment, envs, replay, schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
 from vecprep._batch.threads import get_num_threads, set_num_threads
 from vecprep.state import import_normalizer, load, load_normalizer, save, sync
@@ -17,11 +17,14 @@ __all__ = [
     "RewardNormalizer",
     "RunningMeanStd",
     "ValueNormalizer",
+    "augment",
     "backward_discounted_sum",
+    "envs",
     "get_num_threads",
     "import_normalizer",
     "load",
     "load_normalizer",
+    "replay",
     "save",
     "schedules",
     "set_num_threads",

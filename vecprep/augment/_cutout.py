@@ -15,8 +15,10 @@ from vecprep.augment._layout import ChannelAxis, Layout
 from vecprep.augment._moves import copy_runs, copy_sample, fill, is_chosen
 from vecprep.augment._transform import Transform
 
-_WHOLE_RANGES = {"bool": (0, 1)} | {
-    info.dtype.name: (info.min, info.max) for info in map(np.iinfo, np.typecodes["AllInteger"])
+_WHOLE_RANGES = {
+    "bool": (0, 1),
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
 }
 
 

@@ -82,8 +82,10 @@ class Layout:
 
 def check_channel_axis(value: Any) -> ChannelAxis:
     """Validate a `channel_axis` argument, as far as that is possible without a batch."""
-    if value is None or (isinstance(value, str) and value == "auto"):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, str) and value == "auto":
+        return "auto"
     advice = "pass -1 for channels last, -3 for channels first, None for none, or 'auto'"
     if isinstance(value, str):
         raise ValueError(f"channel_axis={value!r} is not an axis: {advice}")

@@ -191,13 +191,14 @@ def transpose_block(
     ]
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def row_address(array_type: Any, array: Any, first: Any, step: Any, row: int) -> Any:
+        def row_address(array_type: Any, operands: Any, row: int) -> Any:
+            array, first, step = operands
             index = builder.add(first, builder.mul(step, step.type(row)))
             return address(context, builder, array_type, array, index, count)
 
         rows = []
         for row in range(BLOCK):
-            pointer = row_address(source, *args[:3], row)
+            pointer = row_address(source, args[:3], row)
             if size == 3:
                 rows.append(load_triples(builder, pointer))
             else:
@@ -207,7 +208,7 @@ def transpose_block(
             rows = [shuffle(builder, top, half, low) for top, low in pairs for half in halves]
         store = store_triples if size == 3 else store_vector
         for row, value in enumerate(rows):
-            store(builder, row_address(target, *args[3:6], row), value)
+            store(builder, row_address(target, args[3:6], row), value)
 
     return types.none(source, _INTP, _INTP, target, _INTP, _INTP, pixel), generate
 

@@ -7,6 +7,7 @@ further each; otherwise they follow it, and the next pixel is `depth` items on.
 
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -26,7 +27,7 @@ _RED_WEIGHT, _BLUE_WEIGHT = 0.2125, 0.0721  # Rec. 709, as scikit-image has it
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
-_RGB = types.UniTuple(Vector(types.float32), 3)
+_RGB = numba.types.UniTuple(Vector(types.float32), 3)
 _INTP = types.intp
 
 

@@ -25,3 +25,11 @@ def path(request):
     """Run a test on arrays, on CPU tensors, on the device path, and on CUDA where there is one."""
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture
+def local_ray():
+    from tests.rllib.cluster import local_cluster
+
+    with local_cluster():
+        yield

@@ -22,9 +22,9 @@ import tyro
 from matplotlib.figure import Figure
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray_session import ray_session
 from tqdm import tqdm
 
+from ray_session import ray_session
 from vecprep.augment import Crop
 from vecprep.envs import make_procgen
 from vecprep.rllib import (
@@ -164,7 +164,7 @@ class Folder:
             with (self.checkpoints()[-1] / "progress.csv").open() as file:
                 rows = csv.DictReader(file)
                 self.history = [{name: float(row[name]) for name in row} for row in rows]
-        elif self.checkpoints():
+        elif (self.path / "options.json").exists():
             raise ValueError(f"{self.path} holds a run: add --resume, or choose another --out")
         self.path.mkdir(parents=True, exist_ok=True)
 

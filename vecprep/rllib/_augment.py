@@ -63,7 +63,7 @@ class AugmentCallback(Callback):
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
 
 
-class AugmentBatch(_ray.ConnectorV2):  # type: ignore[name-defined]
+class AugmentBatch(_ray.ConnectorV2):
     """The last connector of a learner."""
 
     def __init__(self, transform: Transform, keys: tuple[str, ...] | None, name: str) -> None:

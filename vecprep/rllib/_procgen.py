@@ -1,10 +1,10 @@
 """Procgen for RLlib's env runners."""
 
+import secrets
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from gymnasium.vector import VectorWrapper
 
@@ -51,6 +51,8 @@ def procgen(
     """
     if not isinstance(config, AlgorithmConfig):
         raise TypeError(f"config must be an AlgorithmConfig such as PPOConfig(), got {config!r}")
+    if config.is_multi_agent:
+        raise ValueError("Procgen has one agent: remove the policies of config.multi_agent")
     options: dict[str, Any] = {
         "game": game,
         "difficulty": difficulty,
@@ -81,18 +83,8 @@ class ProcgenForRunner(VectorWrapper):
                 "Procgen comes as a whole batch: keep the config's "
                 "gym_env_vectorize_mode='vector_entry_point', which procgen() set"
             )
-        super().__init__(make_procgen(**env_config, seed=_spread(None, env_config["num_envs"])[0]))
-
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        # RLlib seeds runner k with seed + k, and EnvPool its env i with seed + i. As they come,
-        # neighbouring runners would share all their games but one.
-        seeds = None if seed is None else _spread(seed, self.num_envs)
-        return self.env.reset(seed=seeds, options=options)  # type: ignore[arg-type]
-
-
-def _spread(seed: int | None, count: int) -> list[int]:
-    """Give unrelated seeds that leave room in an int32; from None, new ones each time."""
-    return (np.random.SeedSequence(seed).generate_state(count) >> 2).tolist()
+        # If the config has a seed, the runner's first reset brings one that is its own.
+        super().__init__(make_procgen(**env_config, seed=secrets.randbits(31)))
 
 
 @cache

@@ -14,7 +14,7 @@ from vecprep._batch.stateful import (
 from vecprep.rllib import _ray
 
 
-class Callback(_ray.RLlibCallback):  # type: ignore[name-defined]
+class Callback(_ray.RLlibCallback):
     """The base of vecprep's callbacks. The driver and each env runner build their own instance.
 
     On the driver, a `Run` calls the private hooks of all callbacks stage by stage, so that their
@@ -26,7 +26,10 @@ class Callback(_ray.RLlibCallback):  # type: ignore[name-defined]
 
     @classmethod
     def _with(cls, *args: Any, **kwargs: Any) -> type[Self]:
-        """Bind arguments, since RLlib builds a callback with none."""
+        """Bind arguments, since RLlib builds a callback with none.
+
+        Checkpoints pickle the result, so each callback must stay importable from its module.
+        """
         cls(*args, **kwargs)  # a wrong argument fails here, not in a remote process
 
         def initialize(self: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from vecprep._batch.checks import check_float
 from vecprep.rllib._ray import HYPERPARAMETERS
@@ -11,7 +11,7 @@ from vecprep.rllib._run import Callback, Run
 from vecprep.schedules import Constant, Cosine, Exponential, Linear, Piecewise
 from vecprep.schedules._numbers import unwrap_scalar
 
-Schedule: TypeAlias = Callable[[int], float]
+Schedule: TypeAlias = Callable[[Any], float]
 
 _NAMES = tuple(dict.fromkeys(name for names in HYPERPARAMETERS.values() for name in names))
 
@@ -69,13 +69,13 @@ class ScheduleCallback(Callback):
             for name in self._schedules
         }
 
-    def _value(self, name: str, step: int, what: str) -> float:
+    def _value(self, name: str, step: float, what: str) -> float:
         high = 1 if name in ("gamma", "lambda_") else math.inf
         return check_float(what, unwrap_scalar(self._schedules[name](step)), 0, high)
 
 
-def _turning_points(schedule: Schedule) -> list[int]:
+def _turning_points(schedule: Schedule) -> list[float]:
     """List where a schedule has its extremes. A user's function may end where the run does."""
     if isinstance(schedule, Piecewise):
-        return [math.ceil(step) for step, _ in schedule.points]
+        return [step for step, _ in schedule.points]
     return [sys.maxsize] if isinstance(schedule, Linear | Cosine | Exponential) else []

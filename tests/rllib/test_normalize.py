@@ -1,0 +1,205 @@
+import contextlib
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import ray
+from ray.experimental.internal_kv import _internal_kv_list
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.env_to_module import FlattenObservations
+
+from tests.rllib.support import (
+    BATCH,
+    PATIENCE,
+    assert_pooled,
+    logged,
+    scale_of,
+    switching,
+    tiny,
+)
+from vecprep import Normalizer
+from vecprep.rllib import NormalizeCallback, ScheduleCallback, normalizer_of
+
+
+def assert_normalized_by(normalizer, episode, tolerance=1e-6):
+    raw = np.stack([info["raw"] for info in episode.get_infos()])
+    expected = (raw - normalizer.stats.mean) / np.sqrt(normalizer.stats.var + 1e-8)
+    np.testing.assert_allclose(episode.get_observations(), expected.clip(-10, 10), atol=tolerance)
+
+
+def restart_unnoticed(actor):
+    """Kill a runner and wait for its replacement, behind RLlib's back."""
+    old_process = ray.get(actor.apply.remote(lambda _: os.getpid()))
+    ray.kill(actor, no_restart=False)
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            if ray.get(actor.apply.remote(lambda _: os.getpid())) != old_process:
+                return
+        time.sleep(0.2)
+    pytest.fail("Ray did not restart the runner")
+
+
+def test_two_runners_merge_exactly_through_silent_and_noticed_deaths(build, tmp_path):
+    gamma = ScheduleCallback.of(gamma=switching(0.9, 0.5, at=5 * BATCH))
+    stored = set(_internal_kv_list("", namespace="vecprep"))
+    algorithm = build(tiny("PPO", NormalizeCallback, gamma, runners=2, log=str(tmp_path)))
+    for _ in range(5):
+        result = algorithm.train()
+        assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+    assert normalizer_of(algorithm).stats.mean == pytest.approx([250] * 3, abs=2)
+    assert result["env_runners"]["raw_episode_return_mean"] == 4
+
+    actor = algorithm.env_runner_group._worker_manager.actors()[1]
+    restart_unnoticed(actor)
+    (episode,) = ray.get(actor.sample.remote(num_timesteps=4))
+    assert_normalized_by(normalizer_of(algorithm), episode, tolerance=0.06)  # it learns 5 more
+    assert episode.get_rewards(-1) == pytest.approx(scale_of((0.9, 20), (0.5, 1)))
+    algorithm.train()
+    before = logged(tmp_path)
+    assert_pooled(normalizer_of(algorithm).stats, before)
+
+    # One that dies while sampling loses what it has not reported, and only that.
+    (tmp_path / "die-2").touch()
+    assert algorithm.train()["fault_tolerance"]["num_healthy_workers"] == 1
+    deadline = time.monotonic() + PATIENCE
+    while algorithm.train()["fault_tolerance"]["num_healthy_workers"] < 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    reported = {name: data for name, data in before.items() if name.startswith("2-")}
+    assert len(logged(tmp_path)) == 4
+    assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path) | reported)
+
+    algorithm.stop()
+    assert set(_internal_kv_list("", namespace="vecprep")) == stored
+
+
+def test_runners_that_sample_ahead_merge_exactly_with_no_local_runner(build, tmp_path):
+    config = tiny("APPO", NormalizeCallback, runners=2, log=str(tmp_path))
+    algorithm = build(config.env_runners(create_local_env_runner=False))
+    for _ in range(4):
+        algorithm.train()
+        assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["PPO", "IMPALA", "DQN", "SAC"])
+def test_a_local_runner_counts_every_observation_once(build, tmp_path, family):
+    config = tiny(family, NormalizeCallback, log=str(tmp_path))
+    algorithm = build(config.env_runners(num_envs_per_env_runner=2, rollout_fragment_length=8))
+    for _ in range(2):
+        assert algorithm.train()["env_runners"]["raw_episode_return_mean"] == 4
+    assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+
+
+def test_statistics_outlive_an_env_that_is_made_anew(build, tmp_path):
+    gamma = ScheduleCallback.of(gamma=0.5)
+    config = tiny("PPO", NormalizeCallback, gamma, log=str(tmp_path))
+    algorithm = build(config.fault_tolerance(restart_failed_sub_environments=True))
+    algorithm.train()
+    (tmp_path / "fail-0").touch()
+    result = algorithm.train()
+    assert len(logged(tmp_path)) == 2
+    assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+    assert result["env_runners"]["raw_episode_return_max"] == 4
+    (episode,) = algorithm.env_runner.sample(num_timesteps=4)
+    returns = [1, 1.5] + [1, 1.5, 1.75, 1.875] * 9
+    assert episode.get_rewards(-1) == pytest.approx(1 / np.std(returns))
+
+
+class KeepSamples(RLlibCallback):
+    def on_sample_end(self, *, env_runner, samples, **kwargs):
+        env_runner.kept = samples
+
+
+@pytest.mark.parametrize(
+    ("runners", "parallel"),
+    [(0, False), (1, False), (1, True)],
+    ids=["local", "remote", "parallel"],
+)
+def test_evaluation_uses_the_merged_statistics_and_leaves_them(build, tmp_path, runners, parallel):
+    config = tiny("PPO", KeepSamples, NormalizeCallback, log=str(tmp_path)).evaluation(
+        evaluation_interval=1,
+        evaluation_duration=2,
+        evaluation_num_env_runners=runners,
+        evaluation_parallel_to_training=parallel,
+        evaluation_config={"env_config": {"log": None, "offset": 100.2, "episodes": [(3, 2.0)]}},
+    )
+    algorithm = build(config.training(gamma=0.5))
+    algorithm.train()
+    earlier = normalizer_of(algorithm)
+    returns = algorithm.train()["evaluation"]["env_runners"]
+    assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+    group = algorithm.eval_env_runner_group
+    (samples,) = group.foreach_env_runner(lambda runner: runner.kept, local_env_runner=not runners)
+    assert_normalized_by(earlier if parallel else normalizer_of(algorithm), samples[-1], 1e-4)
+    assert returns["raw_episode_return_mean"] == 6
+    assert returns["episode_return_mean"] == pytest.approx(6 * scale_of((0.5, 1)))
+
+
+def test_evaluating_on_the_training_runner_teaches_it_nothing(build, tmp_path):
+    algorithm = build(tiny("PPO", NormalizeCallback, log=str(tmp_path)))
+    algorithm.train()
+    (name, trained), *_ = logged(tmp_path).items()
+    assert algorithm.evaluate()["env_runners"]["raw_episode_return_mean"] == 4
+    evaluated = len(logged(tmp_path)[name])
+    algorithm.train()
+    assert evaluated > len(trained)
+    parts = {"before": trained, "after": logged(tmp_path)[name][evaluated:]}
+    assert_pooled(normalizer_of(algorithm).stats, parts)
+
+
+def test_raw_returns_are_beside_the_scaled_ones(build):
+    callback = NormalizeCallback.of(observations=False)
+    algorithm = build(tiny("PPO", KeepSamples, callback, episodes=[(20, 50.0), (4, -25.0)]))
+    assert "raw_episode_return_mean" not in algorithm.train()["env_runners"]
+    returns = algorithm.train()["env_runners"]
+    assert [returns[f"raw_episode_return_{end}"] for end in ("min", "mean", "max")] == [
+        -100,
+        450,
+        1000,
+    ]
+    assert 0 < returns["episode_return_max"] < 200
+    assert algorithm.env_runner.kept[0].get_observations(0)[0] > 90
+
+
+def test_chosen_keys_are_normalised_before_the_users_connectors(build):
+    box = gym.spaces.Box(1000, 1002, (2,))
+    space = gym.spaces.Dict(a=box, b=box, gear=gym.spaces.Discrete(2))
+    callback = NormalizeCallback.of(observations={"keys": "a", "clip": 0.5}, rewards=False)
+    config = tiny("PPO", callback, KeepSamples, space=space)
+    algorithm = build(config.env_runners(env_to_module_connector=lambda *_: FlattenObservations()))
+    assert algorithm.train()["env_runners"]["episode_return_mean"] == 4
+    seen = algorithm.env_runner.kept[-1].get_observations()[:4]
+    assert seen.shape == (4, 6)
+    assert np.abs(seen[:, :2]).max() == 0.5
+    assert seen[:, 2:4].min() >= 1000
+    assert normalizer_of(algorithm).stats["a"].mean == pytest.approx([1001] * 2, abs=0.5)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_given_normalizer_is_counted_once_and_left_alone(build, tmp_path, frozen):
+    earlier, given = np.random.default_rng(0).normal(size=(50, 3)), Normalizer()
+    given.update(earlier)
+    if frozen:
+        given.freeze()
+    callback = NormalizeCallback.of(observations={"normalizer": given})
+    algorithm = build(tiny("PPO", callback, log=str(tmp_path)))
+    algorithm.train()
+    learned = {} if frozen else logged(tmp_path)
+    assert_pooled(normalizer_of(algorithm).stats, learned | {"earlier": earlier})
+    assert given.stats.count == 50
+
+
+def test_decayed_statistics_are_those_of_one_unbroken_stream(build, tmp_path):
+    callback = NormalizeCallback.of(observations={"decay": 0.9})
+    algorithm = build(tiny("PPO", callback, log=str(tmp_path)))
+    for _ in range(3):
+        algorithm.train()
+    (data,) = logged(tmp_path).values()
+    weights = 0.9 ** np.arange(len(data))[::-1]
+    mean = np.average(data, axis=0, weights=weights)
+    stats = normalizer_of(algorithm).stats
+    np.testing.assert_allclose(stats.mean, mean, rtol=1e-9)
+    np.testing.assert_allclose(stats.var, np.average((data - mean) ** 2, 0, weights), rtol=1e-9)

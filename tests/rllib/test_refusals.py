@@ -1,0 +1,145 @@
+"""What cannot work fails by the time the algorithm is built, and says what to do."""
+
+import gymnasium as gym
+import pytest
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+from tests.rllib.support import IMAGE, tiny, with_two_agents
+from vecprep.augment import Crop
+from vecprep.rllib import (
+    AdaptiveDiscountCallback,
+    AugmentCallback,
+    NormalizeCallback,
+    ScheduleCallback,
+    _ray,
+)
+from vecprep.schedules import Linear, Piecewise
+
+schedule, adapt, normalize = ScheduleCallback.of, AdaptiveDiscountCallback.of, NormalizeCallback.of
+RLLIB_SCHEDULE = [[0, 0.01], [100, 0.0]]
+
+
+def evaluating(config, **overrides):
+    return config.evaluation(evaluation_interval=1, evaluation_config=overrides)
+
+
+def old_stack(callback):
+    config = tiny("PPO").callbacks(callback)
+    return config.api_stack(
+        enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
+    )
+
+
+REFUSED = {
+    "DQN does not use clip_param.*DQN has lr, gamma": tiny("DQN", schedule(clip_param=0.1)),
+    "APPO does not use lambda_": tiny("APPO", schedule(lambda_=0.9)),
+    "IMPALA does not use clip_param": tiny("IMPALA", schedule(clip_param=0.1)),
+    "SAC does not use entropy_coeff": tiny("SAC", schedule(entropy_coeff=0.1)),
+    "PPO does not use actor_lr": tiny("PPO", schedule(actor_lr=0.1)),
+    "gamma at step 0 must be .* at most 1, got 1.5": tiny("PPO", schedule(gamma=1.5)),
+    "schedule for lr must be .* at least 0, got -1": tiny("PPO", schedule(lr=Linear(1, -1, 1e9))),
+    "schedule for lambda_ must be .* got 2": tiny(
+        "PPO", schedule(lambda_=Piecewise([(0, 1), (10.5, 2), (11, 1)]))
+    ),
+    "clip_param at step 0 must be finite": tiny("PPO", schedule(clip_param=lambda _: torch.nan)),
+    "momentum must be": tiny("PPO", adapt(momentum=2)),
+    "gamma must lie within bounds": tiny("PPO", adapt()).training(gamma=1.0),
+    "gamma is driven twice, by ScheduleCallback and by Adaptive": tiny(
+        "PPO", schedule(gamma=0.9), adapt()
+    ),
+    "gamma is driven twice, by AdaptiveDiscountCallback": tiny("PPO", adapt(), adapt()),
+    "SAC's lr drives all three": tiny("SAC", schedule(lr=0.1, critic_lr=0.1)),
+    "config.lr is already a schedule": tiny("PPO", schedule(lr=0.1)).training(lr=RLLIB_SCHEDULE),
+    "config.actor_lr is already": tiny("SAC", schedule(lr=0.1)).training(actor_lr=RLLIB_SCHEDULE),
+    "config.entropy_coeff is already": tiny("IMPALA", schedule(entropy_coeff=0)).training(
+        entropy_coeff=RLLIB_SCHEDULE
+    ),
+    "_torch_lr_scheduler_classes already": tiny("PPO", schedule(lr=0.1)).experimental(
+        _torch_lr_scheduler_classes=[torch.optim.lr_scheduler.ConstantLR]
+    ),
+    "module 'left' has a lr of its own": with_two_agents(tiny("PPO", schedule(lr=0))).multi_agent(
+        algorithm_config_overrides_per_module={"left": {"lr": 0.1}}
+    ),
+    "learner has none": tiny("PPO", adapt()).learners(
+        add_default_connectors_to_learner_pipeline=False
+    ),
+    "num_aggregator_actors_per_learner=0": tiny("PPO", adapt()).learners(
+        num_aggregator_actors_per_learner=1
+    ),
+    "need RLlib's new API stack": old_stack(NormalizeCallback),
+    "lists NormalizeCallback twice": tiny("PPO", normalize(), normalize(rewards=False)),
+    "does not work with multi-agent envs": with_two_agents(tiny("PPO", normalize())),
+    "no entry has the key 'camera'": tiny(
+        "PPO", normalize(observations={"keys": "camera"}), runners=1
+    ),
+    "clip must be": tiny("PPO", normalize(rewards={"clip": -1})),
+    "keep it among evaluation_config's": evaluating(
+        tiny("PPO", normalize()), callbacks=RLlibCallback
+    ),
+    "observations of one shape": evaluating(
+        tiny("PPO", normalize()), env_config={"space": gym.spaces.Box(0, 1, (5,))}
+    ),
+    "advantages inside the loss": tiny("APPO", AugmentCallback.of(Crop(1)), space=IMAGE),
+    "cannot augment Box": tiny("PPO", AugmentCallback.of(Crop(1))),
+    "keeps the size": tiny("PPO", AugmentCallback.of(Crop(0, size=8)), space=IMAGE),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_building_fails(build, message):
+    with pytest.raises(ValueError, match=message):
+        build(REFUSED[message])
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: schedule(learning_rate=0.1), TypeError, "drives lr, gamma"),
+        (lambda: schedule(lr=RLLIB_SCHEDULE), TypeError, r"pass Piecewise\("),
+        (lambda: schedule(lr="fast"), TypeError, "must be a number"),
+        (schedule, ValueError, "nothing to drive"),
+        (lambda: adapt(window=0), ValueError, "window must be at least 1"),
+        (lambda: adapt(quantile=80), ValueError, "quantile must be"),
+        (lambda: normalize(rewards="yes"), TypeError, "True, False or a dict"),
+        (lambda: normalize(observations=False, rewards=False), ValueError, "nothing is norm"),
+        (lambda: normalize(rewards={"per_env": True}), ValueError, "share one scale"),
+        (lambda: AugmentCallback.of(Crop), TypeError, "needs a transform"),
+    ],
+)
+def test_a_wrong_argument_fails_at_once(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_an_algorithm_of_another_family_is_refused():
+    class Homemade(Algorithm):
+        get_default_config = PPO.get_default_config
+
+    with pytest.raises(ValueError, match=r"work with online PPO, .* got Homemade"):
+        Homemade(tiny("PPO", schedule(lr=0)))
+
+
+class FutureLearner(PPOTorchLearner):
+    def build(self):
+        super().build()
+        del self.entropy_coeff_schedulers_per_module
+
+
+@pytest.mark.parametrize("learners", [0, 1], ids=["local", "remote"])
+def test_a_missing_hook_names_the_supported_versions(build, learners):
+    config = tiny("PPO", schedule(entropy_coeff=0.1))
+    config.learners(num_learners=learners, learner_class=FutureLearner)
+    with pytest.raises(RuntimeError, match=r"lacks \w+.entropy_coeff.*ray\[rllib\]>=2.61"):
+        build(config)
+
+
+def test_a_missing_event_or_class_names_the_supported_versions(build, monkeypatch):
+    with pytest.raises(ImportError, match=r"lacks ray.rllib.gone.Away.*ray\[rllib\]>=2.61"):
+        _ray._import("rllib.gone", "Away")
+    monkeypatch.delattr(RLlibCallback, "on_evaluate_start")
+    with pytest.raises(RuntimeError, match=r"lacks RLlibCallback.on_evaluate_start"):
+        build(tiny("PPO", normalize()))

@@ -153,3 +153,19 @@ def test_a_strict_export_keeps_each_keys_statistics():
     expected = model(images, DATA)
     exported = torch.export.export(model.eval(), (images, DATA), strict=True)
     torch.testing.assert_close(exported.module()(images, DATA), expected)
+
+
+def test_a_frozen_module_resumes_frozen():
+    trained, resumed = policy(), policy()
+    trained(DATA)
+    trained[0].freeze()
+    resumed.load_state_dict(trained.state_dict())
+    assert torch.equal(resumed(DATA + 1), trained(DATA + 1))
+
+
+def test_statistics_written_by_hand_load():
+    module = Normalize(2).eval()
+    state = {"mean": torch.tensor([1, 2]), "var": torch.tensor([4, 4]), "count": torch.tensor(9)}
+    assert module.load_state_dict(state, strict=False).missing_keys == ["ledger"]
+    assert module(torch.tensor([3.0, 0.0])).tolist() == [1, -1]
+    assert module.normalizer.stats.feature_counts.tolist() == [9, 9]

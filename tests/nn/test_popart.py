@@ -61,3 +61,12 @@ def test_nothing_is_read_back_and_bad_targets_change_nothing():
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         head.update(torch.ones(5, 2))
     assert torch.equal(head.weight, weight)
+
+
+@pytest.mark.filterwarnings("error")
+def test_outputs_stay_put_when_a_warning_is_an_error():
+    head, x = PopArt(2), torch.ones(1, 2)
+    before = head.denormalize(head(x))
+    with pytest.raises(RuntimeWarning, match="NaN"):
+        head.update(torch.tensor([100.0, 300.0, torch.nan]))
+    torch.testing.assert_close(head.denormalize(head(x)), before, rtol=0, atol=1e-4)

@@ -139,11 +139,16 @@ def distributed_data_parallel(rank):
 
 
 def mismatches_are_errors_on_every_rank(rank):
+    trained, head = PopArt(2), PopArt(2)
+    trained.update([900.0, 1100.0])
+    if rank == 0:
+        head.load_state_dict(trained.state_dict())
     for piece, message in [
         (RunningMeanStd(3 if rank else 4), r"shape \(4,\).*shape \(3,\)"),
         (RunningMeanStd((2, 3) if rank else (3, 2)), r"shape \(3, 2\)"),
         (RunningMeanStd(decay=0.5 if rank == 2 else None), "rank 2 has.*decay 0.5"),
         ({"a" if rank else "b": RunningMeanStd()}, "what they hold"),
+        (head, "loaded on every rank"),
     ]:
         with pytest.raises(ValueError, match=message):
             sync(piece)

@@ -121,3 +121,35 @@ def test_a_device_without_float64_keeps_the_statistics_right(monkeypatch):
     exact = data.reshape(-1, 3).astype(np.float64)
     assert_allclose(normalizer.stats.mean, exact.mean(0), atol=1e-5)
     assert_allclose(normalizer.stats.var, exact.var(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "rewards"])
+def test_a_compiled_call_in_inference_mode_and_eager_ones_after(name):
+    make, use = USES[name]
+    host, traced = make(), make()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: use(traced, *args), fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        assert_allclose(compiled(*batch(0)), use(host, *batch(0)), atol=1e-5)
+    expected = use(host, *batch(1))
+    with vecprep.use_device_path():
+        assert_allclose(use(traced, *batch(1)), expected, atol=1e-5)
+
+
+def test_a_moving_gamma_does_not_compile_again_and_again():
+    eager, traced = RewardNormalizer(4), RewardNormalizer(4)
+    torch.compiler.reset()
+    compiled = torch.compile(traced.__call__, fullgraph=True, backend="aot_eager")
+    for seed in range(12):  # past the limit of eight compilations
+        eager.gamma = traced.gamma = 0.9 + seed / 200
+        x, flags = batch(seed)
+        assert_allclose(compiled(x[:, 0, 0, 0], flags), eager(x[:, 0, 0, 0], flags), rtol=1e-6)
+
+
+def test_an_edit_that_could_not_reach_the_device_is_refused():
+    normalizer = Normalizer()
+    normalizer(torch.ones(2, 2, requires_grad=True))
+    with pytest.raises(ValueError, match="read-only"):
+        normalizer.stats.mean[:] = 0
+    normalizer.stats.mean = [0, 0]
+    assert normalizer.normalize(torch.zeros(2, requires_grad=True)).tolist() == [0, 0]

@@ -1,5 +1,6 @@
 import collections
 import io
+import pickle
 import tracemalloc
 import warnings
 
@@ -247,6 +248,8 @@ def test_ignore_is_silent_and_a_load_does_not_repeat_the_warning(path):
 
 
 GOOD = {"a": normal(4, 2), "b": normal(4, 3)}
+TENSORS = {key: torch.from_numpy(value) for key, value in GOOD.items()}
+SHARED = normal(4, 3)
 READ_ONLY = np.broadcast_to(np.float32(0), (4, 3))
 
 
@@ -260,12 +263,20 @@ READ_ONLY = np.broadcast_to(np.float32(0), (4, 3))
         (lambda n: n(GOOD | {"c": GOOD["a"]}), ValueError, "'c'"),
         (lambda n: n(GOOD["a"]), ValueError, "got a plain array"),
         (lambda n: n(GOOD, mask=[True] * 3), ValueError, r"mask must have shape \(4,\)"),
-        (lambda n: n(GOOD, out={"a": normal(4, 2)}), ValueError, "out must be"),
+        (lambda n: n(GOOD, out={"a": normal(4, 2)}), ValueError, "entry 'b'"),
         (lambda n: n(GOOD, out=GOOD), ValueError, "overlaps"),
         (lambda n: n(GOOD, out={"a": normal(4, 2), "b": np.ones((4, 3))}), ValueError, "float64"),
         (lambda n: n(GOOD, out={"a": normal(4, 2), "b": READ_ONLY}), ValueError, "read-only"),
         (lambda n: n(GOOD, out={"a": torch.ones(4, 2), "b": 0}), TypeError, "must be an array"),
         (lambda n: n.freeze({"a": 0, "b": 7}), ValueError, r"key 'b'.*shape \(3,\)"),
+        (lambda n: n.freeze({"b": np.array([0, 0, 1])}), ValueError, "must be boolean"),
+        (lambda n: n(GOOD, mask=torch.tensor([0, 2, 1, 3])), ValueError, "not indices"),
+        (
+            lambda n: n(TENSORS, out=dict.fromkeys("ab", torch.ones(2).expand(4, 2))),
+            ValueError,
+            "broadcast",
+        ),
+        (lambda n: n(GOOD, out={"a": SHARED[:, :2], "b": SHARED}), ValueError, "the out for 'a'"),
         (lambda n: n.freeze({"z": 0}), ValueError, "'z'"),
         (lambda n: n.freeze(0), ValueError, "dict by key"),
         (lambda n: n.load_state_dict(Normalizer(2).state_dict()), ValueError, "shape"),
@@ -340,16 +351,34 @@ def test_results_do_not_depend_on_the_thread_count(shape, channel_axis):
     assert results[0] == results[1] == results[2]
 
 
-@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.transpose(0, 3, 1, 2)])
-def test_a_call_allocates_its_output_and_little_more(view):
-    frames = view(np.zeros((1024, 32, 32, 3), np.uint8))
-    normalizer = Normalizer()
-    normalizer(frames)
+@pytest.mark.parametrize(
+    ("view", "dtype"),
+    [
+        (lambda x: x, None),
+        (lambda x: x, np.float16),
+        (lambda x: x.transpose(0, 3, 1, 2), None),
+        (lambda x: x.astype(np.float64)[:, 1:], None),
+    ],
+)
+def test_a_call_allocates_its_output_and_little_more(view, dtype):
+    frames = view(np.random.default_rng(0).integers(0, 256, (1024, 32, 32, 3), np.uint8))
+    normalizer, mask = Normalizer(dtype=dtype), np.arange(1024) % 3 > 0
+    normalizer(frames, mask)
     tracemalloc.start()
-    result = normalizer(frames)
+    result = normalizer(frames, mask)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < result.nbytes + 100 * frames[0].size
+    assert peak < result.nbytes + 256 * frames[0].size
+    taken = frames[mask]
+    assert_allclose(normalizer.stats.var, taken.var(0), rtol=1e-12)
+    assert_allclose(result, (frames - taken.mean(0)) / taken.std(0), atol=2e-3 if dtype else 1e-6)
+
+
+def test_a_normaliser_learns_after_unpickling_from_read_only_memory():
+    buffers = []
+    data = pickle.dumps(Normalizer(()), protocol=5, buffer_callback=buffers.append)
+    normalizer = pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+    assert normalizer([0.0, 2.0]).tolist() == [-1, 1]
 
 
 def test_report_finds_what_differs(path):

@@ -10,9 +10,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.wrappers.scripted import BOX, MODES, OnPath, Scripted, run, scripted
-from vecprep import Normalizer
+from vecprep import Normalizer, RunningMeanStd
+from vecprep.augment import Crop
 from vecprep.envs import make_procgen
-from vecprep.wrappers import NormalizeObservation, NormalizeReward
+from vecprep.replay import ReplayBuffer
+from vecprep.wrappers import (
+    AugmentObservation,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordTransitions,
+)
 
 SAME_STEP = AutoresetMode.SAME_STEP
 IMAGE = Box(0, 255, (4, 5, 3), np.uint8)
@@ -69,10 +76,15 @@ def test_final_observations_are_normalised_like_the_rest(path, update_first):
     assert_counted_once(envs.obs_rms, produced(envs))
 
 
-def test_a_step_with_final_observations_decays_once(path):
-    envs = NormalizeObservation(OnPath(scripted([1, 9], SAME_STEP), path), decay=0.5)
+@pytest.mark.parametrize("update_first", [True, False])
+@pytest.mark.parametrize(("per", "fade"), [("update", 0.5), ("sample", 0.5**3)])
+def test_a_step_with_final_observations_is_one_update(path, update_first, per, fade):
+    inner = OnPath(scripted([1, 9], SAME_STEP), path)
+    envs = NormalizeObservation(inner, decay=0.5, decay_per=per, update_first=update_first)
     run(envs, 1)
-    assert envs.obs_rms.count == (2 + 1) * 0.5 + 2
+    weights = [fade, 1, 1, fade, 1]  # env 0: first, final, next first; env 1: first, second
+    assert envs.obs_rms.count == sum(weights)
+    assert_allclose(envs.obs_rms.mean, np.average(produced(envs), 0, weights), rtol=1e-12)
 
 
 class Simulator(VectorWrapper):
@@ -202,6 +214,33 @@ def test_envpool_as_it_comes():
     assert_counted_once(envs.obs_rms, np.concatenate(seen))
     assert envs.env.return_rms.count == real < 120
     assert envs.action_space.shape == (4,)
+
+
+def test_a_partial_reset_of_envpool_gives_only_its_rows():
+    make_procgen("maze", 1).close()
+    import envpool
+
+    raw, inner = (envpool.make_gymnasium("MazeEasy-v0", num_envs=3, seed=0) for _ in range(2))
+    buffer, mask, actions = ReplayBuffer(3, 10), np.array([True, False, True]), np.zeros(3, int)
+    augmented = AugmentObservation(RecordTransitions(inner, buffer), Crop(4), redraw="episode")
+    envs = NormalizeObservation(augmented)
+    raw.reset(), envs.reset()
+    expected = raw.reset(options={"reset_mask": mask})[0]
+    assert envs.reset(options={"reset_mask": mask})[0].shape == expected.shape == (2, 3, 64, 64)
+    assert envs.obs_rms.count == 5
+    envs.step(actions)
+    stored = {frame.tobytes() for frame in buffer.sample(100)["obs"]}
+    assert len(stored) == 3
+    assert stored > {frame.tobytes() for frame in expected}
+
+
+def test_assigned_statistics_keep_the_warning_and_may_not_drop_the_decay():
+    envs = NormalizeObservation(scripted([2]))
+    envs.obs_rms = RunningMeanStd(2)
+    with pytest.warns(RuntimeWarning, match="feature 1"):
+        envs.observations(np.array([[0, np.nan]]))
+    with pytest.raises(ValueError, match=r"decay=0\.5"):
+        NormalizeObservation(scripted([2]), decay=0.5).obs_rms = RunningMeanStd(2)
 
 
 def test_an_evaluation_env_shares_statistics_and_stops_only_itself():

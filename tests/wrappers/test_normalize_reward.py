@@ -127,7 +127,11 @@ def test_sharing_keeps_running_returns_apart():
     assert (scaler.returns.tolist(), scaler.stats.count, evaluation.gamma) == ([10, 11.5], 4, 0.5)
     assert_allclose(scaled, np.array([9, 10]) / np.std([6, 7, 10, 11.5]), rtol=1e-6)
     with pytest.raises(ValueError, match="leave out gamma"):
-        NormalizeReward(scripted([2]), gamma=0.9, normalizer=scaler)
+        NormalizeReward(scripted([2]), gamma=0.99, normalizer=scaler)
+    other = NormalizeReward(scripted([2]), gamma=0.5, normalizer=scaler)
+    scaler.freeze()
+    run(other, 2)
+    assert scaler.stats.count == 4
 
 
 def test_gymnasiums_statistics_and_gamma_assign():

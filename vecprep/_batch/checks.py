@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor
+from vecprep._batch.backend import Array, dtype_name, is_tensor, takes_device_path
 
 Choice = TypeVar("Choice")
 
@@ -102,6 +102,6 @@ def check_mask(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Like `check_flags`, but refuse indices or weights where reading them costs nothing."""
     mask = check_numbers(name, value)
     flags = check_flags(name, mask, shape)
-    if flags is not mask and not is_tensor(mask) and (flags != mask).any():
+    if flags is not mask and not takes_device_path(mask) and (flags != mask).any():
         raise ValueError(f"{name} must hold True and False (or 1 and 0), not indices or weights")
     return flags

@@ -16,13 +16,18 @@ class Resident:
     """
 
     def __init__(self, array: np.ndarray) -> None:
-        self._array = array
+        self._hold(array.copy())  # an unpickled array may be read-only
         self._tensor: Any = None
         self._tensor_is_newer = False
-        self._lent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resident, (self.read().copy(),)
+
+    def _hold(self, array: np.ndarray) -> None:
+        self._array, self._lent = array, False
+        # For torch.compile, whose own view of an array fails in inference mode.
+        torch = sys.modules.get("torch")
+        self._view = None if torch is None or is_compiling() else torch.from_numpy(array)
 
     def read(self) -> np.ndarray:
         """Give the values on the host, not to be changed or kept."""
@@ -31,23 +36,27 @@ class Resident:
         return self._array
 
     def lend(self) -> np.ndarray:
-        """Give the values to a user: later updates leave them alone, and edits until then count."""
+        """Give the values to a user. Updates leave them alone; host edits until then count."""
         if not self._tensor_is_newer:
             self._lent, self._tensor = True, None
-        return self.read()
+            return self._array
+        copy = self.read().view()
+        copy.flags.writeable = False  # an edit could not reach the device
+        return copy
 
     def write(self) -> np.ndarray:
         """Give the values on the host, to be changed in place."""
         if self._lent or self._tensor is not None:
-            self._array = self.read().copy()
-            self._tensor, self._tensor_is_newer, self._lent = None, False, False
+            self._hold(self.read().copy())
+            self._tensor, self._tensor_is_newer = None, False
         return self._array
 
     def assign(self, values: np.ndarray) -> None:
         """Replace the values where they are."""
+        self._hold(values)
         if self._tensor is not None:
-            self._tensor.copy_(sys.modules["torch"].from_numpy(values))
-        self._array, self._lent = values, False
+            with sys.modules["torch"].inference_mode(self._tensor.is_inference()):
+                self._tensor.copy_(self._view)
 
     def clear(self, mask: Any = None) -> None:
         """Zero all values, or those where `mask` is True, without leaving a device."""
@@ -65,7 +74,12 @@ class Resident:
         if not has_float64(device):
             device = torch.device("cpu")
         tensor = self._tensor
-        if tensor is None or tensor.device != device:
+        # One that a compiled call made in inference mode takes no update outside it.
+        if (
+            tensor is None
+            or tensor.device != device
+            or (not is_compiling() and tensor.is_inference())
+        ):
             if is_compiling():
                 if tensor is None or tensor.is_meta:
                     tensor = self._traced_array()
@@ -73,7 +87,8 @@ class Resident:
                 if not write or torch.compiler.is_exporting():
                     return tensor  # an export would leave a fake tensor behind
             else:
-                self._array = self.read()
+                if self._tensor_is_newer:
+                    self._hold(self.read())
                 with torch.inference_mode(False):  # or no update outside that mode could follow
                     tensor = torch.tensor(self._array, device=device)
             self._tensor = tensor
@@ -87,4 +102,4 @@ class Resident:
             from vecprep._batch.exporting import as_constant
 
             return as_constant(self)
-        return torch.from_numpy(self._array)
+        return torch.from_numpy(self._array) if self._view is None else self._view

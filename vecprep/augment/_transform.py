@@ -12,12 +12,12 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, dtype_name, is_compiling, is_tensor
 from vecprep._batch.checks import check_numbers
 from vecprep._batch.jit import kernel
+from vecprep._batch.out import check_outs
 from vecprep._batch.stateful import Commit, State, Stateful
 from vecprep.augment._draws import Field, Stream, check_seed, to_device, to_params, to_table
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout, Size, check_channel_axis, find_layout
 from vecprep.augment._moves import copy_sample, is_chosen
-from vecprep.augment._out import check_apart, check_out
 from vecprep.augment._plan import Plan
 
 Keys = Any
@@ -297,17 +297,11 @@ def run_jobs(
 def _check_outs(jobs: Jobs, out: Batch | None) -> dict[str, Array]:
     if out is None:
         return {}
-    outs = {"": out} if "" in jobs else tree.flatten(out)
-    for path, (plan, images) in jobs.items():
-        if path not in outs:
-            raise ValueError(f"out must be nested like the batch, with an entry {path!r}")
-        with _naming(path):
-            check_out(outs[path], images, (images.shape[0], *plan.result_shape))
-            for _, other in jobs.values():
-                check_apart(outs[path], other, "the images")
-            for other in list(jobs)[: list(jobs).index(path)]:
-                check_apart(outs[path], outs[other], f"the out for {other!r}")
-    return outs
+    results = {
+        path: (images, (images.shape[0], *plan.result_shape), dtype_name(images.dtype))
+        for path, (plan, images) in jobs.items()
+    }
+    return check_outs(out, results)
 
 
 def _paths_in(params: Any) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from vecprep._batch.backend import has_float64, to_numpy
 from vecprep._batch.stateful import all_of
 from vecprep.stats import RunningMeanStd
-from vecprep.stats._moments import MEAN, VAR, WEIGHT, empty_table
+from vecprep.stats._moments import MEAN, TABLE_ROWS, VAR, WEIGHT, empty_table
 
 
 class StatisticsModule(torch.nn.Module):
@@ -60,7 +60,7 @@ class StatisticsModule(torch.nn.Module):
             keys = {name: _key(prefix, path, name) for name in _NAMES}
             found = {name: to_numpy(rest.pop(key)) for name, key in keys.items() if key in rest}
             missing_keys += [key for name, key in keys.items() if name not in found]
-            if len(found) == len(keys):
+            if found.keys() >= {"mean", "var", "count"}:
                 try:
                     commits.append(stats._prepare_load(_from_arrays(stats, found)))
                 except ValueError as error:
@@ -92,7 +92,8 @@ def _to_arrays(stats: RunningMeanStd) -> dict[str, np.ndarray]:
 
 
 def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    ledger = (2, *empty_table(stats._features).shape)
+    arrays = {"ledger": np.stack([empty_table(stats._features)] * 2), **arrays}
+    ledger = (2, TABLE_ROWS, stats._features + 1)
     for name, shape in zip(_NAMES, (stats.shape, stats.shape, (), ledger), strict=True):
         if arrays[name].shape != shape:
             raise ValueError(f"the saved {name} has shape {arrays[name].shape}, expected {shape}")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep._batch.stateful import Commit, State, get_state, prepare_load
@@ -21,7 +23,6 @@ class Normalize(StatisticsModule):
         **normalizer_options: Those of `Normalizer`.
 
     Examples:
-        >>> import torch
         >>> policy = torch.nn.Sequential(Normalize(3), torch.nn.Linear(3, 2))
         >>> _ = policy(torch.tensor([[1.0, 2.0, 3.0], [3.0, 2.0, 1.0]]))
         >>> policy.state_dict()["0.mean"]
@@ -76,6 +77,18 @@ class Normalize(StatisticsModule):
 
     def _statistics(self) -> dict[str, RunningMeanStd]:
         return self.normalizer._statistics()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        frozen = torch.tensor(self.normalizer.frozen, device=self._probe.device)
+        destination[f"{prefix}frozen"] = frozen
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        rest, error_messages = dict(state_dict), args[-1]
+        frozen, errors = rest.pop(f"{prefix}frozen", False), len(error_messages)
+        super()._load_from_state_dict(rest, prefix, *args)
+        if frozen and len(error_messages) == errors:
+            self.freeze()
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self.normalizer)}

@@ -76,13 +76,15 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         """Rescale the head by however the statistics change inside."""
         scaling, device = self._values._normalizer._scaling, self.weight.device
         old_mean, old_std = mean_and_spread(self.stats._table.on(device), scaling)
-        yield
-        mean, std = mean_and_spread(self.stats._table.on(device), scaling)
-        with torch.no_grad():
-            weight, bias = (x.to(std.device).to(std.dtype) for x in (self.weight, self.bias))
-            ratio = old_std / std
-            self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
-            self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
+        try:
+            yield
+        finally:  # a warning that is raised as an error comes after the statistics have moved
+            mean, std = mean_and_spread(self.stats._table.on(device), scaling)
+            with torch.no_grad():
+                weight, bias = (x.to(std.device).to(std.dtype) for x in (self.weight, self.bias))
+                ratio = old_std / std
+                self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
+                self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
 
     def _statistics(self) -> dict[str, RunningMeanStd]:
         return self._values._statistics()

@@ -81,6 +81,11 @@ def _describe(pieces: dict[str, Any]) -> dict[str, Any]:
                 "layout": _layout.to_json(piece._layout),
                 "keys": piece._keys,
             }
+        elif hasattr(piece, "_keeping_outputs"):
+            # DistributedDataParallel hands out rank 0's head, which fits only rank 0's statistics.
+            loaded = _pooling.has_base(piece.stats)
+            advice = "; a PopArt head must be loaded on every rank"
+            described[name]["options"] = "statistics to start from" if loaded else f"none{advice}"
     return described
 
 

@@ -6,23 +6,13 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, to_numpy
+from vecprep._batch.backend import to_numpy
 from vecprep.stats._entry import Entries, Entry
 
 
 def describe(paths: Any) -> str:
     """Say in an error message what a batch with these paths is."""
     return "a plain array" if list(paths) == [""] else f"a batch with the keys {list(paths)}"
-
-
-def check_out(entries: Entries, arrays: dict[str, Array], out: Batch) -> dict[str, Array]:
-    """Require an `out` for each entry of a checked batch, and give them by path."""
-    targets = tree.flatten(out)
-    for path, entry in entries.items():
-        if path not in targets:
-            raise ValueError(f"out must be {describe(entries)}, got {describe(targets)}")
-        entry.check_out(arrays[path], targets[path])
-    return targets
 
 
 def pick_features(
@@ -41,6 +31,10 @@ def pick_features(
     for path in tree.select(entries, [prefix]):
         flags = np.zeros(entries[path].stats.shape, np.bool_)
         index = to_numpy(features) if hasattr(features, "device") else features
+        if _repeats_an_index(index):
+            raise ValueError(
+                f"features={features!r}{tree.where(path)} repeats an index; a mask must be boolean"
+            )
         try:
             flags[... if index is None else index] = True
         except (IndexError, TypeError) as error:
@@ -50,3 +44,10 @@ def pick_features(
             ) from None
         picks.append((entries[path], flags))
     return picks
+
+
+def _repeats_an_index(index: Any) -> bool:
+    if not isinstance(index, list | np.ndarray):
+        return False
+    values = np.asarray(index)
+    return values.dtype.kind in "iu" and len(np.unique(values)) < values.size

@@ -4,7 +4,7 @@ A batch is read as `[sample, outer, feature, inner]`. A device without float64 w
 while its table stays on the CPU.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -27,9 +27,10 @@ def is_usable(values: Tensor) -> Tensor:
     return values.abs() <= LARGEST if values.dtype == torch.float64 else values.isfinite()
 
 
-def _measure_chunk(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    values = x.to(widest_float(x.device))
-    taken = is_usable(values) if mask is None else is_usable(values) & mask
+def _measure_chunk(x: Tensor, mask: Tensor | None) -> Tensor:
+    length, outer, _, inner = x.shape
+    values = x.detach().to(widest_float(x.device))
+    taken = is_usable(values) if mask is None else is_usable(values) & mask[:, None, :, None]
     values = torch.where(taken, values, torch.nan)
     weight = taken.sum(_SAMPLE_AXES)
     divisor = weight.clamp(min=1)
@@ -37,31 +38,37 @@ def _measure_chunk(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tens
     values.sub_(rough[:, None])
     shift = values.nansum(_SAMPLE_AXES) / divisor  # what rounding left of the mean
     var = values.sub_(shift[:, None]).square_().nansum(_SAMPLE_AXES) / divisor
-    return _exact(weight), _exact(rough) + _exact(shift), _exact(var)
+    skipped = (length if mask is None else mask.sum(0)) * (outer * inner) - weight
+    rows = [_exact(weight), _exact(rough) + _exact(shift), _exact(var), _exact(skipped)]
+    moments = torch.nn.functional.pad(torch.stack(rows), (0, 1))
+    moments[WEIGHT, -1:] += length if mask is None else _exact(mask.any(1).sum())
+    return moments
 
 
 def _exact(values: Tensor) -> Tensor:
     return (values if has_float64(values.device) else values.cpu()).to(torch.float64)
 
 
-def measure(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Give the moments of a batch; `mask` is `[sample, 1]` or `[sample, feature]`."""
-    x = x.detach()
-    length, outer, features, inner = x.shape
-    flags = None if mask is None else mask[:, None, :, None]
-    step = max(1, _CHUNK_VALUES // (outer * features * inner))
-    if is_compiling() or length <= step:
-        weight, mean, var = _measure_chunk(x, flags)
-    else:
-        for start in range(0, length, step):
-            chunk = slice(start, start + step)
-            found = _measure_chunk(x[chunk], None if flags is None else flags[chunk])
-            weight, mean, var = combine(weight, mean, var, *found) if start else found
-    offered: Any = length if mask is None else _exact(mask.sum(0))
-    moments = weight.new_zeros((4, features + 1))
-    moments[:, :-1] = torch.stack([weight, mean, var, offered * (outer * inner) - weight])
-    moments[WEIGHT, -1] = length if mask is None else _exact(mask.any(1).sum())
-    return moments
+def measure(parts: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+    """Give the moments of batches together. A mask is `[sample, 1]` or `[sample, feature]`."""
+    found = []
+    for x, mask in parts:
+        if is_compiling() or x.numel() <= _CHUNK_VALUES:
+            found.append(_measure_chunk(x, mask))
+            continue
+        step = max(1, _CHUNK_VALUES * len(x) // x.numel())
+        for start in range(0, len(x), step):
+            flags = None if mask is None else mask[start : start + step]
+            found.append(_measure_chunk(x[start : start + step], flags))
+            found = [_join(*found)]
+    return _join(*found)
+
+
+def _join(total: Tensor, *others: Tensor) -> Tensor:
+    for other in others:
+        merged = combine(*total[:SKIPPED], *other[:SKIPPED])
+        total = torch.stack([*merged, total[SKIPPED] + other[SKIPPED]])
+    return total
 
 
 def absorb(table: Tensor, moments: Tensor, fade: Tensor | None) -> None:

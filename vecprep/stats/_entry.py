@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,9 @@ class Entry:
         self.inner = 1 if axis is None else math.prod(shape[axis + 1 :])
         self.stats = RunningMeanStd(shape if axis is None else shape[axis], **decay)
         self.stats._values_per_sample = self.width // max(self.stats._features, 1)
-        # Kernels write float32 or float64; the half-width dtypes are cast from float32.
         self._wide = scaling.dtype == "float64"
-        self._casts = scaling.dtype not in ("float32", "float64")
         # One kernel does the whole step, unless threads or wider rows would be faster.
-        fuses = self.width > 0 and not self._casts
+        fuses = self.width > 0 and scaling.dtype in ("float32", "float64")
         unsplit = threads.MIN_BYTES_PER_THREAD // (4 * max(self.width, 1))
         self._few_rows = min(_host.MANY_ROWS, unsplit) if fuses else 0
         self._fuses_many_rows = fuses and not _host.is_narrow(_host.MANY_ROWS, self.width)
@@ -59,29 +58,6 @@ class Entry:
             raise TypeError(f"dtype bfloat16 needs tensors, but {self.name} is a NumPy array")
         return batch, leading_shape(self.name, batch, self.shape)
 
-    def check_out(self, batch: Array, out: Any) -> None:
-        """Require an `out` that the result of a checked batch fits in."""
-        name = f"out{tree.where(self.path)}"
-        if is_tensor(batch) != is_tensor(out) or not (
-            is_tensor(out) or isinstance(out, np.ndarray)
-        ):
-            kind = "a tensor" if is_tensor(batch) else "an array"
-            raise TypeError(f"{name} must be {kind} like the batch, got {type(out).__name__}")
-        if out.shape != batch.shape or dtype_name(out.dtype) != self.scaling.dtype:
-            raise ValueError(
-                f"{name} must have shape {tuple(batch.shape)} and dtype {self.scaling.dtype}, "
-                f"got {tuple(out.shape)} and {dtype_name(out.dtype)}"
-            )
-        if not is_tensor(out):
-            if not out.flags.writeable:
-                raise ValueError(f"{name} is read-only")
-        elif out.device != batch.device:
-            raise ValueError(f"{name} must be on {batch.device} like the batch, got {out.device}")
-        elif out.requires_grad:
-            raise ValueError(f"{name} must not require a gradient")
-        if not takes_device_path(batch) and np.shares_memory(to_numpy(batch), to_numpy(out)):
-            raise ValueError(f"{name} overlaps the batch; pass a separate array")
-
     def check_finite(self, batch: Array, mask: Array | None) -> None:
         """Require that no value which would be learned is NaN or inf."""
         if 0 in batch.shape or (is_tensor(batch) and batch.is_meta):
@@ -90,19 +66,17 @@ class Entry:
             values = batch.detach() if is_tensor(batch) else batch
             if float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST:
                 return
-            rows = _host.as_rows(to_numpy(batch), self.width)
-            flags = None if mask is None else to_numpy(mask)
             trial = RunningMeanStd(self.stats.shape)
             trial._table.write()[FROZEN] = self.stats._table.read()[FROZEN]
-            if trial._learn(rows, flags, self.width, self.inner):
+            if trial._learn([(to_numpy(batch), mask)], self.width, self.inner):
                 features = name_features(trial._skipped_by_feature() > 0, trial.shape)
                 raise ValueError(
                     f"{self.name} holds NaN or inf{features}, and on_nonfinite is 'raise'"
                 )
 
-    def learn(self, batch: Array, mask: Array | None, *, tick: bool = True) -> None:
-        """Learn from a checked batch."""
-        if self.stats._learn(batch, mask, self.width, self.inner, tick=tick):
+    def learn(self, parts: Sequence[tuple[Array, Array | None]]) -> None:
+        """Learn from checked batches, each with its mask, in one update."""
+        if self.stats._learn(parts, self.width, self.inner):
             self.skipped = True
 
     def fusable(self, batch: Any) -> np.ndarray | None:
@@ -118,7 +92,7 @@ class Entry:
         unsplit = not threads.is_worth_splitting(4 * array.size)
         return array if shape[0] and self._fuses_many_rows and unsplit else None
 
-    def fused(self, array: np.ndarray, learn: bool, tick: bool = True) -> np.ndarray:
+    def fused(self, array: np.ndarray, learn: bool) -> np.ndarray:
         """Learn and then normalise in one kernel."""
         stats = self.stats
         out = rows = np.empty(array.shape, _KERNEL_DTYPES[self._wide])
@@ -129,7 +103,7 @@ class Entry:
         elif stats._decay is None:
             table, fade = stats._table.write(), 1.0
         else:
-            table, fade = stats._table.write(), stats._fade(len(array), tick)
+            table, fade = stats._table.write(), stats._fade(len(array))
         if _kernels.learn_and_apply(array, rows, table, self.inner, self.scaling.packed, fade):
             self.skipped = True
         return out
@@ -141,25 +115,25 @@ class Entry:
 
     def apply(self, batch: Array, out: Array | None = None, *, inverse: bool = False) -> Array:
         """Normalise a checked batch, or do the inverse."""
-        if takes_device_path(batch):
+        if takes_device_path(batch) or takes_device_path(out):
             result = self._apply_on_device(batch, inverse)
+        elif self.scaling.dtype == "bfloat16":  # NumPy cannot view it
+            result = self._apply_on_host(batch, np.empty(batch.shape, np.float32), inverse)
+            result = cast(same_kind(result, batch), "bfloat16")
+        elif out is None:
+            result = np.empty(batch.shape, self.scaling.dtype)
+            return same_kind(self._apply_on_host(batch, result, inverse), batch)
         else:
-            direct = out is not None and not self._casts and to_numpy(out).flags.carray
-            target = to_numpy(out) if direct else np.empty(batch.shape, _KERNEL_DTYPES[self._wide])
-            if target.size:
-                rows = _host.as_rows(to_numpy(batch), self.width, scratch=target)
-                table = self.stats._table.read()
-                _host.apply(
-                    rows, target.reshape(rows.shape), table, self.inner, self.scaling, inverse
-                )
-            if direct:
-                if is_tensor(out):  # autograd must notice if it had saved the old values
-                    sys.modules["torch"].autograd.graph.increment_version(out)
-                return out
-            result = cast(same_kind(target, batch), self.scaling.dtype)
-        if out is None:
-            return result
-        out[...] = result
+            self._apply_on_host(batch, to_numpy(out), inverse)
+            if is_tensor(out):  # autograd must notice if it had saved the old values
+                sys.modules["torch"].autograd.graph.increment_version(out)
+            return out
+        return result if out is None else out.copy_(result)
+
+    def _apply_on_host(self, batch: Array, out: np.ndarray, inverse: bool) -> np.ndarray:
+        if out.size:
+            table = self.stats._table.read()
+            _host.apply(to_numpy(batch), out, self.width, table, self.inner, self.scaling, inverse)
         return out
 
     def _apply_on_device(self, batch: Any, inverse: bool) -> Any:

@@ -1,15 +1,22 @@
 """The host path: shaping arrays for the kernels, and splitting large ones over threads."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import numpy as np
 
 from vecprep._batch.simd import LANES
 from vecprep._batch.threads import split
 from vecprep.stats import _kernels
-from vecprep.stats._moments import MOMENT_ROWS
+from vecprep.stats._moments import MOMENT_ROWS, empty_table
 from vecprep.stats._scaling import Scaling
 
-_ALL_ROWS = np.empty(0, np.intp)
 MANY_ROWS = 256
+_ALL_ROWS = np.empty(0, np.intp)
+_CHUNK_VALUES, _CHUNK_ROWS = 1 << 14, 8
+
+Part = tuple[np.ndarray, np.ndarray | None]
+"""Samples, and perhaps a flag for each."""
 
 
 def is_narrow(rows: int, width: int) -> bool:
@@ -17,25 +24,32 @@ def is_narrow(rows: int, width: int) -> bool:
     return width < LANES and rows >= MANY_ROWS
 
 
-def as_rows(array: np.ndarray, width: int, scratch: np.ndarray | None = None) -> np.ndarray:
-    """View a batch as C-contiguous rows that kernels can read, converting it only if need be.
+def _kernel_dtype(dtype: np.dtype) -> np.dtype:
+    """Give the nearest dtype that kernels can read."""
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("=")
 
-    A conversion goes into `scratch`, the output, where that holds the values exactly.
-    """
-    dtype = array.dtype
-    if dtype.kind == "b":
-        array = array.view(np.uint8)
-    elif dtype.kind == "f" and dtype.itemsize not in (4, 8):
-        dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
-    readable = dtype.kind == "b" or (dtype == array.dtype and dtype.isnative)
-    if not (readable and array.flags.c_contiguous and array.flags.aligned):
-        exact = array.dtype.itemsize < 4 or array.dtype.kind == "f"
-        if scratch is not None and exact and array.dtype.itemsize <= scratch.dtype.itemsize:
-            scratch[...] = array
-            array = scratch
-        else:
-            array = np.array(array, dtype.newbyteorder("=") if not readable else None, order="C")
-    return array.reshape(-1, width)
+
+def _suits_kernels(array: np.ndarray) -> bool:
+    return (
+        array.flags.c_contiguous
+        and array.flags.aligned
+        and array.dtype == _kernel_dtype(array.dtype)
+    )
+
+
+def _chunks(array: np.ndarray, width: int) -> Iterator[Any]:
+    """Cut a batch along its first axis, so that converting it never copies the whole."""
+    if array.size == width:  # that axis may belong to the one sample
+        yield ...
+        return
+    step = max(1, max(_CHUNK_VALUES, _CHUNK_ROWS * width) * len(array) // array.size)
+    yield from (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def _rows(array: np.ndarray, width: int) -> np.ndarray:
+    return np.require(array, _kernel_dtype(array.dtype), "CA").reshape(-1, width)
 
 
 def _widen(rows: np.ndarray) -> list[np.ndarray]:
@@ -48,10 +62,26 @@ def _widen(rows: np.ndarray) -> list[np.ndarray]:
     return [part for part in parts if part.size]
 
 
-def measure(
+def measure(parts: Iterable[Part], width: int, features: int, inner: int) -> np.ndarray | None:
+    """Give the moments of all flagged samples in the leading columns, or None if there is none."""
+    total = joined = None
+    for array, mask in parts:
+        for chunk in [...] if _suits_kernels(array) else _chunks(array, width):
+            flags = None if mask is None else mask[chunk]
+            moments = _measure_rows(_rows(array[chunk], width), flags, features, inner)
+            if total is None:
+                total = moments
+            elif moments is not None:
+                if joined is None:
+                    joined = empty_table(features)
+                    _kernels.absorb(joined, total, 1.0)
+                _kernels.absorb(joined, moments, 1.0)
+    return total if joined is None else joined
+
+
+def _measure_rows(
     rows: np.ndarray, mask: np.ndarray | None, features: int, inner: int
 ) -> np.ndarray | None:
-    """Give the moments of the masked rows in the leading columns, or None if there is no row."""
     picked = _ALL_ROWS if mask is None else np.flatnonzero(mask)
     offered = len(rows) if mask is None else len(picked)
     if not offered:
@@ -68,15 +98,21 @@ def measure(
 
 
 def apply(
-    rows: np.ndarray,
+    array: np.ndarray,
     out: np.ndarray,
+    width: int,
     table: np.ndarray,
     inner: int,
     scaling: Scaling,
     inverse: bool,
 ) -> None:
-    """Normalise rows into `out`, or do the inverse."""
-    limit = np.inf if inverse else scaling.limit
-    for source, target in zip(_widen(rows), _widen(out), strict=True):
-        terms = _kernels.coefficients(source, target, table, inner, scaling.packed, inverse)
-        split(_kernels.apply, len(source), target.nbytes, source, target, terms, limit)
+    """Normalise a batch that is not empty into `out`, or do the inverse."""
+    limit, direct = np.inf if inverse else scaling.limit, _suits_kernels(out)
+    for chunk in [...] if direct and _suits_kernels(array) else _chunks(array, width):
+        rows = _rows(array[chunk], width)
+        result = out[chunk] if direct else np.empty(out[chunk].shape, _kernel_dtype(out.dtype))
+        for source, target in zip(_widen(rows), _widen(result.reshape(rows.shape)), strict=True):
+            terms = _kernels.coefficients(source, target, table, inner, scaling.packed, inverse)
+            split(_kernels.apply, len(source), target.nbytes, source, target, terms, limit)
+        if not direct:
+            out[chunk] = result

@@ -59,6 +59,11 @@ def _sum(stats: RunningMeanStd, base: np.ndarray, parts: Sequence[np.ndarray]) -
     return table
 
 
+def has_base(stats: RunningMeanStd) -> bool:
+    """Tell whether any data were synced, loaded or assigned."""
+    return bool(_base(stats)[WEIGHT].any())
+
+
 def snapshot(stats: RunningMeanStd) -> np.ndarray:
     """Copy the present statistics, for `adopt`."""
     return stats._table.read().copy()

@@ -80,7 +80,7 @@ def examine(entry: Entry, batch: Any = None) -> Health:
     if not values.size:
         raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
     seen = RunningMeanStd(stats.shape)
-    seen._learn(values, None, entry.width, entry.inner)
+    seen._learn([(values, None)], entry.width, entry.inner)
     unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
     probe = Entry(entry.path, entry.shape, entry.axis, unclipped)
     probe.stats = stats

@@ -92,7 +92,7 @@ def on_device(
     device = rewards.device
     sums = rewards.to(widest_float(device))
     sums = torch.where(is_usable(sums), sums, 0.0)
-    carry = torch.full_like(sums, gamma)  # the factor on the previous step's return
+    carry = torch.ones_like(sums) * gamma  # full_like would compile anew for each gamma
     if real is not None:
         real = to_tensor(real, device)
         sums, carry = sums * real, torch.where(real, carry, 1.0)

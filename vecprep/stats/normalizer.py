@@ -7,6 +7,7 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_compiling, same_kind
 from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask
+from vecprep._batch.out import check_outs
 from vecprep._batch.stateful import (
     Commit,
     State,
@@ -18,7 +19,7 @@ from vecprep._batch.stateful import (
     reporting_damage,
 )
 from vecprep.stats import _layout
-from vecprep.stats._arguments import check_out, describe, pick_features
+from vecprep.stats._arguments import describe, pick_features
 from vecprep.stats._entry import Entries, Entry
 from vecprep.stats._report import Report, examine
 from vecprep.stats._scaling import Scaling
@@ -117,7 +118,7 @@ class Normalizer(Stateful):
         """Learn from a batch, or from its samples where `mask` is True."""
         layout, entries, arrays, mask = self._check(batch, mask, not self._frozen)
         if not self._frozen:
-            self._learn(layout, entries, arrays, mask)
+            self._learn(layout, entries, (arrays, mask))
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning, altogether or for some features. Several calls add up.
@@ -176,12 +177,15 @@ class Normalizer(Stateful):
                     entry.warn()
                 return result if array is batch else same_kind(result, batch)
         layout, entries, arrays, mask = self._check(batch, mask, learn)
-        targets = {} if out is None else check_out(entries, arrays, out)
+        targets = {}
+        if out is not None:
+            dtype = self._scaling.dtype
+            targets = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, x in arrays.items()})
         if learn and self._update_first:
-            self._learn(layout, entries, arrays, mask)
+            self._learn(layout, entries, (arrays, mask))
         results = {path: entries[path].apply(x, targets.get(path)) for path, x in arrays.items()}
         if learn and not self._update_first:
-            self._learn(layout, entries, arrays, mask)
+            self._learn(layout, entries, (arrays, mask))
         return tree.replace_leaves(batch, results)
 
     def _fusable(self, batch: Batch) -> Views | None:
@@ -212,21 +216,23 @@ class Normalizer(Stateful):
         self, batch: Batch, finals: Batch, mask: Array | None, learn: bool
     ) -> tuple[Batch, Batch]:
         """Take a step's final observations and its new ones as one update, and normalise both."""
-        if learn and self._fuses and mask is None:
+        if not learn:
+            return self.normalize(batch), self.normalize(finals)
+        if self._fuses and mask is None:
             views, last = self._fusable(batch), self._fusable(finals)
-            if views is not None and last is not None:
+            # Without decay, two updates are as good as one.
+            if views and last and all(entry.stats._decay is None for entry, _, _ in last):
                 for entry, array, _ in last:
-                    entry.fused(array, True, False)
+                    entry.fused(array, True)
                 return self._fused(batch, views, True), self._fused(finals, last, False)
-        layout, entries, arrays, mask = self._check(finals, mask, learn)
-        if not (learn and self._update_first):
-            done, result = self.normalize(finals), self._run(batch, None, None, learn)
-            if learn:
-                self._learn(layout, entries, arrays, mask, tick=False)
-            return result, done
-        self._check(batch, None, learn)
-        self._learn(layout, entries, arrays, mask, tick=False)
-        return self._run(batch, None, None, learn), self.normalize(finals)
+        layout, entries, arrays, _ = self._check(batch, None, True)
+        ended = self._check(finals, mask, True)[2:]
+        if self._update_first:
+            self._learn(layout, entries, (arrays, None), ended)
+        results = self.normalize(batch), self.normalize(finals)
+        if not self._update_first:
+            self._learn(layout, entries, (arrays, None), ended)
+        return results
 
     def _check(
         self, batch: Batch, mask: Array | None, learn: bool
@@ -258,18 +264,13 @@ class Normalizer(Stateful):
         return layout, entries, arrays, mask
 
     def _learn(
-        self,
-        layout: _layout.Layout,
-        entries: Entries,
-        arrays: dict[str, Array],
-        mask: Array | None,
-        *,
-        tick: bool = True,
+        self, layout: _layout.Layout, entries: Entries, *parts: tuple[dict[str, Array], Any]
     ) -> None:
-        if not self._entries and any(0 not in x.shape for x in arrays.values()):
+        """Make one update from checked batches, each given as its arrays and its mask."""
+        if not self._entries and any(0 not in x.shape for x in parts[0][0].values()):
             self._layout, self._entries = layout, entries
         for path, entry in entries.items():
-            entry.learn(arrays[path], mask, tick=tick)
+            entry.learn([(arrays[path], mask) for arrays, mask in parts])
         for entry in entries.values():
             if entry.skipped:
                 entry.warn()

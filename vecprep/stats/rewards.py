@@ -1,6 +1,7 @@
 """Scaling rewards by the spread of time-reversed returns."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,13 @@ from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd
 
 _BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "float32", "float64"))
+
+
+@dataclass
+class _Switch:
+    """Shared by the normalisers that share statistics."""
+
+    frozen: bool = False
 
 
 class RewardNormalizer(Stateful):
@@ -88,7 +96,7 @@ class RewardNormalizer(Stateful):
         self._reset_on_done = check_bool("reset_on_done", reset_on_done)
         self._stats = RunningMeanStd(self._num_envs if per_env else ())
         self._returns = Resident(np.zeros(self._num_envs))
-        self._frozen = False
+        self._switch = _Switch()
         self._wrapped = False  # whether a wrapper already keeps its running returns here
         self.gamma = gamma
 
@@ -116,7 +124,7 @@ class RewardNormalizer(Stateful):
     @property
     def frozen(self) -> bool:
         """Whether `freeze()` has stopped learning."""
-        return self._frozen
+        return self._switch.frozen
 
     def __call__(self, rewards: Array, dones: Array, mask: Array | None = None) -> Array:
         """Learn from one step and scale its rewards.
@@ -130,7 +138,7 @@ class RewardNormalizer(Stateful):
         rewards = self._check_rewards(rewards, shape)
         dones = check_flags("dones", dones, shape)
         mask = None if mask is None else check_mask("mask", mask, shape)
-        return self._step(rewards, dones, mask, not self._frozen)
+        return self._step(rewards, dones, mask, not self._switch.frozen)
 
     def rollout(
         self,
@@ -167,7 +175,7 @@ class RewardNormalizer(Stateful):
         ]
         steps = _returns.time_first(rewards, axis)
         if len(steps):
-            self._advance(steps, flags[0], flags[1], flags[2], not self._frozen)
+            self._advance(steps, flags[0], flags[1], flags[2], not self._switch.frozen)
         return _returns.time_first(self._scale(steps, inverse=False), axis)
 
     def reset(self, mask: Array | None = None) -> None:
@@ -184,11 +192,11 @@ class RewardNormalizer(Stateful):
 
     def freeze(self) -> None:
         """Stop learning. The running returns go on, ready for `unfreeze`."""
-        self._frozen = True
+        self._switch.frozen = True
 
     def unfreeze(self) -> None:
         """Learn again."""
-        self._frozen = False
+        self._switch.frozen = False
 
     def _claim(self, num_envs: int) -> "RewardNormalizer":
         """Give a wrapper this normaliser or, if its returns are taken, one with its statistics."""
@@ -201,7 +209,7 @@ class RewardNormalizer(Stateful):
                 f"which cannot serve {num_envs}"
             )
         sibling = RewardNormalizer(num_envs, **self._settings())
-        sibling._stats, sibling._frozen, sibling._wrapped = self._stats, self._frozen, True
+        sibling._stats, sibling._switch, sibling._wrapped = self._stats, self._switch, True
         return sibling
 
     def _check_rewards(self, rewards: Any, shape: tuple[int, ...] | None) -> Array:
@@ -265,7 +273,9 @@ class RewardNormalizer(Stateful):
             if learn:
                 sums = sums.masked_fill(~_device.is_usable(rewards), math.nan)
                 flags = None if real is None else to_tensor(real, sums.device).reshape(-1, features)
-                stats._absorb_on_device(_device.measure(sums.reshape(-1, 1, features, 1), flags))
+                stats._absorb_on_device(
+                    _device.measure([(sums.reshape(-1, 1, features, 1), flags)])
+                )
             return
         values = _returns.as_floats(rewards)
         sums = _returns.on_host(values, firsts, dones, real, self._gamma, self._returns.write())
@@ -274,7 +284,7 @@ class RewardNormalizer(Stateful):
             sums[~(flags & (np.abs(values) <= np.float64(LARGEST)))] = np.nan
             flags = flags.reshape(-1, features)
             rows = flags.any(1)
-            moments = _host.measure(sums.reshape(-1, features), rows, features, 1)
+            moments = _host.measure([(sums.reshape(-1, features), rows)], features, features, 1)
             if moments is not None:
                 moments[SKIPPED, :features] -= (~flags[rows]).sum(0)  # idle, not skipped
                 stats._absorb(moments)
@@ -317,7 +327,7 @@ class RewardNormalizer(Stateful):
     def _get_state(self) -> State:
         return {
             "settings": self._settings(),
-            "frozen": self._frozen,
+            "frozen": self._switch.frozen,
             "returns": self._returns.read(),
             "stats": get_state(self._stats),
         }
@@ -340,7 +350,7 @@ class RewardNormalizer(Stateful):
 
         def commit() -> None:
             load_stats()
-            self.gamma, self._frozen = gamma, self._frozen or frozen
+            self.gamma, self._switch.frozen = gamma, self._switch.frozen or frozen
             same = envs == self._num_envs
             self._returns.assign(returns.copy() if same else np.zeros(self._num_envs))
 

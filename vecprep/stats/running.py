@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ class RunningMeanStd(Stateful):
         sample_axes = leading_shape("the batch", batch, self._shape)
         if mask is not None:
             mask = check_mask("mask", mask, sample_axes)
-        self._learn(batch, mask, self._features)
+        self._learn([(batch, mask)], self._features)
 
     def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
         """Learn from `count` samples with the given mean and population variance."""
@@ -143,49 +144,46 @@ class RunningMeanStd(Stateful):
             raise ValueError(f"cannot merge statistics of shape {other.shape} into {self._shape}")
         _kernels.absorb(self._table.write(), other._table.read()[:MOMENT_ROWS].copy(), 1.0)
 
-    def _learn(
-        self, batch: Array, mask: Array | None, width: int, inner: int = 1, *, tick: bool = True
-    ) -> bool:
-        """Learn from a checked batch, and tell whether values are known to have been skipped.
+    def _learn(self, parts: Sequence[tuple[Array, Any]], width: int, inner: int = 1) -> bool:
+        """Learn from checked batches in one update; tell if values are known to have been skipped.
 
         Args:
-            batch: Samples of `width` values each.
-            mask: One flag a sample.
+            parts: Batches of samples of `width` values, each with a flag a sample or with None.
             width: A multiple of the number of features.
             inner: How many neighbouring values belong to the same feature.
-            tick: False for a batch that is part of another update, as far as decay goes.
         """
-        if 0 in batch.shape:
-            return False
-        if takes_device_path(batch):
+        parts = [(batch, mask) for batch, mask in parts if 0 not in batch.shape]
+        if parts and takes_device_path(parts[0][0]):
             from vecprep.stats import _device
 
-            x = batch.reshape(-1, width // (self._features * inner), self._features, inner)
-            flags = None if mask is None else to_tensor(mask, x.device).reshape(-1, 1)
-            self._absorb_on_device(_device.measure(x, flags), tick=tick)
+            device = parts[0][0].device
+            shape = (-1, width // (self._features * inner), self._features, inner)
+            tensors = [
+                (to_tensor(x, device).reshape(shape), _column(mask, device)) for x, mask in parts
+            ]
+            self._absorb_on_device(_device.measure(tensors))
             return False
-        rows = _host.as_rows(to_numpy(batch), width)
-        flags = None if mask is None else to_numpy(mask)
-        moments = _host.measure(rows, flags, self._features, inner)
-        return moments is not None and self._absorb(moments, tick=tick)
+        arrays = [(to_numpy(x), None if mask is None else to_numpy(mask)) for x, mask in parts]
+        moments = _host.measure(arrays, width, self._features, inner)
+        return moments is not None and self._absorb(moments)
 
-    def _fade(self, offered: Any, tick: bool = True) -> Any:
+    def _fade(self, offered: Any) -> Any:
         """Give the factor on the old weight in an update with `offered` samples."""
         if self._decay is None:
             return 1.0
         if self._decay_per == "sample":
             return self._decay**offered
         # 1 if there are samples and 0 if not, in a form that keeps a tensor in float64.
-        return self._decay ** (offered / (offered + 1e-300) * float(tick))
+        return self._decay ** (offered / (offered + 1e-300))
 
-    def _absorb(self, moments: np.ndarray, *, tick: bool = True) -> bool:
-        fade = self._fade(float(moments[WEIGHT, self._features]), tick)
+    def _absorb(self, moments: np.ndarray) -> bool:
+        fade = self._fade(float(moments[WEIGHT, self._features]))
         return _kernels.absorb(self._table.write(), moments, fade)
 
-    def _absorb_on_device(self, moments: Any, *, tick: bool = True) -> None:
+    def _absorb_on_device(self, moments: Any) -> None:
         from vecprep.stats import _device
 
-        fade = None if self._decay is None else self._fade(moments[WEIGHT, -1], tick)
+        fade = None if self._decay is None else self._fade(moments[WEIGHT, -1])
         _device.absorb(self._table.on(moments.device, write=True), moments, fade)
 
     def _freeze(self, flags: np.ndarray | None) -> None:
@@ -217,8 +215,7 @@ class RunningMeanStd(Stateful):
             key, self._warns_as = self._warns_as, None
             warnings.warn(
                 f"NaN or inf{tree.where(key)}{name_features(new[:-1], self._shape)} was left out "
-                "of the statistics. This is said once; report() keeps count, and "
-                "on_nonfinite='ignore' or 'raise' changes it.",
+                "of the statistics. This is said once; stats.skipped keeps count.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -293,6 +290,10 @@ class RunningMeanStd(Stateful):
         if not ((table <= limits) & (table >= -limits * signed)).all():
             raise ValueError("the saved statistics are damaged: they hold impossible values")
         return np.array(table, order="C")
+
+
+def _column(mask: Array | None, device: Any) -> Any:
+    return None if mask is None else to_tensor(mask, device).reshape(-1, 1)
 
 
 def leading_shape(name: str, batch: Array, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array
+from vecprep._batch.backend import Array, Batch, to_numpy
 from vecprep._batch.checks import check_mask
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
@@ -42,6 +43,16 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs):
         """
         mask = None if options is None else options.get("reset_mask")
         return None if mask is None else check_mask("reset_mask", mask, (self._num_envs,))
+
+    def _listed_envs(self, mask: Array | None, observations: Batch) -> np.ndarray | None:
+        """Give the env of each row if a partial reset returned only its own, as EnvPool's does."""
+        if mask is None:
+            return None
+        rows = len(next(iter(tree.flatten(observations).values())))
+        if rows == self._num_envs:
+            return None
+        envs = np.flatnonzero(to_numpy(mask))
+        return envs if rows == len(envs) else None
 
 
 def map_space(function: Callable[[str, gym.Space], Any], space: gym.Space, path: str = "") -> Any:

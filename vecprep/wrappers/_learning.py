@@ -58,6 +58,12 @@ class LearningWrapper(Wrapper, Stateful):
         return commit
 
 
+def is_setting(value: float, default: float, normalizer: Any, name: str) -> bool:
+    """Tell whether an argument was passed, and is not what a given normaliser has anyway."""
+    own = normalizer._settings().get(name) if hasattr(normalizer, "_settings") else None
+    return value is not default and (own is None or value != own)
+
+
 def assigned(own: RunningMeanStd, given: Any) -> tuple[RunningMeanStd, Commit]:
     """Check statistics assigned in place of `own`; give those to hold, and how to fill them.
 
@@ -68,4 +74,11 @@ def assigned(own: RunningMeanStd, given: Any) -> tuple[RunningMeanStd, Commit]:
         return own, lambda: own._assign(rows)
     if given.shape != own.shape:
         raise ValueError(f"the statistics must have shape {own.shape}, got {given.shape}")
-    return given, lambda: None
+    if own._decay is not None and given._decay is None:
+        raise ValueError(f"the wrapper has decay={own._decay}, but the given statistics have none")
+
+    def keep_warning() -> None:
+        if given._warns_as is None and not given.skipped:
+            given._warns_as = own._warns_as
+
+    return given, keep_warning

@@ -102,7 +102,8 @@ class AugmentObservation(Wrapper, Stateful):
         """Reset the envs, and draw anew for those that were reset."""
         mask = self._reset_mask(options)
         observations, info = self.env.reset(seed=seed, options=options)
-        jobs = self._find_jobs(observations, self._num_envs)
+        envs = self._listed_envs(mask, observations)
+        jobs = self._find_jobs(observations, self._num_envs if envs is None else len(envs))
         if mask is None:
             self._ended = None
             seeds = [int(each) for each in np.ravel(seed) if each is not None]
@@ -110,8 +111,14 @@ class AugmentObservation(Wrapper, Stateful):
                 self._stream = Stream([each % 2**64 for each in seeds])
         elif self._ended is not None:
             self._ended = _where(mask, False, self._ended, self._ended)
-        self._redraw(jobs, mask)
-        return self._apply(observations, jobs, self._tables), info
+        if envs is None:
+            self._redraw(jobs, mask)
+            return self._apply(observations, jobs, self._tables), info
+        tables = draw_tables(jobs, self._stream) if self._enabled or self._per_episode else {}
+        for size in tables.keys() & self._tables.keys():
+            self._tables[size] = to_numpy(self._tables[size]).copy()
+            self._tables[size][envs] = tables[size]
+        return self._apply(observations, jobs, tables), info
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and transform the new observations and any final ones."""

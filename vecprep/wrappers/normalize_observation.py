@@ -11,7 +11,7 @@ from vecprep._batch.backend import Batch
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import StepResult, map_space, nest_of
 from vecprep.wrappers._finals import find_finals
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
 
 
 class NormalizeObservation(LearningWrapper):
@@ -55,7 +55,7 @@ class NormalizeObservation(LearningWrapper):
             **normalizer_options,
         )
         super().__init__(env, autoreset_mode)
-        if epsilon != DEFAULT_EPSILON:
+        if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
             normalizer_options["epsilon"] = epsilon
         if normalizer is None:
             normalizer = Normalizer(**normalizer_options)
@@ -89,6 +89,8 @@ class NormalizeObservation(LearningWrapper):
         """Reset the envs, and learn from those that were reset."""
         mask = self._reset_mask(options)
         observations, info = self.env.reset(seed=seed, options=options)
+        if self._listed_envs(mask, observations) is not None:
+            mask = None
         learn = self._learning and not self._normalizer._frozen
         return self._normalizer._run(observations, mask, None, learn), info
 

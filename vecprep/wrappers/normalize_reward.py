@@ -18,7 +18,7 @@ from vecprep._batch.resident import Resident
 from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import StepResult
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
 
 _DEFAULT_GAMMA = 0.99
 
@@ -67,9 +67,9 @@ class NormalizeReward(LearningWrapper):
             **options,
         )
         super().__init__(env, autoreset_mode)
-        if epsilon != DEFAULT_EPSILON:
+        if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
             options["epsilon"] = epsilon
-        if gamma not in (_DEFAULT_GAMMA, getattr(normalizer, "gamma", _DEFAULT_GAMMA)):
+        if is_setting(gamma, _DEFAULT_GAMMA, normalizer, "gamma"):
             options["gamma"] = gamma
         if normalizer is None:
             normalizer = RewardNormalizer(self._num_envs, **options)
@@ -116,7 +116,7 @@ class NormalizeReward(LearningWrapper):
         """Step the envs and scale their rewards."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         normalizer, scaled = self._normalizer, None
-        learn = self._learning and not normalizer._frozen
+        learn = self._learning and not normalizer._switch.frozen
         if type(rewards) is type(terminated) is type(truncated) is np.ndarray:
             idle = self._idle.write()
             scaled = normalizer._fused(rewards, terminated, truncated, idle, learn, self._idles)

@@ -82,9 +82,13 @@ class RecordTransitions(Wrapper, Stateful):
         """Reset the envs, and end the recorded episodes of those that were reset."""
         mask = self._reset_mask(options)
         observations, info = self.env.reset(seed=seed, options=options)
+        whole = observations
+        if mask is not None and self._listed_envs(mask, observations) is not None:
+            rows = (to_numpy(mask).cumsum() - 1).clip(0)  # the other envs' rows are not taken
+            whole = tree.map_leaves(lambda _, leaf: leaf[rows], observations)
         mask = self._all_envs if mask is None else to_kind(mask, self._buffer.device)
         self._buffer._end_episodes(mask, truncated=False)
-        fresh = self._copy("the observation", observations)
+        fresh = self._copy("the observation", whole)
         self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
         self._running = self._running | mask
         return observations, info

@@ -95,7 +95,8 @@ class Entry:
     def fused(self, array: np.ndarray, learn: bool) -> np.ndarray:
         """Learn and then normalise in one kernel."""
         stats = self.stats
-        out = rows = np.empty(array.shape, _KERNEL_DTYPES[self._wide])
+        rows: np.ndarray = np.empty(array.shape, _KERNEL_DTYPES[self._wide])
+        out = rows
         if array.ndim != 2:
             array, rows = array.reshape(-1, self.width), out.reshape(-1, self.width)
         if not learn:

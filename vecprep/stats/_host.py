@@ -49,7 +49,7 @@ def _chunks(array: np.ndarray, width: int) -> Iterator[Any]:
 
 
 def _rows(array: np.ndarray, width: int) -> np.ndarray:
-    return np.require(array, _kernel_dtype(array.dtype), "CA").reshape(-1, width)
+    return np.require(array, _kernel_dtype(array.dtype), ("C", "A")).reshape(-1, width)
 
 
 def _widen(rows: np.ndarray) -> list[np.ndarray]:

@@ -62,7 +62,8 @@ def time_first(values: Array, time_axis: int) -> Array:
 def as_floats(rewards: Array) -> np.ndarray:
     """Give rewards as a C-contiguous float32 or float64 array."""
     array = to_numpy(rewards)
-    return np.require(array, np.float32 if array.dtype == np.float32 else np.float64, "CAW")
+    dtype = np.float32 if array.dtype == np.float32 else np.float64
+    return np.require(array, dtype, ("C", "A", "W"))
 
 
 def on_host(
@@ -73,7 +74,7 @@ def on_host(
     def as_bytes(flags: Any, default: int) -> np.ndarray:
         if flags is None:
             return np.full(rewards.shape, default, np.uint8)
-        return np.require(to_numpy(flags), requirements="CW").view(np.uint8)
+        return np.require(to_numpy(flags), requirements=("C", "W")).view(np.uint8)
 
     sums = np.empty(rewards.shape)
     flags = as_bytes(firsts, 0), as_bytes(dones, 0), as_bytes(real, 1)

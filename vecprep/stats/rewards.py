@@ -283,7 +283,7 @@ class RewardNormalizer(Stateful):
             flags = np.ones(sums.shape, np.bool_) if real is None else to_numpy(real)
             sums[~(flags & (np.abs(values) <= np.float64(LARGEST)))] = np.nan
             flags = flags.reshape(-1, features)
-            rows = flags.any(1)
+            rows = flags.sum(1) > 0
             moments = _host.measure([(sums.reshape(-1, features), rows)], features, features, 1)
             if moments is not None:
                 moments[SKIPPED, :features] -= (~flags[rows]).sum(0)  # idle, not skipped

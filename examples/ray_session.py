@@ -12,6 +12,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
 
 
 @contextmanager
@@ -25,6 +26,7 @@ def ray_session(**local_options: Any) -> Iterator[None]:
     # services where it runs, unless a cluster file in the home folder tells it. So its processes
     # get a home of their own, and their token, which Ray would keep there, by the environment.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier session's
     with tempfile.TemporaryDirectory(prefix="ray-home-") as home, _loopback_only():
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):

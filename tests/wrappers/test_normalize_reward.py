@@ -80,7 +80,14 @@ class Odd(VectorWrapper):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda x: x.astype(np.int32), lambda x: np.repeat(x, 2)[::2], np.ndarray.tolist]
+    "change",
+    [
+        lambda x: x.astype(np.int32),
+        lambda x: x.astype(np.float16),
+        lambda x: x.astype(">f8") if x.dtype.kind == "f" else x,
+        lambda x: np.repeat(x, 2)[::2],
+        np.ndarray.tolist,
+    ],
 )
 def test_other_dtypes_and_strides(change):
     plain, odd = NormalizeReward(scripted([2, 3])), NormalizeReward(Odd(scripted([2, 3]), change))

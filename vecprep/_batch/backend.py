@@ -52,8 +52,10 @@ def is_compiling() -> bool:
 def takes_device_path(value: Any) -> bool:
     """Tell whether `value` needs torch operations, because kernels cannot or must not see it."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return False
+    return torch is not None and isinstance(value, torch.Tensor) and _needs_torch(torch, value)
+
+
+def _needs_torch(torch: Any, value: Any) -> bool:
     return (
         torch.compiler.is_compiling()
         or not value.is_cpu
@@ -70,6 +72,8 @@ def to_numpy(value: Any) -> np.ndarray:
 
     NumPy has no bfloat16, so that becomes float32.
     """
+    if type(value) is np.ndarray:
+        return value
     if not is_tensor(value):
         return np.asarray(value)
     if value.dtype is sys.modules["torch"].bfloat16:
@@ -80,7 +84,7 @@ def to_numpy(value: Any) -> np.ndarray:
 def host_view(value: Any) -> np.ndarray | None:
     """View a tensor that takes the host path as an array; give None for anything else."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor) or takes_device_path(value):
+    if torch is None or not isinstance(value, torch.Tensor) or _needs_torch(torch, value):
         return None
     return None if value.dtype is torch.bfloat16 else value.numpy()
 

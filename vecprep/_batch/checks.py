@@ -92,6 +92,8 @@ def check_numbers(name: str, value: Any) -> Array:
 
 def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     """Require one flag a sample, and give them as booleans. Numbers count as `!= 0`."""
+    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == shape:
+        return value
     flags = check_numbers(name, value)
     if flags.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(flags.shape)}")

@@ -56,17 +56,25 @@ def _cache_stamp(module_name: str) -> int:
     return stamp
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function on first use, with the GIL released, and cache it on disk.
 
     Kernels check no bounds, so their callers do. Where no folder is writable, neither the
     package's nor the user's cache, each process compiles for itself.
     """
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS | options)(function)
     with contextlib.suppress(RuntimeError, OSError):
         function.__qualname__ += f"_{_cache_stamp(function.__module__):08x}"  # names the files
         dispatcher._cache = _Cache(function)
     return dispatcher
+
+
+def lean_kernel(function: Callable[..., Any]) -> Any:
+    """Compile a kernel of microseconds that allocates nothing, for half the cost of a call.
+
+    It keeps the GIL, since getting that back from a busy thread takes milliseconds.
+    """
+    return kernel(function, _nrt=False, nogil=False)
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -8,26 +8,41 @@ import numpy as np
 from vecprep._batch.backend import has_float64, is_compiling, takes_device_path, to_numpy
 
 
+def _aligned_copy(values: np.ndarray) -> np.ndarray:
+    """Copy to the start of a cache line, so that no vector of a kernel straddles two."""
+    memory = np.empty(values.nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
 class Resident:
     """State that kernels update as a NumPy array and the device path as a tensor.
 
     It is copied only when its users change sides, so a step on a device never waits for the host.
     Tensors are updated in place, which keeps captured CUDA graphs valid.
+
+    Attributes:
+        writable: What `write` would give, for callers that count nanoseconds; None if it would
+            first have to copy.
     """
 
     def __init__(self, array: np.ndarray) -> None:
-        self._hold(array.copy())  # an unpickled array may be read-only
         self._tensor: Any = None
         self._tensor_is_newer = False
+        self._hold(array)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resident, (self.read().copy(),)
 
-    def _hold(self, array: np.ndarray) -> None:
-        self._array, self._lent = array, False
+    def _hold(self, values: np.ndarray) -> None:
+        """Keep a copy of the values as the host's."""
+        torch = None if is_compiling() else sys.modules.get("torch")
+        self._array = values.copy() if is_compiling() else _aligned_copy(values)
         # For torch.compile, whose own view of an array fails in inference mode.
-        torch = sys.modules.get("torch")
-        self._view = None if torch is None or is_compiling() else torch.from_numpy(array)
+        self._view = None if torch is None else torch.from_numpy(self._array)
+        self.writable = self._array if self._tensor is None else None
 
     def read(self) -> np.ndarray:
         """Give the values on the host, not to be changed or kept."""
@@ -38,7 +53,7 @@ class Resident:
     def lend(self) -> np.ndarray:
         """Give the values to a user. Updates leave them alone; host edits until then count."""
         if not self._tensor_is_newer:
-            self._lent, self._tensor = True, None
+            self.writable = self._tensor = None
             return self._array
         copy = self.read().view()
         copy.flags.writeable = False  # an edit could not reach the device
@@ -46,9 +61,10 @@ class Resident:
 
     def write(self) -> np.ndarray:
         """Give the values on the host, to be changed in place."""
-        if self._lent or self._tensor is not None:
-            self._hold(self.read().copy())
+        if self.writable is None:
+            values = self.read()
             self._tensor, self._tensor_is_newer = None, False
+            self._hold(values)
         return self._array
 
     def assign(self, values: np.ndarray) -> None:
@@ -91,7 +107,7 @@ class Resident:
                     self._hold(self.read())
                 with torch.inference_mode(False):  # or no update outside that mode could follow
                     tensor = torch.tensor(self._array, device=device)
-            self._tensor = tensor
+            self._tensor, self.writable = tensor, None
         if write:
             self._tensor_is_newer = True
         return tensor

@@ -84,12 +84,17 @@ def _address(
             context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
     lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
     mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(used, _INDEX)))
-    vector = context.get_value_type(Vector(array_type.dtype))
+    vector = context.get_value_type(Vector(_lane(array_type)))
     return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer()), whole, mask
 
 
 def _is_flat(array: Any) -> bool:
-    return isinstance(array, types.Array) and array.layout == "C" and array.dtype != types.boolean
+    return isinstance(array, types.Array) and array.layout == "C"
+
+
+def _lane(array: Any) -> Any:
+    """Give the dtype in which an array's values are read; booleans are bytes."""
+    return types.uint8 if array.dtype == types.boolean else array.dtype
 
 
 @intrinsic
@@ -110,7 +115,7 @@ def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
 
     if not _is_flat(array):
         return None
-    return Vector(array.dtype)(array, types.intp, types.intp), generate
+    return Vector(_lane(array))(array, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -119,7 +124,7 @@ def store(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer, whole, mask = _address(context, builder, array, *args[:3])
-        value = _convert(context, builder, args[3], vector, array.dtype)
+        value = _convert(context, builder, args[3], vector, _lane(array))
         with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
             with all_lanes:
                 builder.store(value, pointer, align=1)
@@ -129,6 +134,19 @@ def store(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     if not (_is_flat(array) and array.mutable):
         return None
     return types.none(array, types.intp, types.intp, vector), generate
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, array: Any, index: Any, for_writing: Any) -> Any:
+    """Ask for the cache line at a flat index. That reads nothing, so it may lie out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        pointer = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        hints = _INDEX(int(for_writing.literal_value)), _INDEX(3), _INDEX(1)  # all caches; data
+        _call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints)
+
+    return types.none(array, types.intp, for_writing), generate
 
 
 @intrinsic

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch import threads, tree
+from vecprep._batch import tree
 from vecprep._batch.backend import (
     Array,
     dtype_name,
@@ -19,6 +19,8 @@ from vecprep._batch.backend import (
     to_numpy,
 )
 from vecprep._batch.checks import check_numbers
+from vecprep._batch.simd import LANES
+from vecprep._batch.threads import get_num_threads
 from vecprep.stats import _host, _kernels
 from vecprep.stats._moments import FROZEN, LARGEST
 from vecprep.stats._scaling import Scaling
@@ -44,11 +46,9 @@ class Entry:
         self.stats = RunningMeanStd(shape if axis is None else shape[axis], **decay)
         self.stats._values_per_sample = self.width // max(self.stats._features, 1)
         self._wide = scaling.dtype == "float64"
-        # One kernel does the whole step, unless threads or wider rows would be faster.
-        fuses = self.width > 0 and scaling.dtype in ("float32", "float64")
-        unsplit = threads.MIN_BYTES_PER_THREAD // (4 * max(self.width, 1))
-        self._few_rows = min(_host.MANY_ROWS, unsplit) if fuses else 0
-        self._fuses_many_rows = fuses and not _host.is_narrow(_host.MANY_ROWS, self.width)
+        self._fuses = self.width > 0 and scaling.dtype in ("float32", "float64")
+        self._row_limit = _host.rows_for_one_kernel(self.width) if self._fuses else 0
+        self._fused_shape: tuple[int, ...] | None = None  # the last one that was found to fit
         self.skipped = False  # whether a warning is due, once all entries have taken the batch
 
     def check(self, value: Any) -> tuple[Array, tuple[int, ...]]:
@@ -82,15 +82,17 @@ class Entry:
     def fusable(self, batch: Any) -> np.ndarray | None:
         """View a batch as an array if `fused` can take it; then it needs no other check."""
         array = batch if type(batch) is np.ndarray else host_view(batch)
-        if array is None or array.dtype not in _FUSED_DTYPES:
+        if array is None or array.dtype not in _FUSED_DTYPES or not array.flags.carray:
             return None
-        shape, flags = array.shape, array.flags
-        if not (shape and shape[1:] == self.shape and flags.c_contiguous and flags.aligned):
-            return None
-        if 0 < shape[0] < self._few_rows:
+        shape = array.shape
+        if shape == self._fused_shape:
             return array
-        unsplit = not threads.is_worth_splitting(4 * array.size)
-        return array if shape[0] and self._fuses_many_rows and unsplit else None
+        if not (self._fuses and shape and shape[0] and shape[1:] == self.shape):
+            return None
+        if shape[0] < self._row_limit:
+            self._fused_shape = shape
+            return array
+        return array if self.width >= LANES and get_num_threads() == 1 else None
 
     def fused(self, array: np.ndarray, learn: bool) -> np.ndarray:
         """Learn and then normalise in one kernel."""

@@ -11,7 +11,7 @@ from vecprep.stats import _kernels
 from vecprep.stats._moments import MOMENT_ROWS, empty_table
 from vecprep.stats._scaling import Scaling
 
-MANY_ROWS = 256
+_MANY_ROWS = 256
 _ALL_ROWS = np.empty(0, np.intp)
 _CHUNK_VALUES, _CHUNK_ROWS = 1 << 14, 8
 
@@ -19,9 +19,9 @@ Part = tuple[np.ndarray, np.ndarray | None]
 """Samples, and perhaps a flag for each."""
 
 
-def is_narrow(rows: int, width: int) -> bool:
-    """Tell whether rows are too short to fill a vector, and many enough for that to matter."""
-    return width < LANES and rows >= MANY_ROWS
+def rows_for_one_kernel(width: int) -> int:
+    """Give the length from which a batch is better served by wider rows or by threads."""
+    return _MANY_ROWS if width < LANES else _kernels.SPLIT_VALUES // width
 
 
 def _kernel_dtype(dtype: np.dtype) -> np.dtype:
@@ -55,7 +55,7 @@ def _rows(array: np.ndarray, width: int) -> np.ndarray:
 def _widen(rows: np.ndarray) -> list[np.ndarray]:
     """Lay narrow rows side by side, with what is left over as one more row."""
     length, width = rows.shape
-    if not is_narrow(length, width):
+    if width >= LANES or length < _MANY_ROWS:
         return [rows]
     whole = length - length % (2 * LANES)
     parts = [rows[:whole].reshape(-1, 2 * LANES * width), rows[whole:].reshape(1, -1)]
@@ -87,12 +87,15 @@ def _measure_rows(
     if not offered:
         return None
     parts = _widen(rows) if mask is None else [rows]
-    moments = np.empty((MOMENT_ROWS, sum(part.shape[1] for part in parts) + 1))
+    pieces = [
+        (part, _kernels.count_pieces(len(picked) or len(part), part.shape[1])) for part in parts
+    ]
+    moments = np.empty((MOMENT_ROWS, sum(count * part.shape[1] for part, count in pieces) + 1))
     offset = 0
-    for part in parts:
-        vectors, work = -(-part.shape[1] // LANES), 2 * part.size * offered // len(rows)
-        split(_kernels.measure, vectors, work, part, picked, moments, offset)
-        offset += part.shape[1]
+    for part, count in pieces:
+        items, work = count * -(-part.shape[1] // LANES), 2 * part.size * offered // len(rows)
+        split(_kernels.measure, items, work, part, picked, moments, offset, count)
+        offset += count * part.shape[1]
     _kernels.fold(moments, features, inner, float(offered))
     return moments
 
@@ -111,8 +114,8 @@ def apply(
     for chunk in [...] if direct and _suits_kernels(array) else _chunks(array, width):
         rows = _rows(array[chunk], width)
         result = out[chunk] if direct else np.empty(out[chunk].shape, _kernel_dtype(out.dtype))
-        for source, target in zip(_widen(rows), _widen(result.reshape(rows.shape)), strict=True):
-            terms = _kernels.coefficients(source, target, table, inner, scaling.packed, inverse)
-            split(_kernels.apply, len(source), target.nbytes, source, target, terms, limit)
+        target = result.reshape(rows.shape)
+        terms = _kernels.coefficients(rows, target, table, inner, scaling.packed, inverse)
+        split(_kernels.apply, len(rows), target.nbytes, rows, target, terms, limit)
         if not direct:
             out[chunk] = result

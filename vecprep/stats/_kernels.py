@@ -5,6 +5,7 @@ in an order that no split over threads changes. Column `c` belongs to feature
 `c // inner % features`, which covers statistics per element and per channel in either layout.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from numba.core import types
 from numba.extending import overload
 
 from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES, cast, every, load, store, where
+from vecprep._batch.simd import LANES, cast, every, load, prefetch, store, where
+from vecprep._batch.threads import MIN_BYTES_PER_THREAD
 from vecprep.stats._moments import (
     FROZEN,
     LARGEST,
@@ -30,7 +32,11 @@ from vecprep.stats._moments import (
 # the block's length, and keeps the sums of bytes exact in float32.
 _BLOCK_ROWS = 256
 _GROUP_ROWS = 8  # read side by side: few enough streams for the prefetcher and the cache's ways
-_TILE_COLUMNS = 512  # their sums stay in the first-level cache
+_TILE_COLUMNS = 1024  # their sums stay in the first-level cache
+_RUNS, _MOST_PIECES = 4, 16
+SPLIT_VALUES = MIN_BYTES_PER_THREAD // 2  # a smaller batch is never split over threads
+_LINE_BYTES = 64
+_AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
 
 
 def _sum_dtype(x: Any) -> Any:
@@ -111,49 +117,101 @@ def _measure_usable(x: Any, starts: Any, rows: int, column: int, count: int) -> 
     return weight, mean, squares / divisor, rows - weight
 
 
-@kernel
-def measure(x: Any, picked: Any, moments: Any, offset: int, start: int, stop: int) -> None:
-    """Write the moments of the columns in vectors `start` to `stop`, from column `offset` on.
+@inline
+def _add_rows(
+    x: Any, starts: Any, first: int, rows: int, column: int, count: int, sums: Any
+) -> Any:
+    pivot, total, squares = sums
+    for row in range(rows):
+        start = starts[np.uintp(first + row)]  # unsigned, so that no wrap-around is compiled
+        prefetch(x, start + column + _GROUP_ROWS * x.shape[1], False)
+        deviation = cast(load(x, start + column, count), _sum_dtype(x)) - pivot
+        total += deviation
+        squares += deviation * deviation
+    return pivot, total, squares
 
-    `picked` lists the rows to take; an empty list means all. There is at least one row.
+
+@kernel
+def _measure_block(
+    x: Any, starts: Any, sums: Any, first: int, last: int, moments: Any, offset: int, joins: bool
+) -> None:
+    """Measure the columns `first` to `last` of the rows at `starts`."""
+    rows, dtype, zero = len(starts), _sum_dtype(x), cast(0.0, np.float64)
+    for column in range(first, last, LANES):
+        slot = 3 * (column - first)
+        store(sums, slot, LANES, cast(load(x, starts[0] + column, last - column), dtype))
+        store(sums, slot + LANES, LANES, cast(0, dtype))
+        store(sums, slot + 2 * LANES, LANES, cast(0, dtype))
+    for group in range(0, rows, _GROUP_ROWS):
+        for column in range(first, last, LANES):
+            count, slot = last - column, 3 * (column - first)
+            found = (
+                load(sums, slot, LANES),
+                load(sums, slot + LANES, LANES),
+                load(sums, slot + 2 * LANES, LANES),
+            )
+            if count >= LANES and rows - group >= _GROUP_ROWS:  # constants, so that it unrolls
+                found = _add_rows(x, starts, group, _GROUP_ROWS, column, LANES, found)
+            else:
+                size = min(rows - group, _GROUP_ROWS)
+                found = _add_rows(x, starts, group, size, column, count, found)
+            store(sums, slot + LANES, LANES, found[1])
+            store(sums, slot + 2 * LANES, LANES, found[2])
+    share = 1.0 / rows
+    for column in range(first, last, LANES):
+        count, slot = last - column, 3 * (column - first)
+        pivot = cast(load(sums, slot, LANES), np.float64)
+        shift = cast(load(sums, slot + LANES, LANES), np.float64) * share
+        squares = cast(load(sums, slot + 2 * LANES, LANES), np.float64)
+        if every(pivot * pivot + squares < LARGEST * LARGEST / 4):
+            block = zero + rows, pivot + shift, squares * share - shift * shift, zero
+        else:
+            block = _measure_usable(x, starts, rows, column, count)
+        if joins:
+            block = _join(_read(moments, offset + column, count), block)
+        _write(moments, offset + column, count, block)
+
+
+@inline
+def _aligned(size: int, dtype: Any) -> Any:
+    """Allocate so that no vector straddles two cache lines."""
+    array = np.empty(size + LANES, dtype)
+    skip = -np.intp(array.ctypes.data) % _LINE_BYTES // array.itemsize
+    return array[skip : skip + size]
+
+
+@inline
+def count_pieces(rows: int, width: int) -> int:
+    """Give how many runs of rows to measure apart, so that threads need not share short rows."""
+    if width > 2 * _TILE_COLUMNS or rows * width < SPLIT_VALUES:
+        return 1
+    return min(_MOST_PIECES, 2 * (rows * width // SPLIT_VALUES))
+
+
+@kernel
+def measure(
+    x: Any, picked: Any, moments: Any, offset: int, pieces: int, start: int, stop: int
+) -> None:
+    """Measure `pieces` runs of rows, each into its own `width` columns from `offset` on.
+
+    The items from `start` to `stop` count the vectors of columns, piece after piece. `picked`
+    lists the rows to take; an empty list means all. Every piece has at least one row.
     """
-    width, dtype = x.shape[1], _sum_dtype(x)
-    length = picked.size or x.shape[0]
-    first, last = start * LANES, min(stop * LANES, width)
+    width, length = x.shape[1], picked.size or x.shape[0]
+    vectors = (width + LANES - 1) // LANES
     starts = np.empty(min(length, _BLOCK_ROWS), np.intp)
-    sums = np.empty(2 * min((stop - start) * LANES, _TILE_COLUMNS), dtype)
-    for block in range(0, length, _BLOCK_ROWS):
-        rows = min(_BLOCK_ROWS, length - block)
-        share = 1.0 / rows
-        for row in range(rows):
-            starts[row] = (picked[block + row] if picked.size else block + row) * width
-        for tile in range(first, last, _TILE_COLUMNS):
-            for group in range(0, rows, _GROUP_ROWS):
-                group_end = min(group + _GROUP_ROWS, rows)
-                for column in range(tile, min(tile + _TILE_COLUMNS, last), LANES):
-                    count, slot = last - column, 2 * (column - tile)
-                    pivot = cast(load(x, starts[0] + column, count), dtype)
-                    total, squares = cast(0, dtype), cast(0, dtype)
-                    if group:
-                        total, squares = load(sums, slot, LANES), load(sums, slot + LANES, LANES)
-                    for row in range(group, group_end):
-                        deviation = cast(load(x, starts[row] + column, count), dtype) - pivot
-                        total += deviation
-                        squares += deviation * deviation
-                    if group_end < rows:
-                        store(sums, slot, LANES, total)
-                        store(sums, slot + LANES, LANES, squares)
-                        continue
-                    base, second = cast(pivot, np.float64), cast(squares, np.float64)
-                    if every(base * base + second < LARGEST * LARGEST / 4):
-                        shift = cast(total, np.float64) * share
-                        zero = cast(0.0, np.float64)
-                        found = zero + rows, base + shift, second * share - shift * shift, zero
-                    else:
-                        found = _measure_usable(x, starts, rows, column, count)
-                    if block:
-                        found = _join(_read(moments, offset + column, count), found)
-                    _write(moments, offset + column, count, found)
+    sums = _aligned(3 * min(vectors * LANES, _TILE_COLUMNS), _sum_dtype(x))
+    for piece in range(start // vectors, (stop + vectors - 1) // vectors):
+        first = max(start - piece * vectors, 0) * LANES
+        last = min((stop - piece * vectors) * LANES, width)
+        top, bottom = length * piece // pieces, length * (piece + 1) // pieces
+        for block in range(top, bottom, _BLOCK_ROWS):
+            rows = min(_BLOCK_ROWS, bottom - block)
+            for row in range(rows):
+                starts[row] = (picked[block + row] if picked.size else block + row) * width
+            for tile in range(first, last, _TILE_COLUMNS):
+                end, at = min(tile + _TILE_COLUMNS, last), offset + piece * width
+                _measure_block(x, starts[:rows], sums, tile, end, moments, at, block > top)
 
 
 @kernel
@@ -211,11 +269,13 @@ def absorb(table: Any, moments: Any, fade: float) -> bool:
 def coefficients(x: Any, out: Any, table: Any, inner: int, scaling: Any, inverse: bool) -> Any:
     """Give `shift`, `scale` and `offset` for each column, for `(x - shift) * scale + offset`.
 
-    In float32, `offset` carries the part of the mean that `shift` cannot hold.
+    In float32, `offset` carries the part of the mean that `shift` cannot hold. The columns repeat
+    to fill a vector and then for one more, so that a vector may run on into the next row.
     """
     width, features, dtype = x.shape[1], table.shape[1] - 1, _work_dtype(x, out)
     floor, inside, outside, center = scaling[0], scaling[1], scaling[2], scaling[3]
-    terms = np.empty((3, width), dtype)
+    length = (LANES + width - 1) // width * width + LANES
+    terms = np.empty((3, length), dtype)
     if inverse:
         for feature in range(features):
             terms[0, feature] = 0.0
@@ -229,15 +289,15 @@ def coefficients(x: Any, out: Any, table: Any, inner: int, scaling: Any, inverse
             shift = dtype(mean)
             terms[0, feature], terms[1, feature] = shift, scale
             terms[2, feature] = (shift - mean) * scale
-    for row in range(3 if width > features else 0):
-        first = row * width
-        for feature in range(features - 1, -1, -1):  # backwards, so none is overwritten unread
+    for row in range(3):
+        first = row * length
+        for feature in range(features - 1 if inner > 1 else -1, -1, -1):  # none overwritten unread
             value = cast(terms[row, feature], dtype)
             for column in range(0, inner, LANES):
                 store(terms, first + feature * inner + column, inner - column, value)
         filled = features * inner
-        while filled < width:
-            size = min(filled, width - filled)
+        while filled < length:
+            size = min(filled, length - filled)
             for column in range(0, size, LANES):
                 repeated = load(terms, first + column, size - column)
                 store(terms, first + filled + column, size - column, repeated)
@@ -245,20 +305,44 @@ def coefficients(x: Any, out: Any, table: Any, inner: int, scaling: Any, inverse
     return terms
 
 
+@inline
+def _apply_vectors(
+    x: Any, out: Any, terms: Any, bound: Any, column: int, count: int, runs: tuple[int, int, int]
+) -> None:
+    """Normalise `count` values from one column on, at several places an equal distance apart."""
+    length = terms.shape[1]
+    shift, scale = load(terms, column, LANES), load(terms, length + column, LANES)
+    offset = load(terms, 2 * length + column, LANES)
+    first, distance, number = runs
+    for run in range(number):
+        index = first + run * distance
+        prefetch(out, index + _AHEAD, True)
+        prefetch(x, index + _AHEAD, False)
+        values = cast(load(x, index, count), terms.dtype)
+        store(out, index, count, clip((values - shift) * scale + offset, bound))
+
+
 @kernel
 def apply(x: Any, out: Any, terms: Any, limit: float, start: int, stop: int) -> None:
-    """Normalise the rows from `start` to `stop`."""
-    width, bound = x.shape[1], terms.dtype.type(limit)
-    for group in range(start, stop, _GROUP_ROWS // 2):
-        group_end = min(group + _GROUP_ROWS // 2, stop)
-        for column in range(0, width, LANES):
-            count = width - column
-            shift = load(terms, column, count)
-            scale = load(terms, width + column, count)
-            offset = load(terms, 2 * width + column, count)
-            for index in range(group * width + column, group_end * width + column, width):
-                values = cast(load(x, index, count), terms.dtype)
-                store(out, index, count, clip((values - shift) * scale + offset, bound))
+    """Normalise the rows from `start` to `stop`.
+
+    The values are taken flat, in whole cache lines of `out`. Several runs that start in the same
+    column go side by side, and share the loads of its terms.
+    """
+    width, period, bound = x.shape[1], terms.shape[1] - LANES, terms.dtype.type(limit)
+    index, end = start * width, stop * width
+    address = np.intp(out.ctypes.data) + index * out.itemsize
+    column = min(-address % _LINE_BYTES // out.itemsize, end - index)
+    _apply_vectors(x, out, terms, bound, 0, column, (index, 0, 1))
+    index += column
+    cycle = width * LANES // math.gcd(width, LANES)
+    distance = (end - index) // (_RUNS * cycle) * cycle
+    for first in range(index, index + distance, LANES):
+        _apply_vectors(x, out, terms, bound, column, LANES, (first, distance, _RUNS))
+        column += LANES - period if column + LANES >= period else LANES
+    for first in range(index + _RUNS * distance, end, LANES):
+        _apply_vectors(x, out, terms, bound, column, end - first, (first, 0, 1))
+        column += LANES - period if column + LANES >= period else LANES
 
 
 @kernel
@@ -267,8 +351,9 @@ def learn_and_apply(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade
     rows, width = x.shape
     zero, skipped = np.intp(0), False  # a literal 0 would compile the callees once more
     if fade >= 0.0:
-        moments = np.empty((MOMENT_ROWS, width + 1))
-        measure(x, np.empty(0, np.intp), moments, zero, zero, (width + LANES - 1) // LANES)
+        pieces, vectors = count_pieces(rows, width), (width + LANES - 1) // LANES
+        moments = np.empty((MOMENT_ROWS, pieces * width + 1))
+        measure(x, np.empty(0, np.intp), moments, zero, pieces, zero, pieces * vectors)
         fold(moments, table.shape[1] - 1, inner, float(rows))
         skipped = absorb(table, moments, fade)
     terms = coefficients(x, out, table, inner, scaling, np.bool_(False))

@@ -71,13 +71,13 @@ def on_host(
 ) -> np.ndarray:
     """Give the return after each step, and advance `returns` in place. Flags may be None."""
 
-    def as_bytes(flags: Any, default: int) -> np.ndarray:
+    def whole(flags: Any, default: bool) -> np.ndarray:
         if flags is None:
-            return np.full(rewards.shape, default, np.uint8)
-        return np.require(to_numpy(flags), requirements=("C", "W")).view(np.uint8)
+            return np.full(rewards.shape, default)
+        return np.require(to_numpy(flags), requirements=("C", "W"))
 
     sums = np.empty(rewards.shape)
-    flags = as_bytes(firsts, 0), as_bytes(dones, 0), as_bytes(real, 1)
+    flags = whole(firsts, False), whole(dones, False), whole(real, True)
     _return_kernels.accumulate(rewards, *flags, gamma, returns, sums)
     return sums
 

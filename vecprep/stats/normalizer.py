@@ -210,7 +210,7 @@ class Normalizer(Stateful):
         for entry, _, _ in views:
             if entry.skipped:
                 entry.warn()
-        return tree.replace_leaves(batch, results)
+        return results[""] if "" in results else tree.replace_leaves(batch, results)
 
     def _run_with_finals(
         self, batch: Batch, finals: Batch, mask: Array | None, learn: bool

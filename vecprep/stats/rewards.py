@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba.core.errors import NumbaError
 
 from vecprep._batch.backend import (
     Array,
@@ -39,7 +40,8 @@ from vecprep.stats._moments import LARGEST, SKIPPED, VAR
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd
 
-_BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "float32", "float64"))
+_empty, _step_kernel = np.empty, _return_kernels.step  # a step is short enough for lookups to show
+_UNREADABLE = (NumbaError, NotImplementedError)  # a dtype such as float16 or object
 
 
 @dataclass
@@ -108,8 +110,12 @@ class RewardNormalizer(Stateful):
     @gamma.setter
     def gamma(self, value: float) -> None:
         self._gamma = check_float("gamma", value, 0, 1)
-        scaling = self._scaling
-        self._packed = np.array([self._gamma, scaling.epsilon, scaling.limit, self._reset_on_done])
+        fixed = self._gamma, self._scaling.epsilon, self._scaling.limit, self._reset_on_done
+        self._packed = [  # by 2 * learns + idles
+            _return_kernels.pack_settings(*fixed, learns, idles)
+            for learns in (False, True)
+            for idles in (False, True)
+        ]
 
     @property
     def stats(self) -> RunningMeanStd:
@@ -228,36 +234,35 @@ class RewardNormalizer(Stateful):
         if not (self._per_env or takes_device_path(rewards)):
             ends = np.ascontiguousarray(to_numpy(dones))
             idle = np.zeros(self._num_envs, np.bool_) if real is None else ~to_numpy(real)
-            scaled = self._fused(_returns.as_floats(rewards), ends, ends, idle, learn, False)
-            if scaled is not None:
-                return same_kind(scaled, rewards)
+            fused = self._fused(_returns.as_floats(rewards), ends, ends, idle, learn, False)
+            if fused is not None:
+                return same_kind(fused[0], rewards)
         self._advance(rewards[None], None, dones[None], None if real is None else real[None], learn)
         return self._scale(rewards, inverse=False)
 
     def _fused(
-        self, rewards: Any, ends: Any, cuts: Any, idle: np.ndarray, learn: bool, idles: bool
-    ) -> np.ndarray | None:
-        """Take a step of three NumPy arrays in one kernel, or give None if they do not suit it.
+        self, rewards: Any, ends: Any, cuts: Any, idle: Any, learn: bool, idles: bool
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Take a step of three unchecked arrays in one kernel, or give None if they do not suit it.
 
-        With `idles`, `idle` becomes the envs that ended, whose next step is their reset.
+        The result is the scaled rewards and a copy of the raw ones. With `idles`, `idle` becomes
+        the envs that ended, whose next step is their reset.
         """
-        stats, dtype = self._stats, rewards.dtype
-        if not (
-            (dtype is _FLOAT64 or dtype is _FLOAT32)
-            and ends.dtype is cuts.dtype is _BOOL
-            and ends.strides == cuts.strides == (1,)
-            and rewards.strides == (dtype.itemsize,)
-            and stats._decay is None
-            and not self._per_env
-        ):
+        stats, envs = self._stats, self._num_envs
+        if self._per_env or stats._decay is not None:
             return None
-        out = np.empty(self._num_envs, self._dtype)
-        table = stats._table.write() if learn else stats._table.read()
-        returns = self._returns.write()
-        fits = _return_kernels.step(
-            rewards, ends, cuts, idle, returns, table, out, self._packed, learn, idles
-        )
-        return out if fits else None
+        table, returns = stats._table.writable, self._returns.writable
+        if table is None or returns is None:
+            table = stats._table.write() if learn else stats._table.read()
+            returns = self._returns.write()
+        out, raw = _empty(envs, self._dtype), _empty(envs, rewards.dtype)
+        settings = self._packed[(2 if learn else 0) + (1 if idles else 0)]
+        try:
+            if _step_kernel(rewards, ends, cuts, idle, returns, table, out, raw, settings):
+                return out, raw
+        except _UNREADABLE:
+            pass
+        return None
 
     def _advance(self, rewards: Array, firsts: Any, dones: Any, real: Any, learn: bool) -> None:
         """Run the returns through checked `[time, env]` steps, and learn from them."""
@@ -352,7 +357,7 @@ class RewardNormalizer(Stateful):
             load_stats()
             self.gamma, self._switch.frozen = gamma, self._switch.frozen or frozen
             same = envs == self._num_envs
-            self._returns.assign(returns.copy() if same else np.zeros(self._num_envs))
+            self._returns.assign(returns if same else np.zeros(self._num_envs))
 
         return commit
 

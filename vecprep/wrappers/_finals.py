@@ -34,8 +34,8 @@ class Finals:
             return {**info, self.key: batch}
         listed = info[self.key].copy()
         if isinstance(batch, np.ndarray):
-            for env, row in zip(self.envs.tolist(), batch, strict=True):
-                listed[env] = row
+            for row, env in enumerate(self.envs.tolist()):
+                listed[env] = batch[row]
         else:
             leaves = tree.flatten(batch)
             for row, env in enumerate(self.envs.tolist()):
@@ -55,12 +55,12 @@ def find_finals(info: dict[str, Any], terminated: Array, truncated: Array) -> Fi
     flags = info.get(f"_{key}")
     if flags is None:
         flags = (terminated != 0) | (truncated != 0)
-    flags = check_flags(f"info['_{key}']", flags, (len(terminated),))
-    if not (isinstance(given, list) or (isinstance(given, np.ndarray) and given.dtype == object)):
+    flags = check_flags("the mask of final observations", flags, (len(terminated),))
+    if not (isinstance(given, list) or (isinstance(given, np.ndarray) and given.dtype.hasobject)):
         return Finals(key, given, None, flags)
     envs = to_numpy(flags).nonzero()[0]
-    samples = [given[env] for env in envs.tolist()]
-    if any(sample is None for sample in samples):
+    samples = [sample for env in envs.tolist() if (sample := given[env]) is not None]
+    if len(samples) < len(envs):
         raise ValueError(f"info[{key!r}] lacks an observation for one of the envs {envs.tolist()}")
     return Finals(key, _stack(samples), envs, None) if samples else None
 

@@ -1,13 +1,16 @@
 """Scaling the rewards of a vector env."""
 
+import sys
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy import ndarray
 
 from vecprep._batch.backend import (
     Array,
+    host_view,
     same_kind,
     takes_device_path,
     to_numpy,
@@ -79,6 +82,7 @@ class NormalizeReward(LearningWrapper):
         self._idles = self._mode is AutoresetMode.NEXT_STEP
         self._idle = Resident(np.zeros(self._num_envs, np.bool_))  # whose next step is a reset
         self._all_envs = np.ones(self._num_envs, np.bool_)
+        self._all_envs.flags.writeable = False  # every step's info shares it
 
     @property
     def normalizer(self) -> RewardNormalizer:
@@ -115,23 +119,29 @@ class NormalizeReward(LearningWrapper):
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        normalizer, scaled = self._normalizer, None
+        normalizer, fused = self._normalizer, None
         learn = self._learning and not normalizer._switch.frozen
-        if type(rewards) is type(terminated) is type(truncated) is np.ndarray:
-            idle = self._idle.write()
-            scaled = normalizer._fused(rewards, terminated, truncated, idle, learn, self._idles)
-        if scaled is None:
+        if type(rewards) is type(terminated) is type(truncated) is ndarray:
+            if (idle := self._idle.writable) is None:
+                idle = self._idle.write()
+            fused = normalizer._fused(rewards, terminated, truncated, idle, learn, self._idles)
+        if fused is None:
             scaled, raw, present = self._scale(rewards, terminated, truncated, learn)
         else:
-            raw, present = rewards.copy(), self._all_envs.copy()
-        info = {**info, "raw_reward": raw, "_raw_reward": present}
-        return observations, scaled, terminated, truncated, info
+            (scaled, raw), present = fused, self._all_envs
+        own = {"raw_reward": raw, "_raw_reward": present}
+        return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
     def _scale(
         self, rewards: Any, terminated: Any, truncated: Any, learn: bool
     ) -> tuple[Array, ...]:
         """Take a step of any kind; give the scaled rewards, the raw ones, and their mask."""
         normalizer, shape = self._normalizer, (self._num_envs,)
+        views = host_view(rewards), host_view(terminated), host_view(truncated)
+        if not any(view is None for view in views):
+            fused = normalizer._fused(*views, self._idle.write(), learn, self._idles)
+            if fused is not None:
+                return tuple(map(sys.modules["torch"].from_numpy, (*fused, self._all_envs.copy())))
         rewards = normalizer._check_rewards(rewards, shape)
         ends = check_flags("terminated", terminated, shape)
         cuts = check_flags("truncated", truncated, shape)

@@ -18,7 +18,8 @@ test: .venv/dev.installed
 	$(BIN)/pytest -q
 
 bench: .venv/dev.installed
-	$(BIN)/python -m benchmarks --write $(ARGS)
+	$(BIN)/python -m benchmarks --write
+	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/python -m benchmarks newest --write
 
 conformance: .venv/dev.installed
 	$(BIN)/python -m benchmarks.conformance

@@ -29,13 +29,15 @@ def run(row: Row, device: str) -> report.Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}, memory, startup")
+    parser.add_argument(
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}, newest, memory, startup"
+    )
     parser.add_argument("--device", default="cpu", help="cpu, or cuda to time with CUDA events")
     parser.add_argument("--match", default="", help="only rows whose name holds this")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else SECTIONS[:3]
-    if unknown := set(args.sections) - set(known):
+    if unknown := set(args.sections) - {*known, "newest"}:
         parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error(f"--device {args.device} needs a GPU, and torch finds none")
@@ -43,11 +45,13 @@ def main() -> None:
         parser.error("--write replaces whole tables, so it cannot go with --match")
 
     suffix = "" if args.device == "cpu" else "-cuda"
-    tables = {f"machine{suffix}": report.machine(args.device)}
-    print(*tables.values())
+    machine = report.machine(args.device)
+    tables = {} if args.sections == ["newest"] else {f"machine{suffix}": machine}
+    print(machine)
     for section in args.sections or known:
         print(f"\n{section}")
         if section == "memory":
+            vecprep.set_num_threads(1)
             modules = [importlib.import_module(f"benchmarks.{name}") for name in SECTIONS[:3]]
             ratios = {name: ratio for m in modules for name, ratio in m.memory().items()}
             tables[section] = report.figures("peak memory of", "ratio", ratios)

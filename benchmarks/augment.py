@@ -13,7 +13,7 @@ import torch
 
 import vecprep
 from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Call, Contest, Row
+from benchmarks.harness import Call, Contest, Row, peak_bytes
 from vecprep import augment
 from vecprep.wrappers import AugmentObservation
 
@@ -229,6 +229,7 @@ def rows(device: str) -> list[Row]:
 
     def add(name: str, count: int, note: str, build, threads: int = 1, **goals) -> None:
         label = ", ".join(filter(None, (name, f"{count} frames", note)))
+        goals["has_goal"] = note in ("", "channels first") or note.startswith("wrapper")
         table.append(Row(label, partial(build, name, count), threads=threads, **goals))
 
     for name in ("Crop", "Cutout"):
@@ -248,3 +249,13 @@ def rows(device: str) -> list[Row]:
     for name in ("ColorJitter", "RandomConv"):
         add(name, 2048, "two threads", _two_threads, threads=2, at_least=1.5)
     return table
+
+
+def memory() -> dict[str, float]:
+    """Give the largest peak allocation among all transforms, over the size of the output."""
+    ratios = {}
+    for count in (64, 640):
+        calls = [partial(make(), _frames(count)) for make in TRANSFORMS.values()]
+        worst = max(peak_bytes(call) / call().nbytes for call in calls)
+        ratios[f"the hungriest transform on {count} frames, over its output"] = worst
+    return ratios

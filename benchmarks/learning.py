@@ -111,7 +111,7 @@ def plot(results: dict[str, list[dict]], path: Path) -> None:
                 )
         points = np.array(list(PUBLISHED)) / 1000, list(PUBLISHED.values())
         axes.plot(*points, "kD", label="published PPO (IMPALA network)")
-        axes.legend(loc="upper left", frameon=False)
+        axes.legend(loc="lower right", frameon=False)
         axes.grid(alpha=0.3)
     figure.supxlabel("thousands of env steps")
     figure.supylabel("raw return on starpilot's training levels")

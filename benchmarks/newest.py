@@ -1,0 +1,21 @@
+"""The reward rows again. `make bench` runs these with the newest Gymnasium on the path."""
+
+from dataclasses import replace
+
+import gymnasium as gym
+
+from benchmarks import normalizers
+from benchmarks.harness import Contest, Row
+
+
+def _against_gymnasium(row: Row) -> Contest:
+    contest = row.build()
+    return replace(contest, peers={f"Gymnasium {gym.__version__}": contest.peers["Gymnasium"]})
+
+
+def rows(device: str) -> list[Row]:
+    return [
+        replace(row, build=lambda row=row: _against_gymnasium(row))
+        for row in normalizers.rows(device)
+        if row.name.startswith("rewards, ")
+    ]

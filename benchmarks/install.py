@@ -97,7 +97,8 @@ def main() -> None:
         folder = Path(name)
         build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT]
         subprocess.run(build, check=True)
-        urls = {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        git = f"git+file://localhost{ROOT}"  # older pips refuse a URL with no host
+        urls = {"wheel": next(folder.glob("*.whl")).as_uri(), "git": git}
         for source in args.sources:
             check(args.python, urls[source], args.extras, folder / source)
 

@@ -26,6 +26,12 @@ CHARTED = (
     "rewards, 8 envs",
     "rewards, 4096 envs",
     "nn.Normalize, 64 x 376",
+    "Crop, 64 frames",
+    "Cutout, 64 frames",
+    "ColorJitter, 64 frames",
+    "RandomConv, 64 frames",
+    "replay: sample 256 x 17 float32, 3-step, tensors",
+    "replay: sample 256 x 64 x 64 x 3 uint8, 3-step, tensors",
 )
 
 

@@ -97,6 +97,17 @@ def test_crop(fill, keeps_size, images, pad, data):
     check(augment.Crop, images, pad, size=size, fill=fill)
 
 
+@pytest.mark.parametrize("pad", [3, 70])
+def test_crop_at_every_length_of_row(pad):
+    for width in range(60, 600):
+        images, crop = frames(4, 11, width), augment.Crop(pad, channel_axis=None, seed=width)
+        params = {"top": [pad - 1, pad + 2, pad, pad + 1], "left": crop.sample(images)["left"]}
+        padded = np.pad(images, ((0, 0), (pad, pad), (pad, pad)))
+        corners = zip(padded, params["top"], params["left"], strict=True)
+        expected = [image[y : y + 11, x : x + width] for image, y, x in corners]
+        np.testing.assert_array_equal(crop.apply(images, params), expected)
+
+
 @given(batches(dtypes=("uint8", "float64", "int32")), st.integers(0, 20), st.integers(0, 20))
 def test_translate(images, taller, wider):
     height, width = images.canonical.shape[2:4]

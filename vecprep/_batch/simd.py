@@ -136,15 +136,20 @@ def store(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     return types.none(array, types.intp, types.intp, vector), generate
 
 
+def emit_prefetch(builder: Any, pointer: Any, for_writing: bool = False) -> None:
+    """Emit what `prefetch` does, for other intrinsics."""
+    hints = _INDEX(int(for_writing)), _INDEX(3), _INDEX(1)  # all caches; data
+    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints)
+
+
 @intrinsic(prefer_literal=True)
 def prefetch(typing: Any, array: Any, index: Any, for_writing: Any) -> Any:
     """Ask for the cache line at a flat index. That reads nothing, so it may lie out of bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(array)(context, builder, args[0]).data
-        pointer = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        hints = _INDEX(int(for_writing.literal_value)), _INDEX(3), _INDEX(1)  # all caches; data
-        _call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints)
+        emit_prefetch(builder, builder.gep(data, [args[1]]), for_writing.literal_value)
 
     return types.none(array, types.intp, for_writing), generate
 

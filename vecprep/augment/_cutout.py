@@ -12,7 +12,8 @@ from vecprep._batch.jit import kernel
 from vecprep.augment._draws import Field
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout
-from vecprep.augment._moves import copy_runs, copy_sample, fill, is_chosen
+from vecprep.augment._moves import copy_sample, fill, is_chosen
+from vecprep.augment._runs import copy_runs
 from vecprep.augment._transform import Transform
 
 _WHOLE_RANGES = {
@@ -126,7 +127,11 @@ class Cutout(Transform):
         in_rows = ((rows >= 0) & (rows < table[:, 0:1]))[:, None, :, None]
         in_columns = ((columns >= 0) & (columns < table[:, 1:2]))[:, None, None]
         lines = images.reshape(count, planes, height, width * depth)
-        return torch.where(in_rows & in_columns, color, lines).reshape(images.shape)
+        if images.dtype is not torch.uint8:
+            return torch.where(in_rows & in_columns, color, lines).reshape(images.shape)
+        # Sums of bytes wrap around exactly, and on a CPU they are far faster than `where`.
+        in_box = in_rows.to(images.dtype) * in_columns.to(images.dtype)
+        return (color - lines).mul_(in_box).add_(lines).reshape(images.shape)
 
 
 def _check_color(color: Any) -> tuple[float, ...] | None:

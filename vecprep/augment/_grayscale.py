@@ -7,7 +7,7 @@ import numpy as np
 
 from vecprep._batch.checks import check_float
 from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES
+from vecprep._batch.simd import LANES, prefetch
 from vecprep.augment._color import ColorTransform
 from vecprep.augment._draws import Field, flag
 from vecprep.augment._layout import ChannelAxis, Layout
@@ -89,6 +89,8 @@ def _turn_gray(
 def _gray_block(
     source: np.ndarray, target: np.ndarray, at: int, depth: int, area: int, count: int
 ) -> None:
+    for channel in range(3 if depth == 1 else 1):
+        prefetch(source, at + (3 + channel) * area, False)
     red, green, blue = load_rgb(source, at, depth, area, count)
     gray = luma(red, green, blue)
     store_rgb(target, at, depth, area, count, (gray, gray, gray))

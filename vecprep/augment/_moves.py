@@ -21,6 +21,9 @@ from vecprep.augment._layout import Layout
 BLOCK = 16
 """How many pixels of a row one shuffle takes."""
 
+LINE = 64
+"""How many bytes one move takes."""
+
 Pixel = tuple[int, ...]
 BYTE: Pixel = (0,)
 
@@ -44,6 +47,12 @@ def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any,
         with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
             context.call_conv.return_user_exc(builder, IndexError, ("block out of bounds",))
     return builder.gep(array.data, [index])
+
+
+def run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, count: Any) -> Any:
+    """Emit the address of one run, where `runs` is an array, a first index and a step."""
+    array, first, step = runs
+    return address(context, builder, kind, array, builder.add(first, builder.mul(run, step)), count)
 
 
 def load_vector(builder: Any, pointer: Any, lane: Any, count: int) -> Any:
@@ -97,7 +106,8 @@ def store_triples(builder: Any, pointer: Any, words: Any) -> None:
     store_vector(builder, builder.gep(pointer, [_I32(2 * BLOCK)]), tail)
 
 
-def _repeat(builder: Any, scalar: Any, count: int) -> Any:
+def repeat(builder: Any, scalar: Any, count: int) -> Any:
+    """Emit a vector with `scalar` in every lane."""
     return shuffle(builder, builder.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * count)
 
 
@@ -147,8 +157,8 @@ def paint_block(
         pointer = address(context, builder, target, args[0], args[1], count)
         owners = ir.VectorType(_I8, count)([byte // size for byte in range(count)])
         chosen = builder.and_(
-            builder.icmp_signed(">=", owners, _repeat(builder, args[2], count)),
-            builder.icmp_signed("<", owners, _repeat(builder, args[3], count)),
+            builder.icmp_signed(">=", owners, repeat(builder, args[2], count)),
+            builder.icmp_signed("<", owners, repeat(builder, args[3], count)),
         )
         color = builder.bitcast(args[4], ir.VectorType(_I8, 4))
         color = shuffle(builder, color, [byte % size for byte in range(count)])
@@ -192,9 +202,7 @@ def transpose_block(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def row_address(array_type: Any, operands: Any, row: int) -> Any:
-            array, first, step = operands
-            index = builder.add(first, builder.mul(step, step.type(row)))
-            return address(context, builder, array_type, array, index, count)
+            return run_address(context, builder, array_type, operands, args[1].type(row), count)
 
         rows = []
         for row in range(BLOCK):
@@ -211,54 +219,6 @@ def transpose_block(
             store(builder, row_address(target, args[3:6], row), value)
 
     return types.none(source, _INTP, _INTP, target, _INTP, _INTP, pixel), generate
-
-
-@intrinsic
-def copy_runs(
-    typing: Any,
-    source: Any,
-    start: Any,
-    source_step: Any,
-    target: Any,
-    at: Any,
-    target_step: Any,
-    runs: Any,
-    count: Any,
-) -> Any:
-    """Copy `runs` runs of `count` bytes, each a step further on, with no call for each.
-
-    A run is covered by moves of the largest power of two that fits, the last one overlapping.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        runs, count = args[6:]
-        constant = count.type
-        done = builder.append_basic_block("copied")
-        for width in (64, 32, 16, 8, 4, 2, 1):
-            with builder.if_then(builder.icmp_signed(">=", count, constant(width))):
-                last = builder.sub(count, constant(width))
-                with cgutils.for_range(builder, runs) as run:
-                    first = builder.add(args[1], builder.mul(run.index, args[2]))
-                    origin = address(context, builder, source, args[0], first, count)
-                    first = builder.add(args[4], builder.mul(run.index, args[5]))
-                    destination = address(context, builder, target, args[3], first, count)
-
-                    def move(offset: Any, ends: Any = (origin, destination, width)) -> None:
-                        value = load_vector(builder, builder.gep(ends[0], [offset]), _I8, ends[2])
-                        store_vector(builder, builder.gep(ends[1], [offset]), value)
-
-                    if width == 64:
-                        steps = cgutils.for_range_slice(builder, constant(0), last, constant(64))
-                        with steps as (offset, _):
-                            move(offset)
-                    elif width > 1:
-                        move(constant(0))
-                    move(last)
-                builder.branch(done)
-        builder.branch(done)
-        builder.position_at_end(done)
-
-    return types.none(source, _INTP, _INTP, target, _INTP, _INTP, _INTP, _INTP), generate
 
 
 @inline

@@ -8,19 +8,21 @@ import numpy as np
 
 from vecprep._batch.checks import check_float
 from vecprep._batch.jit import inline, kernel
+from vecprep._batch.simd import prefetch
 from vecprep.augment._draws import Field, flag
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout
 from vecprep.augment._moves import (
     BLOCK,
+    LINE,
     Pixel,
-    copy_runs,
     copy_sample,
     is_chosen,
     mirror_block,
     pixel_of,
     transpose_block,
 )
+from vecprep.augment._runs import copy_runs
 from vecprep.augment._transform import Transform
 
 
@@ -183,10 +185,16 @@ def _transpose(
             origin, destination = start + y * size, at + y * target_step
             copy_runs(source, origin, source_step, target, destination, size, side, size)
         return
+    # The processor foresees no walk down columns, so each block asks for a share of the next plane.
+    ahead = min(start, at) + side * side * size
     for down in range(0, side, BLOCK):
         y = min(down, side - BLOCK)  # the last block may overlap the one before
         for across in range(0, side, BLOCK):
             x = min(across, side - BLOCK)
             origin = start + x * source_step + y * size
             destination = at + y * target_step + x * size
+            for _ in range(BLOCK * BLOCK * len(pixel) // LINE):
+                prefetch(source, ahead, False)
+                prefetch(target, ahead, True)
+                ahead += LINE
             transpose_block(source, origin, source_step, target, destination, target_step, pixel)

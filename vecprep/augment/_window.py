@@ -15,15 +15,16 @@ from vecprep.augment._layout import ChannelAxis, Layout, check_pixels, check_siz
 from vecprep.augment._moves import (
     BLOCK,
     BYTE,
+    LINE,
     Pixel,
     copy,
-    copy_runs,
     fill,
     is_chosen,
     paint_block,
     pixel_of,
     read_pixel,
 )
+from vecprep.augment._runs import STRIP, copy_runs, mask_runs
 from vecprep.augment._transform import Transform
 
 
@@ -222,12 +223,20 @@ def _slide(
             start = (plane * source_height + top + down) * source_row + (left + across) * size
             corner = plane * height * row
             first = corner + top * row
-            if width == source_width:  # one long copy; what wraps around is painted over below
-                copy(source, start, target, first + left * size, (rows - 1) * row + run)
+            if not repeats_edge:
+                fill(target, corner, top * row, 0)
+            origin, before, after = start - left * size, left * size, right * size
+            if LINE <= row <= STRIP and 0 <= origin <= source.size - (rows - 1) * source_row - row:
+                # Whole rows in one pass: what is read beside the image is masked out.
+                mask_runs(source, origin, source_row, target, first, row, rows, row, before, after)
+            elif row > STRIP and width == source_width:  # one long copy; clear what wraps around
+                copy(source, start, target, first + before, (rows - 1) * row + run)
+                for y in range(rows if run < row and not repeats_edge else 0):
+                    fill(target, first + y * row + (0 if left else after), row - run, 0)
             else:
                 if run < row and not repeats_edge:
                     fill(target, first, rows * row, 0)
-                copy_runs(source, start, source_row, target, first + left * size, row, rows, run)
+                copy_runs(source, start, source_row, target, first + before, row, rows, run)
             last = first + (rows - 1) * row
             if repeats_edge:
                 for side in range(2):
@@ -249,27 +258,7 @@ def _slide(
                 copy_runs(target, first, 0, target, corner, row, top, row)
                 copy_runs(target, last, 0, target, last + row, row, height - bottom, row)
             else:
-                if width == source_width:
-                    begin, end = (0, left) if left else (right, width)
-                    _clear_columns(target, first, rows, row, begin * size, end * size)
-                fill(target, corner, top * row, 0)
                 fill(target, last + row, (height - bottom) * row, 0)
-
-
-@inline
-def _clear_columns(
-    target: np.ndarray, first: int, rows: int, row: int, begin: int, end: int
-) -> None:
-    if row < BLOCK:
-        for y in range(rows):
-            fill(target, first + y * row + begin, end - begin, 0)
-        return
-    while begin < end:
-        block = min(begin, row - BLOCK)
-        stop = min(end - block, BLOCK)
-        for y in range(rows):
-            paint_block(target, first + y * row + block, begin - block, stop, 0, BYTE)
-        begin += BLOCK
 
 
 @inline

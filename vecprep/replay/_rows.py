@@ -9,6 +9,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._batch.jit import kernel
+from vecprep._batch.simd import emit_prefetch
 
 _INT = ir.IntType(32)
 _CACHE_LINE = 64
@@ -65,17 +66,12 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         start, size = _row_address(context, builder, array, *args), args[2]
-        kind = ir.FunctionType(ir.VoidType(), [start.type, _INT, _INT, _INT])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         most = size.type(_PREFETCHED_BYTES)
         size = builder.select(builder.icmp_signed("<", size, most), size, most)
-
-        def fetch(offset: Any) -> None:  # for reading, into every level of the data cache
-            builder.call(prefetch, [builder.gep(start, [offset]), _INT(0), _INT(3), _INT(1)])
-
         with cgutils.for_range_slice(builder, size.type(0), size, size.type(_CACHE_LINE)) as loop:
-            fetch(loop[0])
-        fetch(builder.sub(size, size.type(1)))  # a row need not start where a line does
+            emit_prefetch(builder, builder.gep(start, [loop[0]]))
+        last = builder.sub(size, size.type(1))  # a row need not start where a line does
+        emit_prefetch(builder, builder.gep(start, [last]))
 
     return types.none(array, types.intp, types.intp), generate
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vecprep._batch.jit import inline, kernel
+from vecprep._batch.jit import inline, kernel, lean_kernel
 from vecprep.replay import _draws, _ring  # as modules, so that the kernel cache watches them
 from vecprep.replay._ring import (
     CONTINUED,
@@ -26,7 +26,7 @@ STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # what `add_step` returns
 
 _GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, _draws.MULTIPLIERS)
 _SHIFTS = _draws.SHIFTS
-_ENVS_AHEAD, _WINDOWS_AHEAD = 2, 16
+_ENVS_AHEAD, _WINDOWS_AHEAD = 4, 16
 
 
 @inline
@@ -39,7 +39,7 @@ def _back(index: int, distance: int, size: int) -> int:
     return index - distance if index >= distance else index - distance + size
 
 
-@kernel
+@lean_kernel
 def add_step(
     cursors: np.ndarray,
     table: np.ndarray,

@@ -56,8 +56,8 @@ def memory_growth(steps: int) -> int:
 
 def threaded_work(seed: int) -> bytes:
     """Run kernels on a batch that is large enough to be split."""
-    frames = np.random.default_rng(seed).integers(0, 256, (256, 64, 64, 3), np.uint8)
-    return vecprep.Normalizer()(Crop(seed=seed)(frames))[::37].tobytes()
+    frames = np.random.default_rng(seed).integers(0, 256, (768, 64, 64, 3), np.uint8)
+    return vecprep.Normalizer()(Crop(seed=seed)(frames))[::111].tobytes()
 
 
 def concurrency_faults(rounds: int) -> int:

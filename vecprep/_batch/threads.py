@@ -13,8 +13,8 @@ from typing import Any
 
 from vecprep._batch.checks import check_int
 
-MIN_BYTES_PER_THREAD = 1 << 20
-"""Waking a thread costs about as much as moving this much memory."""
+MIN_BYTES_PER_THREAD = 1 << 22
+"""Waking a thread and filling its core's cache costs about as much as moving this much memory."""
 
 _DEFAULT_MAX_THREADS = 8  # the kernels are bound by memory, which more threads do not widen
 _MAX_THREADS = 256

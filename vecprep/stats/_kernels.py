@@ -14,7 +14,6 @@ from numba.extending import overload
 
 from vecprep._batch.jit import inline, kernel
 from vecprep._batch.simd import LANES, cast, every, load, prefetch, store, where
-from vecprep._batch.threads import MIN_BYTES_PER_THREAD
 from vecprep.stats._moments import (
     FROZEN,
     LARGEST,
@@ -34,7 +33,7 @@ _BLOCK_ROWS = 256
 _GROUP_ROWS = 8  # read side by side: few enough streams for the prefetcher and the cache's ways
 _TILE_COLUMNS = 1024  # their sums stay in the first-level cache
 _RUNS, _MOST_PIECES = 4, 16
-SPLIT_VALUES = MIN_BYTES_PER_THREAD // 2  # a smaller batch is never split over threads
+SPLIT_VALUES = 1 << 19  # a larger batch is measured in pieces, which threads can share
 _LINE_BYTES = 64
 _AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
 

@@ -49,7 +49,7 @@ def rows(device: str) -> list[Row]:
         "MuJoCo Humanoid": partial(mujoco, "Humanoid-v4"),
     }
     return [
-        Row(f"{name}, {NUM_ENVS} envs", partial(contest, make), steps=NUM_ENVS)
+        Row(f"{name}, {NUM_ENVS} envs", partial(contest, make), steps=NUM_ENVS, rounds=201)
         for name, make in envs.items()
         if device == "cpu"
     ]

@@ -67,7 +67,7 @@ def measure(
         if once < slice_seconds / 10:
             once = _seconds_per_call(call, 5, device)
         repeats[name] = max(1, round(slice_seconds / once))
-        turns[name] = rounds if once < 0.2 else 3
+        turns[name] = rounds if once < 0.2 else max(3, rounds // 5)
     times: dict[str, list[float]] = {name: [] for name in calls}
     gc.collect()
     gc.disable()

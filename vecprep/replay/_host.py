@@ -73,6 +73,8 @@ def add_step(
         if later < num_envs:  # each env writes far from the last
             prefetch_row(obs_store, later * slots + cursors[HEAD, later], width)
             prefetch_row(obs_store, later * slots + _after(cursors[HEAD, later], slots), width)
+            prefetch_row(obs, later, width)
+            prefetch_row(next_obs, later, width)
             prefetch_row(table, later * capacity + cursors[NEXT, later], TRANSITION_BYTES)
             prefetch_row(
                 action_store, later * capacity + cursors[NEXT, later], action_store.shape[1]

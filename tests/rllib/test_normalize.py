@@ -57,6 +57,8 @@ def test_two_runners_merge_exactly_through_silent_and_noticed_deaths(build, tmp_
     (episode,) = ray.get(actor.sample.remote(num_timesteps=4))
     assert_normalized_by(normalizer_of(algorithm), episode, tolerance=0.06)  # it learns 5 more
     assert episode.get_rewards(-1) == pytest.approx(scale_of((0.9, 20), (0.5, 1)))
+    raw_reward = episode.get_infos(-1)["raw_reward"]
+    assert (raw_reward, type(raw_reward)) == (1, float)
     algorithm.train()
     before = logged(tmp_path)
     assert_pooled(normalizer_of(algorithm).stats, before)

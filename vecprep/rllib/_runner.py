@@ -55,6 +55,15 @@ class RawReturns(VectorWrapper):
         return step
 
 
+class PlainRawRewards(VectorWrapper):
+    """Gives `raw_reward` as Python floats, which pickle far faster. Episodes keep every info."""
+
+    def step(self, actions: Any) -> Any:
+        step = self.env.step(actions)
+        step[4]["raw_reward"] = step[4]["raw_reward"].astype(object)
+        return step
+
+
 class RunnerNormalization:
     """One runner's wrappers. Their statistics outlive its env, which is made anew if it fails."""
 
@@ -85,7 +94,8 @@ class RunnerNormalization:
                 options = {"normalizer": known.rewards}
             else:
                 options = {"gamma": self._gamma, **self._reward_options}
-            env = scaled = NormalizeReward(env, **options)
+            scaled = NormalizeReward(env, **options)
+            env = PlainRawRewards(scaled)
             known.rewards = scaled.normalizer
             self._wrappers.append(scaled)
         self.set_learning(self._learning)

@@ -26,6 +26,7 @@ CHARTED = (
     "rewards, 8 envs",
     "rewards, 4096 envs",
     "nn.Normalize, 64 x 376",
+    "Crop, 64 frames, wrapper step",
     "Crop, 64 frames",
     "Cutout, 64 frames",
     "ColorJitter, 64 frames",
@@ -120,7 +121,8 @@ def _draw(page: str) -> None:
     from matplotlib.figure import Figure
 
     cells = [[cell.strip() for cell in row.split("|")[1:]] for row in page.splitlines()]
-    found = {row[0]: row for row in cells if row and row[0] in CHARTED}
+    # Of two rows with one name, the first has the faster peer.
+    found = {row[0]: row for row in reversed(cells) if row and row[0] in CHARTED}
     rows = [found[name] for name in CHARTED if name in found]
     figure = Figure(figsize=(8, 0.9 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
@@ -128,7 +130,7 @@ def _draw(page: str) -> None:
     bars = axes.barh([row[0] for row in rows], speed_ups, color="#2b6cb0")
     labels = [f"{row[3]} {row[2].rpartition(', ')[0]}" for row in rows]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.set(xlabel="times as fast as the fastest peer, on one thread")
+    axes.set(xlabel="times as fast as the row's fastest peer, on one thread")
     axes.set_xlim(0, 1.35 * max(speed_ups, default=1))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -176,3 +176,12 @@ def test_a_wrong_out(path):
     ]:
         refuse(crop, message, lambda out=out: crop(images, out=out))
     np.testing.assert_array_equal(path.get(longer), frames(9, 20, 20, 3))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_one_image_is_not_taken_for_a_batch_of_narrow_ones(channels):
+    image = np.arange(8 * 8 * channels, dtype=np.uint8).reshape(8, 8, channels)
+    with pytest.raises(ValueError, match=r"one image.*images\[None\]"):
+        Flip(1.0)(image)
+    np.testing.assert_array_equal(Flip(1.0)(image[None])[0], image[:, ::-1])
+    np.testing.assert_array_equal(Flip(1.0, channel_axis=None)(image), image[:, :, ::-1])

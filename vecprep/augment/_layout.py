@@ -11,6 +11,7 @@ ChannelAxis: TypeAlias = int | Literal["auto"] | None
 Size: TypeAlias = tuple[int, int]
 
 _MAX_PIXELS = 1 << 22  # offsets of up to three times this are exact in float32
+_SHORTEST_LIKELY_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,14 @@ def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -
 
 
 def _resolve(shape: tuple[int, ...], channel_axis: ChannelAxis) -> int | None:
-    if channel_axis is None or (channel_axis == "auto" and len(shape) == 3):
+    if channel_axis is None:
+        return None
+    if channel_axis == "auto" and len(shape) == 3:
+        if shape[2] in (1, 3, 4) and shape[1] >= _SHORTEST_LIKELY_SIDE:
+            raise ValueError(
+                f"shape {shape} looks like one image, not a batch: pass images[None], or "
+                f"channel_axis=None if these are grey images of {shape[1]} x {shape[2]}"
+            )
         return None
     if isinstance(channel_axis, str):
         if shape[-1] == shape[-3]:

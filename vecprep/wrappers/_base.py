@@ -16,8 +16,36 @@ from vecprep._batch.checks import check_mask
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 
+class _Misplaced:
+    """A name that a wrapper lacks, and that Python would let a user assign to no effect."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
+        if wrapper is None:
+            return self
+        raise self._error(wrapper)
+
+    def __set__(self, wrapper: Any, value: Any) -> None:
+        raise self._error(wrapper)
+
+    def _error(self, wrapper: Any) -> AttributeError:
+        return AttributeError(f"{type(wrapper).__name__} has no {self._name}: {self._advice}")
+
+
 class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs):
     """A vector wrapper that knows when its envs reset, and whose batched spaces are batched."""
+
+    training: Any = _Misplaced("set update_running_mean on each normalising wrapper")
+    update_running_mean: Any = _Misplaced(
+        "set it on each normalising wrapper, such as envs.env"
+    )
+    obs_rms: Any = _Misplaced("it belongs to NormalizeObservation, which envs.env may be")
+    return_rms: Any = _Misplaced("it belongs to NormalizeReward, which envs.env may be")
 
     def __init__(self, env: VectorEnv, autoreset_mode: AutoresetMode | str | None) -> None:
         _check_env(env, type(self).__name__)

@@ -1,0 +1,25 @@
+import gymnasium as gym
+import pytest
+
+from vecprep.replay import ReplayBuffer
+from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransitions
+
+
+def recording(envs):
+    return RecordTransitions(envs, ReplayBuffer(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name", "advice"),
+    [
+        (NormalizeObservation, "training", "update_running_mean"),
+        (NormalizeObservation, "return_rms", "NormalizeReward"),
+        (NormalizeReward, "obs_rms", "NormalizeObservation"),
+        (recording, "update_running_mean", "normalising wrapper"),
+    ],
+)
+def test_an_assignment_that_would_change_nothing_is_refused(wrap, name, advice):
+    envs = wrap(gym.make_vec("CartPole-v1", 2))
+    with pytest.raises(AttributeError, match=f"has no {name}: .*{advice}"):
+        setattr(envs, name, False)
+    assert not hasattr(envs, name)

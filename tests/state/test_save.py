@@ -256,3 +256,20 @@ def test_large_arrays_are_not_copied_to_save_and_are_read_once(file):
         assert tracemalloc.get_traced_memory()[1] < 1.1 * size
     finally:
         tracemalloc.stop()
+
+
+def test_common_slips_are_told_the_way_on(tmp_path):
+    path, trained = tmp_path / "lone.safetensors", Normalizer()
+    trained.update(np.array([[0.0] * 4, [10.0] * 4]))
+    save(trained, path)
+    envs = NormalizeObservation(gym.make_vec("CartPole-v1", 2))
+    with pytest.raises(TypeError, match=r"load\(envs, path\)"):
+        load(path, envs)
+    with pytest.raises(ValueError, match=r"load into the NormalizeObservation's \.normalizer"):
+        load(envs, path)
+    load(envs.normalizer, path)
+    assert envs.obs_rms.mean.tolist() == [5] * 4
+
+    path.write_bytes(pickle.dumps({"mean": 0}))
+    with pytest.raises(ValueError, match="import_normalizer"):
+        load(envs, path)

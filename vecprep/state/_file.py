@@ -54,8 +54,11 @@ def read_states(path: FilePath) -> dict[str, State]:
             with _as_damage(path):
                 arrays = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
-        cause = "damaged or cut off" if is_safetensors(path) else "not a vecprep state file"
-        raise ValueError(f"{path} is {cause} ({error})") from error
+        if is_safetensors(path):
+            raise ValueError(f"{path} is damaged or cut off ({error})") from error
+        raise ValueError(
+            f"{path} is not a vecprep state file; import_normalizer reads other libraries' files"
+        ) from error
     with _as_damage(path):
         if metadata["checksum"] != checksum(metadata["pieces"], arrays):
             raise ValueError("its checksum does not match its content")

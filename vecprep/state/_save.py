@@ -1,5 +1,6 @@
 """Saving pieces to a file, and loading them from it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from vecprep._batch.stateful import (
     reporting_damage,
 )
 from vecprep.state._file import FilePath, read_states, write_states
-from vecprep.state._pieces import choose, is_wrapper, listing, pieces_of, states_in
+from vecprep.state._pieces import choose, is_piece, is_wrapper, listing, pieces_of, states_in
 from vecprep.stats import Normalizer
 
 
@@ -51,6 +52,8 @@ def load(obj: Any, path: FilePath) -> None:
     Raises:
         ValueError: The file is damaged, foreign or newer, or a piece is missing or does not fit.
     """
+    if isinstance(obj, str | os.PathLike):
+        raise TypeError("the object comes first and the file second: load(envs, path)")
     pieces = pieces_of(obj)
     saved = read_states(path)
     states = states_in(saved)
@@ -65,9 +68,19 @@ def load(obj: Any, path: FilePath) -> None:
         else:
             candidates = [other for other in states if states[other]["kind"] == kind_of(piece)]
         if not candidates:
-            raise ValueError(f"{path} holds no {name!r}; it has {listing(saved)}")
+            advice = _advice(piece, states)
+            raise ValueError(f"{path} holds no {name!r}; it has {listing(saved)}{advice}")
         commits.append(_prepare_one(piece, {other: states[other] for other in candidates}, path))
     all_of(*commits)()
+
+
+def _advice(piece: Any, states: Mapping[str, State]) -> str:
+    """Say how to go on if the file has what a wrapper or module holds, though not that itself."""
+    normalizer = getattr(piece, "normalizer", None)
+    kinds = {state["kind"] for state in states.values()}
+    if is_piece(normalizer) and kind_of(normalizer) in kinds:
+        return f". For the statistics alone, load into the {kind_of(piece)}'s .normalizer"
+    return ""
 
 
 def _prepare_one(piece: Any, candidates: Mapping[str, State], path: FilePath) -> Commit:

@@ -41,9 +41,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs):
     """A vector wrapper that knows when its envs reset, and whose batched spaces are batched."""
 
     training: Any = _Misplaced("set update_running_mean on each normalising wrapper")
-    update_running_mean: Any = _Misplaced(
-        "set it on each normalising wrapper, such as envs.env"
-    )
+    update_running_mean: Any = _Misplaced("set it on each normalising wrapper, such as envs.env")
     obs_rms: Any = _Misplaced("it belongs to NormalizeObservation, which envs.env may be")
     return_rms: Any = _Misplaced("it belongs to NormalizeReward, which envs.env may be")
 

@@ -16,6 +16,7 @@ import numpy as np
 from vecprep._batch.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
 from vecprep._batch.checks import check_int, check_numbers
 from vecprep._batch.jit import kernel
+from vecprep._batch.splitmix import STEP, mix
 from vecprep._batch.stateful import Commit
 from vecprep.augment._layout import Size
 
@@ -72,7 +73,7 @@ class Stream:
     def spawn_seed(self) -> int:
         """Give a seed for another stream, and a different one next time."""
         seed = self.get_state()
-        self.state += _STEP
+        self.state += STEP
         return seed
 
     def get_state(self) -> int:
@@ -89,7 +90,6 @@ def check_seed(seed: Any) -> int | None:
     return None if seed is None else check_int("seed", seed, 0)
 
 
-_STEP = np.uint64(0x9E3779B97F4A7C15)
 _LOW, _SPAN, _IS_WHOLE, _MINUS, _THRESHOLDS, _FIRST_THRESHOLD = range(6)
 
 
@@ -117,10 +117,8 @@ def _fill_table(state: np.ndarray, rules: np.ndarray, table: np.ndarray) -> None
         thresholds = int(rules[column, _THRESHOLDS])
         position = state[0]
         for sample in range(count):
-            position += _STEP
-            bits = (position ^ (position >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            uniform = np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(24)) * 2.0**-40
+            position += STEP
+            uniform = np.int64(mix(position) >> np.uint64(24)) * 2.0**-40
             if thresholds:
                 value = 0.0
                 for index in range(thresholds):

@@ -10,9 +10,6 @@ import numpy as np
 
 from vecprep._batch.checks import check_int
 
-MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-SHIFTS = (30, 27, 31)
-
 
 def first_draw(seed: Any) -> int:
     """Give the counter that a seed starts at; different seeds start far apart."""

@@ -3,7 +3,8 @@
 import numpy as np
 
 from vecprep._batch.jit import inline, kernel, lean_kernel
-from vecprep.replay import _draws, _ring  # as modules, so that the kernel cache watches them
+from vecprep._batch.splitmix import STEP, mix
+from vecprep.replay import _ring  # as a module, so that the kernel cache watches it
 from vecprep.replay._ring import (
     CONTINUED,
     FLAGS,
@@ -24,8 +25,6 @@ from vecprep.replay._rows import copy_row, prefetch_row, rows_differ
 
 STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # what `add_step` returns
 
-_GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, _draws.MULTIPLIERS)
-_SHIFTS = _draws.SHIFTS
 _ENVS_AHEAD, _WINDOWS_AHEAD = 4, 16
 
 
@@ -145,10 +144,7 @@ def scatter(store: np.ndarray, values: np.ndarray, written: np.ndarray, which: i
 
 @inline
 def _random_below(draw: int, limit: int) -> np.int64:
-    word = np.uint64(draw) * _GOLDEN
-    word = (word ^ (word >> np.uint64(_SHIFTS[0]))) * _FIRST_MIX
-    word = (word ^ (word >> np.uint64(_SHIFTS[1]))) * _SECOND_MIX
-    word = word ^ (word >> np.uint64(_SHIFTS[2]))
+    word = mix(np.uint64(draw) * STEP)
     return np.int64((word >> np.uint64(1)) % np.uint64(limit))
 
 

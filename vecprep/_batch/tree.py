@@ -59,6 +59,13 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "")
     return function(prefix, tree)
 
 
+def nesting_of(batch: Any) -> Any:
+    """Give the dicts and tuples of a batch, with None for each leaf."""
+    if isinstance(batch, Mapping):  # plain dicts: a TensorDict is tied to one batch size
+        return {key: nesting_of(child) for key, child in batch.items()}
+    return tuple(map(nesting_of, batch)) if isinstance(batch, tuple) else None
+
+
 def replace_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
     """Build the same nesting with the given leaves replaced and the rest passed through."""
     if type(tree) is dict and leaves.keys() <= tree.keys():

@@ -12,7 +12,7 @@ from vecprep._batch.backend import Batch
 from vecprep.replay._column import Spec
 from vecprep.replay._entries import Keys, choose
 from vecprep.replay._hdf5 import Source, child, in_natural_order, is_group, listing, need
-from vecprep.replay._store import Layout, nesting_of
+from vecprep.replay._store import Layout
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Run:
 
 def _layout(sources: Batch) -> Layout:
     specs = {path: Spec(s.shape, s.dtype.name) for path, s in tree.flatten(sources).items()}
-    return Layout(nesting_of(sources), specs)
+    return Layout(tree.nesting_of(sources), specs)
 
 
 def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]:

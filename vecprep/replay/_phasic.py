@@ -12,7 +12,7 @@ from vecprep._batch.stateful import Commit, State, Stateful, check_same_settings
 from vecprep.replay._column import check_device, to_kind
 from vecprep.replay._draws import check_saved_count, first_draw
 from vecprep.replay._rollout import rollout_shape
-from vecprep.replay._store import Layout, Store, claiming, leaves_of, nesting_of
+from vecprep.replay._store import Layout, Store, claiming, leaves_of
 
 _NAMES = ("obs", "value_targets")
 
@@ -162,7 +162,7 @@ class PhasicBuffer(Stateful):
         for name, extra in extras.items():
             if name in _NAMES:
                 raise ValueError(f"extras cannot use the name {name!r}, which the buffer fills")
-            checked[name] = nesting_of(extra), leaves_of(f"extras[{name!r}]", extra, leading)
+            checked[name] = tree.nesting_of(extra), leaves_of(f"extras[{name!r}]", extra, leading)
 
         random = np.random.default_rng(self._draw)
         self._draw += 1

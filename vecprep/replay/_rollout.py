@@ -3,7 +3,7 @@
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch
 from vecprep._batch.checks import check_bool, check_int, check_numbers
-from vecprep.replay._store import leaves_of, nesting_of
+from vecprep.replay._store import leaves_of
 
 
 def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def flatten_rollout(x: Batch, *, env_major: bool = False) -> Batch:
         return ordered.reshape(steps * num_envs, *leaf.shape[2:])
 
     leaves = leaves_of("x", x, (steps, num_envs))
-    return tree.map_leaves(lambda path, _: flatten(leaves[path]), nesting_of(x))
+    return tree.map_leaves(lambda path, _: flatten(leaves[path]), tree.nesting_of(x))
 
 
 def unflatten_rollout(x: Batch, steps: int, num_envs: int, *, env_major: bool = False) -> Batch:
@@ -74,4 +74,4 @@ def unflatten_rollout(x: Batch, steps: int, num_envs: int, *, env_major: bool = 
         return leaf.reshape(steps, num_envs, *leaf.shape[1:])
 
     leaves = leaves_of(f"x, of {steps} steps in {num_envs} envs,", x, (steps * num_envs,))
-    return tree.map_leaves(lambda path, _: unflatten(leaves[path]), nesting_of(x))
+    return tree.map_leaves(lambda path, _: unflatten(leaves[path]), tree.nesting_of(x))

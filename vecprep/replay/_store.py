@@ -36,13 +36,6 @@ def leaves_of(name: str, batch: Batch, leading: tuple[int, ...]) -> dict[str, Ar
     return leaves
 
 
-def nesting_of(batch: Batch) -> Batch:
-    """Give the dicts and tuples of a batch, with None for each leaf."""
-    if isinstance(batch, Mapping):  # plain dicts: a TensorDict is tied to one batch size
-        return {key: nesting_of(child) for key, child in batch.items()}
-    return tuple(map(nesting_of, batch)) if isinstance(batch, tuple) else None
-
-
 def _stored_dtype(dtype: str, device: Any) -> str:
     return "float32" if dtype == "bfloat16" and device is None else dtype
 
@@ -67,7 +60,7 @@ class Layout:
             if dtype not in DTYPES:
                 raise TypeError(f"{name}{tree.where(path)} has dtype {dtype}; use one of {DTYPES}")
             specs[path] = Spec(tuple(leaf.shape[len(leading) :]), dtype)
-        return cls(nesting_of(batch), specs)
+        return cls(tree.nesting_of(batch), specs)
 
     @property
     def nbytes(self) -> int:

@@ -29,24 +29,19 @@ def from_shape(shape: Any) -> Layout:
 
 def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Layout:
     """Read the shapes off a batch with one sample axis."""
-    chosen = tree.select(tree.flatten(batch), keys)
+    leaves = tree.flatten(batch)
+    chosen = tree.select(leaves, keys)
 
-    def sample_shape(path: str, leaf: Any) -> list[int] | None:
+    def sample_shape(path: str, _: None) -> list[int] | None:
         if path not in chosen:
             return None
         name = f"the batch{tree.where(path)}"
-        array = check_numbers(name, leaf)
+        array = check_numbers(name, leaves[path])
         if not array.ndim:
             raise ValueError(f"{name} is one number, but a first batch needs a sample axis")
         return [int(size) for size in array.shape[1:]]
 
-    return tree.map_leaves(sample_shape, _plain(batch))
-
-
-def _plain(nest: Any) -> Any:
-    if isinstance(nest, Mapping):
-        return {key: _plain(child) for key, child in nest.items()}
-    return tuple(_plain(child) for child in nest) if isinstance(nest, tuple) else nest
+    return tree.map_leaves(sample_shape, tree.nesting_of(batch))
 
 
 def shapes(layout: Layout, keys: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:

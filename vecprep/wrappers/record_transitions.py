@@ -20,7 +20,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep.replay import ReplayBuffer
 from vecprep.replay._column import to_kind
-from vecprep.replay._store import leaves_of, nesting_of
+from vecprep.replay._store import leaves_of
 from vecprep.wrappers._base import StepResult, Wrapper
 from vecprep.wrappers._finals import Finals, find_finals
 
@@ -177,7 +177,7 @@ class RecordTransitions(Wrapper, Stateful):
 
 
 def _nest(batch: Batch, leaves: Leaves) -> Batch:
-    return leaves[""] if "" in leaves else tree.replace_leaves(nesting_of(batch), leaves)
+    return leaves[""] if "" in leaves else tree.replace_leaves(tree.nesting_of(batch), leaves)
 
 
 def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:

@@ -17,8 +17,9 @@ from vecprep._batch.tree import join
 from vecprep.state import import_normalizer, load_normalizer, save
 from vecprep.state._file import check_file, is_safetensors, is_state_file
 from vecprep.state._libraries import LIBRARIES
-from vecprep.state._summary import Item, constant_features, summarize
+from vecprep.state._summary import Item, summarize
 from vecprep.stats import RunningMeanStd
+from vecprep.stats._report import constant_features
 
 __all__ = ["main"]
 

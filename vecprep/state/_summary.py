@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_shape
-from vecprep._batch.stateful import State, get_state, prepare_load, reporting_damage
+from vecprep._batch.stateful import State, prepare_load, reporting_damage
 from vecprep._batch.tree import is_under
 from vecprep.state._file import FilePath, check_file, is_safetensors, read_states
 from vecprep.state._import import build, find_in
@@ -35,13 +35,6 @@ class Item:
 def summarize(path: FilePath) -> list[Item]:
     """List what is in a file."""
     return _own_items(path) if is_safetensors(check_file(path)) else _foreign_items(path)
-
-
-def constant_features(stats: RunningMeanStd) -> list[Any]:
-    """List the features that never varied, as `Normalizer.report` judges them."""
-    holder = Normalizer(stats.shape)
-    prepare_load(holder.stats, get_state(stats))()
-    return holder.report()[""].constant
 
 
 def _own_items(path: FilePath) -> list[Item]:

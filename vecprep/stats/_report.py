@@ -64,6 +64,12 @@ class Report(dict[str, Health]):
         return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())
 
 
+def constant_features(stats: RunningMeanStd) -> list[Any]:
+    """List the features that never varied."""
+    still = (stats.feature_counts > 0) & (stats.std <= _ROUNDING * np.abs(stats.mean))
+    return list_features(still, stats.shape)
+
+
 def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
     skipped = stats._skipped_by_feature()
     return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
@@ -72,8 +78,7 @@ def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
 def examine(entry: Entry, batch: Any = None) -> Health:
     """Report on an entry's statistics, and on a checked batch if there is one."""
     stats = entry.stats
-    still = (stats.feature_counts > 0) & (stats.std <= _ROUNDING * np.abs(stats.mean))
-    health = Health(stats.count, list_features(still, stats.shape), _nonfinite(stats))
+    health = Health(stats.count, constant_features(stats), _nonfinite(stats))
     if batch is None:
         return health
     values, scaling = to_numpy(batch), entry.scaling

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.backend import has_float64, is_compiling, takes_device_path, to_numpy
+from vecprep._batch.simd import CACHE_LINE
 
 
 def _aligned_copy(values: np.ndarray) -> np.ndarray:
     """Copy to the start of a cache line, so that no vector of a kernel straddles two."""
-    memory = np.empty(values.nbytes + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(values.nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     copy[...] = values
     return copy

@@ -16,9 +16,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+CACHE_LINE = 64  # bytes
 
 _INDEX = ir.IntType(32)
-_MASK = ir.VectorType(ir.IntType(1), LANES)
 
 
 class Vector(types.Type):

@@ -9,10 +9,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._batch.jit import kernel
-from vecprep._batch.simd import emit_prefetch
+from vecprep._batch.simd import CACHE_LINE, emit_prefetch
 
 _INT = ir.IntType(32)
-_CACHE_LINE = 64
 _PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 _BYTES_IN_FLIGHT = 2048
 
@@ -68,7 +67,7 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
         start, size = _row_address(context, builder, array, *args), args[2]
         most = size.type(_PREFETCHED_BYTES)
         size = builder.select(builder.icmp_signed("<", size, most), size, most)
-        with cgutils.for_range_slice(builder, size.type(0), size, size.type(_CACHE_LINE)) as loop:
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(CACHE_LINE)) as loop:
             emit_prefetch(builder, builder.gep(start, [loop[0]]))
         last = builder.sub(size, size.type(1))  # a row need not start where a line does
         emit_prefetch(builder, builder.gep(start, [last]))
@@ -80,7 +79,7 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
 def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
     """Copy `store[rows[i]]` to row i of `out`."""
     width = store.shape[1]
-    ahead = max(2, _BYTES_IN_FLIGHT // max(width, _CACHE_LINE))
+    ahead = max(2, _BYTES_IN_FLIGHT // max(width, CACHE_LINE))
     for i in range(start, min(start + ahead, stop)):
         prefetch_row(store, rows[i], width)
     for i in range(start, stop):

@@ -13,7 +13,7 @@ from numba.core import types
 from numba.extending import overload
 
 from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES, cast, every, load, prefetch, store, where
+from vecprep._batch.simd import CACHE_LINE, LANES, cast, every, load, prefetch, store, where
 from vecprep.stats._moments import (
     FROZEN,
     LARGEST,
@@ -34,7 +34,6 @@ _GROUP_ROWS = 8  # read side by side: few enough streams for the prefetcher and 
 _TILE_COLUMNS = 1024  # their sums stay in the first-level cache
 _RUNS, _MOST_PIECES = 4, 16
 SPLIT_VALUES = 1 << 19  # a larger batch is measured in pieces, which threads can share
-_LINE_BYTES = 64
 _AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
 
 
@@ -175,7 +174,7 @@ def _measure_block(
 def _aligned(size: int, dtype: Any) -> Any:
     """Allocate so that no vector straddles two cache lines."""
     array = np.empty(size + LANES, dtype)
-    skip = -np.intp(array.ctypes.data) % _LINE_BYTES // array.itemsize
+    skip = -np.intp(array.ctypes.data) % CACHE_LINE // array.itemsize
     return array[skip : skip + size]
 
 
@@ -331,7 +330,7 @@ def apply(x: Any, out: Any, terms: Any, limit: float, start: int, stop: int) -> 
     width, period, bound = x.shape[1], terms.shape[1] - LANES, terms.dtype.type(limit)
     index, end = start * width, stop * width
     address = np.intp(out.ctypes.data) + index * out.itemsize
-    column = min(-address % _LINE_BYTES // out.itemsize, end - index)
+    column = min(-address % CACHE_LINE // out.itemsize, end - index)
     _apply_vectors(x, out, terms, bound, 0, column, (index, 0, 1))
     index += column
     cycle = width * LANES // math.gcd(width, LANES)

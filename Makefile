@@ -22,14 +22,14 @@ bench: .venv/dev.installed
 	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/python -m benchmarks newest --write
 
 conformance: .venv/dev.installed
-	$(BIN)/python -m benchmarks.conformance
+	$(BIN)/python -m checks.conformance
 
 stress: .venv/dev.installed
-	$(BIN)/python -m benchmarks.stress
-	$(BIN)/python -m benchmarks.fuzz
+	$(BIN)/python -m checks.stress
+	$(BIN)/python -m checks.fuzz
 
 install-check: .venv/dev.installed
-	$(BIN)/python -m benchmarks.install $(ARGS)
+	$(BIN)/python -m checks.install $(ARGS)
 
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict

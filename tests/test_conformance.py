@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.conformance.__main__ import column, judge, page
-from benchmarks.conformance.cases import CASES
-from benchmarks.conformance.libraries import LIBRARIES
+from checks.conformance.__main__ import column, judge, page
+from checks.conformance.cases import CASES
+from checks.conformance.libraries import LIBRARIES
 
 BY_NAME = {case.run.__name__: case for case in CASES}
 

@@ -1,4 +1,4 @@
-from benchmarks import stress
+from checks import stress
 
 
 def test_a_long_drifting_stream_stays_exact():

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import vecprep
-from benchmarks.fuzz import pieces as saved
-from benchmarks.fuzz.pieces import SAMPLES, Piece
+from checks.fuzz import pieces as saved
+from checks.fuzz.pieces import SAMPLES, Piece
 from vecprep import augment, nn, replay, schedules, wrappers
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)

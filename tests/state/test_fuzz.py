@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def test_damaged_files_give_only_clear_errors():
-    command = [sys.executable, "-m", "benchmarks.fuzz", "--trials", "250"]
+    command = [sys.executable, "-m", "checks.fuzz", "--trials", "250"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"(\w+): (\d+) refused, (\d+) accepted, 0 faults", done.stdout)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vecprep
-from benchmarks.fuzz.pieces import FRAMES, PIECES, demos
+from checks.fuzz.pieces import FRAMES, PIECES, demos
 from vecprep import augment, nn, replay, schedules, wrappers
 from vecprep._batch.stateful import FORMAT_VERSION
 from vecprep.state._file import read_states

@@ -8,7 +8,7 @@ Run it once for each new format version. Files that a release has shipped with n
 from pathlib import Path
 
 import vecprep
-from benchmarks.fuzz.pieces import PIECES
+from checks.fuzz.pieces import PIECES
 from vecprep._batch.stateful import FORMAT_VERSION
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from benchmarks.fuzz.pieces import PIECES
-from benchmarks.fuzz.targets import TARGETS, pickles, torch_archive
+from checks.fuzz.pieces import PIECES
+from checks.fuzz.targets import TARGETS, pickles, torch_archive
 
 EXTRA_MEMORY = 1 << 30
 CPU_SECONDS_A_TRIAL = 20  # enough to compile a kernel for a dtype that the damage brought in

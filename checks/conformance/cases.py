@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 
-from benchmarks.conformance.libraries import VECTOR, Scripted
+from checks.conformance.libraries import VECTOR, Scripted
 
 NEXT_STEP, SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import vecprep
-from benchmarks.fuzz.mutations import damage_bytes, damage_structure
-from benchmarks.fuzz.pieces import PIECES, Counter
+from checks.fuzz.mutations import damage_bytes, damage_structure
+from checks.fuzz.pieces import PIECES, Counter
 from vecprep._batch.stateful import get_state
 from vecprep.state import import_normalizer
 from vecprep.state._file import read_states, write_states

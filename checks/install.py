@@ -88,7 +88,7 @@ def check(python: str, source: str, extras: list[str], folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.install", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m checks.install", description=__doc__)
     parser.add_argument("--python", default=sys.executable, help="the interpreter to try")
     parser.add_argument("--extras", nargs="*", default=list(EXTRAS), choices=list(EXTRAS))
     parser.add_argument("--sources", nargs="+", default=["wheel", "git"], choices=["wheel", "git"])

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from benchmarks.conformance.cases import CASES, CONVENTIONS
-from benchmarks.conformance.libraries import LIBRARIES, title
+from checks.conformance.cases import CASES, CONVENTIONS
+from checks.conformance.libraries import LIBRARIES, title
 
 ROOT = Path(__file__).parents[2]
 VERDICTS = ("agrees", "differs", "raises", "misses", "n/a")
@@ -80,7 +80,7 @@ def column(library):
 
 def column_of_gymnasium_in(folder):
     """Run another release of Gymnasium, in a process of its own."""
-    command = [sys.executable, "-m", "benchmarks.conformance", "--json", "gymnasium"]
+    command = [sys.executable, "-m", "checks.conformance", "--json", "gymnasium"]
     env = {**os.environ, "PYTHONPATH": str(folder)}
     done = subprocess.run(command, env=env, cwd=ROOT, check=True, stdout=subprocess.PIPE)
     return json.loads(done.stdout)

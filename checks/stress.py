@@ -1,4 +1,4 @@
-"""Long and hostile use: `python -m benchmarks.stress`. The tests run the same checks, shorter."""
+"""Long and hostile use: `python -m checks.stress`. The tests run the same checks, shorter."""
 
 import multiprocessing
 import os

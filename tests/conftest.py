@@ -6,7 +6,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.paths import PATHS
+from tests.paths import FUSED, PATHS
 
 # The first example of a property test compiles kernels, so no deadline can hold.
 settings.register_profile(
@@ -23,6 +23,13 @@ settings.load_profile("seeded")
 @pytest.fixture(params=PATHS, ids=str)
 def path(request):
     """Run a test on arrays, on CPU tensors, on the device path, and on CUDA where there is one."""
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=[*PATHS, *FUSED], ids=str)
+def any_path(request):
+    """Run a test as `path` does, and on the fused kernels. Their interpreter needs small sizes."""
     with request.param.active():
         yield request.param
 

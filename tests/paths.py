@@ -1,6 +1,8 @@
 """The kinds of batch that tests run on."""
 
 import contextlib
+import os
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +20,14 @@ class Path:
     def __str__(self):
         return self.name
 
+    @contextlib.contextmanager
     def active(self):
-        return vecprep.use_device_path() if self.name == "device" else contextlib.nullcontext()
+        with contextlib.ExitStack() as stack:
+            if self.name in ("device", "fused"):
+                stack.enter_context(vecprep.use_device_path(fused=self.name == "fused"))
+            # Or the torch path would pass the tests in the kernels' place.
+            warnings.filterwarnings("error", "vecprep's fused kernel")
+            yield
 
     def put(self, batch, dtype=None):
         """Copy arrays or lists, nested or not, to this path."""
@@ -47,3 +55,7 @@ class Path:
 PATHS = [Path("numpy", None), Path("tensor", "cpu"), Path("device", "cpu")]
 if torch.cuda.is_available():
     PATHS.append(Path("cuda", "cuda"))
+    FUSED = []  # CUDA tensors take the kernels by themselves
+else:
+    os.environ["TRITON_INTERPRET"] = "1"
+    FUSED = [Path("fused", "cpu")]

@@ -10,7 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
+    {"pickles"},
     {"_batch"},
+    {"_ops"},
     {"stats", "augment", "schedules", "replay"},
     {"wrappers", "nn", "state", "envs"},
     {"rllib", "cli"},

@@ -2,7 +2,7 @@
 
 from vecprep import augment, envs, replay, schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
-from vecprep._batch.threads import get_num_threads, set_num_threads
+from vecprep._ops.numba.threads import get_num_threads, set_num_threads
 from vecprep.state import import_normalizer, load, load_normalizer, save, sync
 from vecprep.stats import (
     Normalizer,

@@ -16,8 +16,8 @@ from vecprep._batch.checks import require
 from vecprep._batch.tree import join
 from vecprep.state import import_normalizer, load_normalizer, save
 from vecprep.state._file import check_file, is_safetensors, is_state_file
-from vecprep.state._libraries import LIBRARIES
 from vecprep.state._summary import Item, summarize
+from vecprep.state.foreign._libraries import LIBRARIES
 from vecprep.stats import RunningMeanStd
 from vecprep.stats._report import constant_features
 

@@ -188,7 +188,7 @@ def threads():
 
 @every_transform
 def test_results_do_not_depend_on_the_thread_count(make, threads, monkeypatch):
-    monkeypatch.setattr("vecprep._batch.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
     for images in (frames(47, 20, 20, 3), frames(47, 20, 40, 3)[:, :, ::2]):
         threads(1)
         expected = make(seed=0)(images)

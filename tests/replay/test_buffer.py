@@ -169,7 +169,7 @@ def test_samples_and_inputs_share_no_memory_with_the_buffer(path):
 
 
 def test_threads_do_not_change_samples(monkeypatch):
-    monkeypatch.setattr("vecprep._batch.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
     before, batches = vecprep.get_num_threads(), []
     try:
         for count in (1, 3):

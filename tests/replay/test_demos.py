@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from minari.data_collector import EpisodeBuffer
 
 from tests.replay.reference import Episode, expected_windows, sampled_windows
-from vecprep.replay import DemoBuffer, ReplayBuffer, _demos, _loader, mix
+from vecprep.replay import DemoBuffer, ReplayBuffer, mix
+from vecprep.replay.demos import _buffer as _demos
+from vecprep.replay.demos import _loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:no rewards in")
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import vecprep
 from vecprep.state import import_normalizer
-from vecprep.state._unpickle import unpickle
+from vecprep.state.foreign._unpickle import unpickle
 
 
 @pytest.fixture

@@ -17,12 +17,18 @@ Array: TypeAlias = Any
 Batch: TypeAlias = Any
 """An `Array`, or dicts and tuples of them."""
 
-_device_path_forced = ContextVar("vecprep_device_path", default=False)
+CACHE_LINE = 64  # bytes
+
+_forced_path: ContextVar[str | None] = ContextVar("vecprep_device_path", default=None)
 
 
 @contextmanager
-def use_device_path() -> Iterator[None]:
-    """Send CPU tensors through the torch operations that GPU tensors take, in this thread.
+def use_device_path(*, fused: bool = False) -> Iterator[None]:
+    """Send CPU tensors the way that tensors on other devices take, in this thread.
+
+    Args:
+        fused: Take the fused GPU kernels, and not torch's operations. On the CPU they need
+            Triton's interpreter: set `TRITON_INTERPRET=1` before Triton is imported.
 
     Examples:
         >>> import torch, vecprep
@@ -30,11 +36,11 @@ def use_device_path() -> Iterator[None]:
         ...     vecprep.Normalizer()(torch.tensor([[0.0], [2.0]])).flatten()
         tensor([-1.,  1.])
     """
-    token = _device_path_forced.set(True)
+    token = _forced_path.set("fused" if fused else "torch")
     try:
         yield
     finally:
-        _device_path_forced.reset(token)
+        _forced_path.reset(token)
 
 
 def is_tensor(value: object) -> bool:
@@ -56,15 +62,39 @@ def takes_device_path(value: Any) -> bool:
 
 
 def _needs_torch(torch: Any, value: Any) -> bool:
+    return _is_watched(torch, value) or not value.is_cpu or _forced_path.get() is not None
+
+
+def _is_watched(torch: Any, value: Any) -> bool:
+    """Tell whether autograd, a trace or a vmap would take a kernel's result for a constant."""
     return (
         torch.compiler.is_compiling()
-        or not value.is_cpu
         or value.requires_grad
-        or _device_path_forced.get()
-        # A trace or a vmap would take a kernel's result for a constant.
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()  # noqa: SLF001
+        or torch._C._are_functorch_transforms_active()  # noqa: SLF001
     )
+
+
+def suits_fused_kernels(value: Any) -> bool:
+    """Tell whether a tensor on the device path is plain memory that Triton can reach."""
+    torch = sys.modules["torch"]
+    if _is_watched(torch, value) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.is_cuda or (value.is_cpu and _forced_path.get() == "fused")
+
+
+def is_capturing() -> bool:
+    """Tell whether a CUDA graph is being captured."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.compiler.is_compiling():
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_in_capture(what: str, advice: str) -> None:
+    """Raise where a CUDA graph would silently repeat the host's part of one call for ever."""
+    if is_capturing():
+        raise RuntimeError(f"{what} cannot be captured in a CUDA graph: {advice}")
 
 
 def to_numpy(value: Any) -> np.ndarray:
@@ -90,13 +120,27 @@ def host_view(value: Any) -> np.ndarray | None:
 
 
 def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
-    """Give `value` as a tensor on `device`, sharing its memory where that is possible."""
+    """Give `value` as a tensor on `device`, sharing its memory where that is possible.
+
+    Host data are cast before they move, since MPS has no float64, and a GPU is not waited for.
+    """
     torch = sys.modules["torch"]
     if not isinstance(value, torch.Tensor):
         value = np.asarray(value)
         if not is_compiling() and not (value.flags.writeable and value.flags.c_contiguous):
             value = value.copy()  # torch takes neither read-only memory nor negative strides
-    return torch.as_tensor(value, device=device, dtype=dtype)
+        value = torch.as_tensor(value, device="cpu")
+    device = torch.device(device)
+    if not value.is_cpu or device.type == "cpu":
+        return value.to(device, dtype)
+    if dtype is None and value.dtype is torch.float64 and not has_float64(device):
+        dtype = torch.float32
+    if device.type != "cuda" or is_compiling() or value.requires_grad:
+        return value.to("cpu", dtype).to(device)
+    refuse_in_capture("a copy from the host", f"pass tensors that are on {device}")
+    # Always a copy, since the caller may reuse its memory before the GPU has read it.
+    staged = torch.empty(value.shape, dtype=dtype or value.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(value).to(device, non_blocking=True)
 
 
 def same_kind(result: np.ndarray, template: Any) -> Array:

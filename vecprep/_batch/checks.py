@@ -3,7 +3,8 @@
 import importlib
 import math
 import numbers
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -12,6 +13,15 @@ import numpy as np
 from vecprep._batch.backend import Array, dtype_name, is_tensor, takes_device_path
 
 Choice = TypeVar("Choice")
+
+_MAX_LISTED = 20
+
+
+def listing(names: Iterable[object]) -> str:
+    """Put names into an error message, on one line of bounded length."""
+    shown = [repr(name)[:120] for name in names]
+    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
+    return (", ".join(shown[:_MAX_LISTED]) + more) or "nothing"
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -79,6 +89,12 @@ def check_numbers(name: str, value: Any) -> Array:
         if value.is_complex():
             raise TypeError(f"{name} must hold real numbers, got dtype {dtype_name(value.dtype)}")
         return value
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        warnings.warn(
+            f"the mask of {name} is not kept, so its masked values count as they are: pass "
+            "array.filled(value), or a mask= where there is one",
+            stacklevel=3,
+        )
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -107,3 +123,14 @@ def check_mask(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     if flags is not mask and not takes_device_path(mask) and (flags != mask).any():
         raise ValueError(f"{name} must hold True and False (or 1 and 0), not indices or weights")
     return flags
+
+
+def check_one_device(named: Mapping[str, Any]) -> None:
+    """Require that no two tensors lie on different accelerators. Host data can go to any."""
+    placed = [(name, x.device) for name, x in named.items() if is_tensor(x) and not x.is_cpu]
+    for name, device in placed[1:]:
+        if device != placed[0][1]:
+            raise ValueError(
+                f"{placed[0][0]} is on {placed[0][1]}, but {name} is on {device}: "
+                "move them to one device"
+            )

@@ -5,8 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import has_float64, is_compiling, takes_device_path, to_numpy
-from vecprep._batch.simd import CACHE_LINE
+from vecprep._batch.backend import (
+    CACHE_LINE,
+    has_float64,
+    is_compiling,
+    takes_device_path,
+    to_numpy,
+)
 
 
 def _aligned_copy(values: np.ndarray) -> np.ndarray:

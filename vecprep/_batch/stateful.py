@@ -8,10 +8,13 @@ refuses NumPy arrays and the core must work without torch.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+
+from vecprep._batch.backend import is_compiling
+from vecprep.pickles import Lock
 
 FORMAT_VERSION = 1
 
@@ -21,7 +24,22 @@ Commit: TypeAlias = Callable[[], None]
 
 
 class Stateful(ABC):
-    """Something that can be saved and loaded."""
+    """Something that can be saved and loaded.
+
+    Whatever changes its state in more than one step holds `_lock`, and so does whoever reads the
+    state, so that a save from another thread sees no half of a change.
+    """
+
+    _lock: Lock
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        piece = super().__new__(cls)
+        vars(piece)["_lock"] = Lock()  # here, since unpickling calls no __init__
+        return piece
+
+    def _changing(self) -> AbstractContextManager[Any]:
+        """Give the lock, where `torch.compile`, which cannot trace one, may be watching."""
+        return nullcontext() if is_compiling() else self._lock
 
     @abstractmethod
     def _get_state(self) -> State:

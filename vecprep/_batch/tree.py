@@ -55,15 +55,20 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "")
         return OrderedDict(mapped) if isinstance(tree, OrderedDict) else mapped
     if isinstance(tree, tuple):
         children = [map_leaves(function, child, join(prefix, i)) for i, child in enumerate(tree)]
-        return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
+        return tuple_like(tree, children)
     return function(prefix, tree)
+
+
+def tuple_like(template: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
+    """Give a named tuple for a named tuple, and a plain one for any other."""
+    return type(template)(*children) if hasattr(template, "_fields") else tuple(children)
 
 
 def nesting_of(batch: Any) -> Any:
     """Give the dicts and tuples of a batch, with None for each leaf."""
     if isinstance(batch, Mapping):  # plain dicts: a TensorDict is tied to one batch size
         return {key: nesting_of(child) for key, child in batch.items()}
-    return tuple(map(nesting_of, batch)) if isinstance(batch, tuple) else None
+    return tuple_like(batch, [*map(nesting_of, batch)]) if isinstance(batch, tuple) else None
 
 
 def replace_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
@@ -95,8 +100,17 @@ def select(paths: Iterable[str], keys: Iterable[str] | None) -> list[str]:
     paths = list(paths)
     if keys is None:
         return paths
-    for key in keys:
-        if not any(is_under(path, key) for path in paths):
+    wanted = dict.fromkeys(keys)
+    named_by = {path: [key for key in _groups_of(path) if key in wanted] for path in paths}
+    used = {key for found in named_by.values() for key in found}
+    for key in wanted:
+        if key not in used:
             found = "a plain array has no keys" if paths == [""] else f"the keys are {paths}"
             raise ValueError(f"no entry has the key {key!r}: {found}")
-    return [path for path in paths if any(is_under(path, key) for key in keys)]
+    return [path for path in paths if named_by[path]]
+
+
+def _groups_of(path: str) -> list[str]:
+    """List a path and all that it lies beneath."""
+    steps = path.split("/")
+    return ["/".join(steps[: end + 1]) for end in range(len(steps))]

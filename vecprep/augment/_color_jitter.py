@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_float
-from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES, cast, total, where
+from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.numba.simd import LANES, cast, total, where
 from vecprep.augment._color import ColorTransform
 from vecprep.augment._draws import Field
 from vecprep.augment._layout import ChannelAxis, Layout

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_float
-from vecprep._batch.jit import kernel
+from vecprep._ops.numba.jit import kernel
 from vecprep.augment._draws import Field, Stream, count_columns
 from vecprep.augment._host import Step, chunk_length, chunks
 from vecprep.augment._layout import ChannelAxis, Layout

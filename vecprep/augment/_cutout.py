@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vecprep._batch.checks import check_float, check_int
-from vecprep._batch.jit import kernel
+from vecprep._ops.numba.jit import kernel
 from vecprep.augment._draws import Field
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout

@@ -15,9 +15,9 @@ import numpy as np
 
 from vecprep._batch.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
 from vecprep._batch.checks import check_int, check_numbers
-from vecprep._batch.jit import kernel
-from vecprep._batch.splitmix import STEP, mix
 from vecprep._batch.stateful import Commit
+from vecprep._ops.numba.jit import kernel
+from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep.augment._layout import Size
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_float
-from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES, prefetch
+from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.numba.simd import LANES, prefetch
 from vecprep.augment._color import ColorTransform
 from vecprep.augment._draws import Field, flag
 from vecprep.augment._layout import ChannelAxis, Layout

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from vecprep._batch.threads import is_worth_splitting, split
+from vecprep._ops.numba.threads import is_worth_splitting, split
 
 Step: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 """`step(source, target, table, chosen)` transforms the chosen samples on the calling thread.

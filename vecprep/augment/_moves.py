@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.jit import inline
+from vecprep._ops.numba.jit import inline
 from vecprep.augment._layout import Layout
 
 BLOCK = 16

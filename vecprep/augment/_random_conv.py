@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.checks import check_int
-from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import LANES, cast, load, store
+from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.numba.simd import LANES, cast, load, store
 from vecprep.augment._color import ColorTransform
 from vecprep.augment._draws import Field
 from vecprep.augment._layout import ChannelAxis, Layout

@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.jit import inline
-from vecprep._batch.simd import LANES, Vector, where
+from vecprep._ops.numba.jit import inline
+from vecprep._ops.numba.simd import LANES, Vector, where
 from vecprep.augment._moves import (
     address,
     load_triples,

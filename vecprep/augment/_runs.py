@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.simd import emit_prefetch
+from vecprep._ops.numba.simd import emit_prefetch
 from vecprep.augment._moves import LINE, load_vector, repeat, run_address, store_vector
 
 STRIP = 4 * LINE

@@ -11,9 +11,9 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, dtype_name, is_compiling, is_tensor
 from vecprep._batch.checks import check_numbers
-from vecprep._batch.jit import kernel
 from vecprep._batch.out import check_outs
 from vecprep._batch.stateful import Commit, State, Stateful
+from vecprep._ops.numba.jit import kernel
 from vecprep.augment._draws import Field, Stream, check_seed, to_device, to_params, to_table
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout, Size, check_channel_axis, find_layout

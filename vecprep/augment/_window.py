@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vecprep._batch.checks import check_choice
-from vecprep._batch.jit import inline, kernel
+from vecprep._ops.numba.jit import inline, kernel
 from vecprep.augment._draws import Field
 from vecprep.augment._host import Step
 from vecprep.augment._layout import ChannelAxis, Layout, check_pixels, check_size

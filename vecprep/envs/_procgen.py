@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask, check_numbers
-from vecprep._batch.threads import get_num_threads
+from vecprep._ops.numba.threads import get_num_threads
 from vecprep.envs._qt import import_envpool
 
 _GAMES = (

@@ -1,10 +1,10 @@
 """Experience kept for later: n-step replay, demonstrations, and the rollouts of a phase."""
 
 from vecprep.replay._buffer import ReplayBuffer
-from vecprep.replay._demos import DemoBuffer
 from vecprep.replay._mix import mix
 from vecprep.replay._phasic import PhasicBuffer
 from vecprep.replay._rollout import flatten_rollout, unflatten_rollout
+from vecprep.replay.demos import DemoBuffer
 
 __all__ = [
     "DemoBuffer",

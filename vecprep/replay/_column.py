@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch import threads
 from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
 from vecprep._batch.checks import require
+from vecprep._ops.numba import threads
 from vecprep.replay._rows import gather
 
 BYTE = np.dtype(np.uint8)

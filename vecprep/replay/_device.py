@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vecprep._batch.backend import has_float64
-from vecprep._batch.splitmix import MULTIPLIERS, SHIFTS
+from vecprep._ops.numba.splitmix import MULTIPLIERS, SHIFTS
 from vecprep.replay._ring import (
     CONTINUED,
     FIELDS,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vecprep._batch.jit import inline, kernel, lean_kernel
-from vecprep._batch.splitmix import STEP, mix
+from vecprep._ops.numba.jit import inline, kernel, lean_kernel
+from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep.replay import _ring  # as a module, so that the kernel cache watches it
 from vecprep.replay._ring import (
     CONTINUED,

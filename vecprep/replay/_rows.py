@@ -8,8 +8,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.jit import kernel
-from vecprep._batch.simd import CACHE_LINE, emit_prefetch
+from vecprep._batch.backend import CACHE_LINE
+from vecprep._ops.numba.jit import kernel
+from vecprep._ops.numba.simd import emit_prefetch
 
 _INT = ir.IntType(32)
 _PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself

@@ -10,7 +10,7 @@ from vecprep._batch.stateful import from_state_dict, reporting_damage
 from vecprep.rllib._normalize import NormalizeCallback
 from vecprep.rllib._ray import STATE_KEY, Algorithm
 from vecprep.rllib._run import saved_states
-from vecprep.state._unpickle import RunsCodeError, unpickle
+from vecprep.state.foreign._unpickle import RunsCodeError, unpickle
 from vecprep.stats import Normalizer
 
 

@@ -9,8 +9,8 @@ from vecprep._batch.checks import check_shape
 from vecprep._batch.stateful import State, prepare_load, reporting_damage
 from vecprep._batch.tree import is_under
 from vecprep.state._file import FilePath, check_file, is_safetensors, read_states
-from vecprep.state._import import build, find_in
 from vecprep.state._pieces import states_in
+from vecprep.state.foreign._import import build, find_in
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer, _layout
 
 _NORMALIZERS: dict[str, Any] = {

@@ -19,8 +19,8 @@ from vecprep._batch.backend import (
     to_numpy,
 )
 from vecprep._batch.checks import check_numbers
-from vecprep._batch.simd import LANES
-from vecprep._batch.threads import get_num_threads
+from vecprep._ops.numba.simd import LANES
+from vecprep._ops.numba.threads import get_num_threads
 from vecprep.stats import _host, _kernels
 from vecprep.stats._moments import FROZEN, LARGEST
 from vecprep.stats._scaling import Scaling

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.simd import LANES
-from vecprep._batch.threads import split
+from vecprep._ops.numba.simd import LANES
+from vecprep._ops.numba.threads import split
 from vecprep.stats import _kernels
 from vecprep.stats._moments import MOMENT_ROWS, empty_table
 from vecprep.stats._scaling import Scaling

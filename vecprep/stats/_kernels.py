@@ -12,8 +12,9 @@ import numpy as np
 from numba.core import types
 from numba.extending import overload
 
-from vecprep._batch.jit import inline, kernel
-from vecprep._batch.simd import CACHE_LINE, LANES, cast, every, load, prefetch, store, where
+from vecprep._batch.backend import CACHE_LINE
+from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.numba.simd import LANES, cast, every, load, prefetch, store, where
 from vecprep.stats._moments import (
     FROZEN,
     LARGEST,

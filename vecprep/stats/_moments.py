@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.jit import inline
+from vecprep._ops.numba.jit import inline
 
 WEIGHT, MEAN, VAR, SKIPPED = range(4)
 MOMENT_ROWS = 4

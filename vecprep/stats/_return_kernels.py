@@ -6,8 +6,8 @@ import numpy as np
 from numba.core import types
 from numba.extending import overload
 
-from vecprep._batch.jit import inline, kernel, lean_kernel
-from vecprep._batch.simd import LANES, cast, every, load, prefetch, store, total, where
+from vecprep._ops.numba.jit import inline, kernel, lean_kernel
+from vecprep._ops.numba.simd import LANES, cast, every, load, prefetch, store, total, where
 from vecprep.stats._kernels import clip, is_usable
 from vecprep.stats._moments import LARGEST, MEAN, SKIPPED, VAR, WEIGHT, combine, spread
 

@@ -11,7 +11,7 @@ from typing import Any
 from vecprep._batch.checks import require
 from vecprep.state._file import FilePath, check_file, is_safetensors
 from vecprep.state._pieces import listing
-from vecprep.state._unpickle import NUMPY_NAMES, Record, RunsCodeError, unpickle
+from vecprep.state.foreign._unpickle import NUMPY_NAMES, Record, RunsCodeError, unpickle
 
 _ZIP = b"PK\x03\x04"
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6

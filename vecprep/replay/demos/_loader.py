@@ -8,10 +8,10 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep.replay import _ring
 from vecprep.replay._column import BYTE
-from vecprep.replay._formats import Run
-from vecprep.replay._hdf5 import Source
 from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
 from vecprep.replay._store import Layout, Store
+from vecprep.replay.demos._formats import Run
+from vecprep.replay.demos._hdf5 import Source
 
 _BLOCK_BYTES = 1 << 25  # read at a time, so that a flat file is not in memory twice
 _ADVICE = "choose fewer files, fewer obs_keys or a split"

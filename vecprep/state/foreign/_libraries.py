@@ -9,8 +9,8 @@ import numpy as np
 
 from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_numbers
-from vecprep.state._search import Node, Search
-from vecprep.state._unpickle import Record, to_array
+from vecprep.state.foreign._search import Node, Search
+from vecprep.state.foreign._unpickle import Record, to_array
 
 LIBRARIES = ("sb3", "gymnasium", "rl_games", "rsl_rl", "skrl")
 

@@ -9,7 +9,7 @@ import pytest
 import vecprep
 
 KERNELS = """
-from vecprep._batch.jit import kernel
+from vecprep._ops.numba.jit import kernel
 from vecprep._helper import bump
 
 @kernel
@@ -17,7 +17,7 @@ def bumped(x):
     return bump(x)
 """
 HELPER = """
-from vecprep._batch.jit import inline
+from vecprep._ops.numba.jit import inline
 
 @inline
 def bump(x):
@@ -64,10 +64,27 @@ def test_mixed_up_and_damaged_entries_are_compiled_again(install):
     assert run().startswith("2 1.5")
 
 
+def test_an_entry_with_a_zeroed_page_is_compiled_again(install):
+    package, run = install
+    run()
+    for file in (package / "__pycache__").glob("*.nbc"):
+        content = bytearray(file.read_bytes())
+        code = content.index(b"\x7fELF") + 64
+        content[code : code + 512] = bytes(512)
+        file.write_bytes(content)
+    assert [run(), run()] == ["2 1.5 0", "2 1.5 2"]
+
+
+def test_switching_the_compiler_off_is_refused_in_plain_words():
+    env, command = os.environ | {"NUMBA_DISABLE_JIT": "1"}, [sys.executable, "-c", "import vecprep"]
+    error = subprocess.run(command, env=env, capture_output=True, text=True).stderr
+    assert error.endswith("unset NUMBA_DISABLE_JIT\n")
+
+
 def test_an_install_that_cannot_be_written_to(install, tmp_path):
     package, run = install
     # A file in a folder's place stops root too, which permissions would not.
-    for folder in [package, *(path for path in package.iterdir() if path.is_dir())]:
+    for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
         (folder / "__pycache__").touch()
     assert [run(), run()] == ["2 1.5 0", "2 1.5 2"]
     shutil.rmtree(tmp_path / "home")

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import vecprep
-from vecprep._batch.threads import MIN_BYTES_PER_THREAD, split
+from vecprep._ops.numba.threads import MIN_BYTES_PER_THREAD, split
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vecprep._batch.jit import inline
+from vecprep._ops.numba.jit import inline
 
 MULTIPLIERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 SHIFTS = (30, 27, 31)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from vecprep.state._pieces import is_model
-from vecprep.state._unpickle import Record
+from vecprep.state.foreign._unpickle import Record
 
 _PACKAGES = {
     "stable_baselines3": "sb3",

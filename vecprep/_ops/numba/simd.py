@@ -16,7 +16,6 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-CACHE_LINE = 64  # bytes
 
 _INDEX = ir.IntType(32)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import hashlib
+import pickle
 import sys
 import zlib
 from collections.abc import Callable
@@ -10,25 +12,58 @@ from types import ModuleType
 from typing import Any
 
 import numba
-from llvmlite.binding import get_host_cpu_name
 from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 
 # No fastmath: it lets the compiler assume that there is no NaN, and drop the checks for one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+if numba.config.DISABLE_JIT:
+    raise ImportError(
+        "vecprep's kernels use vector instructions that Python cannot run, so it needs Numba's "
+        "compiler: unset NUMBA_DISABLE_JIT"
+    )
+
+
+class _CheckedFiles:
+    """One file for each compiled kernel, named by all that shaped it, with a checksum.
+
+    Numba's own files have none, so a damaged one crashes the process, and they share an index
+    that two processes can mix up.
+    """
+
+    def __init__(self, stem: Path, stamp: str) -> None:
+        self._stem, self._stamp = stem, stamp
+
+    def _file(self, key: Any) -> Path:
+        digest = hashlib.sha256(f"{self._stamp} {key}".encode()).hexdigest()
+        return Path(f"{self._stem}.{digest[:24]}.nbc")
+
+    def load(self, key: Any) -> Any:
+        file = self._file(key)
+        with contextlib.suppress(OSError):
+            content = file.read_bytes()
+            if content[:4] == _checksum(file, content[4:]):
+                return pickle.loads(content[4:])
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        file, content = self._file(key), dumps(compiled)
+        file.write_bytes(_checksum(file, content) + content)
+
+
+def _checksum(file: Path, content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32(file.name.encode())).to_bytes(4)
+
+
 class _Cache(FunctionCache):
     """Numba's cache, where any fault costs a compilation and never a wrong kernel."""
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            compiled = super().load_overload(sig, target_context)
-        except Exception:  # a damaged entry, which the next save replaces
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-        # Processes that fill a cold cache at once can store two signatures under one name.
-        return compiled if compiled and compiled.signature.args == tuple(sig) else None
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        stem = Path(self.cache_path, self._impl.filename_base)
+        self._cache_file = _CheckedFiles(stem, _cache_stamp(function.__module__))
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):
@@ -48,12 +83,12 @@ def _source_files(module_name: str) -> frozenset[str]:
 
 
 @functools.cache
-def _cache_stamp(module_name: str) -> int:
+def _cache_stamp(module_name: str) -> str:
     """Sum up what shapes a module's kernels. Numba only watches the one file."""
-    stamp = zlib.crc32(f"{get_host_cpu_name()} {numba.config.BOUNDSCHECK}".encode())
+    stamp = 0
     for file in sorted(_source_files(module_name)):
         stamp = zlib.crc32(Path(file).read_bytes(), stamp)
-    return stamp
+    return f"{numba.__version__} {numba.config.BOUNDSCHECK} {stamp}"
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
@@ -64,8 +99,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """
     dispatcher = numba.njit(**_OPTIONS | options)(function)
     with contextlib.suppress(RuntimeError, OSError):
-        function.__qualname__ += f"_{_cache_stamp(function.__module__):08x}"  # names the files
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = _Cache(function)  # noqa: SLF001
     return dispatcher
 
 

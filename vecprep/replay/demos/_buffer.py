@@ -16,14 +16,15 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep._batch.checks import check_bool, check_int, require
 from vecprep._batch.stateful import Commit, State
-from vecprep.replay import _formats, _hdf5, _ring
+from vecprep.replay import _ring
 from vecprep.replay._column import is_host, to_kind
 from vecprep.replay._draws import first_draw
-from vecprep.replay._entries import Keys
-from vecprep.replay._formats import Choice, Run
-from vecprep.replay._loader import Loader
 from vecprep.replay._sampler import Sampler
 from vecprep.replay._store import Layout, claiming
+from vecprep.replay.demos import _formats, _hdf5
+from vecprep.replay.demos._entries import Keys
+from vecprep.replay.demos._formats import Choice, Run
+from vecprep.replay.demos._loader import Loader
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from vecprep._batch.checks import check_choice
 from vecprep._batch.stateful import reporting_damage
-from vecprep.state._checkpoint import read_checkpoint
-from vecprep.state._libraries import LIBRARIES, Found, Recipe, find_statistics
 from vecprep.state._pieces import choose, listing
-from vecprep.state._search import Budget, Node
+from vecprep.state.foreign._checkpoint import read_checkpoint
+from vecprep.state.foreign._libraries import LIBRARIES, Found, Recipe, find_statistics
+from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep.replay._column import Spec
-from vecprep.replay._entries import Keys, choose
-from vecprep.replay._hdf5 import Source, child, in_natural_order, is_group, listing, need
 from vecprep.replay._store import Layout
+from vecprep.replay.demos._entries import Keys, choose
+from vecprep.replay.demos._hdf5 import Source, child, in_natural_order, is_group, listing, need
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
-from vecprep.replay._hdf5 import Source, in_natural_order, is_group, listing, need
+from vecprep.replay.demos._hdf5 import Source, in_natural_order, is_group, listing, need
 
 Keys: TypeAlias = str | tuple[str, ...] | None
 """One path, for what lies there; several, for those in their nesting; or None, for everything."""

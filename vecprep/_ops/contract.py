@@ -1,0 +1,5 @@
+"""The operations that every implementation has."""
+
+from typing import Any, TypeAlias
+
+Implementation: TypeAlias = Any

@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 # RLlib pins Gymnasium, so the newest one gets a folder of its own.
 NEWEST_GYMNASIUM := .venv/gymnasium-newest
 
-.PHONY: demo test bench conformance stress install-check docs
+.PHONY: demo test quick gpu compat bench conformance stress install-check docs
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/procgen_ppo.py --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
@@ -14,8 +15,19 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mkdocs build --strict --quiet
-	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/pytest -q tests/wrappers tests/envs vecprep/wrappers
-	$(BIN)/pytest -q
+	PYTHONPATH=$(NEWEST_GYMNASIUM) $(PYTEST) tests/wrappers tests/envs vecprep/wrappers
+	$(PYTEST)
+
+quick: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(PYTEST) -m "not slow"
+
+# With the Python at hand, since a GPU machine has its own torch.
+gpu:
+	$(PYTHON) -m checks.gpu $(ARGS)
+
+compat: .venv/dev.installed
+	$(BIN)/python -m checks.compat $(ARGS)
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks --write

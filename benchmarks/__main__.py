@@ -63,11 +63,12 @@ def main() -> None:
                 if args.match in row.name:
                     results.append(run(row, args.device))
                     print(report.line(results[-1]), flush=True)
-            tables[section + suffix] = report.table(results)
+            tables[section + suffix] = report.timings(results)
             continue
         print(tables[section])
     if args.write:
-        report.write(tables)
+        report.write(report.PAGE, tables)
+        report.draw(report.PAGE.read_text())
 
 
 main()

@@ -46,7 +46,7 @@ class Result:
     peers: dict[str, float]
 
 
-def _time(seconds: float, steps: int | None) -> str:
+def duration(seconds: float, steps: int | None = None) -> str:
     if steps:
         return f"{round(steps / seconds, -2):,.0f} steps/s"
     value, unit = next((seconds / u, n) for u, n in _UNITS if seconds >= u or n == "µs")
@@ -56,7 +56,7 @@ def _time(seconds: float, steps: int | None) -> str:
 _UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
 
 
-def _times(ratio: float | None) -> str:
+def times(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
 
 
@@ -75,16 +75,21 @@ def line(result: Result) -> str:
         targets.append(("goal", near_floor or (speed_up or 0) >= GOAL_SPEED_UP))
     cells = [
         row.name,
-        _time(result.ours, row.steps),
-        f"{peer}, {_time(result.peers[peer], row.steps)}" if peer else "",
-        _times(speed_up),
-        _times(over_floor),
+        duration(result.ours, row.steps),
+        f"{peer}, {duration(result.peers[peer], row.steps)}" if peer else "",
+        times(speed_up),
+        times(over_floor),
         ", ".join(f"{name} {'met' if met else '**missed**'}" for name, met in targets),
     ]
     return f"| {' | '.join(cells)} |"
 
 
-def table(results: list[Result]) -> str:
+def table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [head, ["---", *["--:"] * (len(head) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def timings(results: list[Result]) -> str:
     head = "| work | vecprep | fastest peer | speed-up | over floor | targets |"
     return "\n".join([head, "|---|--:|---|--:|--:|---|", *map(line, results)])
 
@@ -105,19 +110,18 @@ def machine(device: str) -> str:
     return f"{hardware}; Python {platform.python_version()}, {versions}."
 
 
-def write(tables: dict[str, str]) -> None:
-    """Replace each table between its two markers, or add it at the end, and draw the chart."""
-    text = PAGE.read_text()
+def write(page: Path, tables: dict[str, str]) -> None:
+    """Replace each table between its two markers, or add it at the end."""
+    text = page.read_text()
     for name, body in tables.items():
         start, end = f"<!-- {name} -->\n", f"\n<!-- end of {name} -->"
         if start not in text:
             text += f"\n{start}{end}\n"
         text = text[: text.index(start)] + start + body + text[text.index(end) :]
-    PAGE.write_text(text)
-    _draw(text.partition("<!-- machine-cuda -->")[0])
+    page.write_text(text)
 
 
-def _draw(page: str) -> None:
+def draw(page: str) -> None:
     from matplotlib.figure import Figure
 
     cells = [[cell.strip() for cell in row.split("|")[1:]] for row in page.splitlines()]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import vecprep
+from checks.gpu.interpreter import checked_accesses
 from vecprep._batch.tree import map_leaves
 
 
@@ -27,7 +28,11 @@ class Path:
                 stack.enter_context(vecprep.use_device_path(fused=self.name == "fused"))
             # Or the torch path would pass the tests in the kernels' place.
             warnings.filterwarnings("error", "vecprep's fused kernel")
-            yield
+            with self.watched():
+                yield
+
+    def watched(self):
+        return checked_accesses() if self.name == "fused" else contextlib.nullcontext()
 
     def put(self, batch, dtype=None):
         """Copy arrays or lists, nested or not, to this path."""
@@ -59,3 +64,4 @@ if torch.cuda.is_available():
 else:
     os.environ["TRITON_INTERPRET"] = "1"
     FUSED = [Path("fused", "cpu")]
+KERNELS = [*PATHS, *FUSED][-1]

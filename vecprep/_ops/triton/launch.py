@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,6 +23,7 @@ def launch(kernel: Any, programs: tuple[int, ...], *args: Any, **constants: Any)
     """Run a kernel on the device of its first argument, which need not be the current one."""
     if 0 in programs:
         return
+    constants.setdefault("enable_fp_fusion", True)  # Triton's own default changes with 3.10
     # The interpreter computes in NumPy, which would warn of NaN in lanes that are masked off.
     with torch.cuda.device(args[0].device) if args[0].is_cuda else np.errstate(all="ignore"):
         kernel[programs](*args, **constants)
@@ -68,6 +69,15 @@ def _passes(name: str, device: torch.device, trial: Trial) -> bool:
 
 
 def _run(trial: Trial, fused: bool) -> Sequence[Tensor]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(_on_trial.reset, _on_trial.set(fused))
+    with deciding(fused=fused):
         return trial()
+
+
+@contextlib.contextmanager
+def deciding(*, fused: bool) -> Iterator[None]:
+    """Give `trusted` its answer, with no trial."""
+    token = _on_trial.set(fused)
+    try:
+        yield
+    finally:
+        _on_trial.reset(token)

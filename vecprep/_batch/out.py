@@ -35,7 +35,7 @@ def _check_fits(name: str, out: Any, batch: Array, shape: tuple[int, ...], dtype
         raise TypeError(f"{name} must be {expected}, got {type(out).__name__}")
     given = dtype_name(out.dtype)
     swapped = not is_tensor(out) and not out.dtype.isnative
-    if tuple(out.shape) != shape or given != dtype or out.device != batch.device or swapped:
+    if tuple(out.shape) != shape or given != dtype or _place(out) != _place(batch) or swapped:
         found = _describe(out, tuple(out.shape), out.dtype.str if swapped else given)
         raise ValueError(f"{name} must be {expected}, got {found}")
     strides = out.stride() if is_tensor(out) else out.strides
@@ -49,9 +49,13 @@ def _check_fits(name: str, out: Any, batch: Array, shape: tuple[int, ...], dtype
 
 
 def _overlap(out: Array, other: Array) -> bool:
-    if is_compiling() or str(out.device) == "meta" or str(out.device) != str(other.device):
+    if is_compiling() or _place(out) == "meta" or _place(out) != _place(other):
         return False
     return np.shares_memory(_footprint(out), _footprint(other))
+
+
+def _place(value: Array) -> str:
+    return str(value.device) if is_tensor(value) else "cpu"
 
 
 def _describe(like: Array, shape: tuple[int, ...], dtype: str) -> str:

@@ -24,6 +24,10 @@ class StatisticsModule(torch.nn.Module):
     def _statistics(self) -> dict[str, RunningMeanStd]:
         raise NotImplementedError
 
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self._statistics()
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._probe = fn(self._probe)
         for stats in self._statistics().values():

@@ -56,7 +56,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         flag_each = mask is not None and check_numbers("mask", mask).ndim == targets.ndim
         if self.out_features == 1 and (flag_each or targets.shape[-1:] != (1,)):
             targets = targets[..., None]
-        with self._keeping_outputs():
+        with self.keeping_outputs():
             self._values.update(targets, mask)
 
     def normalize(self, values: Array) -> Array:
@@ -72,8 +72,8 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         return function(values[..., None])[..., 0] if self.out_features == 1 else function(values)
 
     @contextmanager
-    def _keeping_outputs(self) -> Iterator[None]:
-        """Rescale the head by however the statistics change inside."""
+    def keeping_outputs(self) -> Iterator[None]:
+        """Internal: rescale the head by however the statistics change inside."""
         scaling, device = self._values._normalizer._scaling, self.weight.device
         old_mean, old_std = mean_and_spread(self.stats._table.on(device), scaling)
         try:
@@ -85,6 +85,8 @@ class PopArt(StatisticsModule, torch.nn.Linear):
                 ratio = old_std / std
                 self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
                 self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
+
+    _keeping_outputs = keeping_outputs
 
     def _statistics(self) -> dict[str, RunningMeanStd]:
         return self._values._statistics()

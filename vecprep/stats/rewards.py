@@ -315,8 +315,13 @@ class RewardNormalizer(Stateful):
             )
         return same_kind(out, rewards)
 
-    def _statistics(self) -> dict[str, RunningMeanStd]:
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
         return {"": self._stats}
+
+    def settings(self) -> dict[str, Any]:
+        """Internal: give the constructor's keyword arguments."""
+        return self._settings()
 
     def _settings(self) -> dict[str, Any]:
         """Give the constructor's keyword arguments."""
@@ -362,8 +367,11 @@ class RewardNormalizer(Stateful):
         return commit
 
     @classmethod
-    def _from_state(cls, state: State) -> "RewardNormalizer":
+    def from_state(cls, state: State) -> "RewardNormalizer":
+        """Internal: build a normaliser from a saved state."""
         with reporting_damage("the state of the RewardNormalizer"):
             normalizer = cls(len(state["returns"]), **state["settings"])
         prepare_load(normalizer, state)()
         return normalizer
+
+    _statistics, _from_state = statistics, from_state

@@ -1,19 +1,25 @@
-"""What all wrappers share: the autoreset mode, partial resets and spaces."""
+"""What all wrappers share: the env's spaces, `reset`, and pickling."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, to_numpy
-from vecprep._batch.checks import check_mask
+from vecprep._batch.backend import Batch, to_numpy
+from vecprep._batch.stateful import Stateful
+from vecprep.pickles import Lock, Pickled
+from vecprep.wrappers._episodes import Episodes, Mode, Restart, find_mode
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+_SPACES = ("_observation_space", "_action_space")
+# Gymnasium's attributes, which a subclass or a user may have set.
+_KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in _SPACES))
+_WAITING = "vecprep_waiting"
 
 
 class _Misplaced:
@@ -37,21 +43,30 @@ class _Misplaced:
         return AttributeError(f"{type(wrapper).__name__} has no {self._name}: {self._advice}")
 
 
-class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs):
-    """A vector wrapper that knows when its envs reset, and whose batched spaces are batched."""
+class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled):
+    """A vector wrapper that knows when its envs reset, and whose batched spaces are batched.
 
+    A subclass writes `step` and `_after_reset`, reads the env's spaces from `self`, and ends its
+    constructor with `_check_stack`.
+    """
+
+    _restoring = False
     training: Any = _Misplaced("set update_running_mean on each normalising wrapper")
     update_running_mean: Any = _Misplaced("set it on each normalising wrapper, such as envs.env")
     obs_rms: Any = _Misplaced("it belongs to NormalizeObservation, which envs.env may be")
     return_rms: Any = _Misplaced("it belongs to NormalizeReward, which envs.env may be")
 
-    def __init__(self, env: VectorEnv, autoreset_mode: AutoresetMode | str | None) -> None:
+    def __init__(self, env: Any, autoreset_mode: Mode, /, **arguments: Any) -> None:
+        gym.utils.RecordConstructorArgs.__init__(
+            self, _disable_deepcopy=True, **arguments, autoreset_mode=autoreset_mode
+        )
         _check_env(env, type(self).__name__)
         VectorWrapper.__init__(self, env)
-        self._mode = _find_mode(env) if autoreset_mode is None else _parse_mode(autoreset_mode)
-        # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
-        self.metadata = {**(env.metadata or {}), "autoreset_mode": self._mode}
+        self._step_lock = Lock()  # held from before the env moves, so that saves come between steps
         self._num_envs = int(env.num_envs)
+        self._episodes = Episodes(find_mode(env, autoreset_mode), self._num_envs)
+        # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
+        self.metadata = {**(env.metadata or {}), "autoreset_mode": self._episodes.mode}
         # EnvPool gives one env's spaces as the batched ones.
         if env.observation_space == env.single_observation_space:
             self._set_observation_space(env.single_observation_space)
@@ -62,23 +77,65 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs):
         self.single_observation_space = single
         self.observation_space = batch_space(single, self._num_envs)
 
-    def _reset_mask(self, options: dict[str, Any] | None) -> Array | None:
-        """Give the envs that a reset restarts, or None for all.
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """Reset all envs, or those where `options["reset_mask"]` is True."""
+        restart = self._episodes.read_reset(seed, options)
+        with self._step_lock:
+            observations, info = self.env.reset(seed=seed, options=options)
+            with self._lock:
+                self._episodes.restart(restart)
+                return self._after_reset(observations, restart), info
 
-        Call it before the inner `reset`, which removes the mask from `options`.
-        """
-        mask = None if options is None else options.get("reset_mask")
-        return None if mask is None else check_mask("reset_mask", mask, (self._num_envs,))
+    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+        """Follow a reset of the envs, and give the observations to pass on."""
+        raise NotImplementedError
 
-    def _listed_envs(self, mask: Array | None, observations: Batch) -> np.ndarray | None:
-        """Give the env of each row if a partial reset returned only its own, as EnvPool's does."""
-        if mask is None:
-            return None
-        rows = len(next(iter(tree.flatten(observations).values())))
-        if rows == self._num_envs:
-            return None
-        envs = np.flatnonzero(to_numpy(mask))
-        return envs if rows == len(envs) else None
+    def _check_stack(self) -> None:
+        """Warn if this wrapper's place in the stack can only be a mistake."""
+        env = self.env
+        while isinstance(env, VectorWrapper) and hasattr(self, "buffer") and not self._restoring:
+            if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
+                warnings.warn(
+                    f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
+                    "statistics that go stale. Put it inside, and normalise each sample",
+                    stacklevel=3,
+                )
+            env = env.env
+
+    def _settings(self) -> dict[str, Any]:
+        return {"env": self.env, "autoreset_mode": self._episodes.mode}
+
+    def _construct(self, settings: dict[str, Any]) -> None:
+        self._restoring = True
+        super()._construct(settings)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        return {"env": attributes.pop("env"), "autoreset_mode": attributes.pop("_mode")}, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            kept = {name: vars(self)[name] for name in _KEPT}
+            waiting = self._episodes.waiting.read().copy(), self._episodes.stepped
+            return {**super().__getstate__(), **kept, _WAITING: waiting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        waiting, stepped = state.pop(_WAITING, None) or _released_waiting(state)
+        super().__setstate__(state)
+        if waiting is not None:
+            self._episodes.resume(waiting)
+            self._episodes.stepped = stepped
+
+
+def _released_waiting(attributes: dict[str, Any]) -> tuple[Any, bool]:
+    """Take the flags that each wrapper of 0.1.0 kept in a way of its own."""
+    attributes.pop("_idles", None), attributes.pop("_has_finals", None)
+    if "_idle" in attributes:
+        return attributes.pop("_idle").read(), True
+    if "_running" in attributes:
+        return ~to_numpy(attributes.pop("_running")), True
+    ended = attributes.pop("_ended", None)
+    return None if ended is None else to_numpy(ended), True
 
 
 def map_space(function: Callable[[str, gym.Space], Any], space: gym.Space, path: str = "") -> Any:
@@ -114,25 +171,3 @@ def _check_env(env: Any, name: str) -> None:
         if type(env).__name__ == "DictInfoToList":
             raise TypeError(f"{name} needs infos as a dict: put DictInfoToList outside it")
         env = env.env
-
-
-def _find_mode(env: VectorEnv) -> AutoresetMode:
-    mode = getattr(env.unwrapped, "autoreset_mode", None)
-    if mode is None:
-        mode = (env.metadata or {}).get("autoreset_mode")
-    if mode is None:
-        warnings.warn(
-            f"{env} does not say how it resets, so NEXT_STEP is assumed; pass autoreset_mode= "
-            "to say so",
-            stacklevel=4,
-        )
-        return AutoresetMode.NEXT_STEP
-    return _parse_mode(mode)
-
-
-def _parse_mode(mode: Any) -> AutoresetMode:
-    for known in AutoresetMode:
-        if getattr(mode, "value", mode) in (known.value, known.name):
-            return known
-    choices = ", ".join(repr(known.value) for known in AutoresetMode)
-    raise ValueError(f"autoreset_mode must be an AutoresetMode or one of {choices}, got {mode!r}")

@@ -3,14 +3,14 @@
 from typing import Any
 
 from vecprep._batch.checks import check_bool
-from vecprep._batch.stateful import Commit, State, Stateful, get_state, prepare_load
+from vecprep._batch.stateful import Commit, State, get_state, prepare_load
 from vecprep.stats import RunningMeanStd
 from vecprep.wrappers._base import Wrapper
 
 DEFAULT_EPSILON = 1e-8
 
 
-class LearningWrapper(Wrapper, Stateful):
+class LearningWrapper(Wrapper):
     """A wrapper around a normaliser."""
 
     _normalizer: Any
@@ -43,6 +43,20 @@ class LearningWrapper(Wrapper, Stateful):
 
     def _statistics(self) -> dict[str, RunningMeanStd]:
         return self._normalizer._statistics()
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "normalizer": self._normalizer}
+
+    def _contents(self) -> Any:
+        return self._normalizer, self._learning
+
+    def _fill(self, contents: Any) -> None:
+        self._normalizer, self._learning = contents  # the constructor may have made a sharer
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        attributes.pop("_all_envs", None)
+        contents = attributes.pop("_normalizer"), attributes.pop("_learning", True)
+        return {**super()._upgrade(attributes)[0], "normalizer": contents[0]}, contents
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self._normalizer), "update_running_mean": self._learning}

@@ -9,18 +9,19 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, takes_device_path, to_numpy
-from vecprep._batch.checks import check_bool, check_choice, check_flags, check_int
-from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array
+from vecprep._batch.backend import Array, Batch, is_tensor, takes_device_path, to_numpy
+from vecprep._batch.checks import check_bool, check_choice, check_int
+from vecprep._batch.stateful import Commit, State, check_saved_array
 from vecprep.augment._draws import Stream, check_seed, check_table, count_columns, to_device
 from vecprep.augment._layout import Size
 from vecprep.augment._plan import Plan
 from vecprep.augment._transform import Jobs, Transform, draw_tables, pick_images, run_jobs
 from vecprep.wrappers._base import StepResult, Wrapper, map_space, nest_of
+from vecprep.wrappers._episodes import Restart
 from vecprep.wrappers._finals import Finals, find_finals
 
 
-class AugmentObservation(Wrapper, Stateful):
+class AugmentObservation(Wrapper):
     """Passes image observations, final ones included, through a transform.
 
     Each env gets its own draw. A partial reset leaves the other envs theirs.
@@ -54,16 +55,9 @@ class AugmentObservation(Wrapper, Stateful):
         seed: int | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(
-            self,
-            _disable_deepcopy=True,
-            transform=transform,
-            keys=keys,
-            redraw=redraw,
-            seed=seed,
-            autoreset_mode=autoreset_mode,
+        super().__init__(
+            env, autoreset_mode, transform=transform, keys=keys, redraw=redraw, seed=seed
         )
-        super().__init__(env, autoreset_mode)
         if not isinstance(transform, Transform):
             raise TypeError(f"transform must be a vecprep one, such as Crop(), got {transform!r}")
         self._transform = transform
@@ -71,10 +65,9 @@ class AugmentObservation(Wrapper, Stateful):
         shares_stream = seed is None and transform._stream.is_seeded
         self._stream = transform._stream if shares_stream else Stream(check_seed(seed))
         self._follows_reset = not self._stream.is_seeded
-        self._has_finals = self._mode is AutoresetMode.SAME_STEP
         self._enabled = True
 
-        space = env.single_observation_space
+        space = self.single_observation_space
         self._plans = _plan_space(transform, space, tree.check_keys(keys))
         self._keys = None if "" in self._plans else tuple(self._plans)
         self._set_observation_space(map_space(self._transformed_space, space))
@@ -82,7 +75,7 @@ class AugmentObservation(Wrapper, Stateful):
         self._plain = None if self._keys else ((self._num_envs, *(space.shape or ())), space.dtype)
 
         self._tables: dict[Size, Array] = {}  # the draws in force
-        self._ended: Array | None = None  # under NEXT_STEP, the envs that the next step resets
+        self._check_stack()
 
     @property
     def transform(self) -> Transform:
@@ -98,32 +91,26 @@ class AugmentObservation(Wrapper, Stateful):
     def enabled(self, setting: bool) -> None:
         self._enabled = check_bool("enabled", setting)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """Reset the envs, and draw anew for those that were reset."""
-        mask = self._reset_mask(options)
-        observations, info = self.env.reset(seed=seed, options=options)
-        envs = self._listed_envs(mask, observations)
+    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+        envs = restart.listed(observations)
         jobs = self._find_jobs(observations, self._num_envs if envs is None else len(envs))
-        if mask is None:
-            self._ended = None
-            seeds = [int(each) for each in np.ravel(seed) if each is not None]
-            if seeds and self._follows_reset:
-                self._stream = Stream([each % 2**64 for each in seeds])
-        elif self._ended is not None:
-            self._ended = _where(mask, False, self._ended, self._ended)
+        seeds = [int(each) for each in np.ravel(restart.seed) if each is not None]
+        if restart.mask is None and seeds and self._follows_reset:
+            self._stream = Stream([each % 2**64 for each in seeds])
         if envs is None:
-            self._redraw(jobs, mask)
-            return self._apply(observations, jobs, self._tables), info
+            self._redraw(jobs, restart.mask)
+            return self._apply(observations, jobs, self._tables)
         tables = draw_tables(jobs, self._stream) if self._enabled or self._per_episode else {}
         for size in tables.keys() & self._tables.keys():
             self._tables[size] = to_numpy(self._tables[size]).copy()
             self._tables[size][envs] = tables[size]
-        return self._apply(observations, jobs, tables), info
+        return self._apply(observations, jobs, tables)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and transform the new observations and any final ones."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        finals = find_finals(info, terminated, truncated) if self._has_finals and info else None
+        has_finals = info and self._episodes.has_finals
+        finals = find_finals(info, terminated, truncated) if has_finals else None
         if (
             finals is None
             and self._enabled
@@ -136,24 +123,15 @@ class AugmentObservation(Wrapper, Stateful):
             return plan.run_on_host(observations, table), rewards, terminated, truncated, info
 
         jobs = self._find_jobs(observations, self._num_envs)
-        restarted = self._restarted(terminated, truncated) if self._per_episode else None
-        if finals is not None:
-            info = finals.replaced(info, self._transform_finals(finals))
-        if restarted is not False or not self._tables:
-            self._redraw(jobs, restarted)
+        with self._changing():
+            started, device = None, terminated.device if is_tensor(terminated) else None
+            if self._per_episode:
+                started = self._episodes.advance(terminated, truncated, device).started
+            if finals is not None:
+                info = finals.replaced(info, self._transform_finals(finals))
+            if started is not None or not (self._per_episode and self._tables):
+                self._redraw(jobs, started)
         return self._apply(observations, jobs, self._tables), rewards, terminated, truncated, info
-
-    def _restarted(self, terminated: Array, truncated: Array) -> Any:
-        """Give the envs whose new observation starts an episode, or False if none can."""
-        if self._mode is AutoresetMode.DISABLED:
-            return False
-        shape = (self._num_envs,)
-        ended = check_flags("terminated", terminated, shape)
-        ended = ended | check_flags("truncated", truncated, shape)
-        if self._mode is AutoresetMode.SAME_STEP:
-            return ended
-        before, self._ended = self._ended, ended
-        return False if before is None else before
 
     def _redraw(self, jobs: Jobs, envs: Array | None) -> None:
         """Draw anew for some envs, or for all."""
@@ -203,13 +181,32 @@ class AugmentObservation(Wrapper, Stateful):
         low, high = (np.full(plan.result_shape, bound, space.dtype) for bound in bounds)
         return gym.spaces.Box(low, high, dtype=space.dtype)
 
+    def _settings(self) -> dict[str, Any]:
+        redraw = "episode" if self._per_episode else "step"
+        own = {"transform": self._transform, "keys": self._keys, "redraw": redraw}
+        return {**super()._settings(), **own}
+
+    def _contents(self) -> Any:
+        return self._stream, self._follows_reset, self._enabled, self._tables
+
+    def _fill(self, contents: Any) -> None:
+        self._stream, self._follows_reset, self._enabled, self._tables = contents
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        take = attributes.pop
+        take("_plans"), take("_plain")
+        redraw = "episode" if take("_per_episode") else "step"
+        own = {"transform": take("_transform"), "keys": take("_keys"), "redraw": redraw}
+        contents = take("_stream"), take("_follows_reset"), take("_enabled"), take("_tables")
+        return {**super()._upgrade(attributes)[0], **own}, contents
+
     def _get_state(self) -> State:
         return {
             "random": self._stream.get_state(),
             "enabled": self._enabled,
             "num_envs": self._num_envs,
             "tables": {_name(size): to_numpy(table) for size, table in self._tables.items()},
-            "ended": None if self._ended is None else to_numpy(self._ended),
+            "ended": self._episodes.waiting.read() if self._episodes.stepped else None,
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -231,7 +228,8 @@ class AugmentObservation(Wrapper, Stateful):
             load_stream()
             self._enabled = self._enabled and enabled  # an evaluation env stays one
             if count == self._num_envs:  # otherwise the saved episodes are not these
-                self._tables, self._ended = tables, ended
+                self._tables = tables
+                self._episodes.resume(ended)
 
         return commit
 
@@ -244,9 +242,7 @@ def _where(mask: Array, new: Any, old: Array, beside: Array) -> Array:
     """Pick between new and old values, on the path that `beside` takes."""
     if not takes_device_path(beside):
         return np.where(to_numpy(mask), new, to_numpy(old))
-    mask, new, old = (
-        value if value is False else to_device(value, beside.device) for value in (mask, new, old)
-    )
+    mask, new, old = (to_device(value, beside.device) for value in (mask, new, old))
     return sys.modules["torch"].where(mask, new, old)
 
 

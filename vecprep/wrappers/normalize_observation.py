@@ -10,6 +10,7 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import StepResult, map_space, nest_of
+from vecprep.wrappers._episodes import Restart
 from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
 
@@ -46,15 +47,9 @@ class NormalizeObservation(LearningWrapper):
         autoreset_mode: AutoresetMode | str | None = None,
         **normalizer_options: Any,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(
-            self,
-            _disable_deepcopy=True,
-            epsilon=epsilon,
-            normalizer=normalizer,
-            autoreset_mode=autoreset_mode,
-            **normalizer_options,
+        super().__init__(
+            env, autoreset_mode, epsilon=epsilon, normalizer=normalizer, **normalizer_options
         )
-        super().__init__(env, autoreset_mode)
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
             normalizer_options["epsilon"] = epsilon
         if normalizer is None:
@@ -62,8 +57,8 @@ class NormalizeObservation(LearningWrapper):
         else:
             self._check_given(normalizer, Normalizer, normalizer_options)
         self._normalizer = normalizer
-        self._set_observation_space(_fit(normalizer, env.single_observation_space))
-        self._has_finals = self._mode is AutoresetMode.SAME_STEP
+        self._set_observation_space(_fit(normalizer, self.single_observation_space))
+        self._check_stack()
 
     @property
     def normalizer(self) -> Normalizer:
@@ -85,21 +80,18 @@ class NormalizeObservation(LearningWrapper):
             entries[path].stats = held
             fill()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """Reset the envs, and learn from those that were reset."""
-        mask = self._reset_mask(options)
-        observations, info = self.env.reset(seed=seed, options=options)
-        if self._listed_envs(mask, observations) is not None:
-            mask = None
+    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+        mask = restart.mask if restart.listed(observations) is None else None
         learn = self._learning and not self._normalizer._frozen
-        return self._normalizer._run(observations, mask, None, learn), info
+        return self._normalizer._run(observations, mask, None, learn)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         normalizer = self._normalizer
         learn = self._learning and not normalizer._frozen
-        finals = find_finals(info, terminated, truncated) if self._has_finals and info else None
+        has_finals = info and self._episodes.has_finals
+        finals = find_finals(info, terminated, truncated) if has_finals else None
         if finals is None:
             observations = normalizer._run(observations, None, None, learn)
         else:

@@ -3,24 +3,22 @@
 import sys
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy import ndarray
 
 from vecprep._batch.backend import (
     Array,
+    Batch,
     host_view,
     same_kind,
     takes_device_path,
     to_numpy,
-    to_tensor,
 )
-from vecprep._batch.checks import check_flags
-from vecprep._batch.resident import Resident
 from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import StepResult
+from vecprep.wrappers._episodes import Restart
 from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
 
 _DEFAULT_GAMMA = 0.99
@@ -41,6 +39,7 @@ class NormalizeReward(LearningWrapper):
         **options: Those of `RewardNormalizer`, for a new one.
 
     Examples:
+        >>> import gymnasium as gym
         >>> envs = NormalizeReward(gym.make_vec("CartPole-v1", num_envs=2), gamma=0.5)
         >>> _ = envs.reset(seed=0), envs.step(np.array([0, 1]))
         >>> _, rewards, _, _, info = envs.step(np.array([0, 1]))
@@ -60,16 +59,9 @@ class NormalizeReward(LearningWrapper):
         autoreset_mode: AutoresetMode | str | None = None,
         **options: Any,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(
-            self,
-            _disable_deepcopy=True,
-            gamma=gamma,
-            epsilon=epsilon,
-            normalizer=normalizer,
-            autoreset_mode=autoreset_mode,
-            **options,
+        super().__init__(
+            env, autoreset_mode, gamma=gamma, epsilon=epsilon, normalizer=normalizer, **options
         )
-        super().__init__(env, autoreset_mode)
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
             options["epsilon"] = epsilon
         if is_setting(gamma, _DEFAULT_GAMMA, normalizer, "gamma"):
@@ -79,10 +71,9 @@ class NormalizeReward(LearningWrapper):
         else:
             self._check_given(normalizer, RewardNormalizer, options)
         self._normalizer = normalizer._claim(self._num_envs)
-        self._idles = self._mode is AutoresetMode.NEXT_STEP
-        self._idle = Resident(np.zeros(self._num_envs, np.bool_))  # whose next step is a reset
         self._all_envs = np.ones(self._num_envs, np.bool_)
         self._all_envs.flags.writeable = False  # every step's info shares it
+        self._check_stack()
 
     @property
     def normalizer(self) -> RewardNormalizer:
@@ -108,23 +99,19 @@ class NormalizeReward(LearningWrapper):
         self._normalizer._stats, fill = assigned(self._normalizer.stats, stats)
         fill()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """Reset the envs, and restart the returns of those that were reset."""
-        mask = self._reset_mask(options)
-        result = self.env.reset(seed=seed, options=options)
-        self._normalizer.reset(mask)
-        self._idle.clear(mask)
-        return result
+    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+        self._normalizer.reset(restart.mask)
+        return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        normalizer, fused = self._normalizer, None
+        normalizer, episodes, fused = self._normalizer, self._episodes, None
         learn = self._learning and not normalizer._switch.frozen
         if type(rewards) is type(terminated) is type(truncated) is ndarray:
-            if (idle := self._idle.writable) is None:
-                idle = self._idle.write()
-            fused = normalizer._fused(rewards, terminated, truncated, idle, learn, self._idles)
+            if (idle := episodes.waiting.writable) is None:
+                idle = episodes.waiting.write()
+            fused = normalizer._fused(rewards, terminated, truncated, idle, learn, episodes.idles)
         if fused is None:
             scaled, raw, present = self._scale(rewards, terminated, truncated, learn)
         else:
@@ -136,32 +123,26 @@ class NormalizeReward(LearningWrapper):
         self, rewards: Any, terminated: Any, truncated: Any, learn: bool
     ) -> tuple[Array, ...]:
         """Take a step of any kind; give the scaled rewards, the raw ones, and their mask."""
-        normalizer, shape = self._normalizer, (self._num_envs,)
+        normalizer, episodes = self._normalizer, self._episodes
         views = host_view(rewards), host_view(terminated), host_view(truncated)
         if not any(view is None for view in views):
-            fused = normalizer._fused(*views, self._idle.write(), learn, self._idles)
+            fused = normalizer._fused(*views, episodes.waiting.write(), learn, episodes.idles)
             if fused is not None:
                 return tuple(map(sys.modules["torch"].from_numpy, (*fused, self._all_envs.copy())))
-        rewards = normalizer._check_rewards(rewards, shape)
-        ends = check_flags("terminated", terminated, shape)
-        cuts = check_flags("truncated", truncated, shape)
+        rewards = normalizer._check_rewards(rewards, episodes.shape)
         if takes_device_path(rewards):
-            dones = to_tensor(ends, rewards.device) | to_tensor(cuts, rewards.device)
-            idle = self._idle.on(rewards.device, write=True)
-            scaled = normalizer._step(rewards, dones, ~idle if self._idles else None, learn)
-            if self._idles:
-                idle.copy_(dones)
-            return scaled, rewards.clone(), dones.new_ones(shape)
-        values, dones, idle = to_numpy(rewards), to_numpy(ends) | to_numpy(cuts), self._idle.write()
-        scaled = normalizer._step(values, dones, ~idle, learn)
-        idle[:] = dones if self._idles else False
+            step = episodes.advance(terminated, truncated, rewards.device)
+            scaled = normalizer._step(rewards, step.ended, step.real, learn)
+            return scaled, rewards.clone(), step.ended.new_ones(episodes.shape)
+        values, step = to_numpy(rewards), episodes.advance(terminated, truncated, None)
+        scaled = normalizer._step(values, step.ended, step.real, learn)
         return tuple(same_kind(x, rewards) for x in (scaled, values.copy(), self._all_envs.copy()))
 
     def _get_state(self) -> State:
-        return {**super()._get_state(), "idle": self._idle.read()}
+        return {**super()._get_state(), "idle": self._episodes.waiting.read()}
 
     def _prepare_load(self, state: State) -> Commit:
         idle = check_saved_array("idle flags", state["idle"], (len(state["idle"]),), np.bool_)
-        if len(idle) != self._num_envs or not self._idles:
+        if len(idle) != self._num_envs or not self._episodes.idles:
             idle = np.zeros(self._num_envs, np.bool_)
-        return all_of(super()._prepare_load(state), lambda: self._idle.assign(idle != 0))
+        return all_of(super()._prepare_load(state), lambda: self._episodes.resume(idle))

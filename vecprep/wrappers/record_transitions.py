@@ -1,19 +1,17 @@
 """Recording the steps of a vector env in a replay buffer."""
 
-import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
-from vecprep._batch.checks import check_flags, check_numbers
+from vecprep._batch.checks import check_numbers
 from vecprep._batch.stateful import (
     Commit,
     State,
-    Stateful,
     check_saved_array,
     get_state,
     prepare_load,
@@ -22,12 +20,13 @@ from vecprep.replay import ReplayBuffer
 from vecprep.replay._column import to_kind
 from vecprep.replay._store import leaves_of
 from vecprep.wrappers._base import StepResult, Wrapper
+from vecprep.wrappers._episodes import Restart
 from vecprep.wrappers._finals import Finals, find_finals
 
 Leaves = dict[str, Array]
 
 
-class RecordTransitions(Wrapper, Stateful):
+class RecordTransitions(Wrapper):
     """Adds every real transition to a `ReplayBuffer`, and changes nothing that the env returns.
 
     No transition leads from a final observation to a reset one, under any autoreset mode. Put it
@@ -53,45 +52,34 @@ class RecordTransitions(Wrapper, Stateful):
         *,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(
-            self, _disable_deepcopy=True, buffer=buffer, autoreset_mode=autoreset_mode
-        )
-        super().__init__(env, autoreset_mode)
+        super().__init__(env, autoreset_mode, buffer=buffer)
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
         if buffer.num_envs != self._num_envs:
             raise ValueError(
                 f"the buffer has num_envs={buffer.num_envs}, but the env has {self._num_envs}"
             )
-        _warn_if_normalized(env)
         self._buffer, self._shape = buffer, (self._num_envs,)
         self._nests_actions = isinstance(
             self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
         )
         # All that is kept here is of the buffer's kind, and is replaced but never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
-        self._running = self._all_envs  # False from an episode's end to its reset
         self._obs: Leaves | None = None
+        self._check_stack()
 
     @property
     def buffer(self) -> ReplayBuffer:
         """The buffer that is being filled."""
         return self._buffer
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """Reset the envs, and end the recorded episodes of those that were reset."""
-        mask = self._reset_mask(options)
-        observations, info = self.env.reset(seed=seed, options=options)
-        whole = observations
-        if mask is not None and self._listed_envs(mask, observations) is not None:
-            rows = (to_numpy(mask).cumsum() - 1).clip(0)  # the other envs' rows are not taken
-            whole = tree.map_leaves(lambda _, leaf: leaf[rows], observations)
-        mask = self._all_envs if mask is None else to_kind(mask, self._buffer.device)
+    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+        device = self._buffer.device
+        mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
         self._buffer._end_episodes(mask, truncated=False)
-        fresh = self._copy("the observation", whole)
+        fresh = self._copy("the observation", restart.whole(observations))
         self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
-        self._running = self._running | mask
-        return observations, info
+        return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and record what happened."""
@@ -101,7 +89,8 @@ class RecordTransitions(Wrapper, Stateful):
         action = _nest(given, self._copy("actions", given))  # an env may clip them in place
         result = self.env.step(actions)
         try:
-            self._record(self._obs, action, *result)
+            with self._changing():
+                self._record(self._obs, action, *result)
         except BaseException:  # the envs have moved on, so no window may span the lost step
             self._buffer._end_episodes(self._all_envs, truncated=False)
             raise
@@ -109,16 +98,10 @@ class RecordTransitions(Wrapper, Stateful):
 
     def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
         observations, rewards, terminated, truncated, info = result
-        device, mask, cut = self._buffer.device, self._running, None
         self._obs = next_obs = self._copy("the observation", observations)
-        ends = to_kind(check_flags("terminated", terminated, self._shape), device)
-        limits = to_kind(check_flags("truncated", truncated, self._shape), device)
-        dones = ends | limits
-        if self._mode is AutoresetMode.NEXT_STEP:
-            self._running = ~dones
-        elif self._mode is AutoresetMode.DISABLED:
-            self._running = mask & ~dones
-        elif is_tensor(dones) or dones.any():
+        step = self._episodes.advance(terminated, truncated, self._buffer.device, halts=True)
+        (ends, limits, dones, mask, _), cut = step, None
+        if self._episodes.has_finals and (is_tensor(dones) or dones.any()):
             # With no final observation, a termination needs none, and a truncation is left out.
             next_obs, cut = _where(dones, obs, next_obs), limits & ~ends
             if finals := find_finals(info, terminated, truncated):
@@ -158,20 +141,35 @@ class RecordTransitions(Wrapper, Stateful):
             spread[path] = leaf.to(own.dtype) if is_tensor(leaf) else leaf.astype(own.dtype)
         return to_kind(known, device), spread
 
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "buffer": self._buffer}
+
+    def _contents(self) -> Any:
+        return self._obs
+
+    def _fill(self, contents: Any) -> None:
+        self._obs = contents
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        del attributes["_shape"], attributes["_nests_actions"], attributes["_all_envs"]
+        settings = {**super()._upgrade(attributes)[0], "buffer": attributes.pop("_buffer")}
+        return settings, attributes.pop("_obs")
+
     def _get_state(self) -> State:
         obs = self._obs and {path: to_numpy(leaf) for path, leaf in self._obs.items()}
-        return {"buffer": get_state(self._buffer), "obs": obs, "running": to_numpy(self._running)}
+        running = ~self._episodes.waiting.read()
+        return {"buffer": get_state(self._buffer), "obs": obs, "running": running}
 
     def _prepare_load(self, state: State) -> Commit:
         load_buffer = prepare_load(self._buffer, state["buffer"])
         flags = check_saved_array("running flags", state["running"], self._shape, np.bool_)
-        running = to_kind(flags != 0, self._buffer.device)
         obs = None if state["obs"] is None else self._copy("the saved observation", state["obs"])
 
         def commit() -> None:
             load_buffer()
             if self._obs is None:  # after a reset, the envs are where they are, not where they were
-                self._obs, self._running = obs, running
+                self._obs = obs
+                self._episodes.resume(flags == 0)
 
         return commit
 
@@ -189,14 +187,3 @@ def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:
             leaf.where(rows, other[path]) if is_tensor(leaf) else np.where(rows, leaf, other[path])
         )
     return picked
-
-
-def _warn_if_normalized(env: VectorEnv) -> None:
-    while isinstance(env, VectorWrapper):
-        if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
-            warnings.warn(
-                f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
-                "statistics that go stale. Put it inside, and normalise each sample",
-                stacklevel=3,
-            )
-        env = env.env

@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
+from vecprep._ops.numba.jit import inline
+
 LANES = 16
 
 _INDEX = ir.IntType(32)
@@ -69,22 +71,31 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, unique), args)
 
 
-def _address(
-    context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: Any
+def address(
+    context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any, raw: bool = False
 ) -> Any:
+    """Emit the address of `count` items from a flat index on; of bytes, if `raw`."""
+    array = context.make_array(kind)(context, builder, array)
+    if numba.config.BOUNDSCHECK:
+        count = index.type(count) if isinstance(count, int) else count
+        size = builder.mul(array.nitems, array.itemsize) if raw else array.nitems
+        negative = builder.icmp_signed("<", builder.or_(index, count), index.type(0))
+        beyond = builder.icmp_signed(">", builder.add(index, count), size)
+        with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
+            context.call_conv.return_user_exc(builder, IndexError, ("access out of bounds",))
+    data = builder.bitcast(array.data, cgutils.voidptr_t) if raw else array.data
+    return builder.gep(data, [index])
+
+
+def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any) -> Any:
     """Give the pointer, whether all lanes are meant, and the mask of those that are."""
-    array = context.make_array(array_type)(context, builder, array)
     whole = builder.icmp_signed(">=", count, count.type(LANES))
     used = builder.select(whole, count.type(LANES), count)
-    if numba.config.BOUNDSCHECK:
-        before = builder.icmp_signed("<", index, index.type(0))
-        beyond = builder.icmp_signed(">", builder.add(index, used), array.nitems)
-        with cgutils.if_unlikely(builder, builder.or_(before, beyond)):
-            context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
     lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
     mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(used, _INDEX)))
-    vector = context.get_value_type(Vector(_lane(array_type)))
-    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer()), whole, mask
+    pointer = address(context, builder, kind, array, index, used)
+    vector = context.get_value_type(Vector(_lane(kind)))
+    return builder.bitcast(pointer, vector.as_pointer()), whole, mask
 
 
 def _is_flat(array: Any) -> bool:
@@ -101,7 +112,7 @@ def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
     """Read `min(count, LANES)` values from a flat index on; the other lanes are 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, whole, mask = _address(context, builder, array, *args)
+        pointer, whole, mask = _lanes_at(context, builder, array, *args)
         vector = context.get_value_type(signature.return_type)
         result = cgutils.alloca_once(builder, vector)
         with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
@@ -122,7 +133,7 @@ def store(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     """Write the first `min(count, LANES)` lanes from a flat index on, in the array's dtype."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer, whole, mask = _address(context, builder, array, *args[:3])
+        pointer, whole, mask = _lanes_at(context, builder, array, *args[:3])
         value = _convert(context, builder, args[3], vector, _lane(array))
         with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
             with all_lanes:
@@ -175,6 +186,13 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
         return builder.select(args[0], first, second)
 
     return result(condition, chosen, other), generate
+
+
+@inline
+def clip(values: Any, low: Any, high: Any) -> Any:
+    """Limit each lane. NaN stays NaN."""
+    raised = where(values < low, low, values)
+    return where(raised > high, high, raised)
 
 
 @intrinsic

@@ -13,7 +13,7 @@ import vecprep
 from benchmarks import report, startup
 from benchmarks.harness import Row, measure
 
-SECTIONS = ("normalizers", "augment", "replay", "end_to_end", "rllib")
+SECTIONS = ("normalizers", "rewards", "augment", "replay", "end_to_end", "rllib")
 
 
 def run(row: Row, device: str) -> report.Result:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only rows whose name holds this")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
-    known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else SECTIONS[:3]
+    known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else SECTIONS[:4]
     if unknown := set(args.sections) - {*known, "newest"}:
         parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
     if args.device != "cpu" and not torch.cuda.is_available():
@@ -52,7 +52,7 @@ def main() -> None:
         print(f"\n{section}")
         if section == "memory":
             vecprep.set_num_threads(1)
-            modules = [importlib.import_module(f"benchmarks.{name}") for name in SECTIONS[:3]]
+            modules = [importlib.import_module(f"benchmarks.{name}") for name in SECTIONS[:4]]
             ratios = {name: ratio for m in modules for name, ratio in m.memory().items()}
             tables[section] = report.figures("peak memory of", "ratio", ratios)
         elif section == "startup":

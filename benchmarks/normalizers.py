@@ -1,4 +1,4 @@
-"""Observation and reward normalisation: a whole wrapper step, and the torch module."""
+"""Observation normalisation: a whole wrapper step, and the torch module."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import vecprep
 from benchmarks.free_env import FreeEnv
 from benchmarks.harness import Call, Contest, Row, peak_bytes
 from vecprep._batch import tree
-from vecprep.wrappers import NormalizeObservation, NormalizeReward
+from vecprep.wrappers import NormalizeObservation
 
 FRAME = (64, 64, 3)
 
@@ -124,18 +124,6 @@ def module(shape: tuple[int, int], device: str) -> Contest:
     return Contest(partial(Normalize(shape[1]).to(device), batch), torch_peers(batch), batch.clone)
 
 
-def rewards(num_envs: int, device: str | None = None) -> Contest:
-    batch = floats(num_envs, 1)
-    env = FreeEnv(batch if device is None else torch.from_numpy(batch).to(device))
-    theirs = gym.wrappers.vector.NormalizeReward(FreeEnv(batch))
-    if device is None:
-        peers = {"Gymnasium": stepper(theirs), "SB3": sb3_stepper(env, norm_obs=False)}
-    else:
-        peers = {"Gymnasium": stepper(gym.wrappers.vector.NumpyToTorch(theirs, device))}
-    floor = env.result[1].float if device else copier(env.result[1])
-    return Contest(stepper(NormalizeReward(env)), peers, floor)
-
-
 def rows(device: str) -> list[Row]:
     on_tensors = [
         Row(f"{name}, {shape[0]} x {shape[1]}", partial(build, shape, device), at_least=target)
@@ -144,7 +132,7 @@ def rows(device: str) -> list[Row]:
             ("nn.Normalize", module, 3 if device == "cpu" else None),
         ]
         for shape in [(64, 376), (4096, 235)]
-    ] + [Row("rewards as tensors, 4096 envs", partial(rewards, 4096, device))]
+    ]
     if device != "cpu":
         return on_tensors
 
@@ -169,9 +157,6 @@ def rows(device: str) -> list[Row]:
         row("64 x 376, SAME_STEP, 4 end", lambda: floats(64, 376), ending=4),
         row("4096 x 235, SAME_STEP, 40 end", lambda: floats(4096, 235), ending=40),
         row("64 x 376, frozen", lambda: floats(64, 376), learning=False),
-        Row("rewards, 8 envs", partial(rewards, 8), at_least=12),
-        Row("rewards, 4096 envs", partial(rewards, 4096), at_least=10),
-        Row("rewards, 40960 envs", partial(rewards, 40960)),
         *on_tensors,
     ]
     return [replace(row, has_goal=True) for row in listed]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vecprep._batch.backend import has_float64, is_compiling
-from vecprep.stats._moments import FROZEN, LARGEST, MEAN, RETAINED, SKIPPED, VAR, WEIGHT, combine
+from vecprep._ops.table import FROZEN, LARGEST, MEAN, RETAINED, SKIPPED, VAR, WEIGHT, combine
 from vecprep.stats._scaling import Scaling
 
 _CHUNK_VALUES = 1 << 22  # bounds the float64 temporaries of eager mode to 32 MB each

@@ -21,8 +21,8 @@ from vecprep._batch.backend import (
 from vecprep._batch.checks import check_numbers
 from vecprep._ops.numba.simd import LANES
 from vecprep._ops.numba.threads import get_num_threads
+from vecprep._ops.table import FROZEN, LARGEST
 from vecprep.stats import _host, _kernels
-from vecprep.stats._moments import FROZEN, LARGEST
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd, leading_shape, name_features
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from vecprep._ops.numba.simd import LANES
 from vecprep._ops.numba.threads import split
+from vecprep._ops.table import MOMENT_ROWS, empty_table
 from vecprep.stats import _kernels
-from vecprep.stats._moments import MOMENT_ROWS, empty_table
 from vecprep.stats._scaling import Scaling
 
 _MANY_ROWS = 256

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from vecprep._batch import tree
 from vecprep._batch.checks import check_numbers, check_shape
-from vecprep.stats._moments import TABLE_ROWS
+from vecprep._ops.table import TABLE_ROWS
 
 Layout: TypeAlias = Any
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.backend import to_numpy
+from vecprep._ops.table import spread
 from vecprep.stats._entry import Entry
-from vecprep.stats._moments import spread
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd, list_features
 

@@ -165,6 +165,37 @@ class Normalizer(Stateful):
         arrays = {} if batch is None else self._check(batch, None, False)[2]
         return Report({path: examine(e, arrays.get(path)) for path, e in self._entries.items()})
 
+    @property
+    def scaling(self) -> Scaling:
+        """Internal: the settings that turn statistics into a normalisation."""
+        return self._scaling
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Internal: give the shape of a sample by path; nothing before the first batch."""
+        return {path: entry.shape for path, entry in self._entries.items()}
+
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self._statistics()
+
+    def settings(self) -> dict[str, Any]:
+        """Internal: give the constructor's keyword arguments but `shape`."""
+        return self._settings()
+
+    def outline(self) -> dict[str, Any] | None:
+        """Internal: give the nesting, shapes and keys as JSON; None before the first batch."""
+        saved = {"layout": _layout.to_json(self._layout), "keys": self.settings()["keys"]}
+        return saved if self._entries else None
+
+    def take_outline(self, outline: dict[str, Any]) -> None:
+        """Internal: take another normaliser's `outline`, before the first batch."""
+        self._build(_layout.from_json(outline["layout"]), tree.check_keys(outline["keys"]))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Normalizer":
+        """Internal: build a normaliser from a saved state."""
+        return cls._from_state(state)
+
     def _run(self, batch: Batch, mask: Array | None, out: Batch | None, learn: bool) -> Batch:
         if mask is None and out is None and (self._fuses or not learn):
             entry = self._entries.get("")

@@ -11,9 +11,8 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, takes_device_path, to_numpy, to_tensor
 from vecprep._batch.checks import check_choice, check_float, check_mask, check_numbers, check_shape
 from vecprep._batch.resident import Resident
-from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array
-from vecprep.stats import _host, _kernels
-from vecprep.stats._moments import (
+from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array, prepare_load
+from vecprep._ops.table import (
     FROZEN,
     LARGEST,
     MEAN,
@@ -25,6 +24,7 @@ from vecprep.stats._moments import (
     WEIGHT,
     empty_table,
 )
+from vecprep.stats import _host, _kernels
 
 
 class RunningMeanStd(Stateful):
@@ -143,6 +143,64 @@ class RunningMeanStd(Stateful):
         if other.shape != self._shape:
             raise ValueError(f"cannot merge statistics of shape {other.shape} into {self._shape}")
         _kernels.absorb(self._table.write(), other._table.read()[:MOMENT_ROWS].copy(), 1.0)
+
+    @property
+    def table(self) -> Resident:
+        """Internal: the numbers, laid out as `_ops.table` says."""
+        return self._table
+
+    @property
+    def decay(self) -> float | None:
+        """The factor on the old weight, or None."""
+        return self._decay
+
+    def settings(self) -> dict[str, Any]:
+        """Internal: give the constructor's keyword arguments."""
+        return {"shape": self._shape, "decay": self._decay, "decay_per": self._decay_per}
+
+    def statistics(self) -> dict[str, "RunningMeanStd"]:
+        """Internal: give the statistics by path."""
+        return {"": self}
+
+    @classmethod
+    def from_state(cls, state: State) -> "RunningMeanStd":
+        """Internal: build statistics from a saved state, whose size is checked first."""
+        shape = check_shape("the saved shape", state["shape"])
+        if state["table"].shape != (TABLE_ROWS, math.prod(shape) + 1):
+            raise ValueError(f"the saved statistics do not have shape {shape}")
+        stats = cls(shape)
+        prepare_load(stats, state)()
+        return stats
+
+    def weights_for(self, count: Any) -> np.ndarray:
+        """Internal: check a count of samples, and give the table's row of weights for it."""
+        return self._check_count(count)
+
+    def constant_features(self) -> list[Any]:
+        """Internal: list the features that never varied."""
+        still = (self.feature_counts > 0) & (self.std <= 1e-14 * np.abs(self.mean))
+        return list_features(still, self._shape)
+
+    def replaced_by(self, given: Any) -> tuple["RunningMeanStd", Commit]:
+        """Internal: check statistics assigned to a wrapper; give those to hold, and their filling.
+
+        vecprep's are shared from then on, as Gymnasium shares its own. Any others are copied.
+        """
+        if not isinstance(given, RunningMeanStd):
+            rows = self._check_foreign(given)
+            return self, lambda: self._assign(rows)
+        if given.shape != self._shape:
+            raise ValueError(f"the statistics must have shape {self._shape}, got {given.shape}")
+        if self._decay is not None and given.decay is None:
+            raise ValueError(
+                f"the wrapper has decay={self._decay}, but the given statistics have none"
+            )
+
+        def keep_warning() -> None:
+            if given._warns_as is None and not given.skipped:
+                given._warns_as = self._warns_as
+
+        return given, keep_warning
 
     def _learn(self, parts: Sequence[tuple[Array, Any]], width: int, inner: int = 1) -> bool:
         """Learn from checked batches in one update; tell if values are known to have been skipped.

@@ -76,6 +76,21 @@ class ValueNormalizer(Stateful):
         """Bring the network's outputs back to the scale of returns."""
         return self._normalizer.denormalize(values)
 
+    def mean_and_spread(self, device: Any) -> tuple[Any, Any]:
+        """Internal: give what is subtracted and what is divided by, as new flat float64 tensors."""
+        from vecprep.stats._device import mean_and_spread
+
+        return mean_and_spread(self.stats.table.on(device), self._normalizer.scaling)
+
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self._statistics()
+
+    @classmethod
+    def from_state(cls, state: State) -> "ValueNormalizer":
+        """Internal: build a normaliser from a saved state."""
+        return cls._from_state(state)
+
     def _statistics(self) -> dict[str, RunningMeanStd]:
         return self._normalizer._statistics()
 

@@ -1,0 +1,54 @@
+"""The layout of running moments, and the two formulas that every backend shares.
+
+*Moments* are a float64 array with the rows `WEIGHT` to `SKIPPED`, and a column for each feature.
+One more column, the last, holds in `WEIGHT` the samples offered, so that it merges and decays
+like the rest. The *table* of a `RunningMeanStd` is moments with two more rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from vecprep._ops.numba.jit import inline
+
+WEIGHT, MEAN, VAR, SKIPPED = range(4)
+MOMENT_ROWS = 4
+RETAINED = 4
+"""The factor by which decay has shrunk the statistics that processes last agreed on."""
+FROZEN = 5
+TABLE_ROWS = 6
+
+LARGEST = 1e140
+"""Values beyond this count as infinite, since a sum of their squares could be."""
+
+
+def empty_table(features: int) -> np.ndarray:
+    """Give the table before any data."""
+    table = np.zeros((TABLE_ROWS, features + 1))
+    table[VAR] = table[RETAINED] = 1.0
+    return table
+
+
+@inline
+def combine(a: Any, mean_a: Any, var_a: Any, b: Any, mean_b: Any, var_b: Any) -> Any:
+    """Give the weight, mean and variance of two groups with weights `a` and `b`, taken together.
+
+        n    = a + b
+        mean = mean_a + (mean_b - mean_a) b / n
+        var  = (a var_a + b var_b) / n + (mean_b - mean_a)^2 a b / n^2
+
+    A negative `b` takes a group out again. This is arithmetic alone, so that it serves arrays,
+    tensors and the vectors of kernels.
+    """
+    weight = a + b
+    divisor = weight + 1e-300  # changes nothing but 0 / 0
+    share_a, share_b = a / divisor, b / divisor
+    gap = mean_b - mean_a
+    var = var_a * share_a + var_b * share_b + (gap * share_a) * (gap * share_b)
+    return weight, mean_a + gap * share_b, var
+
+
+@inline
+def spread(var: Any, floor: float, inside: float, outside: float) -> Any:
+    """Give the denominator of a normalisation. Each `epsilon_mode` sets one of the three terms."""
+    return np.sqrt(np.maximum(var, floor) + inside) + outside

@@ -1,0 +1,130 @@
+"""Merging statistics between processes, at no cost to a step.
+
+Statistics remember their *base*: the table that was last agreed on, loaded or assigned. What they
+have seen since, their *news*, is the present table with the base taken out again. That loses
+digits of the news when the base is much heavier, but only as many as adding it back rounds away.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vecprep._ops.table import (
+    FROZEN,
+    MEAN,
+    RETAINED,
+    SKIPPED,
+    VAR,
+    WEIGHT,
+    combine,
+    empty_table,
+)
+from vecprep.stats.running import RunningMeanStd
+
+_MOMENTS = slice(WEIGHT, VAR + 1)
+_ROUNDING = 2.0**-50
+
+
+def _blank(stats: RunningMeanStd) -> np.ndarray:
+    return empty_table(stats._features)
+
+
+def _base(stats: RunningMeanStd) -> np.ndarray:
+    known = (table for table in (stats._inherited, stats._shared) if table is not None)
+    return next(known, _blank(stats))
+
+
+def _difference(table: np.ndarray, base: np.ndarray) -> np.ndarray:
+    carried = base[WEIGHT] * table[RETAINED]
+    grown = table[WEIGHT] - carried > table[WEIGHT] * _ROUNDING
+    result = table[:FROZEN].copy()
+    moments = combine(*table[_MOMENTS], -carried * grown, base[MEAN], base[VAR])
+    result[_MOMENTS] = np.where(grown, moments, 0.0)
+    result[SKIPPED] -= base[SKIPPED]
+    return result
+
+
+def _sum(stats: RunningMeanStd, base: np.ndarray, parts: Sequence[np.ndarray]) -> np.ndarray:
+    table = base.copy()
+    if parts:
+        # Processes update side by side, so per update the base has aged as in the busiest one.
+        # Per sample it has aged by the samples of all.
+        age = np.prod if stats._decay_per == "sample" else np.min
+        table[WEIGHT] *= age([part[RETAINED] for part in parts], axis=0)
+    for part in parts:
+        merged = combine(*table[_MOMENTS], *part[_MOMENTS])
+        table[_MOMENTS] = np.where(part[WEIGHT] > 0, merged, table[_MOMENTS])
+        table[SKIPPED] += part[SKIPPED]
+    table[VAR] = np.maximum(table[VAR], 0.0)
+    return table
+
+
+def has_base(stats: RunningMeanStd) -> bool:
+    """Tell whether any data were synced, loaded or assigned."""
+    return bool(_base(stats)[WEIGHT].any())
+
+
+def snapshot(stats: RunningMeanStd) -> np.ndarray:
+    """Copy the present statistics, for `adopt`."""
+    return stats._table.read().copy()
+
+
+def adopt(stats: RunningMeanStd, table: np.ndarray) -> None:
+    """Take agreed statistics as the present ones and as the base. Frozen features stay frozen."""
+    own = stats._read()  # warns now, since afterwards no skipped value is new
+    if table.shape != own.shape:
+        raise ValueError(
+            f"cannot adopt statistics of {table.shape[-1] - 1} features: "
+            f"these have {stats._features}"
+        )
+    table = np.array(table, order="C")
+    table[RETAINED], table[FROZEN] = 1.0, own[FROZEN]
+    stats._shared, stats._inherited = table.copy(), None
+    stats._table.assign(table)
+
+
+def mark_shared(stats: RunningMeanStd) -> None:
+    """Make the present statistics the base."""
+    adopt(stats, snapshot(stats))
+
+
+def news(stats: RunningMeanStd) -> np.ndarray:
+    """Give what has been seen since the base."""
+    return _difference(stats._table.read(), _base(stats))
+
+
+def add_news(stats: RunningMeanStd, parts: Sequence[np.ndarray]) -> None:
+    """Adopt the base plus the given news; the statistics' own count only if they are listed."""
+    adopt(stats, _sum(stats, _base(stats), parts))
+
+
+def history(stats: RunningMeanStd) -> np.ndarray:
+    """Give what `pool` needs of one process: what was shared, what was inherited, and the news."""
+    shared = _blank(stats) if stats._shared is None else stats._shared
+    inherited = _difference(_base(stats), shared)
+    return np.stack([shared[:FROZEN], inherited, news(stats)])
+
+
+def pool(stats: RunningMeanStd, histories: Sequence[np.ndarray]) -> np.ndarray:
+    """Give the table of all that the processes have seen, each sample counted once.
+
+    Processes that loaded the same file inherited the same numbers, which count once. Those that
+    each loaded their own file, or none, differ there, and all of that counts.
+    """
+    shared = _distinct([entry[0] for entry in histories if entry[0][WEIGHT].any()])
+    if len(shared) > 1:
+        raise ValueError(
+            "the ranks were last synced to different statistics, so what they have in common is "
+            "unknown: load the same checkpoint on all of them, and sync with one group"
+        )
+    table = _blank(stats)
+    if shared:
+        table[:FROZEN] = shared[0]
+    table = _sum(stats, table, _distinct([entry[1] for entry in histories]))
+    table = _sum(stats, table, [entry[2] for entry in histories])
+    # A mean and variance that were assigned with no count are still the ones to use.
+    return np.where(table[WEIGHT] + table[SKIPPED] > 0, table, snapshot(stats))
+
+
+def _distinct(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return list({array.tobytes(): array for array in arrays}.values())

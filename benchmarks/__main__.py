@@ -63,7 +63,7 @@ def main() -> None:
                 if args.match in row.name:
                     results.append(run(row, args.device))
                     print(report.line(results[-1]), flush=True)
-            tables[section + suffix] = report.timings(results)
+            tables[section + suffix] = report.timings(results, report.PAGE.read_text())
             continue
         print(tables[section])
     if args.write:

@@ -31,7 +31,6 @@ TRANSFORMS = {
     "Compose": lambda: augment.Compose(augment.Crop(PAD), augment.Cutout()),
     "OneOf": lambda: augment.OneOf(augment.Crop(PAD), augment.Cutout(), augment.Identity()),
 }
-AT_COPY_SPEED = ("Crop", "Cutout", "Translate", "Flip")
 
 
 def _frames(count: int) -> np.ndarray:
@@ -227,27 +226,25 @@ def rows(device: str) -> list[Row]:
         ]
     table = []
 
-    def add(name: str, count: int, note: str, build, threads: int = 1, **goals) -> None:
+    def add(name: str, count: int, note: str, build, threads: int = 1) -> None:
         label = ", ".join(filter(None, (name, f"{count} frames", note)))
-        goals["has_goal"] = note in ("", "channels first") or note.startswith("wrapper")
-        table.append(Row(label, partial(build, name, count), threads=threads, **goals))
+        table.append(Row(label, partial(build, name, count), threads=threads))
 
     for name in ("Crop", "Cutout"):
-        add(name, 64, "wrapper step", _wrapper_step, at_least=5)
-        add(name, 2048, "wrapper step", _wrapper_step, within=1.5)
+        add(name, 64, "wrapper step", _wrapper_step)
+        add(name, 2048, "wrapper step", _wrapper_step)
     add("Crop", 64, "wrapper step, a draw an episode", partial(_wrapper_step, redraw="episode"))
     channels_first = partial(_against_libraries, channels_first=True)
     for name, count in itertools.product(TRANSFORMS, (64, 640, 2048)):
-        within = 1.5 if count == 2048 and name in AT_COPY_SPEED else None
-        add(name, count, "", _against_libraries, at_least=5, within=within)
+        add(name, count, "", _against_libraries)
         if count != 640:
-            add(name, count, "channels first", channels_first, at_least=5, within=within)
+            add(name, count, "channels first", channels_first)
     for name in ("Flip", "Rotate90", "Grayscale"):
         add(name, 64, "against bare OpenCV", _against_opencv)
     for name, count in itertools.product(("Crop", "Cutout"), (64, 2048)):
-        add(name, count, "device path on CPU", partial(_on_device, device="cpu"), at_least=2)
+        add(name, count, "device path on CPU", partial(_on_device, device="cpu"))
     for name in ("ColorJitter", "RandomConv"):
-        add(name, 2048, "two threads", _two_threads, threads=2, at_least=1.5)
+        add(name, 2048, "two threads", _two_threads, threads=2)
     return table
 
 

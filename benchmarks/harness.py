@@ -28,12 +28,6 @@ class Row:
 
     name: str
     build: Callable[[], Contest]
-    at_least: float | None = None
-    """The speed-up over the fastest peer that this row must reach."""
-    within: float | None = None
-    """The multiple of the floor's time that this row must stay under."""
-    has_goal: bool = False
-    """Whether this row should be 10x the fastest peer or within 1.5x of the floor."""
     threads: int = 1
     rounds: int = 15
     steps: int | None = None

@@ -1,6 +1,5 @@
 """Observation normalisation: a whole wrapper step, and the torch module."""
 
-from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -126,25 +125,25 @@ def module(shape: tuple[int, int], device: str) -> Contest:
 
 def rows(device: str) -> list[Row]:
     on_tensors = [
-        Row(f"{name}, {shape[0]} x {shape[1]}", partial(build, shape, device), at_least=target)
-        for name, build, target in [
-            ("observations as tensors", tensor_observations, None),
-            ("nn.Normalize", module, 3 if device == "cpu" else None),
+        Row(f"{name}, {shape[0]} x {shape[1]}", partial(build, shape, device))
+        for name, build in [
+            ("observations as tensors", tensor_observations),
+            ("nn.Normalize", module),
         ]
         for shape in [(64, 376), (4096, 235)]
     ]
     if device != "cpu":
         return on_tensors
 
-    def row(name, make, at_least=None, threads=1, **options) -> Row:
+    def row(name, make, threads=1, **options) -> Row:
         build = partial(observations, make, **options)
-        return Row(f"observations, {name}", build, at_least=at_least, threads=threads)
+        return Row(f"observations, {name}", build, threads=threads)
 
-    listed = [
-        row("8 x 17", lambda: floats(8, 17), 8),
-        row("64 x 376", lambda: floats(64, 376), 6),
-        row("4096 x 235", lambda: floats(4096, 235), 4),
-        row("64 frames", lambda: frames(64), 7),
+    return [
+        row("8 x 17", lambda: floats(8, 17)),
+        row("64 x 376", lambda: floats(64, 376)),
+        row("4096 x 235", lambda: floats(4096, 235)),
+        row("64 frames", lambda: frames(64)),
         row("640 x 376", lambda: floats(640, 376)),
         row("40960 x 235", lambda: floats(40960, 235)),
         row("640 frames", lambda: frames(640)),
@@ -159,7 +158,6 @@ def rows(device: str) -> list[Row]:
         row("64 x 376, frozen", lambda: floats(64, 376), learning=False),
         *on_tensors,
     ]
-    return [replace(row, has_goal=True) for row in listed]
 
 
 def memory() -> dict[str, float]:

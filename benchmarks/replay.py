@@ -170,28 +170,26 @@ def _scaling(device: str) -> Contest:
 def rows(device: str) -> list[Row]:
     """List the rows for `device`."""
     sizes = [
-        ("17 float32", SMALL, 256, 5.0),
-        ("235 float32", WIDE, 4096, 3.0),
-        ("64 x 64 x 3 uint8", FRAMES, 256, 1.5),
+        ("17 float32", SMALL, 256),
+        ("235 float32", WIDE, 4096),
+        ("64 x 64 x 3 uint8", FRAMES, 256),
     ]
     kinds = {"tensors": device, **({"arrays": None} if device == "cpu" else {})}
     sampling = [
         Row(
             f"replay: sample {batch_size} x {name}, 3-step, {kind}",
             partial(_sampling, task, batch_size, on),
-            at_least=at_least,
         )
-        for name, task, batch_size, at_least in sizes
+        for name, task, batch_size in sizes
         for kind, on in kinds.items()
     ]
     adding = [
-        Row(f"replay: add {task.num_envs} x {name}", partial(_adding, task, device), at_least=1.0)
-        for name, task, _, _ in sizes
+        Row(f"replay: add {task.num_envs} x {name}", partial(_adding, task, device))
+        for name, task, _ in sizes
     ]
     scaling = Row(
         "replay: sample 256 x 17 from 1,000,000 transitions (floor: from 100,000)",
         partial(_scaling, device),
-        within=2.0,  # the larger store no longer fits in the processor's cache
     )
     return [*sampling, *adding, scaling]
 

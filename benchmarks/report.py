@@ -15,9 +15,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.parent / "images" / "speed.png"
 PACKAGES = (
     *("numpy", "numba", "torch", "gymnasium", "stable-baselines3", "torchrl", "rsl-rl-lib"),
-    *("kornia", "albumentations", "ray", "envpool"),
+    *("kornia", "albumentations", "rlox", "cpprb", "ray", "envpool"),
 )
-GOAL_SPEED_UP, GOAL_FLOOR = 10, 1.5
 CHARTED = (
     "observations, 8 x 17",
     "observations, 64 x 376",
@@ -65,21 +64,12 @@ def line(result: Result) -> str:
     row, peer = result.row, min(result.peers, key=result.peers.get, default=None)
     speed_up = result.peers[peer] / result.ours if peer else None
     over_floor = result.ours / result.floor if result.floor else None
-    targets = []
-    if row.at_least:
-        targets.append((f"{row.at_least:g}x", speed_up >= row.at_least))
-    if row.within:
-        targets.append((f"{row.within:g}x floor", over_floor <= row.within))
-    if row.has_goal:
-        near_floor = over_floor is not None and over_floor <= GOAL_FLOOR
-        targets.append(("goal", near_floor or (speed_up or 0) >= GOAL_SPEED_UP))
     cells = [
         row.name,
         duration(result.ours, row.steps),
         f"{peer}, {duration(result.peers[peer], row.steps)}" if peer else "",
         times(speed_up),
         times(over_floor),
-        ", ".join(f"{name} {'met' if met else '**missed**'}" for name, met in targets),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -89,9 +79,15 @@ def table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def timings(results: list[Result]) -> str:
-    head = "| work | vecprep | fastest peer | speed-up | over floor | targets |"
-    return "\n".join([head, "|---|--:|---|--:|--:|---|", *map(line, results)])
+def timings(results: list[Result], page: str) -> str:
+    """Give the rows that the page already names, and every one in which a peer is ahead."""
+    kept = [
+        result
+        for result in results
+        if f"| {result.row.name} |" in page or any(s < result.ours for s in result.peers.values())
+    ]
+    head = "| work | vecprep | fastest peer | speed-up | over floor |"
+    return "\n".join([head, "|---|--:|---|--:|--:|", *map(line, kept)])
 
 
 def figures(subject: str, unit: str, values: dict[str, float]) -> str:

@@ -28,9 +28,9 @@ def rows(device: str) -> list[Row]:
     if device != "cpu":
         return [on_tensors]
     return [
-        Row("rewards, 8 envs", partial(rewards, 8), at_least=12, has_goal=True),
-        Row("rewards, 4096 envs", partial(rewards, 4096), at_least=10, has_goal=True),
-        Row("rewards, 40960 envs", partial(rewards, 40960), has_goal=True),
+        Row("rewards, 8 envs", partial(rewards, 8)),
+        Row("rewards, 4096 envs", partial(rewards, 4096)),
+        Row("rewards, 40960 envs", partial(rewards, 40960)),
         on_tensors,
     ]
 

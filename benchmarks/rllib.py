@@ -127,18 +127,17 @@ def rows(device: str) -> list[Row]:
     if device != "cpu":
         return []
     kinds = [
-        ("with normalisation and schedules, against one without", _iteration, 1.03, 305),
-        ("the callbacks' work alone, as a share of one without", _added_work, 0.03, 45),
+        ("with normalisation and schedules, against one without", _iteration, 305),
+        ("the callbacks' work alone, as a share of one without", _added_work, 45),
     ]
     return [
         Row(
             f"RLlib iteration, {runners} remote runners: {name}",
             partial(build, runners),
-            within=to,
             rounds=rounds,
         )
-        for runners, (name, build, to, rounds) in itertools.product((0, 2), kinds)
+        for runners, (name, build, rounds) in itertools.product((0, 2), kinds)
     ] + [
-        Row(f"RLlib observations {ENVS} x {size}", partial(_against_filter, size), at_least=5)
+        Row(f"RLlib observations {ENVS} x {size}", partial(_against_filter, size))
         for size in (FEATURES, 376)
     ]

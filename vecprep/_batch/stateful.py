@@ -3,31 +3,51 @@
 A *state* is a nest of dicts (with string keys) and lists over JSON values and NumPy arrays. A
 `state_dict` is the same with each array packed as bytes, because `torch.load(weights_only=True)`
 refuses NumPy arrays and the core must work without torch.
+
+Large arrays stand as `{"dtype": name, "values": array}`. A piece gives any view or tensor there,
+on any device. What it gets back has only `shape` and `dtype` (float32 for bfloat16), and is read
+by `blocks.copy_saved` in the commit.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Self, TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
-from vecprep._batch.backend import is_compiling
+from vecprep._batch.backend import is_compiling, is_tensor, to_numpy
 from vecprep.pickles import Lock
 
 FORMAT_VERSION = 1
 
 State: TypeAlias = dict[str, Any]
 Commit: TypeAlias = Callable[[], None]
-"""Puts a checked state in place, and cannot fail."""
+"""Puts a checked state in place. It cannot fail, and running it again does no harm."""
+
+
+class Piece(Protocol):
+    """What can be saved: a `Stateful`, or a torch module, which has a `state_dict` of its own."""
+
+    def _get_state(self) -> State: ...
+
+    def _prepare_load(self, state: State) -> Commit: ...
+
+
+def is_piece(obj: object) -> TypeGuard[Piece]:
+    """Tell whether an object has state of its own, and does not merely forward attributes."""
+    return any("_prepare_load" in vars(cls) for cls in type(obj).__mro__)
 
 
 class Stateful(ABC):
     """Something that can be saved and loaded.
 
-    Whatever changes its state in more than one step holds `_lock`, and so does whoever reads the
-    state, so that a save from another thread sees no half of a change.
+    Whatever changes its state holds `_lock`. A save or load takes every `Lock` among a piece's
+    attributes, and those of the pieces it holds, so no other thread sees half of a change.
+
+    Against Ctrl-C, a change is one kernel call, or assignments with no call between them, or a
+    `Commit` that goes through `run_whole`; or it is undone in an `except BaseException`.
     """
 
     _lock: Lock
@@ -43,13 +63,13 @@ class Stateful(ABC):
 
     @abstractmethod
     def _get_state(self) -> State:
-        """Give the state. Arrays may be views, since they are written out at once."""
+        """Give the state. Arrays may be views, since the locks are held until they are written."""
 
     @abstractmethod
     def _prepare_load(self, state: State) -> Commit:
         """Check a state, which may be anything, and change nothing until the result is called.
 
-        The arrays belong to the callee and are writable. A missing entry or one of the wrong
+        The commit may keep the arrays, which are writable. A missing entry or one of the wrong
         type may simply raise what Python raises: `prepare_load` reports it as damage.
         """
 
@@ -59,7 +79,7 @@ class Stateful(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take a state from `state_dict`. If it does not fit, raise and change nothing."""
-        prepare_load(self, from_state_dict(state))()
+        run_whole(prepare_load(self, from_state_dict(state)))
 
 
 def kind_of(obj: object) -> str:
@@ -69,12 +89,12 @@ def kind_of(obj: object) -> str:
     return (classes[0] if own.__name__ in ("Stateful", "Transform") else own).__name__
 
 
-def get_state(obj: Any) -> State:
+def get_state(obj: Piece) -> State:
     """Give an object's state with its kind. Objects that hold others call this for each."""
-    return {"kind": kind_of(obj), **obj._get_state()}
+    return {"kind": kind_of(obj), **obj._get_state()}  # noqa: SLF001
 
 
-def prepare_load(obj: Any, state: Any) -> Commit:
+def prepare_load(obj: Piece, state: Any) -> Commit:
     """Check a state from `get_state` against an object, and give the step that loads it."""
     expected = kind_of(obj)
     found = state.get("kind") if isinstance(state, Mapping) else None
@@ -82,7 +102,7 @@ def prepare_load(obj: Any, state: Any) -> Commit:
         what = f"that of a {found}" if isinstance(found, str) else "something else"
         raise ValueError(f"expected the state of a {expected}, got {what}")
     with reporting_damage(f"the state of the {expected}"):
-        return obj._prepare_load(state)
+        return obj._prepare_load(state)  # noqa: SLF001
 
 
 @contextmanager
@@ -104,6 +124,18 @@ def all_of(*commits: Commit) -> Commit:
             step()
 
     return commit
+
+
+def run_whole(commit: Commit) -> None:
+    """Run a commit to its end. If Ctrl-C or the like cuts it short, run it again, and raise."""
+    try:
+        commit()
+    except BaseException:
+        while True:
+            with suppress(KeyboardInterrupt):
+                commit()
+                break
+        raise
 
 
 def check_version(version: Any, what: str) -> None:
@@ -139,7 +171,7 @@ def check_same_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Non
             )
 
 
-def to_state_dict(obj: Any) -> dict[str, Any]:
+def to_state_dict(obj: Piece) -> dict[str, Any]:
     """Give an object's state as a `state_dict`."""
     return {"format_version": FORMAT_VERSION, **_pack(get_state(obj))}
 
@@ -154,7 +186,8 @@ def from_state_dict(state_dict: Any) -> State:
 
 
 def _pack(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        value = to_numpy(value)
         data = value.tobytes() or None  # weights_only refuses empty bytes
         return {"__array__": data, "dtype": value.dtype.str, "shape": list(value.shape)}
     if isinstance(value, Mapping):

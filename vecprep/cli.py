@@ -14,12 +14,10 @@ import numpy as np
 
 from vecprep._batch.checks import require
 from vecprep._batch.tree import join
-from vecprep.state import import_normalizer, load_normalizer, save
-from vecprep.state._file import check_file, is_safetensors, is_state_file
-from vecprep.state._summary import Item, summarize
-from vecprep.state.foreign._libraries import LIBRARIES
+from vecprep.state.conversion import convert
+from vecprep.state.foreign import LIBRARIES
+from vecprep.state.summary import Item, summarize
 from vecprep.stats import RunningMeanStd
-from vecprep.stats._report import constant_features
 
 __all__ = ["main"]
 
@@ -53,11 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"vecprep {version('vecprep')}")
     commands = parser.add_subparsers(required=True, metavar="{inspect,convert}")
 
-    inspect = commands.add_parser("inspect", help="show what a file holds")
-    inspect.set_defaults(run=_inspect)
-    inspect.add_argument("file", type=Path, metavar="FILE", help="vecprep's, or another library's")
-    inspect.add_argument("--json", action="store_true", help="print every number, as JSON")
-    inspect.add_argument(
+    command = commands.add_parser("inspect", help="show what a file holds")
+    command.set_defaults(run=_inspect)
+    command.add_argument("file", type=Path, metavar="FILE", help="vecprep's, or another library's")
+    command.add_argument("--json", action="store_true", help="print every number, as JSON")
+    command.add_argument(
         "--plot",
         nargs="?",
         const="",
@@ -65,29 +63,20 @@ def _parser() -> argparse.ArgumentParser:
         help="also draw each feature's mean and deviation (default: FILE's name plus .png, here)",
     )
 
-    convert = commands.add_parser("convert", help="write one normaliser as a vecprep file")
-    convert.set_defaults(run=_convert)
-    convert.add_argument("source", type=Path, metavar="SOURCE", help="the file to read")
-    convert.add_argument("out", type=Path, metavar="OUT", help="the file to write")
-    convert.add_argument("--name", help="which statistics, if there are several")
-    convert.add_argument("--library", choices=LIBRARIES, help="default: recognised from the file")
+    command = commands.add_parser("convert", help="write one normaliser as a vecprep file")
+    command.set_defaults(run=_convert)
+    command.add_argument("source", type=Path, metavar="SOURCE", help="the file to read")
+    command.add_argument("out", type=Path, metavar="OUT", help="the file to write")
+    command.add_argument("--name", help="which statistics, if there are several")
+    command.add_argument("--library", choices=LIBRARIES, help="default: recognised from the file")
     for setting in ("clip", "epsilon"):
-        convert.add_argument(f"--{setting}", type=float, help="if the file does not hold the run's")
+        command.add_argument(f"--{setting}", type=float, help="if the file does not hold the run's")
     return parser
 
 
 def _convert(args: argparse.Namespace) -> None:
     options = {key: vars(args)[key] for key in ("clip", "epsilon") if vars(args)[key] is not None}
-    is_ours = is_safetensors(check_file(args.source))
-    if args.out.exists() and (args.out.samefile(args.source) or not is_state_file(args.out)):
-        raise ValueError(f"{args.out} is the source, or not vecprep's, so it is not replaced")
-    if not is_ours:
-        normalizer = import_normalizer(args.source, library=args.library, name=args.name, **options)
-    elif options or args.library:
-        raise ValueError("--library, --clip and --epsilon are for the files of other libraries")
-    else:
-        normalizer = load_normalizer(args.source, args.name)
-    save(normalizer, args.out)
+    convert(args.source, args.out, args.name, args.library, options)
     print(f"wrote {args.out}")
 
 
@@ -123,7 +112,7 @@ def _as_json(item: Item) -> dict[str, Any]:
             "shape": stats.shape,
             "count": stats.count,
             "skipped": stats.skipped,
-            "constant": constant_features(stats),
+            "constant": stats.constant_features(),
             "mean": stats.mean.tolist(),
             "var": stats.var.tolist(),
         }
@@ -152,7 +141,7 @@ def _describe(item: Item) -> list[str]:
 
 def _in_brief(stats: RunningMeanStd) -> list[str]:
     shape = " x ".join(map(str, stats.shape)) or "scalar"
-    counts = f"{stats.count:,.0f}", str(len(constant_features(stats))), str(stats.skipped)
+    counts = f"{stats.count:,.0f}", str(len(stats.constant_features())), str(stats.skipped)
     return [shape, counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
 
 

@@ -17,7 +17,7 @@ from vecprep._batch.stateful import get_state
 from vecprep.state import import_normalizer
 from vecprep.state._file import read_states, write_states
 from vecprep.state._pieces import pieces_of
-from vecprep.state._summary import summarize
+from vecprep.state.summary import summarize
 
 
 def is_refused(function, *args):

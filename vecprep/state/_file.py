@@ -7,16 +7,16 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from vecprep._batch.backend import is_tensor, to_numpy
 from vecprep._batch.stateful import FORMAT_VERSION, State, check_version, reporting_damage
 from vecprep._batch.tree import join
-
-FilePath: TypeAlias = str | os.PathLike[str]
+from vecprep._batch.types import FilePath
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
@@ -131,7 +131,8 @@ def _as_damage(path: FilePath) -> Iterator[None]:
 def _take_arrays(value: Any, path: str, arrays: dict[str, np.ndarray], depth: int) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError(f"cannot save {path!r}: it is nested more than {_MAX_DEPTH} deep")
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        value = to_numpy(value)
         if value.dtype.kind not in "biuf" or value.dtype.itemsize > 8:
             raise TypeError(f"cannot save {path!r}: a file holds no arrays of dtype {value.dtype}")
         while path in arrays:  # keys may themselves hold slashes

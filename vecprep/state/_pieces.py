@@ -4,15 +4,22 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from vecprep._batch.stateful import State, kind_of
+from gymnasium.vector import VectorEnv
+
+from vecprep._batch.checks import listing
+from vecprep._batch.stateful import Piece, State, is_piece, kind_of
 from vecprep._batch.tree import join
 
-_MAX_LISTED = 20
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Holder: TypeAlias = "Piece | Module | VectorEnv[Any, Any, Any] | Mapping[str, Any]"
+"""One piece, a wrapper stack, or a dict of those."""
 
 
-def pieces_of(obj: Any, *, inside_models: bool = False) -> dict[str, Any]:
+def pieces_of(obj: Any, *, inside_models: bool = False) -> dict[str, Piece]:
     """Name every piece in one piece, a wrapper stack, or a dict of those or of further dicts.
 
     A lone piece and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
@@ -23,17 +30,12 @@ def pieces_of(obj: Any, *, inside_models: bool = False) -> dict[str, Any]:
         obj: What to search. It, and every value of a dict, must hold at least one piece.
         inside_models: Also search torch modules, whose pieces are named by attribute path.
     """
-    pieces: dict[str, Any] = {}
+    pieces: dict[str, Piece] = {}
     for name, piece in _walk(obj, "", inside_models):
         if name in pieces:
             raise ValueError(f"two pieces share the name {name!r}; rename one of their keys")
         pieces[name] = piece
     return pieces
-
-
-def is_piece(obj: object) -> bool:
-    """Tell whether an object has state of its own, and does not merely forward attributes."""
-    return hasattr(type(obj), "_get_state") and hasattr(type(obj), "_prepare_load")
 
 
 def is_wrapper(obj: object) -> bool:
@@ -104,13 +106,6 @@ def _nested_states(value: Any, path: str) -> Iterator[tuple[str, State]]:
     elif isinstance(value, list):
         for index, child in enumerate(value):
             yield from _nested_states(child, join(path, index))
-
-
-def listing(names: Iterable[object]) -> str:
-    """Put names into an error message, on one line of bounded length."""
-    shown = [repr(name)[:120] for name in names]
-    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
-    return (", ".join(shown[:_MAX_LISTED]) + more) or "nothing"
 
 
 def choose(names: Iterable[str], name: str | None, source: str) -> str:

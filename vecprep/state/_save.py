@@ -2,23 +2,26 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
+from vecprep._batch.checks import listing
 from vecprep._batch.stateful import (
     Commit,
+    Piece,
     State,
     all_of,
     get_state,
+    is_piece,
     kind_of,
     prepare_load,
     reporting_damage,
 )
-from vecprep.state._file import FilePath, read_states, write_states
-from vecprep.state._pieces import choose, is_piece, is_wrapper, listing, pieces_of, states_in
+from vecprep._batch.types import FilePath
+from vecprep.state._file import read_states, write_states
+from vecprep.state._pieces import Holder, choose, is_wrapper, pieces_of, states_in
 from vecprep.stats import Normalizer
 
 
-def save(obj: Any, path: FilePath) -> None:
+def save(obj: Holder, path: FilePath) -> None:
     """Write state to one safetensors file. A crash leaves the old file or the new one, whole.
 
     Args:
@@ -39,7 +42,7 @@ def save(obj: Any, path: FilePath) -> None:
     write_states({name: get_state(piece) for name, piece in pieces_of(obj).items()}, path)
 
 
-def load(obj: Any, path: FilePath) -> None:
+def load(obj: Holder, path: FilePath) -> None:
     """Load a file from `save`. Every piece is checked before any is changed.
 
     The file may hold more than `obj` needs. A dict's pieces are looked up by name. A lone piece
@@ -74,7 +77,7 @@ def load(obj: Any, path: FilePath) -> None:
     all_of(*commits)()
 
 
-def _advice(piece: Any, states: Mapping[str, State]) -> str:
+def _advice(piece: Piece, states: Mapping[str, State]) -> str:
     """Say how to go on if the file has what a wrapper or module holds, though not that itself."""
     normalizer = getattr(piece, "normalizer", None)
     kinds = {state["kind"] for state in states.values()}
@@ -83,7 +86,7 @@ def _advice(piece: Any, states: Mapping[str, State]) -> str:
     return ""
 
 
-def _prepare_one(piece: Any, candidates: Mapping[str, State], path: FilePath) -> Commit:
+def _prepare_one(piece: Piece, candidates: Mapping[str, State], path: FilePath) -> Commit:
     fits, faults = {}, []
     for name, state in candidates.items():
         try:
@@ -125,4 +128,4 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
     chosen = choose(states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
-        return Normalizer._from_state(states[chosen])
+        return Normalizer.from_state(states[chosen])

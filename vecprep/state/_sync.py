@@ -3,20 +3,33 @@
 import contextlib
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from vecprep._batch import tree
 from vecprep._batch.checks import require
-from vecprep.state._pieces import pieces_of
-from vecprep.stats import Normalizer, RunningMeanStd, _layout, _pooling
+from vecprep.state._pieces import Holder, pieces_of
+from vecprep.stats import Normalizer, RunningMeanStd, pooling
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _calls: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
-def sync(obj: Any, group: Any = None) -> None:
+@runtime_checkable
+class _Learner(Protocol):
+    def statistics(self) -> dict[str, RunningMeanStd]: ...
+
+
+@runtime_checkable
+class _Head(_Learner, Protocol):
+    def keeping_outputs(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     """Merge what every rank has seen since the last sync, so that all hold the same statistics.
 
     The result is that of one process that saw all the data, whether ranks saw unequal amounts or
@@ -32,8 +45,8 @@ def sync(obj: Any, group: Any = None) -> None:
             dict of those.
         group: A process group; None is the world.
     """
-    pieces = pieces_of(obj, inside_models=True)
-    pieces = {name: piece for name, piece in pieces.items() if hasattr(piece, "_statistics")}
+    found = pieces_of(obj, inside_models=True)
+    pieces = {name: piece for name, piece in found.items() if isinstance(piece, _Learner)}
     if not pieces:
         raise TypeError(f"the {type(obj).__name__} holds no statistics to sync")
     distributed = require("torch.distributed", "torch")
@@ -48,23 +61,23 @@ def sync(obj: Any, group: Any = None) -> None:
     statistics = list(_distinct_statistics(pieces).values())
     if not statistics:
         return
-    own = [_pooling.history(stats) for stats in statistics]
+    own = [pooling.history(stats) for stats in statistics]
     gathered = _all_gather(np.concatenate(own, axis=-1), group)
     parts = np.split(gathered, np.cumsum([history.shape[-1] for history in own])[:-1], axis=-1)
-    tables = [_pooling.pool(stats, list(p)) for stats, p in zip(statistics, parts, strict=True)]
+    tables = [pooling.pool(stats, list(p)) for stats, p in zip(statistics, parts, strict=True)]
     with contextlib.ExitStack() as stack:
         for piece in pieces.values():
-            if hasattr(piece, "_keeping_outputs"):
-                stack.enter_context(piece._keeping_outputs())
+            if isinstance(piece, _Head):
+                stack.enter_context(piece.keeping_outputs())
         for stats, table in zip(statistics, tables, strict=True):
-            _pooling.adopt(stats, table)
+            pooling.adopt(stats, table)
 
 
 def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], RunningMeanStd]:
     """List statistics in an order that all ranks share, those that pieces share only once."""
     found: dict[int, Any] = {}
     for name in sorted(pieces):
-        for path, stats in sorted(pieces[name]._statistics().items()):
+        for path, stats in sorted(pieces[name].statistics().items()):
             found.setdefault(id(stats), ((name, path), stats))
     return dict(found.values())
 
@@ -72,18 +85,17 @@ def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], Runnin
 def _describe(pieces: dict[str, Any]) -> dict[str, Any]:
     described: dict[str, Any] = {name: {"statistics": {}} for name in pieces}
     for (name, path), stats in _distinct_statistics(pieces).items():
-        decay = f" with decay {stats._decay} per {stats._decay_per}" if stats._decay else ""
+        decay = (
+            f" with decay {stats.decay} per {stats.settings()['decay_per']}" if stats.decay else ""
+        )
         described[name]["statistics"][path] = f"shape {stats.shape}{decay}{tree.where(path)}"
     for name, piece in pieces.items():
         if isinstance(piece, Normalizer):  # one that has seen no batch takes the others' shapes
-            described[name] |= {
-                "options": {"channel_axis": piece._channel_axis, **piece._decay},
-                "layout": _layout.to_json(piece._layout),
-                "keys": piece._keys,
-            }
-        elif hasattr(piece, "_keeping_outputs"):
+            options = {key: piece.settings()[key] for key in ("channel_axis", "decay", "decay_per")}
+            described[name] |= {"options": options, "outline": piece.outline()}
+        elif isinstance(piece, _Head):
             # DistributedDataParallel hands out rank 0's head, which fits only rank 0's statistics.
-            loaded = _pooling.has_base(piece.stats)
+            loaded = any(map(pooling.has_base, piece.statistics().values()))
             advice = "; a PopArt head must be loaded on every rank"
             described[name]["options"] = "statistics to start from" if loaded else f"none{advice}"
     return described
@@ -105,15 +117,15 @@ def _agree_on_shapes(pieces: dict[str, Any], ranks: list[dict[str, Any]]) -> Non
     models = {}
     for name in sorted(pieces):
         held = {rank: described[name] for rank, described in enumerate(ranks)}
-        shaped = {rank: own for rank, own in held.items() if own.get("layout", ()) is not None}
+        shaped = {rank: own for rank, own in held.items() if own.get("outline", ()) is not None}
         require_same(
             name, {rank: sorted(own["statistics"].values()) for rank, own in shaped.items()}
         )
         require_same(name, {rank: own.get("options") for rank, own in held.items()})
-        if shaped and isinstance(pieces[name], Normalizer) and not pieces[name]._entries:
+        if shaped and isinstance(pieces[name], Normalizer) and not pieces[name].shapes():
             models[name] = next(iter(shaped.values()))
     for name, model in models.items():
-        pieces[name]._build(_layout.from_json(model["layout"]), tree.check_keys(model["keys"]))
+        pieces[name].take_outline(model["outline"])
 
 
 def _exchange(message: Any, group: Any) -> list[Any]:

@@ -41,8 +41,9 @@ class LearningWrapper(Wrapper):
                 f"a given normalizer brings its own settings: leave out {', '.join(options)}"
             )
 
-    def _statistics(self) -> dict[str, RunningMeanStd]:
-        return self._normalizer._statistics()
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self._normalizer.statistics()
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "normalizer": self._normalizer}

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
-from vecprep.replay.demos._hdf5 import Source, in_natural_order, is_group, listing, need
+from vecprep.replay.demos._hdf5 import Source, in_natural_order, is_group, list_keys, need
 
 Keys: TypeAlias = str | tuple[str, ...] | None
 """One path, for what lies there; several, for those in their nesting; or None, for everything."""
@@ -58,7 +58,7 @@ def _descend(node: Any, path: str) -> Any:
     for key in path.split("/"):
         names = _names(node) if is_group(node) else {}
         if key not in names:
-            found = f"its keys are {listing(names)}" if is_group(node) else "it is a plain array"
+            found = f"its keys are {list_keys(names)}" if is_group(node) else "it is a plain array"
             raise ValueError(f"{node.name!r} has no key {key!r}: {found}")
         node = need(node, names[key])
     return node

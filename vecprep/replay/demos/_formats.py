@@ -12,7 +12,7 @@ from vecprep._batch.backend import Batch
 from vecprep.replay._column import Spec
 from vecprep.replay._store import Layout
 from vecprep.replay.demos._entries import Keys, choose
-from vecprep.replay.demos._hdf5 import Source, child, in_natural_order, is_group, listing, need
+from vecprep.replay.demos._hdf5 import Source, child, in_natural_order, is_group, list_keys, need
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]
     else:
         raise ValueError(
             "no known layout: expected /data/<demo>, /traj_N, /episode_N, or flat observations, "
-            f"actions, rewards and terminals; the keys are {listing(names)}"
+            f"actions, rewards and terminals; the keys are {list_keys(names)}"
         )
     if split is not None and names:
         names = _in_split(root, names, split)
@@ -127,13 +127,15 @@ def _in_split(root: Any, names: list[Any], split: str) -> list[Any]:
     masks = child(root, "mask")
     listed = child(masks, split) if is_group(masks) else None
     if listed is None or is_group(listed):
-        splits = listing(masks if is_group(masks) else [])
+        splits = list_keys(masks if is_group(masks) else [])
         raise ValueError(f"no split {split!r}; the splits in /mask are {splits}")
     if listed.nbytes > 4096 * len(names):
         raise ValueError(f"the split {split!r} is too large to be a list of {len(names)} demos")
     chosen = {n.decode() if isinstance(n, bytes) else str(n) for n in np.ravel(listed[()])}
     if unknown := chosen.difference(names):
-        raise ValueError(f"the split {split!r} lists demos that the file lacks: {listing(unknown)}")
+        raise ValueError(
+            f"the split {split!r} lists demos that the file lacks: {list_keys(unknown)}"
+        )
     return [name for name in names if name in chosen]
 
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.checks import require
+from vecprep._batch.checks import listing, require
 
 _MAX_LINKS = 16
-_MAX_LISTED = 30
 _MAX_JPEG_BYTES = 1 << 28
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 
@@ -74,11 +73,9 @@ def in_natural_order(names: Any) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(20), name))
 
 
-def listing(names: Any) -> str:
-    """Put names into an error message, on one line of bounded length."""
-    names = in_natural_order(names)
-    more = len(names) - _MAX_LISTED
-    return f"{names[:_MAX_LISTED]}" + (f" and {more} more" if more > 0 else "")
+def list_keys(names: Any) -> str:
+    """Put a group's keys into an error message."""
+    return f"[{listing(in_natural_order(names))}]"
 
 
 def child(group: Any, path: str, links: int = 0) -> Any:
@@ -110,7 +107,7 @@ def need(group: Any, *names: str) -> Any:
     for name in names:
         if (node := child(group, name)) is not None:
             return node
-    raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {listing(group)}")
+    raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {list_keys(group)}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
-"""Statistics from other libraries' checkpoints."""
+"""Statistics from other libraries' checkpoints. All but `import_normalizer` is internal."""
 
 from vecprep.state.foreign._import import import_normalizer
+from vecprep.state.foreign._libraries import LIBRARIES, Library
+from vecprep.state.foreign._unpickle import RunsCodeError, unpickle
 
-__all__ = ["import_normalizer"]
+__all__ = ["LIBRARIES", "Library", "RunsCodeError", "import_normalizer", "unpickle"]

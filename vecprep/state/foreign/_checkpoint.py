@@ -8,9 +8,9 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from vecprep._batch.checks import require
-from vecprep.state._file import FilePath, check_file, is_safetensors
-from vecprep.state._pieces import listing
+from vecprep._batch.checks import listing, require
+from vecprep._batch.types import FilePath
+from vecprep.state._file import check_file, is_safetensors
 from vecprep.state.foreign._unpickle import NUMPY_NAMES, Record, RunsCodeError, unpickle
 
 _ZIP = b"PK\x03\x04"

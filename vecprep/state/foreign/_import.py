@@ -3,17 +3,17 @@
 import os
 from typing import Any
 
-from vecprep._batch.checks import check_choice
+from vecprep._batch.checks import check_choice, listing
 from vecprep._batch.stateful import reporting_damage
-from vecprep.state._pieces import choose, listing
+from vecprep.state._pieces import choose
 from vecprep.state.foreign._checkpoint import read_checkpoint
-from vecprep.state.foreign._libraries import LIBRARIES, Found, Recipe, find_statistics
+from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
 
 
 def import_normalizer(
-    source: Any, *, library: str | None = None, name: str | None = None, **options: Any
+    source: object, *, library: Library | None = None, name: str | None = None, **options: Any
 ) -> Normalizer:
     """Build a `Normalizer` whose `normalize` gives the output of another library's.
 
@@ -86,7 +86,7 @@ def _from_recipe(recipe: Recipe, options: dict[str, Any]) -> Normalizer:
     else:
         shapes = shapes[""]
     normalizer = Normalizer(settings.pop("shape", shapes), **settings)
-    for key, stats in normalizer._statistics().items():
+    for key, stats in normalizer.statistics().items():
         mean, var, count = moments[key]
         stats.mean, stats.var, stats.count = mean, var, 0 if count is None else count
         if recipe.frozen or count is None:  # without a count, one batch would replace them

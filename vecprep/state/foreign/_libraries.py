@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from vecprep._batch.checks import check_numbers
 from vecprep.state.foreign._search import Node, Search
 from vecprep.state.foreign._unpickle import Record, to_array
 
-LIBRARIES = ("sb3", "gymnasium", "rl_games", "rsl_rl", "skrl")
+Library = Literal["sb3", "gymnasium", "rl_games", "rsl_rl", "skrl"]
+LIBRARIES = get_args(Library)
 
 Moments = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 """Mean, variance and, where the library keeps it, the count."""

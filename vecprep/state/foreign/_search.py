@@ -79,9 +79,9 @@ class Node:
         if isinstance(value, list | tuple):
             return dict(enumerate(value))
         if is_model(value):
-            settings = {key: getattr(value, key) for key in _MODULE_SETTINGS if hasattr(value, key)}
+            settings = {key: getattr(value, key, None) for key in _MODULE_SETTINGS}
             return {
-                **settings,
+                **{key: setting for key, setting in settings.items() if setting is not None},
                 **dict(value.named_buffers(recurse=False)),
                 **dict(value.named_children()),
             }

@@ -1,17 +1,17 @@
-"""What a file holds, ours or another library's, for the `vecprep` command to show."""
+"""Internal: what a file holds, ours or another library's, for the `vecprep` command to show."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from vecprep._batch.checks import check_shape
-from vecprep._batch.stateful import State, prepare_load, reporting_damage
+from vecprep._batch.stateful import State, reporting_damage
 from vecprep._batch.tree import is_under
-from vecprep.state._file import FilePath, check_file, is_safetensors, read_states
+from vecprep._batch.types import FilePath
+from vecprep.state._file import check_file, is_safetensors, read_states
 from vecprep.state._pieces import states_in
 from vecprep.state.foreign._import import build, find_in
-from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer, _layout
+from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer
 
 _NORMALIZERS: dict[str, Any] = {
     cls.__name__: cls for cls in (Normalizer, RewardNormalizer, ValueNormalizer)
@@ -44,23 +44,15 @@ def _own_items(path: FilePath) -> list[Item]:
         item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
         with reporting_damage(f"{name!r} in {path}"):
             if item.kind in _NORMALIZERS:
-                item.statistics = _NORMALIZERS[item.kind]._from_state(state)._statistics()
+                item.statistics = _NORMALIZERS[item.kind].from_state(state).statistics()
             elif item.kind == "RunningMeanStd":
                 if name not in saved and any(
                     i.statistics and is_under(name, i.name) for i in items
                 ):
                     continue  # shown with its normaliser
-                item.statistics = {"": _moments_from(state)}
+                item.statistics = {"": RunningMeanStd.from_state(state)}
         items.append(item)
     return items
-
-
-def _moments_from(state: State) -> RunningMeanStd:
-    shape = check_shape("the saved shape", state["shape"])
-    _layout.check_saved_sizes({"": shape}, None, {"": state})
-    stats = RunningMeanStd(shape)
-    prepare_load(stats, state)()
-    return stats
 
 
 def _plain_settings(state: State) -> dict[str, Any]:
@@ -88,7 +80,7 @@ def _foreign_items(path: FilePath) -> list[Item]:
         except ValueError as error:
             item.problem = str(error)
         else:
-            item.statistics, settings = normalizer._statistics(), normalizer._settings()
+            item.statistics, settings = normalizer.statistics(), normalizer.settings()
             known = ("clip", "epsilon", "epsilon_mode", "center") if found.library else ()
             item.settings = {key: settings[key] for key in known}
         items.append(item)

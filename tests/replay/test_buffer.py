@@ -331,7 +331,7 @@ BOUNDS_CHECKED = """
 import sys
 import numpy as np
 from vecprep.replay import ReplayBuffer
-from vecprep.replay._rows import gather
+from vecprep._ops.numba.rows import gather
 
 random = np.random.default_rng(0)
 for num_envs, capacity in [(1, 1), (4, 2), (5, 7)]:

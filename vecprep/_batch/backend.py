@@ -143,6 +143,13 @@ def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
     return staged.copy_(value).to(device, non_blocking=True)
 
 
+def to_kind(value: Array, device: Any) -> Array:
+    """Give an array for no device and otherwise a tensor there, with no gradient."""
+    if device is None:
+        return to_numpy(value)
+    return to_tensor(value.detach() if is_tensor(value) else value, device)
+
+
 def same_kind(result: np.ndarray, template: Any) -> Array:
     """Give a host result as the kind that came in: as it is, or as a tensor beside `template`."""
     if not is_tensor(template):

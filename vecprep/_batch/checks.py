@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor, takes_device_path
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, dtype_name, is_tensor, takes_device_path
 
 Choice = TypeVar("Choice")
 
@@ -104,6 +105,22 @@ def check_numbers(name: str, value: Any) -> Array:
             f"{name} must hold real numbers, got {type(value).__name__} of dtype {array.dtype}"
         )
     return array
+
+
+def leaves_of(name: str, batch: Batch, leading: tuple[int, ...]) -> dict[str, Array]:
+    """Require arrays whose shapes start with `leading`, and list them by path."""
+    leaves = {}
+    for path, leaf in tree.flatten(batch).items():
+        leaves[path] = leaf = check_numbers(name + tree.where(path), leaf)
+        if leaf.shape[: len(leading)] != leading:
+            expected = ", ".join(map(str, leading))
+            raise ValueError(
+                f"{name}{tree.where(path)} must have shape ({expected}, ...), "
+                f"got {tuple(leaf.shape)}"
+            )
+    if not leaves:
+        raise ValueError(f"{name} must hold at least one array, got {batch!r}")
+    return leaves
 
 
 def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:

@@ -1,23 +1,28 @@
 """The replay buffer."""
 
 import warnings
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, Batch, is_tensor, takes_device_path, to_numpy
+from vecprep._batch.backend import Array, takes_device_path, to_kind, to_numpy, to_tensor
 from vecprep._batch.checks import check_flags, check_int, check_mask, check_numbers
-from vecprep._batch.stateful import Commit, State, check_same_settings, check_saved_array
-from vecprep.replay import _host, _ring
-from vecprep.replay._column import to_kind, zeros
-from vecprep.replay._ring import FLAGS, HEAD, LEFT_OUT, MISMATCHES, NEXT, OPEN, USED
-from vecprep.replay._sampler import Sampler
-from vecprep.replay._store import Layout, Store, claiming
+from vecprep._batch.stateful import Commit, State, check_same_settings
+from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor
+from vecprep._ops import host
+from vecprep._ops import ring as at
+from vecprep._ops.ring import LEFT_OUT, MISMATCHES, Step
+from vecprep.pickles import Pickled
+from vecprep.replay._rings import Rings
+from vecprep.replay._samples import KindT
+from vecprep.replay._store import Schema, Store
+from vecprep.replay._transitions import TransitionBuffer
 
 _BOOL, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 
 
-class ReplayBuffer(Sampler):
+class ReplayBuffer(TransitionBuffer[KindT], Pickled):
     """A ring of transitions for each env, sampled uniformly with n-step returns.
 
     Each observation is stored once: an env has `capacity + 1` slots, an episode of T steps takes
@@ -40,6 +45,18 @@ class ReplayBuffer(Sampler):
         [(0.0, 2.0, 0.25), (1.0, 2.0, 0.5)]
     """
 
+    holds_raw_data = True
+
+    @overload
+    def __init__(
+        self: "ReplayBuffer[NDArray[Any]]", num_envs: int, capacity: int, *, n_step: int = 1,
+        gamma: float = 0.99, device: None = None, seed: int | None = None,
+    ) -> None: ...  # fmt: skip
+    @overload
+    def __init__(
+        self: "ReplayBuffer[Tensor]", num_envs: int, capacity: int, *, n_step: int = 1,
+        gamma: float = 0.99, device: Device, seed: int | None = None,
+    ) -> None: ...  # fmt: skip
     def __init__(
         self,
         num_envs: int,
@@ -47,20 +64,15 @@ class ReplayBuffer(Sampler):
         *,
         n_step: int = 1,
         gamma: float = 0.99,
-        device: Any = None,
+        device: Device | None = None,
         seed: int | None = None,
     ) -> None:
         self._num_envs = check_int("num_envs", num_envs, 1)
         self._capacity = check_int("capacity", capacity, 1)
         super().__init__(n_step, gamma, device, seed)
-        self._shape, self._slots = (self._num_envs,), self._capacity + 1
-        self._window = min(self._n_step, self._capacity)
-        self._cursors, self._table = self._allocate_rings()
-        self._stores = None
+        self._shape, self._longest = (self._num_envs,), self._capacity
+        self._rings = Rings.empty(self._num_envs, self._capacity, self._device)
         self._warned: set[int] = set()
-        # Arguments that kernels take in place of None, and their scratch space.
-        self._all, self._none = np.ones(self._shape, bool), np.zeros(self._shape, bool)
-        self._written = np.empty((3, self._num_envs), np.int64)
 
     @property
     def num_envs(self) -> int:
@@ -74,47 +86,20 @@ class ReplayBuffer(Sampler):
 
     def __len__(self) -> int:
         """Count the transitions held. On a GPU this waits for the device."""
-        cursors = to_numpy(self._cursors)
-        self._report(cursors)
-        return int(cursors[_ring.HELD].sum())
-
-    def _claiming(self, obs_bytes: int, action_bytes: int) -> Any:
-        per_env = self._slots * obs_bytes + self._capacity * (action_bytes + _ring.TRANSITION_BYTES)
-        what = f"a buffer of {self._capacity:,} steps for each of {self._num_envs:,} envs"
-        if not obs_bytes:
-            what += ", before any observation,"
-        advice = "lower capacity, which counts steps per env"
-        return claiming(what, self._num_envs * per_env, self._device, advice)
-
-    def _allocate_rings(self) -> tuple[Array, Array]:
-        with self._claiming(0, 0):
-            cursors = zeros((_ring.CURSORS, self._num_envs), "int64", self._device)
-            table = zeros((self._num_envs, self._capacity, _ring.FIELDS), "int32", self._device)
-        if self._capacity > _ring.MAX_CAPACITY:
-            raise ValueError(f"capacity must be at most {_ring.MAX_CAPACITY}, got {self._capacity}")
-        cursors[HEAD] = self._capacity  # so that the first observation takes slot 0
-        return cursors, table
-
-    def _allocate_stores(self, obs: Batch, action: Batch) -> tuple[Store, Store]:
-        obs_layout = Layout.of("obs", obs, self._shape, self._device)
-        action_layout = Layout.of("action", action, self._shape, self._device)
-        with self._claiming(obs_layout.nbytes, action_layout.nbytes):
-            return (
-                Store.empty(obs_layout, self._num_envs * self._slots, self._device),
-                Store.empty(action_layout, self._num_envs * self._capacity, self._device),
-            )
+        self._report()
+        return super().__len__()
 
     def add(
         self,
-        obs: Batch,
-        action: Batch,
-        reward: Array,
-        next_obs: Batch,
-        terminated: Array,
-        truncated: Array,
+        obs: AnyBatch,
+        action: AnyBatch,
+        reward: ArrayLike,
+        next_obs: AnyBatch,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
         *,
-        mask: Array | None = None,
-        first: Array | None = None,
+        mask: ArrayLike | None = None,
+        first: ArrayLike | None = None,
     ) -> None:
         """Store a copy of one step of every env. A refused step stores nothing.
 
@@ -129,89 +114,49 @@ class ReplayBuffer(Sampler):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit.
         """
-        stores = self._stores or self._allocate_stores(obs, action)
-        if self._probe is not None and takes_device_path(self._probe):
-            self._add_on_device(
-                stores, obs, action, reward, next_obs, terminated, truncated, mask, first
-            )
-            self._stores = stores
-            return
-
-        shape, (observations, actions) = self._shape, stores
-        olds = observations.to_bytes("obs", obs, shape)
-        news = observations.to_bytes("next_obs", next_obs, shape)
-        moves = actions.to_bytes("action", action, shape, converts=True)
-        reward = _for_kernel("reward", reward, shape, _FLOAT64, _check_rewards)
-        terminated = _for_kernel("terminated", terminated, shape, _BOOL, check_flags)
-        truncated = _for_kernel("truncated", truncated, shape, _BOOL, check_flags)
-        mask = self._all if mask is None else _for_kernel("mask", mask, shape, _BOOL, check_mask)
-        obs_data, action_data, written = observations.data, actions.data, self._written
-        if first is not None:
-            restart = _for_kernel("first", first, shape, _BOOL, check_mask)
-        elif len(olds) == 1:
-            restart = self._none
-        else:
-            restart = self._none.copy()
-            for i in range(1, len(olds)):
-                _host.mark_mismatches(restart, self._cursors, obs_data[i], olds[i])
-
-        status = _host.add_step(
-            self._cursors, self._table, written, obs_data[0], action_data[0],
-            olds[0], moves[0], reward, news[0], terminated, truncated, mask, restart, first is None,
-        )  # fmt: skip
-        if status == _host.REFUSED:
-            _require_finite(reward, mask)
-        self._stores = stores
-        if len(olds) + len(moves) > 2:
-            for i in range(1, len(olds)):
-                _host.scatter(obs_data[i], olds[i], written, 0)
-                _host.scatter(obs_data[i], news[i], written, 1)
-            for i in range(1, len(moves)):
-                _host.scatter(action_data[i], moves[i], written, 2)
-        if status == _host.STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
-            self._report(self._cursors)
-
-    def _add_on_device(self, stores: tuple[Store, Store], *step: Any) -> None:
-        from vecprep.replay._device import add_step
-
-        obs, action, reward, next_obs, terminated, truncated, mask, first = step
-        shape, device, (observations, actions) = self._shape, self._device, stores
-        olds = observations.to_words("obs", obs, shape)
-        news = observations.to_words("next_obs", next_obs, shape)
-        moves = actions.to_words("action", action, shape, converts=True)
-        reward = _check_rewards("reward", reward, shape)
-        terminated = to_kind(check_flags("terminated", terminated, shape), device)
-        truncated = to_kind(check_flags("truncated", truncated, shape), device)
-        mask = None if mask is None else check_mask("mask", mask, shape)
-        first = None if first is None else to_kind(check_mask("first", first, shape), device)
-        if not (takes_device_path(reward) or takes_device_path(mask)):  # free to read
-            _require_finite(to_numpy(reward), self._all if mask is None else to_numpy(mask))
-        if not takes_device_path(reward):
-            reward = to_kind(reward, "cpu").float()  # not every device has float64
-        add_step(
-            *self._tensors(),
-            list(zip(observations.words(), olds, news, strict=True)),
-            list(zip(actions.words(), moves, strict=True)),
-            to_kind(reward, device).float(),
-            terminated,
-            truncated,
-            terminated.new_ones(shape) if mask is None else to_kind(mask, device),
-            first,
+        rings, shape = self._rings, self._shape
+        if not rings.stores:
+            named = {"obs": obs, "action": action}
+            schemas = [Schema.of(name, batch, shape, self._device) for name, batch in named.items()]
+            rings = Rings.empty(self._num_envs, self._capacity, self._device, *schemas)
+        ops, (observations, actions) = self._implementation()[0], rings.stores
+        bits = Store.to_bytes if ops is host else Store.to_words
+        numbers = _on_host if ops is host else self._on_device
+        step = Step(
+            bits(observations, "obs", obs, shape),
+            bits(actions, "action", action, shape, converts=True),
+            numbers("reward", reward, shape, _FLOAT64, _check_rewards),
+            bits(observations, "next_obs", next_obs, shape),
+            numbers("terminated", terminated, shape, _BOOL, check_flags),
+            numbers("truncated", truncated, shape, _BOOL, check_flags),
+            None if mask is None else numbers("mask", mask, shape, _BOOL, check_mask),
+            None if first is None else numbers("first", first, shape, _BOOL, check_mask),
         )
+        if ops is not host and not (takes_device_path(reward) or takes_device_path(mask)):
+            _require_finite(reward, mask)  # free to read
+        status = ops.replay.write(rings.on_host if ops is host else rings.on_device, step)
+        if status == at.REFUSED:
+            _require_finite(reward, mask)
+        self._rings = rings
+        if status == at.STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
+            self._report()
 
-    def _end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Let no later step continue these envs' episodes, and perhaps flag their last step."""
-        cursors, table = self._tensors() if self._uses_torch() else (self._cursors, self._table)
-        mask = to_kind(mask, self._device if is_tensor(cursors) else None)
-        if truncated:
-            envs = (mask | True).cumsum(0) - 1  # an arange, of either kind
-            last = (cursors[NEXT] - 1) % self._capacity
-            table[envs, last, FLAGS] |= cursors[OPEN] * mask * _ring.TRUNCATED
-        cursors[OPEN] *= ~mask
+    def _on_device(self, name: str, value: Any, shape: tuple[int], _: Any, check: Any) -> Array:
+        return to_kind(check(name, value, shape), self._device)
 
-    def _report(self, cursors: np.ndarray) -> None:
+    def check_room(self) -> None:
+        """Do nothing, since a ring always has room. `RecordTransitions` asks before each step."""
+
+    def end_episodes(self, mask: Array, *, truncated: bool) -> None:
+        """Tell the buffer, as `RecordTransitions` does, that these envs' episodes are over."""
+        ops, ring = self._implementation()
+        mask = to_numpy(mask) if ops is host else to_tensor(mask, self._device)
+        at.end_episodes(ring, mask, truncated=truncated)
+
+    def _report(self) -> None:
         """Warn once of each fault that the cursors have counted."""
-        if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= _ring.MISMATCH_LIMIT:
+        cursors = to_numpy(self._rings.cursors)
+        if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= at.MISMATCH_LIMIT:
             self._warned.add(MISMATCHES)
             warnings.warn(
                 f"obs keeps differing from the previous next_obs (env "
@@ -230,52 +175,41 @@ class ReplayBuffer(Sampler):
                 stacklevel=3,
             )
 
-    def _extents(self, cursors: np.ndarray) -> tuple[tuple[tuple[int, int], int], ...]:
-        """Give the shape of the observation ring and of the action ring, and their used length."""
-        used = int(cursors[USED].max())
-        sizes = (self._slots, self._capacity)
-        return tuple(((self._num_envs, size), min(used, size)) for size in sizes)
-
     def _get_state(self) -> State:
-        cursors = to_numpy(self._cursors)
-        self._report(cursors)
-        extents = self._extents(cursors)
-        return {
-            **super()._get_state(),
-            "num_envs": self._num_envs,
-            "capacity": self._capacity,
-            "cursors": cursors,
-            "table": to_numpy(self._table[:, : extents[1][1]]),
-            "obs": self._stores and self._stores[0].get_state(*extents[0]),
-            "action": self._stores and self._stores[1].get_state(*extents[1]),
-        }
+        self._report()
+        sizes = {"num_envs": self._num_envs, "capacity": self._capacity}
+        return {**super()._get_state(), **sizes, **self._rings.get_state()}
 
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
-        load_sampler = super()._prepare_load(state)
-        shape: tuple[int, ...] = (_ring.CURSORS, self._num_envs)
-        saved_cursors = check_saved_array("cursors", state["cursors"], shape, np.int64)
-        extents = self._extents(saved_cursors)
-        used = extents[1][1]
-        shape = (self._num_envs, used, _ring.FIELDS)
-        saved_table = check_saved_array("transitions", state["table"], shape, np.int32)
-        _ring.check_saved_ring(saved_cursors, saved_table, self._capacity)
-        stores = None
-        if used or state["obs"] is not None:
-            stores = (
-                Store.from_state("obs", state["obs"], *extents[0], self._device),
-                Store.from_state("action", state["action"], *extents[1], self._device),
-            )
-        cursors, table = self._allocate_rings()
-        device = self._device if is_tensor(table) else None
-        cursors[:], table[:, :used] = to_kind(saved_cursors, device), to_kind(saved_table, device)
+        load_draws = super()._prepare_load(state)
+        rings = Rings.from_state(state, self._num_envs, self._capacity, self._device)
 
         def commit() -> None:
-            load_sampler()
-            self._cursors, self._table, self._stores = cursors, table, stores
-            self._seen_filled = False
+            load_draws()
+            self._rings, self._seen_filled = rings, False
 
         return commit
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = {"num_envs": self._num_envs, "capacity": self._capacity, "n_step": self._n_step}
+        return {**sizes, "device": self._device, "seed": 0 if self._draws.is_seeded else None}
+
+    def _contents(self) -> State:
+        return ReplayBuffer._get_state(self)
+
+    def _fill(self, contents: State) -> None:
+        ReplayBuffer._prepare_load(self, contents)()
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
+        for name in ("shape", "window", "probe", "seen_filled", "warned", "all", "none", "written"):
+            del attributes[f"_{name}"]
+        names = ("num_envs", "capacity", "n_step", "device", "gamma", "draw")
+        old = {name: attributes.pop(f"_{name}") for name in names}
+        stores = attributes.pop("_stores") or ()
+        cursors, records, slots = map(attributes.pop, ("_cursors", "_table", "_slots"))
+        state = Rings(cursors, records, slots, stores, old["device"]).get_state()
+        return {"seed": 0, **{name: old[name] for name in names[:4]}}, {**old, **state}
 
 
 def _check_rewards(name: str, value: Any, shape: tuple[int, ...]) -> Array:
@@ -285,7 +219,7 @@ def _check_rewards(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     return rewards
 
 
-def _for_kernel(name: str, value: Any, shape: tuple[int], dtype: np.dtype, check: Any) -> Array:
+def _on_host(name: str, value: Any, shape: tuple[int], dtype: np.dtype, check: Any) -> Array:
     """Give one value for each env as a plain array of `dtype`."""
     if type(value) is not np.ndarray:
         value = to_numpy(check_numbers(name, value))
@@ -294,8 +228,9 @@ def _for_kernel(name: str, value: Any, shape: tuple[int], dtype: np.dtype, check
     return check(name, value, shape).astype(dtype)
 
 
-def _require_finite(rewards: np.ndarray, mask: np.ndarray) -> None:
-    bad = _ring.unfit_rewards(rewards) & mask
+def _require_finite(reward: Any, mask: Any) -> None:
+    rewards = to_numpy(reward)
+    bad = at.unfit_rewards(rewards) & (mask is None or to_numpy(mask) != 0)
     if bad.any():
         raise ValueError(
             f"reward must be finite in float32, got {rewards[bad][0]} for env {bad.argmax()}; "

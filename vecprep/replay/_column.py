@@ -1,16 +1,14 @@
 """The rows of one array of a buffer, on the host or on a device."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
+from vecprep._batch.backend import Array, dtype_name, is_tensor, to_kind, to_numpy, to_tensor
 from vecprep._batch.checks import require
-from vecprep._ops.numba import threads
-from vecprep.replay._rows import gather
+from vecprep._ops import host
 
 BYTE = np.dtype(np.uint8)
 _WORDS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
@@ -35,27 +33,21 @@ def is_host(device: Any) -> bool:
     return device is None or device.type == "cpu"
 
 
-def to_kind(value: Array, device: Any) -> Array:
-    """Give an array for no device and otherwise a tensor there, with no gradient."""
-    if device is None:
-        return to_numpy(value)
-    return to_tensor(value.detach() if is_tensor(value) else value, device)
-
-
-@contextlib.contextmanager
-def lasting_tensors() -> Iterator[Any]:
-    """Give torch, set to make tensors that can be written outside `inference_mode` too."""
-    torch = require("torch", "torch")
-    with torch.inference_mode(False):
-        yield torch
-
-
 def zeros(shape: tuple[int, ...], dtype: str, device: Any) -> Array:
     """Allocate where a buffer keeps its data. Host memory is only claimed as it is written."""
     if is_host(device):
         return np.zeros(shape, dtype)
-    with lasting_tensors() as torch:
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):  # or no write outside that mode could follow
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+
+
+def as_tensor(data: Array, device: Any) -> Any:
+    """View what `zeros` gave as a tensor, or give None to a buffer that has no device."""
+    if device is None:
+        return None
+    with sys.modules["torch"].inference_mode(False):
+        return to_tensor(data, device)
 
 
 class Spec(NamedTuple):
@@ -75,72 +67,64 @@ class Spec(NamedTuple):
 
 
 class Column:
-    """Rows of one shape and dtype.
+    """Rows of one shape and dtype, held as the bits that `ring` describes.
 
-    `data` holds them as bits, so that neither path needs code for each dtype and NaN equals
-    itself: on the host, for CPU tensors too, it is an array of bytes, [row, byte]; on a device it
-    is a tensor of integers as wide as the dtype, [row, element].
+    Attributes:
+        data: An array on the host, for CPU tensors too, and a tensor on any other device.
+        words: The same memory as a tensor, if there is a device.
     """
 
     def __init__(self, spec: Spec, rows: int, device: Any, values: Any = None) -> None:
-        """Make `rows` rows of zeros, or take over the host array `values` as the rows."""
+        """Make `rows` rows of zeros, or take over `values`, which lie where `zeros` would."""
         self.spec, self.device = spec, device
         self.shape, self.host_dtype, self.width = spec.shape, spec.host_dtype, spec.nbytes
-        self._word = _WORDS[self.host_dtype.itemsize]
         self._is_bfloat16 = spec.dtype == "bfloat16"
-        if values is not None:
-            self.data = values.reshape(rows, math.prod(spec.shape)).view(BYTE)
-        elif is_host(device):
-            self.data = zeros((rows, self.width), "uint8", device)
-        else:
-            self.data = zeros((rows, math.prod(spec.shape)), self._word, device)
+        shape, word = (rows, math.prod(spec.shape)), _WORDS[self.host_dtype.itemsize]
+        if not is_host(device):
+            self.data = self.words = zeros(shape, word, device) if values is None else values
+            return
+        bits = (rows, self.width)
+        self.data = np.zeros(bits, BYTE) if values is None else np.ndarray(bits, BYTE, values)
+        self.words = as_tensor(np.ndarray(shape, word, self.data), device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Column.__init__(self, state["spec"], len(state["data"]), state["device"], state["data"])
 
     def values(self) -> Array:
         """View all rows in their own shape and dtype, as the kind that the buffer returns."""
-        if is_tensor(self.data):
-            return self.from_words(self.data)
-        return self._typed(np.ndarray((len(self.data), *self.shape), self.host_dtype, self.data))
+        return self.typed(self.data, (len(self.data),))
 
-    def _typed(self, array: np.ndarray) -> Array:
+    def fetch(self, ops: Any, rows: Array) -> Array:
+        """Copy out the bits of some rows."""
+        return ops.replay.fetch(self.data if ops is host else self.words, rows)
+
+    def typed(self, bits: Array, leading: tuple[int, ...]) -> Array:
+        """View bits as values, of the kind that the buffer returns."""
+        if type(bits) is np.ndarray:
+            return self._returned(np.ndarray(leading + self.shape, self.host_dtype, bits))
+        return bits.view(getattr(sys.modules["torch"], self.spec.dtype)).view(leading + self.shape)
+
+    def halves(self, bits: Array, leading: tuple[int, ...]) -> tuple[Array, Array]:
+        """View each half of some bits as values."""
+        if type(bits) is not np.ndarray:
+            return self.typed(bits, (2, *leading)).unbind()
+        both = np.ndarray((2, *leading, *self.shape), self.host_dtype, bits)
+        return self._returned(both[0]), self._returned(both[1])
+
+    def _returned(self, array: np.ndarray) -> Array:
         if self.device is None:
             return array
-        import torch
-
+        torch = sys.modules["torch"]
         tensor = torch.from_numpy(array)
         return tensor.view(torch.bfloat16) if self._is_bfloat16 else tensor
-
-    def take(self, rows: np.ndarray) -> Array:
-        """Copy out some rows, by a kernel."""
-        return self._typed(self._gather(rows))
-
-    def take_halves(self, rows: np.ndarray) -> tuple[Array, Array]:
-        """Copy out the first and the second half of `rows`, in one allocation and one call."""
-        both, half = self._gather(rows), len(rows) // 2
-        return self._typed(both[:half]), self._typed(both[half:])
-
-    def _gather(self, rows: np.ndarray) -> np.ndarray:
-        count = len(rows)
-        size = count * self.width
-        out = np.empty(size, BYTE)
-        if size < threads.MIN_BYTES_PER_THREAD:
-            gather(out, self.data, rows, 0, count)
-        else:
-            threads.split(gather, count, size, out, self.data, rows)
-        return np.ndarray((count, *self.shape), self.host_dtype, out)
-
-    def select(self, rows: Any) -> Any:
-        """Copy out some rows, by torch operations."""
-        return self.from_words(self.words().index_select(0, rows))
 
     def convert(self, value: Array) -> Array:
         """Give checked values in this column's kind and dtype."""
         if self.device is None:
             return to_numpy(value).astype(self.host_dtype, copy=False)
-        import torch
-
         if not is_tensor(value) and not value.dtype.isnative:
             value = value.astype(dtype_name(value.dtype))
-        return to_kind(value, self.device).to(getattr(torch, self.spec.dtype))
+        return to_kind(value, self.device).to(getattr(sys.modules["torch"], self.spec.dtype))
 
     def view_bytes(self, value: Any, leading: tuple[int]) -> np.ndarray | None:
         """Do what `to_bytes` does if `value` is fit as it is, or give None."""
@@ -166,22 +150,6 @@ class Column:
         # Read-only memory would compile the kernels once more.
         return np.frombuffer(array if array.flags.carray else array.copy(), BYTE)
 
-    def words(self) -> Any:
-        """View all rows as a tensor of integers, [row, element]."""
-        if is_tensor(self.data):
-            return self.data
-        shape = (len(self.data), math.prod(self.shape))
-        return to_tensor(np.ndarray(shape, self._word, self.data), self.device)
-
     def to_words(self, value: Array) -> Any:
         """Give checked values, [row, ...], in the form of `words`."""
-        import torch
-
-        flat = self.convert(value).reshape(len(value), math.prod(self.shape))
-        return flat.view(getattr(torch, self._word))
-
-    def from_words(self, words: Any) -> Any:
-        """Undo `to_words`."""
-        import torch
-
-        return words.view(getattr(torch, self.spec.dtype)).view(len(words), *self.shape)
+        return self.convert(value).reshape(len(value), self.words.shape[1]).view(self.words.dtype)

@@ -4,17 +4,51 @@ Draw i is a hash of i (SplitMix64), so the whole generator is one integer: it co
 advance, is the same on every device, and is trivial to save.
 """
 
+import os
 from typing import Any
 
 import numpy as np
 
-from vecprep._batch.checks import check_int
+from vecprep._batch.seeds import check_seed, entropy_in_new_process
+from vecprep.replay._column import as_tensor, zeros
+
+
+class Draws:
+    """The number of the next draw, kept on `device` so that kernels move it on."""
+
+    def __init__(self, seed: int | None, device: Any = None) -> None:
+        self.is_seeded, self._process = check_seed(seed) is not None, os.getpid()
+        self._counter = zeros((1,), "int64", device)
+        self._tensor = as_tensor(self._counter, device)
+        self.position = first_draw(seed)
+
+    @property
+    def position(self) -> int:
+        """On a GPU, reading this waits for the device."""
+        return int(self._counter[0])
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self._counter[:] = position
+
+    def counter(self, on_host: bool) -> Any:
+        """Give the position as a kernel takes it. A copy in another process may start anew."""
+        if self._process != os.getpid():
+            entropy = entropy_in_new_process(self.position, self.is_seeded, self._process)
+            if entropy is not None:
+                self.position = first_draw(entropy)
+            self._process = os.getpid()
+        return self._counter if on_host else self._tensor
+
+    def advance(self, count: int) -> int:
+        """Give the position, and move it on."""
+        self.counter(on_host=True)[0] += count
+        return self.position - count
 
 
 def first_draw(seed: Any) -> int:
     """Give the counter that a seed starts at; different seeds start far apart."""
-    entropy = None if seed is None else check_int("seed", seed, 0)
-    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) >> 2
+    return int(np.random.SeedSequence(check_seed(seed)).generate_state(1, np.uint64)[0]) >> 2
 
 
 def check_saved_count(name: str, value: Any, high: int = 3 << 61) -> int:

@@ -6,7 +6,11 @@ killed hours later, when the buffer fills.
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from vecprep.replay._column import is_host
 
 _MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMITS = (
@@ -50,3 +54,17 @@ def check_fits(what: str, needed: int, advice: str) -> None:
             f"{what} needs {format_bytes(needed)}, but only {format_bytes(available)} of memory "
             f"are available: {advice}"
         )
+
+
+@contextlib.contextmanager
+def claiming(what: str, needed: int, device: Any, advice: str) -> Iterator[None]:
+    """Allocate `needed` bytes in this block, or get an error that states them."""
+    if is_host(device):
+        check_fits(what, needed, advice)
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # torch raises the second
+        raise TooLargeError(
+            f"{what} needs {format_bytes(needed)}, which {device or 'the host'} cannot give: "
+            f"{advice}"
+        ) from error

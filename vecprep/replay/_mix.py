@@ -7,12 +7,15 @@ from functools import lru_cache
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor
+from vecprep._batch.backend import Array, is_tensor
 from vecprep._batch.checks import check_float, check_int
-from vecprep.replay._sampler import Sampler
+from vecprep.replay._samples import KindT, Sample
+from vecprep.replay._transitions import TransitionBuffer
 
 
-def mix(buffers: Sequence[Sampler], weights: Sequence[float], batch_size: int) -> dict[str, Batch]:
+def mix(
+    buffers: Sequence[TransitionBuffer[KindT]], weights: Sequence[float], batch_size: int
+) -> Sample[KindT]:
     """Draw one batch from several buffers, in exact proportions.
 
     Buffer i gives `batch_size * weights[i] / sum(weights)` rows, with its own `n_step` and `gamma`.
@@ -35,7 +38,9 @@ def mix(buffers: Sequence[Sampler], weights: Sequence[float], batch_size: int) -
         >>> mix([good, bad], [1, 3], 4)["reward"]
         array([ 1., -1., -1., -1.], dtype=float32)
     """
-    if not isinstance(buffers, Sequence) or not all(isinstance(b, Sampler) for b in buffers):
+    if not isinstance(buffers, Sequence) or not all(
+        isinstance(b, TransitionBuffer) for b in buffers
+    ):
         raise TypeError(f"buffers must be a list of ReplayBuffers and DemoBuffers, got {buffers!r}")
     if np.shape(weights) != (len(buffers),):
         raise ValueError(f"expected one weight for each of {len(buffers)} buffers, got {weights!r}")
@@ -63,12 +68,12 @@ def _shares(weights: tuple[float, ...], batch_size: int) -> tuple[int, ...]:
     return tuple(shares)
 
 
-def _check_alike(buffers: Sequence[Sampler], drawn: list[int]) -> None:
+def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -> None:
     """Check everything before any buffer's random numbers move on."""
     stores = {}
     for index in drawn:
         try:
-            stores[index] = buffers[index]._filled_stores()
+            stores[index] = buffers[index].filled_stores()
         except ValueError as error:
             raise ValueError(f"buffer {index}: {error}, or give it weight 0") from None
     first, *others = drawn
@@ -79,7 +84,7 @@ def _check_alike(buffers: Sequence[Sampler], drawn: list[int]) -> None:
                 f"device={buffers[first].device}: construct them with the same one"
             )
         for name, own, other in zip(("obs", "action"), stores[first], stores[index], strict=True):
-            if difference := own.layout.difference(other.layout):
+            if difference := own.schema.difference(other.schema):
                 raise ValueError(f"the {name} of buffer {index} {difference} as in buffer {first}")
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, takes_device_path, to_tensor
-from vecprep._batch.checks import check_bool, check_int
+from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_tensor
+from vecprep._batch.checks import check_bool, check_int, leaves_of
 from vecprep._batch.stateful import Commit, State, Stateful, check_same_settings
-from vecprep.replay._column import check_device, to_kind
+from vecprep.replay._column import check_device
 from vecprep.replay._draws import check_saved_count, first_draw
+from vecprep.replay._memory import claiming
 from vecprep.replay._rollout import rollout_shape
-from vecprep.replay._store import Layout, Store, claiming, leaves_of
+from vecprep.replay._store import Schema, Store
 
 _NAMES = ("obs", "value_targets")
 
@@ -130,12 +131,12 @@ class PhasicBuffer(Stateful):
     def _allocate(self, batches: dict[str, Batch], shape: tuple[int, int]) -> dict[str, Store]:
         if 0 in shape:
             raise ValueError(f"a rollout needs at least one step and one env, got shape {shape}")
-        layouts = {name: Layout.of(name, batches[name], shape, self._device) for name in _NAMES}
+        schemas = {name: Schema.of(name, batches[name], shape, self._device) for name in _NAMES}
         rows = self._size * shape[0] * shape[1]
         what = f"a phase of {self._size} rollouts of {shape[0]} steps in {shape[1]} envs"
-        needed = rows * sum(layout.nbytes for layout in layouts.values())
+        needed = rows * sum(schema.nbytes for schema in schemas.values())
         with claiming(what, needed, self._device, "lower rollouts_per_phase"):
-            return {name: Store.empty(layouts[name], rows, self._device) for name in _NAMES}
+            return {name: Store.empty(schemas[name], rows, self._device) for name in _NAMES}
 
     def minibatches(
         self, segments: int, *, extras: Mapping[str, Batch] | None = None, flat: bool = False
@@ -186,9 +187,6 @@ class PhasicBuffer(Stateful):
     def _minibatch(self, rows: np.ndarray, on_device: Any, extras: dict[str, Any]) -> Batch:
         steps, num_envs = self._shape
 
-        def take(column: Any) -> Array:
-            return column.select(on_device) if takes_device_path(on_device) else column.take(rows)
-
         def pick(leaf: Array) -> Array:  # by three indices, since a reshape could copy it whole
             at: Array = rows
             if is_tensor(leaf):
@@ -196,7 +194,8 @@ class PhasicBuffer(Stateful):
             picked = leaf[at // (steps * num_envs), at // num_envs % steps, at % num_envs]
             return to_kind(picked, self._device)
 
-        batch = {name: store.map(take) for name, store in self._stores.items()}
+        at = rows if on_device is None else on_device
+        batch = {name: store.take(at) for name, store in self._stores.items()}
         for name, (nesting, leaves) in extras.items():
             picked = {path: pick(leaf) for path, leaf in leaves.items()}
             batch[name] = tree.replace_leaves(nesting, picked)

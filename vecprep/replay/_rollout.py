@@ -2,8 +2,7 @@
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch
-from vecprep._batch.checks import check_bool, check_int, check_numbers
-from vecprep.replay._store import leaves_of
+from vecprep._batch.checks import check_bool, check_int, check_numbers, leaves_of
 
 
 def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:

@@ -1,14 +1,14 @@
 """Recording the steps of a vector env in a replay buffer."""
 
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
-from vecprep._batch.checks import check_numbers
+from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_numpy
+from vecprep._batch.checks import check_numbers, leaves_of
 from vecprep._batch.stateful import (
     Commit,
     State,
@@ -16,9 +16,6 @@ from vecprep._batch.stateful import (
     get_state,
     prepare_load,
 )
-from vecprep.replay import ReplayBuffer
-from vecprep.replay._column import to_kind
-from vecprep.replay._store import leaves_of
 from vecprep.wrappers._base import StepResult, Wrapper
 from vecprep.wrappers._episodes import Restart
 from vecprep.wrappers._finals import Finals, find_finals
@@ -26,7 +23,32 @@ from vecprep.wrappers._finals import Finals, find_finals
 Leaves = dict[str, Array]
 
 
-class RecordTransitions(Wrapper):
+@runtime_checkable
+class Buffer(Protocol):
+    """What the wrapper needs of a buffer, besides its state."""
+
+    holds_raw_data: bool
+
+    @property
+    def num_envs(self) -> int: ...  # noqa: D102
+    @property
+    def device(self) -> Any: ...  # noqa: D102
+
+    def check_room(self) -> None:
+        """Raise if no step can be added."""
+
+    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
+            truncated: Any, *, mask: Any = None) -> None:  # fmt: skip
+        """Store one step of the envs in `mask`."""
+
+    def end_episodes(self, mask: Array, *, truncated: bool) -> None:
+        """Let no later step continue these envs' episodes, and perhaps flag their last step."""
+
+
+BufferT = TypeVar("BufferT", bound=Buffer)
+
+
+class RecordTransitions(Wrapper, Generic[BufferT]):
     """Adds every real transition to a `ReplayBuffer`, and changes nothing that the env returns.
 
     No transition leads from a final observation to a reset one, under any autoreset mode. Put it
@@ -38,6 +60,7 @@ class RecordTransitions(Wrapper):
         autoreset_mode: The env's mode, if it does not say so itself.
 
     Examples:
+        >>> from vecprep.replay import ReplayBuffer
         >>> buffer = ReplayBuffer(num_envs=2, capacity=1000)
         >>> envs = RecordTransitions(gym.make_vec("CartPole-v1", num_envs=2), buffer)
         >>> _ = envs.reset(seed=0), envs.step(np.array([0, 1]))
@@ -48,13 +71,15 @@ class RecordTransitions(Wrapper):
     def __init__(
         self,
         env: VectorEnv,
-        buffer: ReplayBuffer,
+        buffer: BufferT,
         *,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         super().__init__(env, autoreset_mode, buffer=buffer)
-        if not isinstance(buffer, ReplayBuffer):
-            raise TypeError(f"buffer must be a ReplayBuffer, got {type(buffer).__name__}")
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                f"buffer must be a ReplayBuffer or a RolloutBuffer, got {type(buffer).__name__}"
+            )
         if buffer.num_envs != self._num_envs:
             raise ValueError(
                 f"the buffer has num_envs={buffer.num_envs}, but the env has {self._num_envs}"
@@ -69,14 +94,14 @@ class RecordTransitions(Wrapper):
         self._check_stack()
 
     @property
-    def buffer(self) -> ReplayBuffer:
+    def buffer(self) -> BufferT:
         """The buffer that is being filled."""
         return self._buffer
 
     def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
         device = self._buffer.device
         mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
-        self._buffer._end_episodes(mask, truncated=False)
+        self._buffer.end_episodes(mask, truncated=False)
         fresh = self._copy("the observation", restart.whole(observations))
         self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
         return observations
@@ -85,6 +110,7 @@ class RecordTransitions(Wrapper):
         """Step the envs and record what happened."""
         if self._obs is None:
             raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
+        self._buffer.check_room()
         given = actions if self._nests_actions else check_numbers("actions", actions)
         action = _nest(given, self._copy("actions", given))  # an env may clip them in place
         result = self.env.step(actions)
@@ -92,7 +118,7 @@ class RecordTransitions(Wrapper):
             with self._changing():
                 self._record(self._obs, action, *result)
         except BaseException:  # the envs have moved on, so no window may span the lost step
-            self._buffer._end_episodes(self._all_envs, truncated=False)
+            self._buffer.end_episodes(self._all_envs, truncated=False)
             raise
         return result
 
@@ -111,7 +137,7 @@ class RecordTransitions(Wrapper):
         batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
         self._buffer.add(*batches, ends, limits, mask=mask)
         if cut is not None:
-            self._buffer._end_episodes(cut, truncated=True)
+            self._buffer.end_episodes(cut, truncated=True)
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
         """Give a batch's leaves as the buffer's kind, safe from an env that reuses its arrays."""

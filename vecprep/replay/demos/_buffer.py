@@ -1,8 +1,6 @@
 """Demonstrations from HDF5 files, sampled like live replay."""
 
-import multiprocessing
 import os
-import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,14 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Batch
 from vecprep._batch.checks import check_bool, check_int, require
 from vecprep._batch.stateful import Commit, State
-from vecprep.replay import _ring
-from vecprep.replay._column import is_host, to_kind
-from vecprep.replay._draws import first_draw
-from vecprep.replay._sampler import Sampler
-from vecprep.replay._store import Layout, claiming
+from vecprep._ops import ring
+from vecprep.replay._rings import Rings
+from vecprep.replay._store import Schema
+from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._entries import Keys
 from vecprep.replay.demos._formats import Choice, Run
@@ -31,7 +27,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 _PROGRESS_DELAY = 2.0  # seconds
 
 
-class DemoBuffer(Sampler):
+class DemoBuffer(TransitionBuffer):
     """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
 
     It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari and D4RL,
@@ -94,52 +90,21 @@ class DemoBuffer(Sampler):
             loader = _load(files, max_bytes, bar)
         _warn_of_guesses(files, loader)
         self._take(loader)
-        self._process, self._is_seeded = os.getpid(), seed is not None
 
     def _take(self, loader: Loader) -> None:
         table = loader.table[: loader.steps]
-        breaks = np.flatnonzero(table[:, _ring.FLAGS] != _ring.CONTINUED)
-        self._window = min(self._n_step, int(np.diff(breaks, prepend=-1).max()))
-        self._num_episodes = int(np.count_nonzero(table[breaks, _ring.FLAGS]))
+        breaks = np.flatnonzero(table[:, ring.FLAGS] != ring.CONTINUED)
+        self._longest = int(np.diff(breaks, prepend=-1).max())
+        self._num_episodes = int(np.count_nonzero(table[breaks, ring.FLAGS]))
         self._fingerprint = zlib.crc32(table.data)
-        self._cursors = np.zeros((_ring.CURSORS, 1), np.int64)
-        self._cursors[_ring.HELD] = loader.steps
-        self._table, self._slots, self._seen_filled = table[None], loader.slots, True
-
-        observations, actions = loader.observations, loader.actions
-        observations.resize(loader.slots)
-        actions.resize(loader.steps)
-        device, needed = self._device, 0
-        if not is_host(device):
-            needed = table.nbytes + sum(rows.nbytes for rows in observations.data + actions.data)
-        with claiming("holding the demonstrations", needed, device, "keep them on the host"):
-            self._stores = observations.moved(device), actions.moved(device)
-            if not is_host(device):
-                self._cursors = to_kind(self._cursors, device)
-                self._table = to_kind(self._table, device)
+        loader.observations.resize(loader.slots)
+        loader.actions.resize(loader.steps)
+        self._rings = Rings.of_run(table, loader.observations, loader.actions, self._device)
 
     @property
     def num_episodes(self) -> int:
         """How many demos gave at least one transition."""
         return self._num_episodes
-
-    def sample(self, batch_size: int) -> dict[str, Batch]:
-        """Draw n-step transitions, as `ReplayBuffer.sample` does.
-
-        Each worker of a torch `DataLoader` draws its own samples, from this buffer's seed and the
-        worker's. Any other child process does so if the buffer has no seed.
-        """
-        if self._process != os.getpid():
-            self._enter_process()
-        return super().sample(batch_size)
-
-    def _enter_process(self) -> None:
-        data = sys.modules.get("torch.utils.data")
-        if data is not None and (worker := data.get_worker_info()) is not None:
-            self._draw = first_draw((self._draw << 64) + worker.seed % 2**64)
-        elif not self._is_seeded and _is_child_of(self._process):
-            self._draw = first_draw(None)
-        self._process = os.getpid()
 
     def _get_state(self) -> State:
         return {**super()._get_state(), "transitions": len(self), "fingerprint": self._fingerprint}
@@ -151,11 +116,6 @@ class DemoBuffer(Sampler):
                 f"transitions; these have {len(self)}): pass the same files and filters"
             )
         return super()._prepare_load(state)
-
-
-def _is_child_of(process: int) -> bool:
-    """Tell a worker from a later run that has unpickled the buffer."""
-    return os.getppid() == process or multiprocessing.parent_process() is not None
 
 
 def _check_keys(keys: Any, name: str) -> Keys:
@@ -208,7 +168,7 @@ def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[
     return scanned
 
 
-def _common_layouts(files: list[tuple[Path, list[Run]]]) -> tuple[Layout, Layout]:
+def _common_layouts(files: list[tuple[Path, list[Run]]]) -> tuple[Schema, Schema]:
     (first_file, first), *others = ((file, run) for file, runs in files for run in runs)
     origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
     layouts = list(first.layouts())

@@ -10,7 +10,7 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep.replay._column import Spec
-from vecprep.replay._store import Layout
+from vecprep.replay._store import Schema
 from vecprep.replay.demos._entries import Keys, choose
 from vecprep.replay.demos._hdf5 import Source, child, in_natural_order, is_group, list_keys, need
 
@@ -84,18 +84,18 @@ class Run:
     has_final_obs: bool
     success: bool | None
 
-    def layouts(self) -> tuple[Layout, Layout]:
+    def layouts(self) -> tuple[Schema, Schema]:
         """Give the layouts of the observations and the actions."""
         if not self.joins_action:
             return _layout(self.obs), _layout(self.action)
         width = sum(math.prod(part.shape) for part in self.action)
         dtype = np.result_type(*(part.dtype for part in self.action))
-        return _layout(self.obs), Layout(None, {"": Spec((width,), dtype.name)})
+        return _layout(self.obs), Schema(None, {"": Spec((width,), dtype.name)})
 
 
-def _layout(sources: Batch) -> Layout:
+def _layout(sources: Batch) -> Schema:
     specs = {path: Spec(s.shape, s.dtype.name) for path, s in tree.flatten(sources).items()}
-    return Layout(tree.nesting_of(sources), specs)
+    return Schema(tree.nesting_of(sources), specs)
 
 
 def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]:

@@ -1,4 +1,4 @@
-"""Reading demonstrations into the layout of `_ring`, as one env that never wraps around."""
+"""Reading demonstrations into the layout of `ring`, as one env that never wraps around."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep.replay import _ring
+from vecprep._ops import ring
 from vecprep.replay._column import BYTE
 from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
-from vecprep.replay._store import Layout, Store
+from vecprep.replay._store import Schema, Store
 from vecprep.replay.demos._formats import Run
 from vecprep.replay.demos._hdf5 import Source
 
@@ -30,7 +30,7 @@ class Loader:
     """Fills stores that are sized from the declared shapes, before anything is read."""
 
     def __init__(
-        self, files: str, runs: list[Run], layouts: tuple[Layout, Layout], max_bytes: int | None
+        self, files: str, runs: list[Run], layouts: tuple[Schema, Schema], max_bytes: int | None
     ) -> None:
         self._files, self._layouts, self._max_bytes = files, layouts, max_bytes
         self._most_steps = sum(run.steps for run in runs)
@@ -38,21 +38,21 @@ class Loader:
         check_fits(f"loading {files}", self._check_size(self._room), _ADVICE)
         self.observations = Store.empty(layouts[0], self._room, None)
         self.actions = Store.empty(layouts[1], self._most_steps, None)
-        self.table = np.zeros((self._most_steps, _ring.FIELDS), np.int32)
+        self.table = np.zeros((self._most_steps, ring.FIELDS), np.int32)
         self.steps = self.slots = 0
         self.gaps = 0
         """How often, within an episode, `next_obs` was not the following `obs`."""
 
     def _check_size(self, slots: int) -> int:
         obs, action = self._layouts
-        needed = slots * obs.nbytes + self._most_steps * (action.nbytes + _ring.TRANSITION_BYTES)
+        needed = slots * obs.nbytes + self._most_steps * (action.nbytes + ring.RECORD_BYTES)
         what = f"loading {self._files} needs {format_bytes(needed)}"
         if self._max_bytes is not None and needed > self._max_bytes:
             raise TooLargeError(
                 f"{what}, above max_bytes={self._max_bytes:,}: raise it, or {_ADVICE}"
             )
-        if slots > _ring.MAX_CAPACITY:
-            raise TooLargeError(f"{what} and over {_ring.MAX_CAPACITY:,} observations: {_ADVICE}")
+        if slots > ring.MAX_CAPACITY:
+            raise TooLargeError(f"{what} and over {ring.MAX_CAPACITY:,} observations: {_ADVICE}")
         return needed
 
     def read(self, root: Any, run: Run, advance: Callable[[int], object]) -> None:
@@ -103,10 +103,10 @@ class Loader:
             parts = {"": np.hstack([part.reshape(len(gap), -1) for part in parts.values()])}
         for path, column in self.actions.columns.items():
             column.values()[rows] = parts[path][kept]
-        ending = np.where(steps.terminated, _ring.TERMINATED, _ring.TRUNCATED)
-        self.table[rows, _ring.SLOT] = slots
-        self.table[rows, _ring.REWARD] = steps.reward[kept].view(np.int32)
-        self.table[rows, _ring.FLAGS] = np.where(breaks, (ending * last)[kept], _ring.CONTINUED)
+        ending = np.where(steps.terminated, ring.TERMINATED, ring.TRUNCATED)
+        self.table[rows, ring.SLOT] = slots
+        self.table[rows, ring.REWARD] = steps.reward[kept].view(np.int32)
+        self.table[rows, ring.FLAGS] = np.where(breaks, (ending * last)[kept], ring.CONTINUED)
 
     def _make_room(self) -> None:
         """Grow for the final observations and gaps that no declared shape showed."""
@@ -137,7 +137,7 @@ def _plan(root: Any, run: Run) -> _Steps:
     last[-1] = True
     if run.rewards is None:
         reward[-1] = bool(run.success)
-    if (unfit := _ring.unfit_rewards(reward)).any():
+    if (unfit := ring.unfit_rewards(reward)).any():
         step = int(unfit.argmax())
         place = f"step {step}" if run.episode else f"row {step}, in episode {last[:step].sum()}"
         raise ValueError(f"non-finite reward (in float32) {reward[step]} at {place}")

@@ -1,0 +1,19 @@
+"""What buffers return. The arrays are tensors if the buffer has a device."""
+
+from typing import Any, Generic, TypedDict, TypeVar
+
+KindT = TypeVar("KindT")
+"""`NDArray` for a buffer without a device, and `Tensor` for one with."""
+
+
+class Sample(TypedDict, Generic[KindT]):
+    """A batch of n-step transitions. Observations and actions are nested as they were added."""
+
+    obs: Any
+    action: Any
+    reward: KindT
+    next_obs: Any
+    terminated: KindT
+    truncated: KindT
+    discount: KindT
+    steps: KindT

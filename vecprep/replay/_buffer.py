@@ -196,10 +196,11 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         return {**sizes, "device": self._device, "seed": 0 if self._draws.is_seeded else None}
 
     def _contents(self) -> State:
-        return ReplayBuffer._get_state(self)
+        return {**ReplayBuffer._get_state(self), "place": self._draws.place}
 
     def _fill(self, contents: State) -> None:
         ReplayBuffer._prepare_load(self, contents)()
+        self._draws.place = contents.get("place", self._draws.place)
 
     def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
         for name in ("shape", "window", "probe", "seen_filled", "warned", "all", "none", "written"):

@@ -31,6 +31,15 @@ class Draws:
     def position(self, position: int) -> None:
         self._counter[:] = position
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """The position, and the process that it was reached in: what a pickle keeps."""
+        return self.position, self._process
+
+    @place.setter
+    def place(self, place: tuple[int, int]) -> None:
+        self.position, self._process = place
+
     def counter(self, on_host: bool) -> Any:
         """Give the position as a kernel takes it. A copy in another process may start anew."""
         if self._process != os.getpid():

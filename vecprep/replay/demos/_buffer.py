@@ -11,11 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vecprep._batch import tree
+from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_bool, check_int, require
 from vecprep._batch.stateful import Commit, State
 from vecprep._ops import ring
+from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
-from vecprep.replay._store import Schema
+from vecprep.replay._store import Schema, Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._entries import Keys
@@ -27,7 +29,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 _PROGRESS_DELAY = 2.0  # seconds
 
 
-class DemoBuffer(TransitionBuffer):
+class DemoBuffer(TransitionBuffer[Any], Pickled):
     """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
 
     It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari and D4RL,
@@ -89,17 +91,16 @@ class DemoBuffer(TransitionBuffer):
             files = _scan(_find_files(paths), choice, bar)
             loader = _load(files, max_bytes, bar)
         _warn_of_guesses(files, loader)
-        self._take(loader)
+        loader.observations.resize(loader.slots)
+        loader.actions.resize(loader.steps)
+        self._take(loader.table[: loader.steps], loader.observations, loader.actions)
 
-    def _take(self, loader: Loader) -> None:
-        table = loader.table[: loader.steps]
+    def _take(self, table: np.ndarray, observations: Store, actions: Store) -> None:
         breaks = np.flatnonzero(table[:, ring.FLAGS] != ring.CONTINUED)
         self._longest = int(np.diff(breaks, prepend=-1).max())
         self._num_episodes = int(np.count_nonzero(table[breaks, ring.FLAGS]))
         self._fingerprint = zlib.crc32(table.data)
-        loader.observations.resize(loader.slots)
-        loader.actions.resize(loader.steps)
-        self._rings = Rings.of_run(table, loader.observations, loader.actions, self._device)
+        self._rings = Rings.of_run(table, observations, actions, self._device)
 
     @property
     def num_episodes(self) -> int:
@@ -116,6 +117,35 @@ class DemoBuffer(TransitionBuffer):
                 f"transitions; these have {len(self)}): pass the same files and filters"
             )
         return super()._prepare_load(state)
+
+    def _settings(self) -> dict[str, Any]:
+        seed = 0 if self._draws.is_seeded else None
+        return {"n_step": self._n_step, "gamma": self._gamma, "device": self._device, "seed": seed}
+
+    def _construct(self, settings: dict[str, Any]) -> None:
+        TransitionBuffer.__init__(self, **settings)
+        vars(self).update(dict.fromkeys(("_rings", "_longest", "_num_episodes", "_fingerprint")))
+
+    def _contents(self) -> Any:
+        return _contents(self._rings.records, self._rings.stores, self._draws.place)
+
+    def _fill(self, contents: Any) -> None:
+        table, saved, self._draws.place = contents
+        stores = [Store.from_state("data", state, (1, rows), rows, None) for state, rows in saved]
+        self._take(np.require(table, requirements="CW"), *stores)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        settings = {name: attributes.pop(f"_{name}") for name in ("n_step", "gamma", "device")}
+        settings["seed"] = 0 if attributes.pop("_is_seeded") else None
+        table, stores, *place = map(attributes.pop, ("_table", "_stores", "_draw", "_process"))
+        for name in ("window", "probe", "cursors", "slots"):
+            del attributes[f"_{name}"]
+        return settings, _contents(table, stores, place)
+
+
+def _contents(records: Any, stores: Iterable[Store], place: Any) -> Any:
+    sized = [(store, len(next(iter(store.columns.values())).data)) for store in stores]
+    return to_numpy(records)[0], [(s.get_state((1, rows), rows), rows) for s, rows in sized], place
 
 
 def _check_keys(keys: Any, name: str) -> Keys:

@@ -1,23 +1,26 @@
 """EnvPool's Procgen behind Gymnasium's vector API."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
 
 from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask, check_numbers
+from vecprep._batch.types import ArrayLike
 from vecprep._ops.numba.threads import get_num_threads
 from vecprep.envs._qt import import_envpool
 
+Difficulty = Literal["easy", "hard", "extreme", "memory", "exploration"]
 _GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball"),
     *("fruitbot", "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
-_DIFFICULTIES = ("easy", "hard", "extreme", "memory", "exploration")
+_DIFFICULTIES = get_args(Difficulty)
 _INFO_KEYS = ("level_seed", "prev_level_seed", "prev_level_complete", "elapsed_step")
 _INT32_MAX = 2**31 - 1
 
@@ -26,13 +29,13 @@ def make_procgen(
     game: str,
     num_envs: int,
     *,
-    difficulty: str = "easy",
+    difficulty: Difficulty = "easy",
     num_levels: int = 0,
     start_level: int = 0,
     seed: int = 0,
     channels_first: bool = False,
     num_threads: int | None = None,
-) -> VectorEnv:
+) -> VectorEnv[NDArray[np.uint8], ArrayLike, NDArray[Any]]:
     """Make a batch of Procgen games, as a `VectorEnv` with NEXT_STEP autoreset.
 
     Unlike EnvPool as it comes, its spaces are batched, `reset(seed=...)` reseeds, a partial reset
@@ -77,8 +80,7 @@ def make_procgen(
         "channel_first": check_bool("channels_first", channels_first),
         "num_threads": min(threads, num_envs),
     }
-    pool_seed = _pool_seed(seed, num_envs)
-    return ProcgenVectorEnv(_task_id(game, difficulty), options, pool_seed)
+    return ProcgenVectorEnv(_task_id(game, difficulty), options, _pool_seed(seed, num_envs))
 
 
 def _task_id(game: str, difficulty: str) -> str:

@@ -1,8 +1,8 @@
 """What all wrappers share: the env's spaces, `reset`, and pickling."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn, TypeAlias
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv, VectorWrapper
@@ -10,10 +10,12 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch, to_numpy
-from vecprep._batch.stateful import Stateful
+from vecprep._batch.layers import layers_of
+from vecprep._batch.stateful import Stateful, kind_of
 from vecprep.pickles import Lock, Pickled
 from vecprep.wrappers._episodes import Episodes, Mode, Restart, find_mode
 
+AnyEnv: TypeAlias = VectorEnv
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _SPACES = ("_observation_space", "_action_space")
@@ -22,25 +24,13 @@ _KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in 
 _WAITING = "vecprep_waiting"
 
 
-class _Misplaced:
-    """A name that a wrapper lacks, and that Python would let a user assign to no effect."""
+def _misplaced(name: str, advice: str) -> Any:
+    """Refuse a name that a wrapper lacks, and that Python would let a user assign to no effect."""
 
-    def __init__(self, advice: str) -> None:
-        self._advice = advice
+    def refuse(wrapper: Any, value: Any = None) -> NoReturn:
+        raise AttributeError(f"{type(wrapper).__name__} has no {name}: {advice}")
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
-        if wrapper is None:
-            return self
-        raise self._error(wrapper)
-
-    def __set__(self, wrapper: Any, value: Any) -> None:
-        raise self._error(wrapper)
-
-    def _error(self, wrapper: Any) -> AttributeError:
-        return AttributeError(f"{type(wrapper).__name__} has no {self._name}: {self._advice}")
+    return property(refuse, refuse)
 
 
 class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled):
@@ -51,12 +41,13 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     """
 
     _restoring = False
-    training: Any = _Misplaced("set update_running_mean on each normalising wrapper")
-    update_running_mean: Any = _Misplaced("set it on each normalising wrapper, such as envs.env")
-    obs_rms: Any = _Misplaced("it belongs to NormalizeObservation, which envs.env may be")
-    return_rms: Any = _Misplaced("it belongs to NormalizeReward, which envs.env may be")
+    _paths: Collection[str] = ()  # the entries of an observation that it changes
+    training: Any = _misplaced("training", "set update_running_mean on each normalising wrapper")
+    update_running_mean: Any = _misplaced("update_running_mean", "set it on each normalising wrapper")
+    obs_rms: Any = _misplaced("obs_rms", "it belongs to NormalizeObservation, which envs.env may be")
+    return_rms: Any = _misplaced("return_rms", "it belongs to NormalizeReward, which envs.env may be")
 
-    def __init__(self, env: Any, autoreset_mode: Mode, /, **arguments: Any) -> None:
+    def __init__(self, env: AnyEnv, autoreset_mode: Mode, /, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(
             self, _disable_deepcopy=True, **arguments, autoreset_mode=autoreset_mode
         )
@@ -77,7 +68,12 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self.single_observation_space = single
         self.observation_space = batch_space(single, self._num_envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    def __del__(self) -> None:
+        """Leave the env open: Gymnasium 1.2 would close it with any copy or refused wrapper."""
+
+    def reset(
+        self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those where `options["reset_mask"]` is True."""
         restart = self._episodes.read_reset(seed, options)
         with self._step_lock:
@@ -92,15 +88,14 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     def _check_stack(self) -> None:
         """Warn if this wrapper's place in the stack can only be a mistake."""
-        env = self.env
-        while isinstance(env, VectorWrapper) and hasattr(self, "buffer") and not self._restoring:
+        records = kind_of(self) == "RecordTransitions" and not self._restoring
+        for env in layers_of(self.env) if records else ():
             if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
                 warnings.warn(
                     f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
                     "statistics that go stale. Put it inside, and normalise each sample",
                     stacklevel=3,
                 )
-            env = env.env
 
     def _settings(self) -> dict[str, Any]:
         return {"env": self.env, "autoreset_mode": self._episodes.mode}
@@ -167,7 +162,5 @@ def _check_env(env: Any, name: str) -> None:
         )
     if not isinstance(env, VectorEnv):
         raise TypeError(f"{name} wraps a gymnasium.vector.VectorEnv, got {type(env).__name__}")
-    while isinstance(env, VectorWrapper):
-        if type(env).__name__ == "DictInfoToList":
-            raise TypeError(f"{name} needs infos as a dict: put DictInfoToList outside it")
-        env = env.env
+    if any(type(layer).__name__ == "DictInfoToList" for layer in layers_of(env)):
+        raise TypeError(f"{name} needs infos as a dict: put DictInfoToList outside it")

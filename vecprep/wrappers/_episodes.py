@@ -5,7 +5,7 @@ An env whose episode ends is reset by its next step (NEXT_STEP), within the step
 """
 
 import warnings
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -15,7 +15,8 @@ from vecprep._batch.backend import Array, Batch, to_numpy, to_tensor
 from vecprep._batch.checks import check_flags, check_mask
 from vecprep._batch.resident import Resident
 
-Mode: TypeAlias = AutoresetMode | str | None
+ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
+Mode: TypeAlias = AutoresetMode | ModeName | None
 
 
 class Step(NamedTuple):

@@ -1,7 +1,7 @@
 """The final observations that SAME_STEP envs put in `info`, as one batch."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,21 +12,17 @@ from vecprep._batch.checks import check_flags
 _KEYS = ("final_obs", "final_observation")  # GPU simulators such as ManiSkill use the second
 
 
-class Finals:
+class Finals(NamedTuple):
     """A step's final observations, in either form that envs give them.
 
     Gymnasium lists one observation for each env that ended, and None for the others. GPU
     simulators give a whole batch, of which only the rows of the envs that ended are final.
-
-    Attributes:
-        key: Where in `info` they are.
-        batch: The listed observations stacked, or the whole batch.
-        envs: The env of each row of a stacked batch; None for a whole one.
-        mask: The final rows of a whole batch; None for a stacked one.
     """
 
-    def __init__(self, key: str, batch: Batch, envs: np.ndarray | None, mask: Array | None) -> None:
-        self.key, self.batch, self.envs, self.mask = key, batch, envs, mask
+    key: str  # where in `info` they are
+    batch: Batch  # the listed observations stacked, or the whole batch
+    envs: np.ndarray | None  # the env of each row of a stacked batch; None for a whole one
+    mask: Array | None  # the final rows of a whole batch; None for a stacked one
 
     def replaced(self, info: dict[str, Any], batch: Batch) -> dict[str, Any]:
         """Give a copy of `info` that holds `batch` instead, in the form that the env used."""

@@ -35,18 +35,22 @@ def oldest(requirements: list[str]) -> list[str]:
     return [each.replace(">=", "==") for each in requirements if not each.startswith("vecprep")]
 
 
+CORE_NEEDS = [*EXTRAS["demos"], *EXTRAS["procgen"], *EXTRAS["viz"], *PEERS]
+RAY_NEEDS = [
+    *EXTRAS["procgen"],
+    *EXTRAS["viz"],
+    "mpe2",
+    "pettingzoo",
+    "tensorboard",
+    "tqdm",
+    "tyro",
+]
 PARTS = {
     "mjlab": Part([*PROJECT["dependencies"], "mjlab"], ["checks/mjlab_cpu.py"]),
     "oldest": Part(
-        [*oldest(PROJECT["dependencies"]), *EXTRAS["demos"], *EXTRAS["procgen"], *EXTRAS["viz"]]
-        + PEERS,
-        [f"tests/{folder}" for folder in CORE],
+        [*oldest(PROJECT["dependencies"]), *CORE_NEEDS], [f"tests/{folder}" for folder in CORE]
     ),
-    "ray": Part(
-        [*PROJECT["dependencies"], *oldest(EXTRAS["rllib"]), *EXTRAS["procgen"], *EXTRAS["viz"]]
-        + ["mpe2", "pettingzoo", "tensorboard", "tqdm", "tyro"],
-        ["tests/rllib"],
-    ),
+    "ray": Part([*PROJECT["dependencies"], *oldest(EXTRAS["rllib"]), *RAY_NEEDS], ["tests/rllib"]),
 }
 
 

@@ -43,9 +43,15 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     _restoring = False
     _paths: Collection[str] = ()  # the entries of an observation that it changes
     training: Any = _misplaced("training", "set update_running_mean on each normalising wrapper")
-    update_running_mean: Any = _misplaced("update_running_mean", "set it on each normalising wrapper")
-    obs_rms: Any = _misplaced("obs_rms", "it belongs to NormalizeObservation, which envs.env may be")
-    return_rms: Any = _misplaced("return_rms", "it belongs to NormalizeReward, which envs.env may be")
+    update_running_mean: Any = _misplaced(
+        "update_running_mean", "set it on each normalising wrapper"
+    )
+    obs_rms: Any = _misplaced(
+        "obs_rms", "it belongs to NormalizeObservation, which envs.env may be"
+    )
+    return_rms: Any = _misplaced(
+        "return_rms", "it belongs to NormalizeReward, which envs.env may be"
+    )
 
     def __init__(self, env: AnyEnv, autoreset_mode: Mode, /, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(

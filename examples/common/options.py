@@ -10,24 +10,89 @@ from typing import Any, ClassVar, Literal, Self
 
 import tyro
 
+from common.files import finish_replacing
+
 OPTIONS_FILE = "options.json"
+NOT_SAVED = ("out", "resume", "device")
 
 Augmentation = Literal["none", "crop", "cutout", "crop-or-cutout"]
 
 
 @dataclass(frozen=True)
-class Options:
-    """Train an agent on a Procgen game, then score it on its training levels and on unseen ones."""
+class RunOptions:
+    """The flags of every Procgen example, and how flags are read, checked and resumed."""
 
     game: str = "starpilot"
     """One of Procgen's 16 games."""
     total_steps: int = 1_000_000
-    """Env steps over all processes, rounded up to whole rollouts."""
+    """Env steps over all processes, rounded up to whole iterations."""
     seed: int = 0
     out: Path = Path("runs/ppo")
     """The folder for everything that the run writes."""
     resume: bool = False
     """Carry on from the checkpoint in --out, with the options saved there as defaults."""
+    num_envs: int = 32
+    """Envs in each process."""
+    num_levels: int = 200
+    """How many levels to train on; 0 is all of them."""
+    normalize_observations: bool = False
+    """Give each colour channel mean 0 and variance 1, in place of dividing by 255."""
+
+    # These give the saved weights and statistics their meaning.
+    FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = ("game", "normalize_observations")
+    MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ("seed", "num_levels")
+
+    @classmethod
+    def parse(cls, arguments: list[str] | None = None) -> Self:
+        """Read the flags over the defaults or, to resume, over the saved options."""
+        try:
+            given = tyro.cli(cls, args=arguments)
+            defaults = cls._read(given.out) if given.resume else given.defaults()
+            options = tyro.cli(cls, args=arguments, default=defaults)
+            for name in cls.FIXED_ON_RESUME if given.resume else ():
+                if getattr(options, name) != getattr(defaults, name):
+                    raise ValueError(
+                        f"{_flag(name)} cannot change on --resume: the run in {given.out} has "
+                        f"{getattr(defaults, name)}"
+                    )
+            options.check()
+        except ValueError as error:
+            sys.exit(f"error: {error}")
+        return options
+
+    def defaults(self) -> Self:
+        """Give the defaults of a new run, which may depend on the flags that were given."""
+        return type(self)()
+
+    def check(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if type(value) in (int, float):
+                may_be_zero = name in self.MAY_BE_ZERO
+                if not (0 < value < math.inf or (may_be_zero and value == 0)):
+                    limit = "0 or more" if may_be_zero else "above 0"
+                    raise ValueError(f"{_flag(name)} must be finite and {limit}, got {value}")
+
+    def to_json(self) -> str:
+        """Give what a resumed run takes over: all but where and on what it runs."""
+        return json.dumps(_saved(dataclasses.asdict(self)), indent=2) + "\n"
+
+    @classmethod
+    def _read(cls, folder: Path) -> Self:
+        file = folder / OPTIONS_FILE
+        try:
+            finish_replacing(folder)
+            values = _saved(json.loads(file.read_text()))
+        except (OSError, ValueError, AttributeError) as error:
+            raise ValueError(f"cannot resume from {file}: {error}") from None
+        if values.keys() != json.loads(cls().to_json()).keys():
+            raise ValueError(f"cannot resume from {file}: another example wrote it")
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Options(RunOptions):
+    """Train an agent on a Procgen game, then score it on its training levels and on unseen ones."""
+
     preset: Literal["small", "published"] = "small"
     """The defaults of the other flags: for a laptop's CPU, or the paper's, which want a GPU."""
     device: str = "auto"
@@ -35,8 +100,6 @@ class Options:
 
     scale_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
-    normalize_observations: bool = False
-    """Give each colour channel mean 0 and variance 1, in place of dividing by 255."""
     normalize_values: Literal["none", "running", "popart"] = "none"
     """Fit the critic to normalised targets, by a ValueNormalizer or a PopArt head."""
     adaptive_discount: bool = False
@@ -47,11 +110,7 @@ class Options:
     """The weight of DrAC's loss between clean and augmented frames, in PPO."""
 
     difficulty: str = "easy"
-    num_levels: int = 200
-    """How many levels to train on; 0 is all of them."""
     network: Literal["small", "impala"] = "small"
-    num_envs: int = 32
-    """Envs in each process."""
     rollout_steps: int = 64
     epochs: int = 2
     minibatches: int = 8
@@ -77,69 +136,34 @@ class Options:
         "final_learning_rate": 5e-4,
         "gamma": 0.999,
     }
-    # These give the saved weights and statistics their meaning.
-    FIXED_ON_RESUME: ClassVar = (
-        *("game", "preset", "network", "gamma", "adaptive_discount"),
-        *("scale_rewards", "normalize_observations", "normalize_values"),
+    FIXED_ON_RESUME = (
+        *RunOptions.FIXED_ON_RESUME,
+        *("preset", "network", "gamma", "adaptive_discount", "scale_rewards", "normalize_values"),
     )
-    MAY_BE_ZERO: ClassVar = (
-        *("seed", "num_levels", "eval_episodes", "gamma", "gae_lambda", "final_learning_rate"),
+    MAY_BE_ZERO = (
+        *RunOptions.MAY_BE_ZERO,
+        *("eval_episodes", "gamma", "gae_lambda", "final_learning_rate"),
         *("consistency_weight", "entropy_weight", "value_weight", "clone_weight"),
     )
 
-    def _checked(self) -> Self:
-        for name, value in dataclasses.asdict(self).items():
-            if type(value) in (int, float):
-                may_be_zero = name in self.MAY_BE_ZERO
-                if not (0 < value < math.inf or (may_be_zero and value == 0)):
-                    limit = "0 or more" if may_be_zero else "above 0"
-                    raise ValueError(f"{_flag(name)} must be finite and {limit}, got {value}")
-                if name in ("gamma", "gae_lambda") and value > 1:
-                    raise ValueError(f"{_flag(name)} must be at most 1, got {value}")
+    def defaults(self) -> Self:
+        return type(self)(**self.PUBLISHED if self.preset == "published" else {})
+
+    def check(self) -> None:
+        super().check()
+        for name in ("gamma", "gae_lambda"):
+            if (value := getattr(self, name)) > 1:
+                raise ValueError(f"{_flag(name)} must be at most 1, got {value}")
         # At worst every other step of an env is a reset, which gives no sample.
         if self.num_envs * (self.rollout_steps // 2) < self.minibatches:
             raise ValueError(
                 f"{self.num_envs} envs x {self.rollout_steps} steps may not fill "
                 f"{self.minibatches} minibatches; lower --minibatches"
             )
-        return self
 
-    @classmethod
-    def parse(cls, arguments: list[str] | None = None) -> Self:
-        """Read the flags over the preset's defaults or, to resume, over the saved options."""
-        try:
-            given = tyro.cli(cls, args=arguments)
-            if not given.resume:
-                preset = cls(**cls.PUBLISHED) if given.preset == "published" else cls()
-                return tyro.cli(cls, args=arguments, default=preset)._checked()
-            saved = cls._read(given.out)
-            options = tyro.cli(cls, args=arguments, default=saved)
-            for name in cls.FIXED_ON_RESUME:
-                if getattr(options, name) != getattr(saved, name):
-                    raise ValueError(
-                        f"{_flag(name)} cannot change on --resume: the run in {given.out} has "
-                        f"{getattr(saved, name)}"
-                    )
-            return options._checked()
-        except ValueError as error:
-            sys.exit(f"error: {error}")
 
-    def to_json(self) -> str:
-        """Give what a resumed run takes over: all but where and on what it runs."""
-        values = dataclasses.asdict(self)
-        kept = {name: values[name] for name in values if name not in ("out", "resume", "device")}
-        return json.dumps(kept, indent=2) + "\n"
-
-    @classmethod
-    def _read(cls, folder: Path) -> Self:
-        file = folder / OPTIONS_FILE
-        try:
-            values = json.loads(file.read_text())
-        except (OSError, ValueError) as error:
-            raise ValueError(f"cannot resume from {file}: {error}") from None
-        if set(values) != set(json.loads(cls().to_json())):
-            raise ValueError(f"cannot resume from {file}: another example wrote it")
-        return cls(**values)
+def _saved(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in NOT_SAVED}
 
 
 def _flag(name: str) -> str:

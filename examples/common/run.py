@@ -1,6 +1,5 @@
 """A run from start to end: resuming, progress, checkpoints, Ctrl-C and the final scores."""
 
-import signal
 import sys
 import time
 from collections import deque
@@ -10,17 +9,17 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+import vecprep
 from common import evaluation
-from common.folder import FILM, Folder, read_checkpoint
+from common.folder import CHECKPOINT, FILM, STATISTICS, Folder
 from common.options import Options
 from common.ranks import Ranks
 from common.rollout import Rollout
+from common.signals import StopRequest, exit_if_stopped
 from common.training import Training
 
 RECENT_EPISODES = 300
-SECONDS_BETWEEN_SAVES = 120
 
 
 class Run:
@@ -28,42 +27,28 @@ class Run:
 
     def __init__(self, options: Options, cleanup: ExitStack) -> None:
         self.options = options
-        self._signal = 0  # the one that this process has received
-        self.stopped_by = 0  # the one that all ranks know of, so that they stop together
+        self.stopped_by = 0  # the signal that all ranks know of, so that they stop together
         self.ranks = cleanup.enter_context(closing(Ranks(options.device)))
         self.training = Training(options, self.ranks)
         cleanup.callback(self.training.env.close)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        history = []
         if options.resume:
-            checkpoint = read_checkpoint(options.out, self.training.statistics())
-            self.training.load_state_dict(checkpoint)
-            self.recent_returns.extend(checkpoint["recent_returns"])
-            history = checkpoint["history"]
+            self._load()
         self.training.start()
 
-        cleanup.enter_context(self._deferring_signals())
+        self._stop = cleanup.enter_context(StopRequest())
         self.folder = None
         if self.ranks.rank == 0:
-            self.folder = cleanup.enter_context(closing(Folder(options, history)))
-        self.bar = tqdm(
-            desc=f"{options.game} on {self.ranks.device}",
-            initial=min(self.training.step, options.total_steps),
-            total=options.total_steps,
-            unit=" steps",
-            unit_scale=True,
-            mininterval=0.1 if sys.stderr.isatty() else 10,
-            disable=self.folder is None,
-        )
-        cleanup.callback(self.bar.close)
-        self._last_save = self._last_report = time.monotonic()
+            title = f"{options.game} on {self.ranks.device}"
+            self.folder = cleanup.enter_context(closing(Folder(options, title)))
+        self._last_report = time.monotonic()
 
     def continues(self) -> bool:
         return self.training.step < self.options.total_steps and not self.stopped_by
 
     def end_iteration(self, rollout: Rollout, metrics: Mapping[str, Tensor]) -> None:
         """Let the frame statistics and the discount follow a rollout, then log it."""
-        reports = self.ranks.gather((rollout.episodes, self._signal))
+        reports = self.ranks.gather((rollout.episodes, self._stop.received))
         self.stopped_by = max(received for _, received in reports)
         episodes = [episode for own, _ in reports for episode in own]
         returns, lengths = (
@@ -81,7 +66,6 @@ class Run:
         if episodes:
             row |= {"return": fmean(returns), "length": fmean(lengths)}
             row["recent_return"] = fmean(self.recent_returns)
-            self.bar.set_postfix_str(f"return {row['recent_return']:.2f}", refresh=False)
         row |= {
             "steps_per_second": rollout.actions.numel() * len(reports) / (now - self._last_report),
             "learning_rate": self.training.optimizer.param_groups[0]["lr"],
@@ -89,16 +73,29 @@ class Run:
             **{name: value.item() for name, value in metrics.items()},
         }
         self.folder.log(self.training.step, row)
-        self.bar.update(min(self.training.step, self.options.total_steps) - self.bar.n)
         self._last_report = now
-        if now - self._last_save > SECONDS_BETWEEN_SAVES:
+        if self.folder.save_is_due:
             self.save()
 
     def save(self) -> None:
-        if self.folder is not None:
-            checkpoint = {**self.training.state_dict(), "recent_returns": list(self.recent_returns)}
-            self.folder.save(checkpoint, self.training.statistics())
-            self._last_save = time.monotonic()
+        if self.folder is None:
+            return
+        checkpoint = {**self.training.state_dict(), "recent_returns": list(self.recent_returns)}
+        with self.folder.saving() as new:
+            torch.save(checkpoint, new / CHECKPOINT)
+            if statistics := self.training.statistics():
+                vecprep.save(statistics, new / STATISTICS)
+
+    def _load(self) -> None:
+        out = self.options.out
+        try:
+            checkpoint = torch.load(out / CHECKPOINT, map_location="cpu", weights_only=True)
+            if statistics := self.training.statistics():
+                vecprep.load(statistics, out / STATISTICS)
+        except Exception as error:  # a damaged file can make torch raise almost anything
+            raise ValueError(f"cannot resume from {out}: {error}".partition("\n")[0]) from None
+        self.training.load_state_dict(checkpoint)
+        self.recent_returns.extend(checkpoint["recent_returns"])
 
     def evaluate(self) -> None:
         if self.folder is None or not self.options.eval_episodes:
@@ -113,22 +110,6 @@ class Run:
         self.folder.write_scores(scores)
         evaluation.film(agent, self.options, self.folder.path / FILM)
 
-    @contextmanager
-    def _deferring_signals(self) -> Iterator[None]:
-        """Let the iteration finish after Ctrl-C or SIGTERM. A second Ctrl-C stops at once."""
-
-        def note(number: int, frame: object) -> None:
-            if self._signal == number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._signal = number
-
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
 
 @contextmanager
 def start_run(options: Options) -> Iterator[Run]:
@@ -140,12 +121,9 @@ def start_run(options: Options) -> Iterator[Run]:
         except (ValueError, OSError, ImportError) as error:
             sys.exit(f"error: {error}")
         yield run
-        run.bar.close()
         run.save()
         run.ranks.gather(None)  # torchrun would end the saving rank if another left first
     if run.folder is not None:
         print(f"Saved step {run.training.step:,} in {options.out}", flush=True)
-    if run.stopped_by:
-        print("Interrupted; add --resume to carry on.", file=sys.stderr)
-        sys.exit(128 + run.stopped_by)
+    exit_if_stopped(run.stopped_by)
     run.evaluate()

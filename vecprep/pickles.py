@@ -7,6 +7,7 @@ attributes can change between releases. Release 0.1.0 pickled its private attrib
 import _thread
 import pkgutil
 import sys
+from functools import partialmethod
 from types import ModuleType
 from typing import Any
 
@@ -90,3 +91,14 @@ def keep_loadable(module: str, **classes: type) -> None:
     If `module` still exists, it must have been imported.
     """
     vars(sys.modules.setdefault(module, ModuleType(module))).update(classes)
+
+
+class BoundInit:
+    """The `__init__` of a class that is built with no arguments: its base's, with these."""
+
+    def __init__(self, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.base, self.args, self.kwargs = base, args, kwargs
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        bound = partialmethod(self.base.__init__, *self.args, **self.kwargs)
+        return bound.__get__(instance, owner)

@@ -64,6 +64,11 @@ def check_float(
     return number
 
 
+def unwrap_scalar(value: Any) -> Any:
+    """Give an array or tensor of no axes as a Python number, and anything else as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def check_bool(name: str, value: Any) -> bool:
     """Require True or False."""
     if not isinstance(value, bool | np.bool_):

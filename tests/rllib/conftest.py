@@ -3,6 +3,10 @@ import pytest
 from tests.rllib.cluster import local_cluster
 
 
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.slow)  # each needs Ray
+
+
 @pytest.fixture(scope="package", autouse=True)
 def cluster():
     with local_cluster():

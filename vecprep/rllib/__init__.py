@@ -21,3 +21,7 @@ __all__ = [
     "normalizer_of",
     "procgen",
 ]
+
+# Checkpoints name the callbacks by this module. Those of 0.1.0 name the private ones, which stay.
+for _callback in (AdaptiveDiscountCallback, AugmentCallback, NormalizeCallback, ScheduleCallback):
+    _callback.__module__ = __name__

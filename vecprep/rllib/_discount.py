@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from vecprep.rllib._runner import raw_return
 from vecprep.schedules import AdaptiveDiscount
 
 _EPISODES = "vecprep_episodes"
+
+
+class DiscountOptions(TypedDict, total=False):
+    """The arguments of `AdaptiveDiscount`."""
+
+    gamma: float
+    momentum: float
+    horizon_multiplier: float
+    bounds: tuple[float, float]
 
 
 class AdaptiveDiscountCallback(Callback):
@@ -28,7 +37,12 @@ class AdaptiveDiscountCallback(Callback):
     _state_name = "AdaptiveDiscountCallback"
 
     def __init__(
-        self, *, window: int = 100, quantile: float = 0.8, best_only: bool = False, **options: Any
+        self,
+        *,
+        window: int = 100,
+        quantile: float = 0.8,
+        best_only: bool = False,
+        **options: Unpack[DiscountOptions],
     ) -> None:
         super().__init__()
         self._quantile = check_float("quantile", quantile, 0, 1)
@@ -38,7 +52,12 @@ class AdaptiveDiscountCallback(Callback):
 
     @classmethod
     def of(
-        cls, *, window: int = 100, quantile: float = 0.8, best_only: bool = False, **options: Any
+        cls,
+        *,
+        window: int = 100,
+        quantile: float = 0.8,
+        best_only: bool = False,
+        **options: Unpack[DiscountOptions],
     ) -> type[Self]:
         """Give what `config.callbacks` takes.
 
@@ -73,7 +92,8 @@ class AdaptiveDiscountCallback(Callback):
 
     def _start(self, run: Run) -> None:
         run.claim("gamma", self)
-        self._discount = AdaptiveDiscount(**{"gamma": run.algorithm.config.gamma, **self._options})
+        options: DiscountOptions = {"gamma": run.algorithm.config.gamma, **self._options}
+        self._discount = AdaptiveDiscount(**options)
 
     def _learn(self, result: dict[str, Any]) -> None:
         records = np.reshape(result.get("env_runners", {}).pop(_EPISODES, ()), (-1, 3))

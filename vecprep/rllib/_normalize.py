@@ -8,7 +8,7 @@ from typing import Any, Self
 from vecprep._batch.stateful import Commit, all_of, from_state_dict, prepare_load
 from vecprep.rllib import _ray, _runner
 from vecprep.rllib._run import Callback, Run
-from vecprep.stats._pooling import add_news, mark_shared, snapshot
+from vecprep.stats.pooling import add_news, mark_shared, snapshot
 
 _MULTI_AGENT = (
     "NormalizeCallback does not work with multi-agent envs, which are no Gymnasium vector envs: "

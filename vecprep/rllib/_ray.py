@@ -1,5 +1,7 @@
 """Every use of Ray's and RLlib's private parts. A new Ray version should need changes only here."""
 
+# ruff: noqa: SLF001
+
 import importlib
 import pickle
 import uuid

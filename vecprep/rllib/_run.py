@@ -1,5 +1,7 @@
 """What the callbacks share: `.of`, and the driver's part in starting, iterating and restoring."""
 
+# ruff: noqa: SLF001
+
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
@@ -11,6 +13,7 @@ from vecprep._batch.stateful import (
     check_version,
     reporting_damage,
 )
+from vecprep.pickles import BoundInit
 from vecprep.rllib import _ray
 
 
@@ -26,16 +29,10 @@ class Callback(_ray.RLlibCallback):
 
     @classmethod
     def _with(cls, *args: Any, **kwargs: Any) -> type[Self]:
-        """Bind arguments, since RLlib builds a callback with none.
-
-        Checkpoints pickle the result, so each callback must stay importable from its module.
-        """
+        """Bind arguments, since RLlib builds a callback with none."""
         cls(*args, **kwargs)  # a wrong argument fails here, not in a remote process
-
-        def initialize(self: Any) -> None:
-            cls.__init__(self, *args, **kwargs)
-
-        return type(cls.__name__, (cls,), {"__init__": initialize, "__module__": cls.__module__})
+        members = {"__init__": BoundInit(cls, args, kwargs), "__module__": cls.__module__}
+        return type(cls.__name__, (cls,), members)
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         try:
@@ -80,7 +77,7 @@ class Run:
         self.callbacks: list[Callback] = []
         self._drivers: dict[str, Callback] = {}
         self._restored: set[str] = set()
-        algorithm._vecprep_run = self
+        algorithm.vecprep_run = self
         # Callbacks have no hook for saving, and the one for loading misses most ways to load.
         _ray.surround(algorithm, "get_state", self._get_state)
         _ray.surround(algorithm, "set_state", self._set_state)
@@ -89,7 +86,7 @@ class Run:
     @staticmethod
     def of(algorithm: Any) -> "Run | None":
         """Give an algorithm's run, if it has a vecprep callback."""
-        return getattr(algorithm, "_vecprep_run", None)
+        return getattr(algorithm, "vecprep_run", None)
 
     def add(self, callback: Callback) -> None:
         """Start a callback, and put its first values in force."""

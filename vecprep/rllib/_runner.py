@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from vecprep.rllib._ray import Mailbox, wrap_env
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
-from vecprep.stats._pooling import adopt, mark_shared, news
+from vecprep.stats.pooling import adopt, mark_shared, news
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 Options = dict[str, Any] | None
@@ -29,7 +29,7 @@ class Normalizers:
             (name, path): stats
             for name, normalizer in vars(self).items()
             if normalizer is not None
-            for path, stats in normalizer._statistics().items()
+            for path, stats in normalizer.statistics().items()
         }
 
 
@@ -110,7 +110,7 @@ class RunnerNormalization:
 
 def normalization_of(env_runner: Any) -> Any:
     """Give a runner's `RunnerNormalization`, the error that prevented it, or None."""
-    return getattr(env_runner, "_vecprep_normalization", None)
+    return getattr(env_runner, "vecprep_normalization", None)
 
 
 def install(env_runner: Any, observations: Options, rewards: Options) -> None:
@@ -119,12 +119,12 @@ def install(env_runner: Any, observations: Options, rewards: Options) -> None:
         wrap_env(env_runner, existing.wrap)
         return
     try:
-        env_runner._vecprep_normalization = RunnerNormalization(env_runner, observations, rewards)
+        env_runner.vecprep_normalization = RunnerNormalization(env_runner, observations, rewards)
     except (TypeError, ValueError, RuntimeError) as error:
         if not env_runner.worker_index:
             raise
         # RLlib would only log a remote runner's error, and restart it for ever. The driver asks.
-        env_runner._vecprep_normalization = error
+        env_runner.vecprep_normalization = error
     else:
         catch_up(env_runner)
 

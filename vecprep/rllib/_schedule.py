@@ -3,17 +3,30 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, SupportsFloat, TypeAlias, TypedDict, Unpack
 
-from vecprep._batch.checks import check_float
-from vecprep.rllib._ray import HYPERPARAMETERS
+from vecprep._batch.checks import check_float, unwrap_scalar
 from vecprep.rllib._run import Callback, Run
 from vecprep.schedules import Constant, Cosine, Exponential, Linear, Piecewise
-from vecprep.schedules._numbers import unwrap_scalar
 
-Schedule: TypeAlias = Callable[[Any], float]
+Schedule: TypeAlias = Callable[[int], SupportsFloat]
+Setting: TypeAlias = Schedule | float | None
 
-_NAMES = tuple(dict.fromkeys(name for names in HYPERPARAMETERS.values() for name in names))
+
+class Schedules(TypedDict, total=False):
+    """What can be driven."""
+
+    lr: Setting
+    gamma: Setting
+    lambda_: Setting
+    entropy_coeff: Setting
+    clip_param: Setting
+    actor_lr: Setting
+    critic_lr: Setting
+    alpha_lr: Setting
+
+
+_NAMES = tuple(Schedules.__annotations__)
 
 
 class ScheduleCallback(Callback):
@@ -28,7 +41,7 @@ class ScheduleCallback(Callback):
         >>> config = PPOConfig().callbacks(ScheduleCallback.of(lr=Linear(5e-4, 0, 1_000_000)))
     """
 
-    def __init__(self, **schedules: Schedule | float | None) -> None:
+    def __init__(self, **schedules: Unpack[Schedules]) -> None:
         super().__init__()
         self._schedules: dict[str, Schedule] = {}
         for name, schedule in schedules.items():
@@ -47,7 +60,7 @@ class ScheduleCallback(Callback):
             )
 
     @classmethod
-    def of(cls, **schedules: Schedule | float | None) -> type[Self]:
+    def of(cls, **schedules: Unpack[Schedules]) -> type[Self]:
         """Give what `config.callbacks` takes.
 
         Args:
@@ -69,7 +82,7 @@ class ScheduleCallback(Callback):
             for name in self._schedules
         }
 
-    def _value(self, name: str, step: float, what: str) -> float:
+    def _value(self, name: str, step: Any, what: str) -> float:
         high = 1 if name in ("gamma", "lambda_") else math.inf
         return check_float(what, unwrap_scalar(self._schedules[name](step)), 0, high)
 

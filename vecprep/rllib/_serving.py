@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
 from vecprep._batch.stateful import from_state_dict, reporting_damage
-from vecprep.rllib._normalize import NormalizeCallback
+from vecprep._batch.types import FilePath
 from vecprep.rllib._ray import STATE_KEY, Algorithm
 from vecprep.rllib._run import saved_states
-from vecprep.state.foreign._unpickle import RunsCodeError, unpickle
+from vecprep.state.foreign import RunsCodeError, unpickle
 from vecprep.stats import Normalizer
+
+if TYPE_CHECKING:
+    from ray.tune import Checkpoint
 
 
 def normalizer_of(algorithm: Any) -> Normalizer:
@@ -28,7 +31,7 @@ def normalizer_of(algorithm: Any) -> Normalizer:
     return _normalizer_in(algorithm.get_state(components=STATE_KEY), "this algorithm")
 
 
-def normalizer_from_checkpoint(path: Any) -> Normalizer:
+def normalizer_from_checkpoint(path: "FilePath | Checkpoint") -> Normalizer:
     """Read the observation normaliser, frozen, from a checkpoint. Ray need not be running.
 
     The checkpoint is read as data: no code in it runs.
@@ -78,12 +81,12 @@ def _unpack(data: bytes) -> Any:
 
 def _normalizer_in(algorithm_state: Mapping[str, Any], owner: str) -> Normalizer:
     with reporting_damage(owner):
-        saved = saved_states(algorithm_state).get(NormalizeCallback._state_name, {})
+        saved = saved_states(algorithm_state).get("NormalizeCallback", {})
         if "observations" not in saved:
             raise ValueError(
                 f"{owner} has no observation statistics: its config lacks "
                 "NormalizeCallback.of(observations=True), so its policy takes them raw"
             )
-        normalizer = Normalizer._from_state(from_state_dict(saved["observations"]))
+        normalizer = Normalizer.from_state(from_state_dict(saved["observations"]))
     normalizer.freeze()
     return normalizer

@@ -6,10 +6,10 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, SupportsFloat
 
-from vecprep._batch.checks import check_bool, check_float
-from vecprep.schedules._numbers import unwrap_scalar
+from vecprep._batch.checks import check_bool, check_float, unwrap_scalar
+from vecprep.pickles import Pickled
 
 
 def _check_step(step: Any) -> float:
@@ -30,8 +30,12 @@ def _set_fields(schedule: object, **values: Any) -> None:
         object.__setattr__(schedule, name, value)  # the dataclasses are frozen
 
 
+class _Schedule:
+    __reduce__: Any = Pickled.__reduce__  # the public name, and the fields
+
+
 @dataclass(frozen=True)
-class _Ramp(ABC):
+class _Ramp(_Schedule, ABC):
     """A way from `start`, at step `begin`, to `end`, `steps` steps later."""
 
     start: float
@@ -45,7 +49,7 @@ class _Ramp(ABC):
         check_float("begin", self.begin, 0)
         _set_fields(self, start=check_float("start", self.start), end=check_float("end", self.end))
 
-    def __call__(self, step: float) -> float:
+    def __call__(self, step: SupportsFloat) -> float:
         """Give the value at a step."""
         progress = (_check_step(step) - float(self.begin)) / float(self.steps)
         if progress <= 0:
@@ -128,7 +132,7 @@ class Exponential(_Ramp):
 
 
 @dataclass(frozen=True, init=False)
-class Piecewise:
+class Piecewise(_Schedule):
     """Pass through given points, holding the first value before them and the last after them.
 
     Args:
@@ -166,19 +170,19 @@ class Piecewise:
                 raise ValueError(f"the points' steps must rise, got {earlier} and then {later}")
         _set_fields(self, points=checked, interpolate=check_bool("interpolate", interpolate))
 
-    def __call__(self, step: float) -> float:
+    def __call__(self, step: SupportsFloat) -> float:
         """Give the value at a step."""
-        step = _check_step(step)
-        passed = bisect_right(self.points, (step, math.inf))
+        at = _check_step(step)
+        passed = bisect_right(self.points, (at, math.inf))
         left_step, left = self.points[max(passed - 1, 0)]
         if not self.interpolate or passed in (0, len(self.points)):
             return left
         right_step, right = self.points[passed]
-        return _blend(left, right, (step - left_step) / (right_step - left_step))
+        return _blend(left, right, (at - left_step) / (right_step - left_step))
 
 
 @dataclass(frozen=True)
-class Constant:
+class Constant(_Schedule):
     """Give the same value at every step.
 
     Args:
@@ -194,7 +198,7 @@ class Constant:
     def __post_init__(self) -> None:
         _set_fields(self, value=check_float("value", self.value))
 
-    def __call__(self, step: float) -> float:
+    def __call__(self, step: SupportsFloat) -> float:
         """Give the value at a step."""
         _check_step(step)
         return self.value

@@ -2,13 +2,14 @@
 
 import math
 import numbers
+from typing import Any, SupportsFloat
 
-from vecprep._batch.checks import check_float
+from vecprep._batch.checks import check_float, unwrap_scalar
 from vecprep._batch.stateful import Commit, State, Stateful
-from vecprep.schedules._numbers import unwrap_scalar
+from vecprep.pickles import Pickled
 
 
-def horizon_to_gamma(horizon: float) -> float:
+def horizon_to_gamma(horizon: SupportsFloat) -> float:
     """Give the discount whose weights sum to `horizon` steps: 1 - 1 / horizon.
 
     Args:
@@ -25,7 +26,7 @@ def horizon_to_gamma(horizon: float) -> float:
     return 1 - 1 / max(check_float("horizon", horizon, 0, above=True), 1)
 
 
-def gamma_to_horizon(gamma: float) -> float:
+def gamma_to_horizon(gamma: SupportsFloat) -> float:
     """Give the sum of a discount's weights, in steps: 1 / (1 - gamma).
 
     Args:
@@ -39,7 +40,7 @@ def gamma_to_horizon(gamma: float) -> float:
     return 1 / (1 - gamma) if gamma < 1 else math.inf
 
 
-class AdaptiveDiscount(Stateful):
+class AdaptiveDiscount(Stateful, Pickled):
     """A discount that moves towards the one whose horizon matches the episodes.
 
     Each update takes target = 1 - 1 / (horizon_multiplier * horizon), held within `bounds`, and
@@ -86,7 +87,7 @@ class AdaptiveDiscount(Stateful):
     def gamma(self, gamma: float) -> None:
         self._gamma = self._check_gamma("gamma", gamma)
 
-    def update(self, horizon: float | None) -> float:
+    def update(self, horizon: SupportsFloat | None) -> float:
         """Move gamma one step towards the discount for `horizon`, and give it.
 
         Args:
@@ -105,9 +106,9 @@ class AdaptiveDiscount(Stateful):
 
     def __repr__(self) -> str:
         return (
-            f"AdaptiveDiscount({self._gamma}, momentum={self._momentum}, "
-            f"horizon_multiplier={self._multiplier}, bounds={self._low, self._high})"
-        )
+            "AdaptiveDiscount({gamma}, momentum={momentum}, "
+            "horizon_multiplier={horizon_multiplier}, bounds={bounds})"
+        ).format_map(self._settings())
 
     def _bounded(self, gamma: float) -> float:
         return min(max(gamma, self._low), self._high)
@@ -117,6 +118,14 @@ class AdaptiveDiscount(Stateful):
         if gamma != self._bounded(gamma):
             raise ValueError(f"{name} must lie within bounds={self._low, self._high}, got {gamma}")
         return gamma
+
+    def _settings(self) -> dict[str, Any]:
+        pace = {"momentum": self._momentum, "horizon_multiplier": self._multiplier}
+        return {"gamma": self._gamma, **pace, "bounds": (self._low, self._high)}
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], None]:
+        vars(self).update(attributes)  # they still have these names
+        return self._settings(), None
 
     def _get_state(self) -> State:
         return {"gamma": self._gamma}

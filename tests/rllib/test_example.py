@@ -19,6 +19,9 @@ from vecprep.envs import make_procgen
 from vecprep.rllib import normalizer_from_checkpoint
 
 SCRIPT = Path(procgen_rllib.__file__)
+RELEASED_OPTIONS = """{"game": "starpilot", "total_steps": 600000, "seed": 0, "out": "old",
+"resume": false, "num_env_runners": 2, "num_envs": 16, "batch_size": 2048, "num_levels": 200,
+"normalize_observations": false, "augment": false, "random_episodes": 512}"""
 
 
 def start(out, *flags):
@@ -75,15 +78,15 @@ def test_it_joins_a_cluster_saves_on_ctrl_c_and_resumes_with_other_runners(tmp_p
     ("flags", "message"),
     [
         ("--game pong --out new", "game must be one of"),
-        ("--num-envs 0", "--num-envs must be at least 1"),
-        ("--resume --out new", "holds no checkpoint"),
-        ("--out old", "holds a run: add --resume"),
+        ("--num-envs 0", "--num-envs must be finite and above 0"),
+        ("--resume --out new", "cannot resume from"),
+        ("--resume --out old", "holds no checkpoint"),
         ("--out old --resume --game maze", "game cannot change"),
     ],
 )
 def test_bad_flags_get_one_line(tmp_path, monkeypatch, flags, message):
-    (tmp_path / "old/checkpoint-1").mkdir(parents=True)
-    (tmp_path / "old/options.json").write_text('{"game": "starpilot"}')
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/options.json").write_text(RELEASED_OPTIONS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), *flags.split()])
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):

@@ -21,4 +21,5 @@ assert_type(vecprep.import_normalizer("file", library="sb3", clip=3.0), vecprep.
 vecprep.import_normalizer("file", library="sb2")  # type: ignore[arg-type]
 
 assert_type(DemoBuffer([Path("a"), "b"], obs_keys="x").num_episodes, int)
-DemoBuffer("a", split=1)  # type: ignore[arg-type]
+assert_type(DemoBuffer("a", device="cpu", n_step=3).sample(8)["reward"], torch.Tensor)
+DemoBuffer("a", splt="train")  # type: ignore[call-overload]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from gymnasium.vector import VectorEnv
 
 from vecprep._batch.checks import listing
+from vecprep._batch.layers import layers_of
 from vecprep._batch.stateful import Piece, State, is_piece, kind_of
 from vecprep._batch.tree import join
 
@@ -74,19 +75,17 @@ def is_model(obj: object) -> bool:
     return torch is not None and isinstance(obj, torch.nn.Module)
 
 
-def _wrappers(env: Any) -> Iterator[tuple[str, Any]]:
-    layers: dict[int, Any] = {}
-    while env is not None and id(env) not in layers:
-        layers[id(env)] = env
+def _wrappers(stack: Any) -> Iterator[tuple[str, Any]]:
+    layers = layers_of(stack)
+    for env in layers:
         if {"obs_rms", "return_rms"} & set(getattr(env, "__dict__", ())) and not is_piece(env):
             warnings.warn(
                 f"the statistics of {type(env).__module__}.{type(env).__name__} are left out, "
                 "since it is not vecprep's: use the wrapper in vecprep.wrappers",
                 stacklevel=1,  # how far away the caller is depends on the nesting
             )
-        env = getattr(env, "env", None)
     seen: Counter[str] = Counter()
-    for wrapper in filter(is_piece, reversed(layers.values())):
+    for wrapper in filter(is_piece, reversed(layers)):
         kind = kind_of(wrapper)
         seen[kind] += 1
         yield (kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"), wrapper

@@ -6,30 +6,43 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vecprep._batch import tree
 from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_bool, check_int, require
 from vecprep._batch.stateful import Commit, State
+from vecprep._batch.types import Device, FilePath, Tensor
 from vecprep._ops import ring
 from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
+from vecprep.replay._samples import KindT
 from vecprep.replay._store import Schema, Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._entries import Keys
-from vecprep.replay.demos._formats import Choice, Run
+from vecprep.replay.demos._formats import Choice, Stretch
 from vecprep.replay.demos._loader import Loader
-
-FilePath: TypeAlias = str | os.PathLike[str]
 
 _PROGRESS_DELAY = 2.0  # seconds
 
 
-class DemoBuffer(TransitionBuffer[Any], Pickled):
+class _Options(TypedDict, total=False):
+    obs_keys: str | Iterable[str] | None
+    action_keys: str | Iterable[str] | None
+    success_only: bool
+    split: str | None
+    n_step: int
+    gamma: float
+    seed: int | None
+    max_bytes: int | None
+    progress: bool
+
+
+class DemoBuffer(TransitionBuffer[KindT], Pickled):
     """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
 
     It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari and D4RL,
@@ -62,6 +75,16 @@ class DemoBuffer(TransitionBuffer[Any], Pickled):
         (5, (8, 7))
     """
 
+    @overload
+    def __init__(
+        self: "DemoBuffer[NDArray[Any]]", paths: FilePath | Iterable[FilePath], *,
+        device: None = None, **options: Unpack[_Options],
+    ) -> None: ...  # fmt: skip
+    @overload
+    def __init__(
+        self: "DemoBuffer[Tensor]", paths: FilePath | Iterable[FilePath], *,
+        device: Device, **options: Unpack[_Options],
+    ) -> None: ...  # fmt: skip
     def __init__(
         self,
         paths: FilePath | Iterable[FilePath],
@@ -72,7 +95,7 @@ class DemoBuffer(TransitionBuffer[Any], Pickled):
         split: str | None = None,
         n_step: int = 1,
         gamma: float = 0.99,
-        device: Any = None,
+        device: Device | None = None,
         seed: int | None = None,
         max_bytes: int | None = None,
         progress: bool = True,
@@ -174,23 +197,23 @@ def _in_episode(episode: str | None) -> AbstractContextManager[None]:
     return nullcontext() if episode is None else _hdf5.blaming(f"episode {episode!r}")
 
 
-def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[Run]]]:
-    """List each file's chosen runs, by their declared shapes."""
+def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[Stretch]]]:
+    """List each file's chosen stretches, by their declared shapes."""
     scanned = []
     for file in files:
-        runs: list[Run] = []
+        stretches: list[Stretch] = []
         with _hdf5.opened(file) as root:
             form, parent, episodes = _formats.find_episodes(root, choice.split)
             for episode in episodes:
                 with _in_episode(episode):
-                    if run := _formats.describe(form, parent, episode, choice):
-                        runs.append(run)
+                    if stretch := _formats.describe(form, parent, episode, choice):
+                        stretches.append(stretch)
                 bar.update(0)
-            lacking = [run.episode for run in runs if run.rewards is None]
-            if 0 < len(lacking) < len(runs):
+            lacking = [stretch.episode for stretch in stretches if stretch.rewards is None]
+            if 0 < len(lacking) < len(stretches):
                 raise ValueError(f"episode {lacking[0]!r}: no rewards, though the others have them")
-        scanned.append((file, runs))
-    if not any(runs for _, runs in scanned):
+        scanned.append((file, stretches))
+    if not any(stretches for _, stretches in scanned):
         filters = [f"split={choice.split!r}"] * (choice.split is not None)
         filters += ["success_only=True"] * choice.success_only
         left = f" left with {' and '.join(filters)}" if filters else ""
@@ -198,29 +221,31 @@ def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[
     return scanned
 
 
-def _common_layouts(files: list[tuple[Path, list[Run]]]) -> tuple[Schema, Schema]:
-    (first_file, first), *others = ((file, run) for file, runs in files for run in runs)
+def _common_schemas(files: list[tuple[Path, list[Stretch]]]) -> tuple[Schema, Schema]:
+    (first_file, first), *others = (
+        (file, stretch) for file, stretches in files for stretch in stretches
+    )
     origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
-    layouts = list(first.layouts())
-    for file, run in others:
-        with _hdf5.blaming(file), _in_episode(run.episode):
-            for index, layout in enumerate(run.layouts()):
-                if fault := layouts[index].difference(layout):
+    schemas = list(first.schemas())
+    for file, stretch in others:
+        with _hdf5.blaming(file), _in_episode(stretch.episode):
+            for index, schema in enumerate(stretch.schemas()):
+                if fault := schemas[index].difference(schema):
                     raise ValueError(f"{('obs', 'action')[index]} {fault} as in {origin}")
-                layouts[index] = layouts[index].widened(layout)
-    return layouts[0], layouts[1]
+                schemas[index] = schemas[index].widened(schema)
+    return schemas[0], schemas[1]
 
 
-def _load(files: list[tuple[Path, list[Run]]], max_bytes: int | None, bar: Any) -> Loader:
+def _load(files: list[tuple[Path, list[Stretch]]], max_bytes: int | None, bar: Any) -> Loader:
     names = ", ".join(str(file) for file, _ in files)
-    every_run = [run for _, runs in files for run in runs]
-    loader = Loader(names, every_run, _common_layouts(files), max_bytes)
-    bar.total = sum(run.steps for run in every_run)
-    for file, runs in files:
+    stretches = [stretch for _, stretches in files for stretch in stretches]
+    loader = Loader(names, stretches, _common_schemas(files), max_bytes)
+    bar.total = sum(stretch.steps for stretch in stretches)
+    for file, stretches in files:
         with _hdf5.opened(file) as root:
-            for run in runs:
-                with _in_episode(run.episode):
-                    loader.read(root, run, bar.update)
+            for stretch in stretches:
+                with _in_episode(stretch.episode):
+                    loader.read(root, stretch, bar.update)
     if not loader.steps:
         raise ValueError(
             f"no transitions in {names}: each demo is one step with no next observation"
@@ -228,13 +253,18 @@ def _load(files: list[tuple[Path, list[Run]]], max_bytes: int | None, bar: Any) 
     return loader
 
 
-def _warn_of_guesses(files: list[tuple[Path, list[Run]]], loader: Loader) -> None:
-    sparse = [(file, run) for file, runs in files for run in runs if run.rewards is None]
+def _warn_of_guesses(files: list[tuple[Path, list[Stretch]]], loader: Loader) -> None:
+    sparse = [
+        (file, stretch)
+        for file, stretches in files
+        for stretch in stretches
+        if stretch.rewards is None
+    ]
     if sparse:
         warnings.warn(
             f"no rewards in {', '.join(dict.fromkeys(str(file) for file, _ in sparse))}: using a "
             "sparse reward of 1 on the last step of each successful demo "
-            f"({sum(bool(run.success) for _, run in sparse)} of {len(sparse)})",
+            f"({sum(bool(stretch.success) for _, stretch in sparse)} of {len(sparse)})",
             stacklevel=3,
         )
     if loader.gaps:

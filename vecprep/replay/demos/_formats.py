@@ -68,7 +68,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Run:
+class Stretch:
     """Steps that lie one after another in a file: an episode, or all of a flat file."""
 
     episode: str | None
@@ -84,16 +84,16 @@ class Run:
     has_final_obs: bool
     success: bool | None
 
-    def layouts(self) -> tuple[Schema, Schema]:
-        """Give the layouts of the observations and the actions."""
+    def schemas(self) -> tuple[Schema, Schema]:
+        """Give the schemas of the observations and the actions."""
         if not self.joins_action:
-            return _layout(self.obs), _layout(self.action)
+            return _schema(self.obs), _schema(self.action)
         width = sum(math.prod(part.shape) for part in self.action)
         dtype = np.result_type(*(part.dtype for part in self.action))
-        return _layout(self.obs), Schema(None, {"": Spec((width,), dtype.name)})
+        return _schema(self.obs), Schema(None, {"": Spec((width,), dtype.name)})
 
 
-def _layout(sources: Batch) -> Schema:
+def _schema(sources: Batch) -> Schema:
     specs = {path: Spec(s.shape, s.dtype.name) for path, s in tree.flatten(sources).items()}
     return Schema(tree.nesting_of(sources), specs)
 
@@ -139,7 +139,7 @@ def _in_split(root: Any, names: list[Any], split: str) -> list[Any]:
     return [name for name in names if name in chosen]
 
 
-def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> Run | None:
+def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> Stretch | None:
     """Check an episode's declared shapes. Give None if it has no steps or is filtered out."""
     group = parent if episode is None else need(parent, episode)
     if not is_group(group):
@@ -172,7 +172,7 @@ def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> 
         return None
 
     has_next = _optional(group, form.next_obs) is not None
-    run = Run(
+    stretch = Stretch(
         episode=episode,
         steps=first.length,
         obs=sources(form.obs, choice.obs_keys),
@@ -189,8 +189,8 @@ def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> 
         need(group, *form.terminated)
     if form in (MINARI, D4RL):
         need(group, *form.rewards)
-    _check_lengths(run, first)
-    return run
+    _check_lengths(stretch, first)
+    return stretch
 
 
 def _optional(group: Any, names: tuple[str, ...]) -> Any:
@@ -210,14 +210,25 @@ def _success(form: Format, group: Any) -> bool | None:
     return bool(Source.of_scalars(node).length and node[-1].item())
 
 
-def _check_lengths(run: Run, actions: Source) -> None:
-    per_step = (run.action, run.next_obs, run.rewards, run.terminated, run.truncated)
-    for sources, length in ((run.obs, run.steps + run.has_final_obs), (per_step, run.steps)):
+def _check_lengths(stretch: Stretch, actions: Source) -> None:
+    per_step = (
+        stretch.action,
+        stretch.next_obs,
+        stretch.rewards,
+        stretch.terminated,
+        stretch.truncated,
+    )
+    for sources, length in (
+        (stretch.obs, stretch.steps + stretch.has_final_obs),
+        (per_step, stretch.steps),
+    ):
         for source in tree.flatten(sources).values():
             if source is not None and source.length != length:
                 raise ValueError(
                     f"unequal lengths: {source.name!r} has {source.length} entries, but the "
-                    f"{run.steps} steps of {actions.name!r} need {length}"
+                    f"{stretch.steps} steps of {actions.name!r} need {length}"
                 )
-    if run.next_obs is not None and (fault := _layout(run.obs).difference(_layout(run.next_obs))):
+    if stretch.next_obs is not None and (
+        fault := _schema(stretch.obs).difference(_schema(stretch.next_obs))
+    ):
         raise ValueError(f"the next observation {fault} as the observation has")

@@ -10,7 +10,7 @@ from vecprep._ops import ring
 from vecprep.replay._column import BYTE
 from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
 from vecprep.replay._store import Schema, Store
-from vecprep.replay.demos._formats import Run
+from vecprep.replay.demos._formats import Stretch
 from vecprep.replay.demos._hdf5 import Source
 
 _BLOCK_BYTES = 1 << 25  # read at a time, so that a flat file is not in memory twice
@@ -18,7 +18,7 @@ _ADVICE = "choose fewer files, fewer obs_keys or a split"
 
 
 class _Steps(NamedTuple):
-    """What becomes of each step of a run."""
+    """What becomes of each step of a stretch."""
 
     reward: np.ndarray
     terminated: np.ndarray
@@ -30,21 +30,25 @@ class Loader:
     """Fills stores that are sized from the declared shapes, before anything is read."""
 
     def __init__(
-        self, files: str, runs: list[Run], layouts: tuple[Schema, Schema], max_bytes: int | None
+        self,
+        files: str,
+        stretches: list[Stretch],
+        schemas: tuple[Schema, Schema],
+        max_bytes: int | None,
     ) -> None:
-        self._files, self._layouts, self._max_bytes = files, layouts, max_bytes
-        self._most_steps = sum(run.steps for run in runs)
-        self._room = self._most_steps + len(runs)
+        self._files, self._schemas, self._max_bytes = files, schemas, max_bytes
+        self._most_steps = sum(stretch.steps for stretch in stretches)
+        self._room = self._most_steps + len(stretches)
         check_fits(f"loading {files}", self._check_size(self._room), _ADVICE)
-        self.observations = Store.empty(layouts[0], self._room, None)
-        self.actions = Store.empty(layouts[1], self._most_steps, None)
+        self.observations = Store.empty(schemas[0], self._room, None)
+        self.actions = Store.empty(schemas[1], self._most_steps, None)
         self.table = np.zeros((self._most_steps, ring.FIELDS), np.int32)
         self.steps = self.slots = 0
         self.gaps = 0
         """How often, within an episode, `next_obs` was not the following `obs`."""
 
     def _check_size(self, slots: int) -> int:
-        obs, action = self._layouts
+        obs, action = self._schemas
         needed = slots * obs.nbytes + self._most_steps * (action.nbytes + ring.RECORD_BYTES)
         what = f"loading {self._files} needs {format_bytes(needed)}"
         if self._max_bytes is not None and needed > self._max_bytes:
@@ -55,13 +59,13 @@ class Loader:
             raise TooLargeError(f"{what} and over {ring.MAX_CAPACITY:,} observations: {_ADVICE}")
         return needed
 
-    def read(self, root: Any, run: Run, advance: Callable[[int], object]) -> None:
-        """Append a run's transitions, and tell `advance` of the steps read."""
-        steps = _plan(root, run)
-        block = max(1, _BLOCK_BYTES // max(1, sum(layout.nbytes for layout in self._layouts)))
-        for start in range(0, run.steps, block):
-            stop = min(start + block, run.steps)
-            self._append(root, run, _Steps(*(each[start:stop] for each in steps)), start, stop)
+    def read(self, root: Any, stretch: Stretch, advance: Callable[[int], object]) -> None:
+        """Append a stretch's transitions, and tell `advance` of the steps read."""
+        steps = _plan(root, stretch)
+        block = max(1, _BLOCK_BYTES // max(1, sum(schema.nbytes for schema in self._schemas)))
+        for start in range(0, stretch.steps, block):
+            stop = min(start + block, stretch.steps)
+            self._append(root, stretch, _Steps(*(each[start:stop] for each in steps)), start, stop)
             advance(stop - start)
 
     def _read_obs(self, root: Any, sources: Any, start: int, stop: int) -> list[np.ndarray]:
@@ -71,18 +75,24 @@ class Loader:
             for path, column in self.observations.columns.items()
         ]
 
-    def _append(self, root: Any, run: Run, steps: _Steps, start: int, stop: int) -> None:
-        olds = self._read_obs(root, run.obs, start, stop + 1)  # with the next block's first
+    def _append(self, root: Any, stretch: Stretch, steps: _Steps, start: int, stop: int) -> None:
+        olds = self._read_obs(root, stretch.obs, start, stop + 1)  # with the next block's first
         gap = np.zeros(stop - start, bool)
-        if run.next_obs is not None:
-            news, following = self._read_obs(root, run.next_obs, start, stop), np.arange(len(gap))
+        if stretch.next_obs is not None:
+            news, following = (
+                self._read_obs(root, stretch.next_obs, start, stop),
+                np.arange(len(gap)),
+            )
             for old, new in zip(olds, news, strict=True):
                 gap[: len(old) - 1] |= (_bits(old)[1:] != _bits(new)[: len(old) - 1]).any(axis=1)
             gap &= ~steps.last
         else:  # a termination needs no successor, so where there is none it repeats its own
-            news, following = olds, np.arange(len(gap)) + (run.has_final_obs | ~steps.terminated)
+            news, following = (
+                olds,
+                np.arange(len(gap)) + (stretch.has_final_obs | ~steps.terminated),
+            )
         # In a flat file, a gap is an episode's end that nothing flags.
-        last = steps.last | gap if run.episode is None else steps.last
+        last = steps.last | gap if stretch.episode is None else steps.last
         self.gaps += int((gap & ~last).sum())
 
         kept = steps.kept.nonzero()[0]
@@ -97,9 +107,9 @@ class Loader:
         rows = slice(self.steps, self.steps + len(kept))
         self.steps = rows.stop
         parts = {
-            p: source.read(root, start, stop) for p, source in tree.flatten(run.action).items()
+            p: source.read(root, start, stop) for p, source in tree.flatten(stretch.action).items()
         }
-        if run.joins_action:
+        if stretch.joins_action:
             parts = {"": np.hstack([part.reshape(len(gap), -1) for part in parts.values()])}
         for path, column in self.actions.columns.items():
             column.values()[rows] = parts[path][kept]
@@ -112,7 +122,7 @@ class Loader:
         """Grow for the final observations and gaps that no declared shape showed."""
         if self.slots > self._room:
             self._check_size(self.slots)
-            more = (self.slots - self._room) * self._layouts[0].nbytes
+            more = (self.slots - self._room) * self._schemas[0].nbytes
             check_fits(f"loading the rest of {self._files}", more, _ADVICE)
             self._room = self.slots
             self.observations.resize(self._room)
@@ -122,28 +132,28 @@ def _bits(rows: np.ndarray) -> np.ndarray:
     return rows.reshape(len(rows), -1).view(BYTE)
 
 
-def _plan(root: Any, run: Run) -> _Steps:
+def _plan(root: Any, stretch: Stretch) -> _Steps:
     def read(source: Source | None) -> np.ndarray:
         if source is None:
-            return np.zeros(run.steps, np.float32)
-        return source.read(root, 0, run.steps).reshape(-1)
+            return np.zeros(stretch.steps, np.float32)
+        return source.read(root, 0, stretch.steps).reshape(-1)
 
-    terminated, reward = read(run.terminated) != 0, read(run.rewards)
-    if run.episode is not None:
+    terminated, reward = read(stretch.terminated) != 0, read(stretch.rewards)
+    if stretch.episode is not None:
         terminated[:-1] = False  # robomimic flags every successful step
-        if run.terminated is None:
-            terminated[-1] = bool(run.success)
-    last = terminated | (read(run.truncated) != 0)
+        if stretch.terminated is None:
+            terminated[-1] = bool(stretch.success)
+    last = terminated | (read(stretch.truncated) != 0)
     last[-1] = True
-    if run.rewards is None:
-        reward[-1] = bool(run.success)
+    if stretch.rewards is None:
+        reward[-1] = bool(stretch.success)
     if (unfit := ring.unfit_rewards(reward)).any():
         step = int(unfit.argmax())
-        place = f"step {step}" if run.episode else f"row {step}, in episode {last[:step].sum()}"
+        place = f"step {step}" if stretch.episode else f"row {step}, in episode {last[:step].sum()}"
         raise ValueError(f"non-finite reward (in float32) {reward[step]} at {place}")
 
-    kept = np.ones(run.steps, bool)
-    if run.next_obs is None and not run.has_final_obs:
+    kept = np.ones(stretch.steps, bool)
+    if stretch.next_obs is None and not stretch.has_final_obs:
         kept = terminated | ~last  # a time limit's step has no known successor
         last[:-1] |= ~kept[1:]
     return _Steps(reward.astype(np.float32), terminated, last, kept)

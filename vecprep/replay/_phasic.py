@@ -9,6 +9,7 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_tensor
 from vecprep._batch.checks import check_bool, check_int, leaves_of
 from vecprep._batch.stateful import Commit, State, Stateful, check_same_settings
+from vecprep._batch.types import AnyBatch, Device
 from vecprep.replay._column import check_device
 from vecprep.replay._draws import check_saved_count, first_draw
 from vecprep.replay._memory import claiming
@@ -47,7 +48,7 @@ class PhasicBuffer(Stateful):
         *,
         cooldown: int = 0,
         max_phases: int | None = None,
-        device: Any = None,
+        device: Device | None = None,
         seed: int | None = None,
     ) -> None:
         self._size = check_int("rollouts_per_phase", rollouts_per_phase, 1)
@@ -90,7 +91,7 @@ class PhasicBuffer(Stateful):
     def _is_finished(self) -> bool:
         return self._max_phases is not None and self._phases >= self._max_phases
 
-    def add(self, obs: Batch, value_targets: Batch) -> bool:
+    def add(self, obs: AnyBatch, value_targets: AnyBatch) -> bool:
         """Store a copy of one rollout, unless a cooldown runs or the last phase has ended.
 
         Args:
@@ -139,7 +140,7 @@ class PhasicBuffer(Stateful):
             return {name: Store.empty(schemas[name], rows, self._device) for name in _NAMES}
 
     def minibatches(
-        self, segments: int, *, extras: Mapping[str, Batch] | None = None, flat: bool = False
+        self, segments: int, *, extras: Mapping[str, AnyBatch] | None = None, flat: bool = False
     ) -> Iterator[dict[str, Batch]]:
         """Go once through every step held, in a new random order.
 

@@ -1,8 +1,13 @@
 """Between rollouts, [time, env, ...], and batches of samples, [sample, ...]."""
 
+from typing import Any, overload
+
+from numpy.typing import NDArray
+
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch
 from vecprep._batch.checks import check_bool, check_int, check_numbers, leaves_of
+from vecprep._batch.types import ArrayT, NestT
 
 
 def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:
@@ -17,6 +22,12 @@ def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:
     raise ValueError(f"{name} must hold at least one array, got {rollout!r}")
 
 
+@overload
+def flatten_rollout(x: ArrayT, *, env_major: bool = False) -> ArrayT: ...
+@overload
+def flatten_rollout(x: NestT, *, env_major: bool = False) -> NestT: ...
+@overload
+def flatten_rollout(x: list[Any], *, env_major: bool = False) -> NDArray[Any]: ...
 def flatten_rollout(x: Batch, *, env_major: bool = False) -> Batch:
     """Merge the time and env axes of a rollout into one axis of samples.
 
@@ -47,6 +58,16 @@ def flatten_rollout(x: Batch, *, env_major: bool = False) -> Batch:
     return tree.map_leaves(lambda path, _: flatten(leaves[path]), tree.nesting_of(x))
 
 
+@overload
+def unflatten_rollout(
+    x: ArrayT, steps: int, num_envs: int, *, env_major: bool = False
+) -> ArrayT: ...
+@overload
+def unflatten_rollout(x: NestT, steps: int, num_envs: int, *, env_major: bool = False) -> NestT: ...
+@overload
+def unflatten_rollout(
+    x: list[Any], steps: int, num_envs: int, *, env_major: bool = False
+) -> NDArray[Any]: ...
 def unflatten_rollout(x: Batch, steps: int, num_envs: int, *, env_major: bool = False) -> Batch:
     """Undo `flatten_rollout`.
 

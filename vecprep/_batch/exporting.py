@@ -8,4 +8,4 @@ import torch
 @torch.compiler.assume_constant_result
 def as_constant(resident: Any) -> torch.Tensor:
     """Give host state as a tensor, untraced: a strict export drops the values of NumPy arrays."""
-    return torch.from_numpy(resident._array.copy())
+    return torch.from_numpy(resident.read().copy())

@@ -27,7 +27,7 @@ class Resident:
     """State that kernels update as a NumPy array and the device path as a tensor.
 
     It is copied only when its users change sides, so a step on a device never waits for the host.
-    Tensors are updated in place, which keeps captured CUDA graphs valid.
+    The tensor is kept, and updated in place, so that a captured CUDA graph stays valid.
 
     Attributes:
         writable: What `write` would give, for callers that count nanoseconds; None if it would
@@ -37,18 +37,31 @@ class Resident:
     def __init__(self, array: np.ndarray) -> None:
         self._tensor: Any = None
         self._tensor_is_newer = False
+        self._sent: np.ndarray | None = None  # the tensor's values, while the host's may differ
+        self._is_shared = False
         self._hold(array)
+        self.writable: np.ndarray | None = self._array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resident, (self.read().copy(),)
 
     def _hold(self, values: np.ndarray) -> None:
         """Keep a copy of the values as the host's."""
+        self.writable = None
+        if self._is_shared:
+            self._array[...] = values
+            return
         torch = None if is_compiling() else sys.modules.get("torch")
-        self._array = values.copy() if is_compiling() else _aligned_copy(values)
+        array = values.copy() if is_compiling() else _aligned_copy(values)
         # For torch.compile, whose own view of an array fails in inference mode.
-        self._view = None if torch is None else torch.from_numpy(self._array)
-        self.writable = self._array if self._tensor is None else None
+        self._view = None if torch is None else torch.from_numpy(array)
+        self._array: np.ndarray = array
+
+    def _leave_tensor(self) -> None:
+        """Note that the host's values, which are the tensor's now, may change."""
+        if self._tensor is not None and self._tensor is not self._view and self._sent is None:
+            self._sent = self._array.copy()
+        self._tensor_is_newer = False
 
     def read(self) -> np.ndarray:
         """Give the values on the host, not to be changed or kept."""
@@ -58,27 +71,33 @@ class Resident:
 
     def lend(self) -> np.ndarray:
         """Give the values to a user. Updates leave them alone; host edits until then count."""
-        if not self._tensor_is_newer:
-            self.writable = self._tensor = None
-            return self._array
-        copy = self.read().view()
-        copy.flags.writeable = False  # an edit could not reach the device
-        return copy
+        if self._tensor_is_newer or self._is_shared:
+            copy = self.read().copy()
+            copy.flags.writeable = False  # an edit could not reach the others
+            return copy
+        self.writable = None
+        self._leave_tensor()
+        return self._array
 
     def write(self) -> np.ndarray:
         """Give the values on the host, to be changed in place."""
         if self.writable is None:
-            values = self.read()
-            self._tensor, self._tensor_is_newer = None, False
-            self._hold(values)
+            self._hold(self.read())
+            self._leave_tensor()
+            self.writable = self._array
         return self._array
 
     def assign(self, values: np.ndarray) -> None:
         """Replace the values where they are."""
         self._hold(values)
         if self._tensor is not None:
-            with sys.modules["torch"].inference_mode(self._tensor.is_inference()):
-                self._tensor.copy_(self._view)
+            self._send()
+
+    def _send(self) -> None:
+        torch = sys.modules["torch"]
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor.copy_(torch.from_numpy(self._array))
+        self._sent = None
 
     def clear(self, mask: Any = None) -> None:
         """Zero all values, or those where `mask` is True, without leaving a device."""
@@ -90,30 +109,50 @@ class Resident:
         else:
             self.assign(np.where(to_numpy(mask), self._array.dtype.type(0), self.read()))
 
+    def move_to(self, device: Any) -> None:
+        """Follow a module's `to`. A move to the CPU frees the device's memory."""
+        if device.type != "cpu":
+            self.on(device)
+        elif self._tensor is not self._view:
+            self.write()
+            self._tensor = self._sent = None
+
+    def share(self, device: Any) -> Any:
+        """Give a tensor that from now on is the values: updates show in it, and edits count."""
+        torch = sys.modules["torch"]
+        if device.type != "cpu" and has_float64(device):
+            return self.on(device, write=True)
+        if not (self._is_shared and self._tensor is self._view):
+            with torch.inference_mode(False):
+                view = torch.from_numpy(self.write())
+            self._tensor, self._view, self._sent, self._is_shared = view, view, None, True
+        return self._tensor
+
     def on(self, device: Any, *, write: bool = False) -> Any:
         """Give the values as a tensor on `device`, or on the CPU if that lacks float64."""
-        torch = sys.modules["torch"]
+        torch, tensor = sys.modules["torch"], self._tensor
         if not has_float64(device):
             device = torch.device("cpu")
-        tensor = self._tensor
-        # One that a compiled call made in inference mode takes no update outside it.
-        if (
-            tensor is None
-            or tensor.device != device
-            or (not is_compiling() and tensor.is_inference())
-        ):
-            if is_compiling():
-                if tensor is None or tensor.is_meta:
+        if is_compiling():
+            if tensor is None or tensor.device != device or self._sent is not None:
+                if tensor is None or tensor.is_meta or self._sent is not None:
                     tensor = self._traced_array()
                 tensor = tensor.to(device, copy=True)
                 if not write or torch.compiler.is_exporting():
                     return tensor  # an export would leave a fake tensor behind
-            else:
-                if self._tensor_is_newer:
-                    self._hold(self.read())
-                with torch.inference_mode(False):  # or no update outside that mode could follow
-                    tensor = torch.tensor(self._array, device=device)
-            self._tensor, self.writable = tensor, None
+                self._tensor, self._sent = tensor, None
+        # One that a compiled call made in inference mode takes no update outside it.
+        elif tensor is None or tensor.device != device or tensor.is_inference():
+            if self._tensor_is_newer:
+                self._hold(self.read())
+            with torch.inference_mode(False):  # or no update outside that mode could follow
+                tensor = torch.tensor(self._array, device=device)
+            self._tensor, self._sent = tensor, None
+        elif self._sent is not None:
+            if not np.array_equal(self._sent, self._array):  # a capture takes no copy from the host
+                self._send()
+            self._sent = None
+        self.writable = None
         if write:
             self._tensor_is_newer = True
         return tensor

@@ -1,11 +1,11 @@
-"""The layout of running moments, and the two formulas that every backend shares.
+"""The layout of running moments, and the formulas that NumPy, Numba and torch share.
 
 *Moments* are a float64 array with the rows `WEIGHT` to `SKIPPED`, and a column for each feature.
 One more column, the last, holds in `WEIGHT` the samples offered, so that it merges and decays
 like the rest. The *table* of a `RunningMeanStd` is moments with two more rows.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,30 @@ TABLE_ROWS = 6
 
 LARGEST = 1e140
 """Values beyond this count as infinite, since a sum of their squares could be."""
+
+
+class Form(NamedTuple):
+    """How a sample maps to features: its value `i` belongs to feature `i // inner % features`."""
+
+    width: int
+    features: int
+    inner: int = 1
+
+    @property
+    def values_per_feature(self) -> int:
+        return self.width // max(self.features, 1)
+
+
+class Decay(NamedTuple):
+    """How old data lose weight."""
+
+    rate: float
+    per_sample: bool
+
+    def fade(self, samples: Any) -> Any:
+        """Give the factor on the old weight in an update with so many samples."""
+        # The quotient is 1 with samples and 0 without, in a form that keeps a tensor in float64.
+        return self.rate ** (samples if self.per_sample else samples / (samples + 1e-300))
 
 
 def empty_table(features: int) -> np.ndarray:

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.backend import to_numpy
+from vecprep._ops import host
 from vecprep._ops.table import spread
 from vecprep.stats._entry import Entry
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd, list_features
-
-_ROUNDING = 1e-14  # a standard deviation this far below the mean is float64 rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,32 +63,23 @@ class Report(dict[str, Health]):
         return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())
 
 
-def constant_features(stats: RunningMeanStd) -> list[Any]:
-    """List the features that never varied."""
-    still = (stats.feature_counts > 0) & (stats.std <= _ROUNDING * np.abs(stats.mean))
-    return list_features(still, stats.shape)
-
-
 def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
-    skipped = stats._skipped_by_feature()
+    skipped = stats.skipped_by_feature()
     return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
 
 
 def examine(entry: Entry, batch: Any = None) -> Health:
     """Report on an entry's statistics, and on a checked batch if there is one."""
     stats = entry.stats
-    health = Health(stats.count, constant_features(stats), _nonfinite(stats))
+    health = Health(stats.count, stats.constant_features(), _nonfinite(stats))
     if batch is None:
         return health
     values, scaling = to_numpy(batch), entry.scaling
     if not values.size:
         raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
-    seen = RunningMeanStd(stats.shape)
-    seen._learn([(values, None)], entry.width, entry.inner)
+    seen = entry.measure(values)
     unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
-    probe = Entry(entry.path, entry.shape, entry.axis, unclipped)
-    probe.stats = stats
-    scaled = probe.apply(values)
+    scaled = host.moments.apply(values, stats.table, entry.form, unclipped, None, False)
     unit, taken = spread(stats.var, *scaling.terms), seen.feature_counts > 0
     return replace(
         health,

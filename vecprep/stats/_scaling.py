@@ -1,14 +1,16 @@
 """The settings that turn statistics into a normalisation."""
 
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from vecprep._batch.backend import dtype_name
 from vecprep._batch.checks import check_bool, check_choice, check_float
 
-_EPSILON_MODES = ("floor", "var", "std")  # in the order of the terms of `spread`
+EpsilonMode: TypeAlias = Literal["floor", "var", "std"]  # in the order of the terms of `spread`
+
+_EPSILON_MODES = get_args(EpsilonMode)
 _OUTPUT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 

@@ -1,12 +1,13 @@
 """Normalising observations, plain or nested."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args, overload
 
-import numpy as np
+from numpy.typing import NDArray
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_compiling, same_kind
-from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask
+from vecprep._batch import nesting, tree
+from vecprep._batch.backend import Array, Batch, is_compiling
+from vecprep._batch.checks import check_bool, check_choice, check_int
 from vecprep._batch.out import check_outs
 from vecprep._batch.stateful import (
     Commit,
@@ -18,20 +19,48 @@ from vecprep._batch.stateful import (
     prepare_load,
     reporting_damage,
 )
-from vecprep.stats import _layout
-from vecprep.stats._arguments import describe, pick_features
-from vecprep.stats._entry import Entries, Entry
+from vecprep._batch.types import AnyBatch, ArrayLike, ArrayT, DType, Keys, Nest, NestT, Numbers
+from vecprep._ops import implementation_for
+from vecprep._ops.contract_moments import Part
+from vecprep.pickles import Pickled
+from vecprep.stats import _outline
+from vecprep.stats._entry import Entries, Entry, pick_features
+from vecprep.stats._outline import Outline
 from vecprep.stats._report import Report, examine
-from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd
+from vecprep.stats._scaling import EpsilonMode, Scaling
+from vecprep.stats._step import BoundStep, run_jobs
+from vecprep.stats.running import DecayPer, RunningMeanStd, check_mask_of, check_saved_size
 
-Views = list[tuple[Entry, np.ndarray, Array]]
+Shape: TypeAlias = int | list[int] | Nest
+OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
+
+
+class OptionsButEpsilon(TypedDict, total=False):
+    """The keyword arguments of `Normalizer`, for a class that names `epsilon` itself."""
+
+    clip: float | None
+    epsilon_mode: EpsilonMode
+    center: bool
+    channel_axis: int | None
+    decay: float | None
+    decay_per: DecayPer
+    keys: Keys | None
+    update_first: bool
+    on_nonfinite: OnNonfinite
+    dtype: DType | None
+
+
+class NormalizerOptions(OptionsButEpsilon, total=False):
+    """The keyword arguments of `Normalizer`."""
+
+    epsilon: float
+
 
 # Loading statistics under other values of these would change what a trained policy sees.
 _DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis")
 
 
-class Normalizer(Stateful):
+class Normalizer(Stateful, Pickled):
     """Learns the mean and variance of batches, and normalises them.
 
         out = clip((x - mean) / sqrt(var + epsilon), -clip, clip)
@@ -69,56 +98,72 @@ class Normalizer(Stateful):
 
     def __init__(
         self,
-        shape: Any = None,
+        shape: Shape | None = None,
         *,
         clip: float | None = 10.0,
         epsilon: float = 1e-8,
-        epsilon_mode: str = "var",
+        epsilon_mode: EpsilonMode = "var",
         center: bool = True,
         channel_axis: int | None = None,
         decay: float | None = None,
-        decay_per: str = "update",
-        keys: Any = None,
+        decay_per: DecayPer = "update",
+        keys: Keys | None = None,
         update_first: bool = True,
-        on_nonfinite: str = "warn",
-        dtype: Any = None,
+        on_nonfinite: OnNonfinite = "warn",
+        dtype: DType | None = None,
     ) -> None:
-        self._scaling = Scaling(clip, epsilon, epsilon_mode, center, dtype)
+        self.scaling = Scaling(clip, epsilon, epsilon_mode, center, dtype)  # internal
         if channel_axis is not None and check_int("channel_axis", channel_axis) == 0:
             raise ValueError("channel_axis=0 is the sample axis; channels first is 1 or -3")
         self._channel_axis = None if channel_axis is None else int(channel_axis)
         checked = RunningMeanStd(decay=decay, decay_per=decay_per)
-        self._decay = {"decay": checked._decay, "decay_per": decay_per}
+        self._decay = {"decay": checked.decay, "decay_per": decay_per}
         self._keys = tree.check_keys(keys)
         self._update_first = check_bool("update_first", update_first)
-        self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, ("warn", "raise", "ignore"))
-        self._fuses = self._update_first and on_nonfinite != "raise"
+        self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
+        self._learns_unchecked = self._update_first and on_nonfinite != "raise"
         self._frozen = False
-        self._layout: _layout.Layout = None
-        self._entries: Entries = {}
-        self._paths: set[str] | None = None  # those of the last batch whose keys were checked
+        self._hold(None, {}, self._keys)
         if shape is not None:
-            self._build(_layout.from_shape(shape))
+            self._build(_outline.from_shape(shape))
 
-    def __call__(self, batch: Batch, mask: Array | None = None, out: Batch | None = None) -> Batch:
-        """Learn from a batch, or from its samples where `mask` is True, and normalise all of it."""
-        return self._run(batch, mask, out, not self._frozen)
+    @overload
+    def __call__(self, batch: ArrayT, mask: ArrayLike | None = None, out: ArrayT | None = None) -> ArrayT: ...
+    @overload
+    def __call__(self, batch: Numbers, mask: ArrayLike | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
+    @overload
+    def __call__(self, batch: NestT, mask: ArrayLike | None = None, out: NestT | None = None) -> NestT: ...
+    def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
+        """Learn from a batch, or from where `mask` is True, and normalise all of it."""
+        return self.run(batch, True, mask, out)
 
-    def normalize(self, batch: Batch, out: Batch | None = None) -> Batch:
+    @overload
+    def normalize(self, batch: ArrayT, out: ArrayT | None = None) -> ArrayT: ...
+    @overload
+    def normalize(self, batch: Numbers, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
+    @overload
+    def normalize(self, batch: NestT, out: NestT | None = None) -> NestT: ...
+    def normalize(self, batch: Any, out: Any = None) -> Any:
         """Normalise a batch without learning from it."""
-        return self._run(batch, None, out, False)
+        return self.run(batch, False, None, out)
 
-    def denormalize(self, batch: Batch) -> Batch:
+    @overload
+    def denormalize(self, batch: ArrayT) -> ArrayT: ...
+    @overload
+    def denormalize(self, batch: Numbers) -> NDArray[Any]: ...
+    @overload
+    def denormalize(self, batch: NestT) -> NestT: ...
+    def denormalize(self, batch: Any) -> Any:
         """Turn normalised values back, with no clipping."""
-        _, entries, arrays, _ = self._check(batch, None, False)
-        results = {path: entries[path].apply(x, inverse=True) for path, x in arrays.items()}
+        _, entries, parts = self._check(batch, None, False)
+        results = {path: entries[path].apply(x, inverse=True) for path, (x, _) in parts.items()}
         return tree.replace_leaves(batch, results)
 
-    def update(self, batch: Batch, mask: Array | None = None) -> None:
-        """Learn from a batch, or from its samples where `mask` is True."""
-        layout, entries, arrays, mask = self._check(batch, mask, not self._frozen)
+    def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
+        """Learn from a batch, or from where `mask` is True."""
+        checked = self._check(batch, mask, not self._frozen)
         if not self._frozen:
-            self._learn(layout, entries, (arrays, mask))
+            self._learn(*checked)
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning, altogether or for some features. Several calls add up.
@@ -132,14 +177,16 @@ class Normalizer(Stateful):
             return
         if not self._entries:
             raise ValueError("features can be frozen once the shape is known: pass shape= first")
-        for entry, flags in pick_features(self._entries, features):
-            entry.stats._freeze(flags)
+        with self._lock:
+            for entry, flags in pick_features(self._entries, features):
+                entry.stats.set_frozen(flags)
 
     def unfreeze(self) -> None:
         """Learn all features again."""
-        self._frozen = False
-        for entry in self._entries.values():
-            entry.stats._freeze(None)
+        with self._lock:
+            self._frozen = False
+            for entry in self._entries.values():
+                entry.stats.set_frozen(None)
 
     @property
     def frozen(self) -> bool:
@@ -149,9 +196,9 @@ class Normalizer(Stateful):
     @property
     def stats(self) -> Any:
         """A `RunningMeanStd`, or those of a nested batch in its nesting; None with no shape yet."""
-        return _layout.fill(self._layout, self._statistics())
+        return _outline.fill(self._outline, self.statistics())
 
-    def report(self, batch: Batch | None = None) -> Report:
+    def report(self, batch: AnyBatch | None = None) -> Report:
         """Check the statistics' health and, given a batch, how it differs. Nothing is learned.
 
         Examples:
@@ -162,13 +209,44 @@ class Normalizer(Stateful):
         """
         if not self._entries:
             raise ValueError("there is nothing to report: this normaliser has seen no batch")
-        arrays = {} if batch is None else self._check(batch, None, False)[2]
-        return Report({path: examine(e, arrays.get(path)) for path, e in self._entries.items()})
+        parts = {} if batch is None else self._check(batch, None, False)[2]
+        return Report({p: examine(e, *parts.get(p, ())[:1]) for p, e in self._entries.items()})
 
-    @property
-    def scaling(self) -> Scaling:
-        """Internal: the settings that turn statistics into a normalisation."""
-        return self._scaling
+    def run(self, batch: Batch, learn: bool, mask: Array | None = None, out: Any = None) -> Batch:
+        """Internal: normalise a batch, and learn from it if `learn` and not frozen."""
+        learn = learn and not self._frozen
+        plain = mask is None and out is None and (self._learns_unchecked or not learn)
+        if plain and (result := self._step.run(batch, learn)) is not None:
+            return result
+        outline, entries, parts = self._check(batch, mask, learn)
+        if plain and self._bind(batch) and (result := self._step.run(batch, learn)) is not None:
+            return result
+        outs = {}
+        if out is not None:
+            dtype = self.scaling.dtype
+            outs = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, (x, _) in parts.items()})
+        if learn and self._update_first:
+            self._learn(outline, entries, parts)
+        results = {path: entries[path].apply(x, outs.get(path)) for path, (x, _) in parts.items()}
+        if learn and not self._update_first:
+            self._learn(outline, entries, parts)
+        return tree.replace_leaves(batch, results)
+
+    def run_with_finals(
+        self, batch: Batch, learn: bool, finals: Batch, mask: Array | None
+    ) -> tuple[Batch, Batch]:
+        """Internal: take a step's final and new observations as one update, and normalise both."""
+        if self._frozen or not learn:
+            return self.run(batch, False), self.run(finals, False)
+        if self._learns_unchecked and (both := self._step.run_with_finals(batch, finals, mask)):
+            return both
+        checked = *self._check(batch, None, True), self._check(finals, mask, True)[2]
+        if self._update_first:
+            self._learn(*checked)
+        results = self.run(batch, False), self.run(finals, False)
+        if not self._update_first:
+            self._learn(*checked)
+        return results
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Internal: give the shape of a sample by path; nothing before the first batch."""
@@ -176,158 +254,18 @@ class Normalizer(Stateful):
 
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
-        return self._statistics()
+        return {path: entry.stats for path, entry in self._entries.items()}
+
+    def take_statistics(self, statistics: Mapping[str, RunningMeanStd]) -> None:
+        """Internal: hold these statistics, of the right shapes, and share them and their lock."""
+        for path, entry in self._entries.items():
+            if entry.stats is not statistics[path]:
+                entry.stats, self._lock = statistics[path], statistics[path].lock
+        self._hold(self._outline, self._entries, self._keys)
 
     def settings(self) -> dict[str, Any]:
         """Internal: give the constructor's keyword arguments but `shape`."""
-        return self._settings()
-
-    def outline(self) -> dict[str, Any] | None:
-        """Internal: give the nesting, shapes and keys as JSON; None before the first batch."""
-        saved = {"layout": _layout.to_json(self._layout), "keys": self.settings()["keys"]}
-        return saved if self._entries else None
-
-    def take_outline(self, outline: dict[str, Any]) -> None:
-        """Internal: take another normaliser's `outline`, before the first batch."""
-        self._build(_layout.from_json(outline["layout"]), tree.check_keys(outline["keys"]))
-
-    @classmethod
-    def from_state(cls, state: State) -> "Normalizer":
-        """Internal: build a normaliser from a saved state."""
-        return cls._from_state(state)
-
-    def _run(self, batch: Batch, mask: Array | None, out: Batch | None, learn: bool) -> Batch:
-        if mask is None and out is None and (self._fuses or not learn):
-            entry = self._entries.get("")
-            if entry is None:
-                if (views := self._fusable(batch)) is not None:
-                    return self._fused(batch, views, learn)
-            elif (array := entry.fusable(batch)) is not None:  # the same, less the nesting's cost
-                result = entry.fused(array, learn)
-                if entry.skipped:
-                    entry.warn()
-                return result if array is batch else same_kind(result, batch)
-        layout, entries, arrays, mask = self._check(batch, mask, learn)
-        targets = {}
-        if out is not None:
-            dtype = self._scaling.dtype
-            targets = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, x in arrays.items()})
-        if learn and self._update_first:
-            self._learn(layout, entries, (arrays, mask))
-        results = {path: entries[path].apply(x, targets.get(path)) for path, x in arrays.items()}
-        if learn and not self._update_first:
-            self._learn(layout, entries, (arrays, mask))
-        return tree.replace_leaves(batch, results)
-
-    def _fusable(self, batch: Batch) -> Views | None:
-        """View a batch for `_fused`, if it has the keys of the last one and all entries suit."""
-        leaves = tree.flatten(batch)
-        if leaves.keys() != self._paths:
-            return None
-        views: Views = []
-        for path, entry in self._entries.items():
-            leaf = leaves[path]
-            array = entry.fusable(leaf)
-            if array is None or (views and len(array) != len(views[0][1])):
-                return None
-            views.append((entry, array, leaf))
-        return views
-
-    def _fused(self, batch: Batch, views: Views, learn: bool) -> Batch:
-        results = {}
-        for entry, array, leaf in views:
-            result = entry.fused(array, learn)
-            results[entry.path] = result if array is leaf else same_kind(result, leaf)
-        for entry, _, _ in views:
-            if entry.skipped:
-                entry.warn()
-        return results[""] if "" in results else tree.replace_leaves(batch, results)
-
-    def _run_with_finals(
-        self, batch: Batch, finals: Batch, mask: Array | None, learn: bool
-    ) -> tuple[Batch, Batch]:
-        """Take a step's final observations and its new ones as one update, and normalise both."""
-        if not learn:
-            return self.normalize(batch), self.normalize(finals)
-        if self._fuses and mask is None:
-            views, last = self._fusable(batch), self._fusable(finals)
-            # Without decay, two updates are as good as one.
-            if views and last and all(entry.stats._decay is None for entry, _, _ in last):
-                for entry, array, _ in last:
-                    entry.fused(array, True)
-                return self._fused(batch, views, True), self._fused(finals, last, False)
-        layout, entries, arrays, _ = self._check(batch, None, True)
-        ended = self._check(finals, mask, True)[2:]
-        if self._update_first:
-            self._learn(layout, entries, (arrays, None), ended)
-        results = self.normalize(batch), self.normalize(finals)
-        if not self._update_first:
-            self._learn(layout, entries, (arrays, None), ended)
-        return results
-
-    def _check(
-        self, batch: Batch, mask: Array | None, learn: bool
-    ) -> tuple[_layout.Layout, Entries, dict[str, Array], Array | None]:
-        """Check a whole call before anything changes; a first batch gets entries on trial."""
-        layout, entries = self._layout, self._entries
-        if not entries:
-            layout = _layout.from_batch(batch, self._keys)
-            entries = self._make_entries(layout, self._keys)
-        leaves = tree.flatten(batch)
-        chosen = leaves if self._keys is None else tree.select(leaves, self._keys)
-        if len(chosen) != len(entries) or any(path not in entries for path in chosen):
-            raise ValueError(f"expected {describe(entries)}, got {describe(chosen)}")
-        if self._entries and not is_compiling():
-            self._paths = set(leaves)
-        arrays, sample_axes = {}, None
-        for path, entry in entries.items():
-            arrays[path], axes = entry.check(leaves[path])
-            if sample_axes is not None and axes != sample_axes:
-                raise ValueError(
-                    f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
-                )
-            sample_axes = axes
-        if mask is not None:
-            mask = check_mask("mask", mask, sample_axes or ())
-        if learn and self._on_nonfinite == "raise":
-            for path, entry in entries.items():
-                entry.check_finite(arrays[path], mask)
-        return layout, entries, arrays, mask
-
-    def _learn(
-        self, layout: _layout.Layout, entries: Entries, *parts: tuple[dict[str, Array], Any]
-    ) -> None:
-        """Make one update from checked batches, each given as its arrays and its mask."""
-        if not self._entries and any(0 not in x.shape for x in parts[0][0].values()):
-            self._layout, self._entries = layout, entries
-        for path, entry in entries.items():
-            entry.learn([(arrays[path], mask) for arrays, mask in parts])
-        for entry in entries.values():
-            if entry.skipped:
-                entry.warn()
-
-    def _make_entries(self, layout: _layout.Layout, keys: tuple[str, ...] | None) -> Entries:
-        entries = {}
-        for path, shape in _layout.shapes(layout, keys).items():
-            axis = _layout.channel_of(path, shape, self._channel_axis)
-            entries[path] = Entry(path, shape, axis, self._scaling, **self._decay)
-            entries[path].stats._warns_as = path if self._on_nonfinite == "warn" else None
-        return entries
-
-    def _build(self, layout: _layout.Layout, keys: tuple[str, ...] | None = None) -> None:
-        """Fix the shapes, and with `keys` which entries to take."""
-        keys = keys or self._keys
-        if keys is None and None in tree.flatten(layout).values():
-            keys = tuple(_layout.shapes(layout, None))
-        self._entries = self._make_entries(layout, keys)
-        self._layout, self._keys = layout, keys
-
-    def _statistics(self) -> dict[str, RunningMeanStd]:
-        return {path: entry.stats for path, entry in self._entries.items()}
-
-    def _settings(self) -> dict[str, Any]:
-        """Give the constructor's keyword arguments."""
-        scaling = self._scaling
+        scaling = self.scaling
         return {
             "clip": scaling.clip,
             "epsilon": scaling.epsilon,
@@ -341,25 +279,139 @@ class Normalizer(Stateful):
             "dtype": scaling.dtype,
         }
 
+    def outline(self) -> dict[str, Any] | None:
+        """Internal: give the nesting, shapes and keys as JSON; None before the first batch."""
+        saved = {"layout": nesting.to_json(self._outline), "keys": self.settings()["keys"]}
+        return saved if self._entries else None
+
+    def take_outline(self, outline: dict[str, Any]) -> None:
+        """Internal: take another normaliser's `outline`, before the first batch."""
+        self._build(_outline.from_json(outline["layout"]), tree.check_keys(outline["keys"]))
+
+    def fit(self, shapes: Outline, keys: tuple[str, ...] | None) -> None:
+        """Internal: take an env's shapes if there are none yet, and keep to `keys` if given."""
+        if self._entries:
+            self._hold(self._outline, self._entries, keys or self._keys)
+        else:
+            self._build(shapes, keys)
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """Internal: build a normaliser from a saved state."""
+        with reporting_damage("the state of the Normalizer"):
+            normalizer = cls(**state["settings"])
+        prepare_load(normalizer, state)()
+        return normalizer
+
+    def _check(
+        self, batch: Batch, mask: Array | None, learn: bool
+    ) -> tuple[Outline, Entries, dict[str, Part]]:
+        """Check a whole call before anything changes; a first batch gets entries on trial."""
+        outline, entries = self._outline, self._entries
+        if not entries:
+            outline = _outline.from_batch(batch, self._keys)
+            entries = self._make_entries(outline, self._keys)
+        leaves = tree.flatten(batch)
+        chosen = leaves if self._keys is None else tree.select(leaves, self._keys)
+        if len(chosen) != len(entries) or any(path not in entries for path in chosen):
+            expected, found = _outline.describe(entries), _outline.describe(chosen)
+            raise ValueError(f"expected {expected}, got {found}")
+        parts, sample_axes = {}, None
+        for path, entry in entries.items():
+            array, axes = entry.check(leaves[path])
+            if sample_axes is not None and axes != sample_axes:
+                raise ValueError(
+                    f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
+                )
+            parts[path], sample_axes = (array, check_mask_of(array, axes, mask)), axes
+        if learn and self._on_nonfinite == "raise":
+            for path, entry in entries.items():
+                entry.check_finite(*parts[path])
+        return outline, entries, parts
+
+    def _bind(self, batch: Batch) -> bool:
+        """Bind the step to a checked batch, and tell whether that made a new one."""
+        if is_compiling() or not self._entries:
+            return False
+        leaves = tree.flatten(batch)
+        kind = implementation_for(*(leaves[path] for path in self._entries)).moments.Step
+        if kind is None or (kind is self._step.kind and leaves.keys() == self._step.paths):
+            return False
+        self._step = BoundStep(kind, self._entries, leaves, self._lock)
+        return True
+
+    def _learn(self, outline: Outline, entries: Entries, *batches: dict[str, Part]) -> None:
+        """Make one update from checked batches."""
+        with self._changing():
+            if not self._entries and any(0 not in x.shape for x, _ in batches[0].values()):
+                self._hold(outline, entries, self._keys)
+            jobs = [
+                entry.stats.prepare_update([parts[path] for parts in batches], entry.form)
+                for path, entry in entries.items()
+            ]
+            run_jobs(jobs, entries)
+
+    def _make_entries(self, outline: Outline, keys: tuple[str, ...] | None) -> Entries:
+        entries = {}
+        for path, shape in _outline.shapes(outline, keys).items():
+            axis = _outline.channel_of(path, shape, self._channel_axis)
+            entries[path] = Entry(path, shape, axis, self.scaling, **self._decay)
+            entries[path].stats.warns_as = path if self._on_nonfinite == "warn" else None
+        return entries
+
+    def _build(self, outline: Outline, keys: tuple[str, ...] | None = None) -> None:
+        """Fix the shapes, and with `keys` which entries to take."""
+        keys = keys or self._keys
+        if keys is None and None in tree.flatten(outline).values():
+            keys = tuple(_outline.shapes(outline, None))
+        self._hold(outline, self._make_entries(outline, keys), keys)
+
+    def _hold(self, outline: Outline, entries: Entries, keys: tuple[str, ...] | None) -> None:
+        for entry in entries.values():
+            entry.stats.lock = self._lock
+        self._step = BoundStep(None, {}, (), self._lock)
+        self._outline, self._entries, self._keys = outline, entries, keys
+
+    def _settings(self) -> dict[str, Any]:
+        return self.settings()
+
+    def _contents(self) -> Any:
+        return self._outline, self.statistics(), self._frozen
+
+    def _fill(self, contents: Any) -> None:
+        outline, statistics, self._frozen = contents
+        if statistics:
+            self._hold(outline, self._make_entries(outline, self._keys), self._keys)
+            self.take_statistics(statistics)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        self.scaling, outline = attributes.pop("_scaling"), attributes.pop("_layout")
+        del attributes["_fuses"], attributes["_paths"]
+        for name in ("channel_axis", "decay", "keys", "update_first", "on_nonfinite", "entries"):
+            setattr(self, f"_{name}", attributes.pop(f"_{name}"))
+        return self.settings(), (outline, self.statistics(), attributes.pop("_frozen"))
+
     def _get_state(self) -> State:
         return {
-            "settings": self._settings(),
-            "layout": _layout.to_json(self._layout),
+            "settings": self.settings(),
+            "layout": nesting.to_json(self._outline),
             "frozen": self._frozen,
-            "stats": {path: get_state(stats) for path, stats in self._statistics().items()},
+            "stats": {path: get_state(stats) for path, stats in self.statistics().items()},
         }
 
     def _prepare_load(self, state: State) -> Commit:
-        own = self._settings()
+        own = self.settings()
         check_same_settings(state["settings"], {name: own[name] for name in _DEFINING_SETTINGS})
-        frozen, layout = check_bool("frozen", state["frozen"]), _layout.from_json(state["layout"])
+        frozen, outline = check_bool("frozen", state["frozen"]), _outline.from_json(state["layout"])
         keys, entries = tree.check_keys(state["settings"]["keys"]), self._entries
-        if layout is None:  # saved before any batch
+        if outline is None:  # saved before any batch
             saved = {p: get_state(RunningMeanStd(e.stats.shape)) for p, e in entries.items()}
         else:
-            saved, shapes = state["stats"], _layout.shapes(layout, keys)
-            _layout.check_saved_sizes(shapes, self._channel_axis, saved)
-            entries = entries or self._make_entries(layout, self._keys or keys)
+            saved, shapes = state["stats"], _outline.shapes(outline, keys)
+            for path, shape in shapes.items():
+                axis = _outline.channel_of(path, shape, self._channel_axis)
+                check_saved_size(shape if axis is None else (shape[axis],), saved[path], path)
+            entries = entries or self._make_entries(outline, self._keys or keys)
             expected = {path: entry.shape for path, entry in entries.items()}
             if shapes != expected:
                 raise ValueError(
@@ -371,14 +423,7 @@ class Normalizer(Stateful):
         def commit() -> None:
             load_stats()
             if not self._entries and entries:
-                self._layout, self._entries, self._keys = layout, entries, self._keys or keys
+                self._hold(outline, entries, self._keys or keys)
             self._frozen = self._frozen or frozen
 
         return commit
-
-    @classmethod
-    def _from_state(cls, state: State) -> "Normalizer":
-        with reporting_damage("the state of the Normalizer"):
-            normalizer = cls(**state["settings"])
-        prepare_load(normalizer, state)()
-        return normalizer

@@ -5,10 +5,12 @@ have seen since, their *news*, is the present table with the base taken out agai
 digits of the news when the base is much heavier, but only as many as adding it back rounds away.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from vecprep._batch.stateful import run_whole
 from vecprep._ops.table import (
     FROZEN,
     MEAN,
@@ -26,11 +28,11 @@ _ROUNDING = 2.0**-50
 
 
 def _blank(stats: RunningMeanStd) -> np.ndarray:
-    return empty_table(stats._features)
+    return empty_table(math.prod(stats.shape))
 
 
 def _base(stats: RunningMeanStd) -> np.ndarray:
-    known = (table for table in (stats._inherited, stats._shared) if table is not None)
+    known = (table for table in (stats.inherited, stats.shared) if table is not None)
     return next(known, _blank(stats))
 
 
@@ -49,7 +51,7 @@ def _sum(stats: RunningMeanStd, base: np.ndarray, parts: Sequence[np.ndarray]) -
     if parts:
         # Processes update side by side, so per update the base has aged as in the busiest one.
         # Per sample it has aged by the samples of all.
-        age = np.prod if stats._decay_per == "sample" else np.min
+        age = np.prod if stats.fading and stats.fading.per_sample else np.min
         table[WEIGHT] *= age([part[RETAINED] for part in parts], axis=0)
     for part in parts:
         merged = combine(*table[_MOMENTS], *part[_MOMENTS])
@@ -66,21 +68,26 @@ def has_base(stats: RunningMeanStd) -> bool:
 
 def snapshot(stats: RunningMeanStd) -> np.ndarray:
     """Copy the present statistics, for `adopt`."""
-    return stats._table.read().copy()
+    return stats.table.read().copy()
 
 
 def adopt(stats: RunningMeanStd, table: np.ndarray) -> None:
     """Take agreed statistics as the present ones and as the base. Frozen features stay frozen."""
-    own = stats._read()  # warns now, since afterwards no skipped value is new
+    own = stats.warn_of_skipped()  # warns now, since afterwards no skipped value is new
     if table.shape != own.shape:
         raise ValueError(
             f"cannot adopt statistics of {table.shape[-1] - 1} features: "
-            f"these have {stats._features}"
+            f"these have {own.shape[-1] - 1}"
         )
     table = np.array(table, order="C")
     table[RETAINED], table[FROZEN] = 1.0, own[FROZEN]
-    stats._shared, stats._inherited = table.copy(), None
-    stats._table.assign(table)
+
+    def commit() -> None:
+        stats.shared, stats.inherited = table, None
+        stats.table.assign(table)
+
+    with stats.lock:
+        run_whole(commit)
 
 
 def mark_shared(stats: RunningMeanStd) -> None:
@@ -90,7 +97,7 @@ def mark_shared(stats: RunningMeanStd) -> None:
 
 def news(stats: RunningMeanStd) -> np.ndarray:
     """Give what has been seen since the base."""
-    return _difference(stats._table.read(), _base(stats))
+    return _difference(stats.table.read(), _base(stats))
 
 
 def add_news(stats: RunningMeanStd, parts: Sequence[np.ndarray]) -> None:
@@ -100,7 +107,7 @@ def add_news(stats: RunningMeanStd, parts: Sequence[np.ndarray]) -> None:
 
 def history(stats: RunningMeanStd) -> np.ndarray:
     """Give what `pool` needs of one process: what was shared, what was inherited, and the news."""
-    shared = _blank(stats) if stats._shared is None else stats._shared
+    shared = _blank(stats) if stats.shared is None else stats.shared
     inherited = _difference(_base(stats), shared)
     return np.stack([shared[:FROZEN], inherited, news(stats)])
 

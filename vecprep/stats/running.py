@@ -3,15 +3,19 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, takes_device_path, to_numpy, to_tensor
+from vecprep._batch.backend import Array, to_numpy
 from vecprep._batch.checks import check_choice, check_float, check_mask, check_numbers, check_shape
 from vecprep._batch.resident import Resident
-from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array, prepare_load
+from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array, prepare_load, run_whole
+from vecprep._batch.types import ArrayLike
+from vecprep._ops import host, implementation_for
+from vecprep._ops.contract_moments import Job, Part
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,
@@ -22,12 +26,19 @@ from vecprep._ops.table import (
     TABLE_ROWS,
     VAR,
     WEIGHT,
+    Decay,
+    Form,
     empty_table,
 )
-from vecprep.stats import _host, _kernels
+from vecprep.pickles import Lock, Pickled
+
+DecayPer: TypeAlias = Literal["update", "sample"]
+
+_ROUNDING = 1e-14  # a standard deviation this far below the mean is float64 rounding
+_BOOKS = ("values_per_sample", "shared", "inherited", "warns_as")
 
 
-class RunningMeanStd(Stateful):
+class RunningMeanStd(Stateful, Pickled):
     """The mean and population variance of a stream, in float64, with no prior.
 
     After any data they are those of the data. With `decay`, the old weight is multiplied by
@@ -55,19 +66,21 @@ class RunningMeanStd(Stateful):
         shape: int | tuple[int, ...] = (),
         *,
         decay: float | None = None,
-        decay_per: str = "update",
+        decay_per: DecayPer = "update",
     ) -> None:
         self._shape = check_shape("shape", shape)
         self._decay = None if decay is None else check_float("decay", decay, 0, 1, above=True)
-        self._decay_per = check_choice("decay_per", decay_per, ("update", "sample"))
+        self._decay_per = check_choice("decay_per", decay_per, get_args(DecayPer))
         self._features = math.prod(self._shape)
-        self._table = Resident(empty_table(self._features))
-        self._values_per_sample = 1  # more where a feature is a channel of an image
+        # These are internal.
+        self.fading = None if self._decay is None else Decay(self._decay, decay_per == "sample")
+        self.table = Resident(empty_table(self._features))
+        self.values_per_sample = 1  # more where a feature is a channel of an image
         # For merging between processes: the table that they last agreed on, and the table that
         # was loaded or assigned since then, which they may or may not have in common.
-        self._shared: np.ndarray | None = None
-        self._inherited: np.ndarray | None = None
-        self._warns_as: str | None = None  # the key to name in the one warning about NaN or inf
+        self.shared: np.ndarray | None = None
+        self.inherited: np.ndarray | None = None
+        self.warns_as: str | None = None  # the key to name in the one warning about NaN or inf
 
     def __repr__(self) -> str:
         return f"RunningMeanStd(shape={self._shape}, count={self.count:g})"
@@ -78,63 +91,66 @@ class RunningMeanStd(Stateful):
         return self._shape
 
     @property
-    def mean(self) -> np.ndarray:
+    def mean(self) -> NDArray[np.float64]:
         """The mean; 0 before any data."""
         return self._row(MEAN)
 
     @mean.setter
-    def mean(self, value: Any) -> None:
+    def mean(self, value: ArrayLike) -> None:
         self._assign({MEAN: self._check_row("mean", value, -LARGEST)})
 
     @property
-    def var(self) -> np.ndarray:
+    def var(self) -> NDArray[np.float64]:
         """The population variance; 1 before any data."""
         return self._row(VAR)
 
     @var.setter
-    def var(self, value: Any) -> None:
+    def var(self, value: ArrayLike) -> None:
         self._assign({VAR: self._check_row("var", value, 0)})
 
     @property
-    def std(self) -> np.ndarray:
+    def std(self) -> NDArray[np.float64]:
         """The square root of `var`."""
         return np.sqrt(self.var)
 
     @property
     def count(self) -> float:
         """The weight of the samples offered, finite or not."""
-        return float(self._read()[WEIGHT, -1])
+        return float(self.warn_of_skipped()[WEIGHT, -1])
 
     @count.setter
-    def count(self, value: Any) -> None:
-        self._assign({WEIGHT: self._check_count(value)})
+    def count(self, value: ArrayLike) -> None:
+        self._assign({WEIGHT: self.weights_for(value)})
 
     @property
-    def feature_counts(self) -> np.ndarray:
+    def feature_counts(self) -> NDArray[np.float64]:
         """The weight of the values taken, for each feature."""
         return self._row(WEIGHT)
 
     @property
     def skipped(self) -> int:
         """How many non-finite values were left out."""
-        return int(self._read()[SKIPPED].sum())
+        return int(self.warn_of_skipped()[SKIPPED].sum())
 
-    def update(self, batch: Array, mask: Array | None = None) -> None:
-        """Learn from a batch, or from the samples where `mask` is True. No samples, no change."""
-        batch = check_numbers("the batch", batch)
-        sample_axes = leading_shape("the batch", batch, self._shape)
-        if mask is not None:
-            mask = check_mask("mask", mask, sample_axes)
-        self._learn([(batch, mask)], self._features)
+    @property
+    def decay(self) -> float | None:
+        """The factor on the old weight, or None."""
+        return self._decay
 
-    def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
+    def update(self, batch: ArrayLike, mask: ArrayLike | None = None) -> None:
+        """Learn from a batch, or from where `mask` is True. No samples, no change."""
+        array = check_numbers("the batch", batch)
+        flags = check_mask_of(array, leading_shape("the batch", array, self._shape), mask)
+        with self._changing():
+            self.prepare_update([(array, flags)], Form(self._features, self._features))()
+
+    def update_from_moments(self, mean: ArrayLike, var: ArrayLike, count: ArrayLike) -> None:
         """Learn from `count` samples with the given mean and population variance."""
         moments = np.zeros((MOMENT_ROWS, self._features + 1))
-        moments[WEIGHT] = self._check_count(count)
+        moments[WEIGHT] = self.weights_for(count)
         moments[MEAN, :-1] = self._check_row("mean", mean, -LARGEST)
         moments[VAR, :-1] = self._check_row("var", var, 0)
-        if moments[WEIGHT, -1]:
-            self._absorb(moments)
+        self._absorb(moments, self.fading)
 
     def merge(self, other: "RunningMeanStd") -> None:
         """Add all that `other` has seen. Neither side decays, and `other` stays as it is."""
@@ -142,17 +158,24 @@ class RunningMeanStd(Stateful):
             raise TypeError(f"can only merge a vecprep RunningMeanStd, got {type(other).__name__}")
         if other.shape != self._shape:
             raise ValueError(f"cannot merge statistics of shape {other.shape} into {self._shape}")
-        _kernels.absorb(self._table.write(), other._table.read()[:MOMENT_ROWS].copy(), 1.0)
+        self._absorb(other.table.read()[:MOMENT_ROWS].copy(), None)
 
     @property
-    def table(self) -> Resident:
-        """Internal: the numbers, laid out as `_ops.table` says."""
-        return self._table
+    def lock(self) -> Lock:
+        """Internal: is held while the table changes. A normaliser and its statistics share one."""
+        return self._lock
 
-    @property
-    def decay(self) -> float | None:
-        """The factor on the old weight, or None."""
-        return self._decay
+    @lock.setter
+    def lock(self, lock: Lock) -> None:
+        self._lock = lock
+
+    def prepare_update(self, parts: Sequence[Part], form: Form) -> Job:
+        """Internal: measure checked batches, and give the job that adds them as one update."""
+        parts = [(batch, mask) for batch, mask in parts if 0 not in batch.shape]
+        if not parts:
+            return lambda: None
+        moments = implementation_for(*(batch for batch, _ in parts)).moments
+        return moments.update(self.table, parts, form, self.fading)
 
     def settings(self) -> dict[str, Any]:
         """Internal: give the constructor's keyword arguments."""
@@ -163,22 +186,23 @@ class RunningMeanStd(Stateful):
         return {"": self}
 
     @classmethod
-    def from_state(cls, state: State) -> "RunningMeanStd":
-        """Internal: build statistics from a saved state, whose size is checked first."""
-        shape = check_shape("the saved shape", state["shape"])
-        if state["table"].shape != (TABLE_ROWS, math.prod(shape) + 1):
-            raise ValueError(f"the saved statistics do not have shape {shape}")
-        stats = cls(shape)
+    def from_state(cls, state: State) -> Self:
+        """Internal: build statistics from a saved state."""
+        stats = cls(check_saved_size(check_shape("the saved shape", state["shape"]), state))
         prepare_load(stats, state)()
         return stats
 
     def weights_for(self, count: Any) -> np.ndarray:
         """Internal: check a count of samples, and give the table's row of weights for it."""
-        return self._check_count(count)
+        given = to_numpy(check_numbers("count", count))
+        if given.size != 1:
+            raise ValueError(f"count must be one number, got shape {given.shape}")
+        count = check_float("count", given.item(), 0, LARGEST)
+        return np.append(np.full(self._features, count * self.values_per_sample), count)
 
     def constant_features(self) -> list[Any]:
         """Internal: list the features that never varied."""
-        still = (self.feature_counts > 0) & (self.std <= 1e-14 * np.abs(self.mean))
+        still = (self.feature_counts > 0) & (self.std <= _ROUNDING * np.abs(self.mean))
         return list_features(still, self._shape)
 
     def replaced_by(self, given: Any) -> tuple["RunningMeanStd", Commit]:
@@ -187,7 +211,14 @@ class RunningMeanStd(Stateful):
         vecprep's are shared from then on, as Gymnasium shares its own. Any others are copied.
         """
         if not isinstance(given, RunningMeanStd):
-            rows = self._check_foreign(given)
+            if not all(hasattr(given, name) for name in ("mean", "var", "count")):
+                found = type(given).__name__
+                raise TypeError(f"expected statistics with mean, var and count, got {found}")
+            rows = {
+                MEAN: self._check_row("mean", given.mean, -LARGEST),
+                VAR: self._check_row("var", given.var, 0),
+                WEIGHT: self.weights_for(given.count),
+            }
             return self, lambda: self._assign(rows)
         if given.shape != self._shape:
             raise ValueError(f"the statistics must have shape {self._shape}, got {given.shape}")
@@ -197,86 +228,45 @@ class RunningMeanStd(Stateful):
             )
 
         def keep_warning() -> None:
-            if given._warns_as is None and not given.skipped:
-                given._warns_as = self._warns_as
+            if given.warns_as is None and not given.skipped:
+                given.warns_as = self.warns_as
 
         return given, keep_warning
 
-    def _learn(self, parts: Sequence[tuple[Array, Any]], width: int, inner: int = 1) -> bool:
-        """Learn from checked batches in one update; tell if values are known to have been skipped.
-
-        Args:
-            parts: Batches of samples of `width` values, each with a flag a sample or with None.
-            width: A multiple of the number of features.
-            inner: How many neighbouring values belong to the same feature.
-        """
-        parts = [(batch, mask) for batch, mask in parts if 0 not in batch.shape]
-        if parts and takes_device_path(parts[0][0]):
-            from vecprep.stats import _device
-
-            device = parts[0][0].device
-            shape = (-1, width // (self._features * inner), self._features, inner)
-            tensors = [
-                (to_tensor(x, device).reshape(shape), _column(mask, device)) for x, mask in parts
-            ]
-            self._absorb_on_device(_device.measure(tensors))
-            return False
-        arrays = [(to_numpy(x), None if mask is None else to_numpy(mask)) for x, mask in parts]
-        moments = _host.measure(arrays, width, self._features, inner)
-        return moments is not None and self._absorb(moments)
-
-    def _fade(self, offered: Any) -> Any:
-        """Give the factor on the old weight in an update with `offered` samples."""
-        if self._decay is None:
-            return 1.0
-        if self._decay_per == "sample":
-            return self._decay**offered
-        # 1 if there are samples and 0 if not, in a form that keeps a tensor in float64.
-        return self._decay ** (offered / (offered + 1e-300))
-
-    def _absorb(self, moments: np.ndarray) -> bool:
-        fade = self._fade(float(moments[WEIGHT, self._features]))
-        return _kernels.absorb(self._table.write(), moments, fade)
-
-    def _absorb_on_device(self, moments: Any) -> None:
-        from vecprep.stats import _device
-
-        fade = None if self._decay is None else self._fade(moments[WEIGHT, -1])
-        _device.absorb(self._table.on(moments.device, write=True), moments, fade)
-
-    def _freeze(self, flags: np.ndarray | None) -> None:
-        """Freeze the flagged features too, or with None unfreeze all."""
-        table = self._table.read().copy()
+    def set_frozen(self, flags: np.ndarray | None) -> None:
+        """Internal: freeze the flagged features too, or with None unfreeze all."""
+        table = self.table.read().copy()
         table[FROZEN, :-1] = 0 if flags is None else np.maximum(table[FROZEN, :-1], flags.ravel())
-        self._table.assign(table)
+        self.table.assign(table)
 
-    def _read(self) -> np.ndarray:
-        """Give the table on the host, with the warning that a device had to put off."""
-        table = self._table.read()
-        self._warn_of_skipped(table)
-        return table
+    def skipped_by_feature(self) -> np.ndarray:
+        """Internal: count the non-finite values that were left out."""
+        return self.table.read()[SKIPPED, :-1].reshape(self._shape).astype(np.int64)
 
-    def _row(self, row: int) -> np.ndarray:
-        table = self._table.lend()
-        self._warn_of_skipped(table)
-        return table[row, :-1].reshape(self._shape)
-
-    def _skipped_by_feature(self) -> np.ndarray:
-        return self._table.read()[SKIPPED, :-1].reshape(self._shape).astype(np.int64)
-
-    def _warn_of_skipped(self, table: np.ndarray) -> None:
-        if self._warns_as is None:
-            return
-        known = self._inherited if self._inherited is not None else self._shared
-        new = table[SKIPPED] > (0 if known is None else known[SKIPPED])
-        if new.any():
-            key, self._warns_as = self._warns_as, None
+    def warn_of_skipped(self, table: np.ndarray | None = None) -> np.ndarray:
+        """Internal: give the table on the host, with the warning that a device had to put off."""
+        table = self.table.read() if table is None else table
+        known = self.inherited if self.inherited is not None else self.shared
+        new = self.warns_as is not None and table[SKIPPED] > (0 if known is None else known[SKIPPED])
+        if np.any(new):
+            key, self.warns_as = self.warns_as or "", None
+            features = name_features(np.asarray(new)[:-1], self._shape)
             warnings.warn(
-                f"NaN or inf{tree.where(key)}{name_features(new[:-1], self._shape)} was left out "
-                "of the statistics. This is said once; stats.skipped keeps count.",
+                f"NaN or inf{tree.where(key)}{features} was left out of the statistics. "
+                "This is said once; stats.skipped keeps count.",
                 RuntimeWarning,
                 stacklevel=4,
             )
+        return table
+
+    def _row(self, row: int) -> np.ndarray:
+        return self.warn_of_skipped(self.table.lend())[row, :-1].reshape(self._shape)
+
+    def _absorb(self, moments: np.ndarray, decay: Decay | None) -> None:
+        form = Form(self._features * self.values_per_sample, self._features)
+        with self._lock:
+            host.moments.absorb(table := self.table.read().copy(), moments, form, decay)()
+            self.table.assign(table)  # where it is, which may be in a captured graph
 
     def _check_row(self, name: str, value: Any, low: float) -> np.ndarray:
         values = to_numpy(check_numbers(name, value)).astype(np.float64)
@@ -286,45 +276,41 @@ class RunningMeanStd(Stateful):
             raise ValueError(f"{name} must be finite{'' if low else ' and at least 0'}")
         return values.ravel()
 
-    def _check_count(self, value: Any) -> np.ndarray:
-        given = to_numpy(check_numbers("count", value))
-        if given.size != 1:
-            raise ValueError(f"count must be one number, got shape {given.shape}")
-        count = check_float("count", given.item(), 0, LARGEST)
-        return np.append(np.full(self._features, count * self._values_per_sample), count)
-
     def _assign(self, rows: dict[int, np.ndarray]) -> None:
         """Overwrite rows. The result no longer descends from what processes agreed on."""
-        table = self._table.read().copy()
-        for row, values in rows.items():
-            table[row, : len(values)] = values
-        self._inherit(table, None)
-
-    def _check_foreign(self, other: Any) -> dict[int, np.ndarray]:
-        """Check another library's statistics, and give the rows for `_assign`."""
-        if not all(hasattr(other, name) for name in ("mean", "var", "count")):
-            raise TypeError(
-                f"expected statistics with mean, var and count, got {type(other).__name__}"
-            )
-        return {
-            MEAN: self._check_row("mean", other.mean, -LARGEST),
-            VAR: self._check_row("var", other.var, 0),
-            WEIGHT: self._check_count(other.count),
-        }
+        with self._lock:
+            table = self.table.read().copy()
+            for row, values in rows.items():
+                table[row, : len(values)] = values
+            run_whole(lambda: self._inherit(table, None))
 
     def _inherit(self, table: np.ndarray, shared: np.ndarray | None) -> None:
-        self._shared, self._inherited = shared, table.copy()
+        self.shared, self.inherited, table = shared, table.copy(), table.copy()
         table[RETAINED] = 1.0
-        self._table.assign(table)
+        self.table.assign(table)
 
-    def _statistics(self) -> dict[str, "RunningMeanStd"]:
-        return {"": self}
+    def _settings(self) -> dict[str, Any]:
+        return self.settings()
+
+    def _contents(self) -> Any:
+        with self._lock:
+            return self.table.read().copy(), {name: getattr(self, name) for name in _BOOKS}
+
+    def _fill(self, contents: Any) -> None:
+        self.table.assign(contents[0])
+        vars(self).update(contents[1])
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        del attributes["_features"]
+        names = ("shape", "decay", "decay_per"), _BOOKS
+        settings, books = ({name: attributes.pop(f"_{name}") for name in own} for own in names)
+        return settings, (attributes.pop("_table").read(), books)
 
     def _get_state(self) -> State:
-        table = self._read().copy()
-        if self._inherited is not None:
-            table[RETAINED] *= self._inherited[RETAINED]
-        return {"shape": list(self._shape), "table": table, "shared": self._shared}
+        table = self.warn_of_skipped().copy()
+        if self.inherited is not None:
+            table[RETAINED] *= self.inherited[RETAINED]
+        return {"shape": list(self._shape), "table": table, "shared": self.shared}
 
     def _prepare_load(self, state: State) -> Commit:
         if tuple(state["shape"]) != self._shape:
@@ -336,7 +322,7 @@ class RunningMeanStd(Stateful):
             shared = self._check_table(shared)
 
         def commit() -> None:
-            table[FROZEN] = np.maximum(table[FROZEN], self._table.read()[FROZEN])
+            table[FROZEN] = np.maximum(table[FROZEN], self.table.read()[FROZEN])
             self._inherit(table, shared)
 
         return commit
@@ -350,8 +336,20 @@ class RunningMeanStd(Stateful):
         return np.array(table, order="C")
 
 
-def _column(mask: Array | None, device: Any) -> Any:
-    return None if mask is None else to_tensor(mask, device).reshape(-1, 1)
+def check_saved_size(shape: tuple[int, ...], state: State, path: str = "") -> tuple[int, ...]:
+    """Require that a saved shape matches its table, before anything of that size is allocated."""
+    if state["table"].shape != (TABLE_ROWS, math.prod(shape) + 1):
+        raise ValueError(f"the saved statistics{tree.where(path)} do not have shape {shape}")
+    return shape
+
+
+def check_mask_of(batch: Array, sample_axes: tuple[int, ...], mask: Any) -> Array | None:
+    """Require a mask with a batch's sample axes, and perhaps its next axes too."""
+    if mask is None:
+        return None
+    mask = check_numbers("mask", mask)
+    axes = tuple(batch.shape[: max(mask.ndim, len(sample_axes))])
+    return check_mask("mask", mask, axes if mask.shape == axes else sample_axes)
 
 
 def leading_shape(name: str, batch: Array, shape: tuple[int, ...]) -> tuple[int, ...]:

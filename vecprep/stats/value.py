@@ -1,8 +1,9 @@
 """Normalising the targets of a value function."""
 
-from typing import Any
+from typing import Any, Self, TypedDict, overload
 
-from vecprep._batch.backend import Array
+from numpy.typing import NDArray
+
 from vecprep._batch.checks import check_float, check_shape
 from vecprep._batch.stateful import (
     Commit,
@@ -13,12 +14,22 @@ from vecprep._batch.stateful import (
     prepare_load,
     reporting_damage,
 )
-from vecprep.stats import _layout
+from vecprep._batch.types import ArrayLike, ArrayT, DType, Numbers, Tensor, TorchDevice
+from vecprep.pickles import Pickled
 from vecprep.stats.normalizer import Normalizer
-from vecprep.stats.running import RunningMeanStd
+from vecprep.stats.running import DecayPer, RunningMeanStd, check_saved_size
 
 
-class ValueNormalizer(Stateful):
+class ValueNormalizerOptions(TypedDict, total=False):
+    """The keyword arguments of `ValueNormalizer`."""
+
+    decay: float | None
+    decay_per: DecayPer
+    min_var: float
+    dtype: DType | None
+
+
+class ValueNormalizer(Stateful, Pickled):
     """Keeps value targets near mean 0 and variance 1 while returns grow.
 
         normalize(v) = (v - mean) / sqrt(max(var, min_var))
@@ -45,9 +56,9 @@ class ValueNormalizer(Stateful):
         shape: int | tuple[int, ...] = (),
         *,
         decay: float | None = 0.99999,
-        decay_per: str = "update",
+        decay_per: DecayPer = "update",
         min_var: float = 1e-2,
-        dtype: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         self._normalizer = Normalizer(
             check_shape("shape", shape),
@@ -62,55 +73,69 @@ class ValueNormalizer(Stateful):
     @property
     def stats(self) -> RunningMeanStd:
         """The statistics of the targets."""
-        return self._normalizer.stats
+        return self._normalizer.statistics()[""]
 
-    def update(self, targets: Array, mask: Array | None = None) -> None:
+    def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Learn from unnormalised targets, or from those where `mask` is True."""
         self._normalizer.update(targets, mask)
 
-    def normalize(self, values: Array) -> Array:
+    @overload
+    def normalize(self, values: ArrayT) -> ArrayT: ...
+    @overload
+    def normalize(self, values: Numbers) -> NDArray[Any]: ...
+    def normalize(self, values: Any) -> Any:
         """Bring targets to the scale that the network is trained on."""
         return self._normalizer.normalize(values)
 
-    def denormalize(self, values: Array) -> Array:
+    @overload
+    def denormalize(self, values: ArrayT) -> ArrayT: ...
+    @overload
+    def denormalize(self, values: Numbers) -> NDArray[Any]: ...
+    def denormalize(self, values: Any) -> Any:
         """Bring the network's outputs back to the scale of returns."""
         return self._normalizer.denormalize(values)
 
-    def mean_and_spread(self, device: Any) -> tuple[Any, Any]:
+    def mean_and_spread(self, device: TorchDevice) -> tuple[Tensor, Tensor]:
         """Internal: give what is subtracted and what is divided by, as new flat float64 tensors."""
-        from vecprep.stats._device import mean_and_spread
+        from vecprep._ops.torch.moments import mean_and_spread
 
         return mean_and_spread(self.stats.table.on(device), self._normalizer.scaling)
 
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
-        return self._statistics()
+        return self._normalizer.statistics()
+
+    def settings(self) -> dict[str, Any]:
+        """Internal: give the constructor's keyword arguments but `shape`."""
+        inner = self._normalizer.settings()
+        same = {name: inner[name] for name in ("decay", "decay_per", "dtype")}
+        return same | {"min_var": inner["epsilon"]}
 
     @classmethod
-    def from_state(cls, state: State) -> "ValueNormalizer":
+    def from_state(cls, state: State) -> Self:
         """Internal: build a normaliser from a saved state."""
-        return cls._from_state(state)
-
-    def _statistics(self) -> dict[str, RunningMeanStd]:
-        return self._normalizer._statistics()
-
-    def _get_state(self) -> State:
-        inner = self._normalizer._settings()
-        settings = {name: inner[name] for name in ("decay", "decay_per", "dtype")}
-        return {
-            "settings": settings | {"min_var": inner["epsilon"]},
-            "stats": get_state(self.stats),
-        }
-
-    def _prepare_load(self, state: State) -> Commit:
-        check_same_settings(state["settings"], {"min_var": self._normalizer._scaling.epsilon})
-        return prepare_load(self.stats, state["stats"])
-
-    @classmethod
-    def _from_state(cls, state: State) -> "ValueNormalizer":
         with reporting_damage("the state of the ValueNormalizer"):
             shape = check_shape("the saved shape", state["stats"]["shape"])
-            _layout.check_saved_sizes({"": shape}, None, {"": state["stats"]})
-            normalizer = cls(shape, **state["settings"])
+            normalizer = cls(check_saved_size(shape, state["stats"]), **state["settings"])
         prepare_load(normalizer, state)()
         return normalizer
+
+    def _settings(self) -> dict[str, Any]:
+        return {"shape": self.stats.shape, **self.settings()}
+
+    def _contents(self) -> Any:
+        return self.stats
+
+    def _fill(self, contents: Any) -> None:
+        self._normalizer.take_statistics({"": contents})
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        self._normalizer = attributes.pop("_normalizer")
+        return self._settings(), self.stats
+
+    def _get_state(self) -> State:
+        return {"settings": self.settings(), "stats": get_state(self.stats)}
+
+    def _prepare_load(self, state: State) -> Commit:
+        check_same_settings(state["settings"], {"min_var": self._normalizer.scaling.epsilon})
+        return prepare_load(self.stats, state["stats"])

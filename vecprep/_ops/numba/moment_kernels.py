@@ -1,8 +1,7 @@
 """Kernels that measure a batch, merge it into a table, and normalise it.
 
 A batch is read as rows of `width` columns, one sample a row. Every column is measured by itself,
-in an order that no split over threads changes. Column `c` belongs to feature
-`c // inner % features`, which covers statistics per element and per channel in either layout.
+in an order that no split over threads changes.
 """
 
 import math
@@ -14,7 +13,7 @@ from numba.extending import overload
 
 from vecprep._batch.backend import CACHE_LINE
 from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import LANES, cast, every, load, prefetch, store, where
+from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, store, where
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,
@@ -63,13 +62,6 @@ def _choose_work_dtype(x, out):  # type: ignore[no-untyped-def]
 def is_usable(values: Any) -> Any:
     """Tell lane by lane whether a value may enter statistics."""
     return (values <= LARGEST) & (values >= -LARGEST)
-
-
-@inline
-def clip(values: Any, limit: Any) -> Any:
-    """Clip lane by lane; NaN stays NaN."""
-    values = where(values > limit, limit, values)
-    return where(values < -limit, -limit, values)
 
 
 @inline
@@ -241,16 +233,17 @@ def fold(moments: Any, features: int, inner: int, offered: float) -> None:
 
 
 @kernel
-def absorb(table: Any, moments: Any, fade: float) -> bool:
-    """Multiply a table's weights by `fade`, add moments, and tell whether values were skipped."""
+def absorb(table: Any, moments: Any, fades: Any) -> bool:
+    """Fade a table by one factor or one a column, add moments, and tell if values were skipped."""
     columns, clean = table.shape[1], True
     for column in range(0, columns, LANES):
         count = columns - column
         weight, mean, var, skipped = _read(table, column, count)
         new = _read(moments, column, count)
         learning = load(table, FROZEN * columns + column, count) == 0.0
-        if fade != 1.0:
-            factor = where(learning, fade, cast(1.0, np.float64))
+        if fades.size > 1 or fades[0] != 1.0:
+            fade = load(fades, column, count) if fades.size > 1 else cast(fades[0], np.float64)
+            factor = where(learning, fade, 1.0)
             weight *= factor
             retained = RETAINED * columns + column
             store(table, retained, count, load(table, retained, count) * factor)
@@ -318,7 +311,7 @@ def _apply_vectors(
         prefetch(out, index + _AHEAD, True)
         prefetch(x, index + _AHEAD, False)
         values = cast(load(x, index, count), terms.dtype)
-        store(out, index, count, clip((values - shift) * scale + offset, bound))
+        store(out, index, count, clip((values - shift) * scale + offset, -bound, bound))
 
 
 @kernel
@@ -354,7 +347,7 @@ def learn_and_apply(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade
         moments = np.empty((MOMENT_ROWS, pieces * width + 1))
         measure(x, np.empty(0, np.intp), moments, zero, pieces, zero, pieces * vectors)
         fold(moments, table.shape[1] - 1, inner, float(rows))
-        skipped = absorb(table, moments, fade)
+        skipped = absorb(table, moments, np.full(1, fade))
     terms = coefficients(x, out, table, inner, scaling, np.bool_(False))
     apply(x, out, terms, scaling[4], zero, rows)
     return skipped

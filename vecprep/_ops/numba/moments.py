@@ -1,1 +1,218 @@
-"""The operations on moments."""
+"""Moments on the host: shaping arrays for the kernels, and splitting large ones over threads."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vecprep._batch.backend import Array, host_view, is_tensor, same_kind, to_numpy
+from vecprep._batch.resident import Resident
+from vecprep._ops.contract_moments import Job, Part, Scaling
+from vecprep._ops.numba import moment_kernels as kernels
+from vecprep._ops.numba.simd import LANES
+from vecprep._ops.numba.threads import get_num_threads, split
+from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, Decay, Form, empty_table
+
+_MANY_ROWS = 256
+_ALL_ROWS, _NO_FADE = np.empty(0, np.intp), np.ones(1)
+_CHUNK_VALUES, _CHUNK_ROWS = 1 << 14, 8
+_STEP_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "uint8")}
+
+
+def _kernel_dtype(dtype: np.dtype) -> np.dtype:
+    """Give the nearest dtype that kernels can read."""
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("=")
+
+
+def _suits_kernels(array: np.ndarray) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype == _kernel_dtype(array.dtype)
+
+
+def _chunks(array: np.ndarray, width: int) -> Iterator[Any]:
+    """Cut a batch along its first axis, so that converting it never copies the whole."""
+    if array.size == width:  # that axis may belong to the one sample
+        yield ...
+        return
+    step = max(1, max(_CHUNK_VALUES, _CHUNK_ROWS * width) * len(array) // array.size)
+    yield from (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def _rows(array: np.ndarray, width: int) -> np.ndarray:
+    return np.require(array, _kernel_dtype(array.dtype), ("C", "A")).reshape(-1, width)
+
+
+def _widen(rows: np.ndarray) -> list[np.ndarray]:
+    """Lay narrow rows side by side, with what is left over as one more row."""
+    length, width = rows.shape
+    if width >= LANES or length < _MANY_ROWS:
+        return [rows]
+    whole = length - length % (2 * LANES)
+    parts = [rows[:whole].reshape(-1, 2 * LANES * width), rows[whole:].reshape(1, -1)]
+    return [part for part in parts if part.size]
+
+
+def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | None) -> Job:
+    """See `Moments.update`."""
+    found = _measure_chunks(parts, form)
+    moments, joined = next(found, None), None
+    if moments is None:
+        return bool
+    for more in found:
+        if joined is None:
+            joined = empty_table(form.features)
+            kernels.absorb(joined, moments, _NO_FADE)
+        kernels.absorb(moments := joined, more, _NO_FADE)
+    return absorb(table.write(), moments, form, decay)
+
+
+def absorb(table: np.ndarray, moments: np.ndarray, form: Form, decay: Decay | None) -> Job:
+    """Give the job that fades a table and adds the moments in the leading columns."""
+    if decay is None:
+        return partial(kernels.absorb, table, moments, _NO_FADE)
+    samples = moments[WEIGHT, : form.features + 1] + moments[SKIPPED, : form.features + 1]
+    samples[:-1] /= form.values_per_feature or 1
+    return partial(kernels.absorb, table, moments, decay.fade(samples))
+
+
+def _measure_chunks(parts: Sequence[Part], form: Form) -> Iterator[np.ndarray]:
+    for batch, mask in parts:
+        array, flags = to_numpy(batch), None if mask is None else to_numpy(mask)
+        by_value = flags is not None and flags.size * form.width > array.size
+        whole = _suits_kernels(array) and not by_value
+        for chunk in [...] if whole else _chunks(array, form.width):
+            rows, own = _rows(array[chunk], form.width), None if flags is None else flags[chunk]
+            if own is None or own.any():
+                yield (_measure_values if by_value else _measure_rows)(rows, own, form)
+
+
+def _measure_values(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
+    """Leave out the masked values as NaN, which then do not count as skipped."""
+    taken = np.repeat(mask, rows.size // mask.size).reshape(rows.shape)
+    offered = taken.any(1)
+    moments = _measure_rows(np.where(taken, rows, np.float32(np.nan)), offered, form)
+    masked = ~taken[offered].reshape(-1, form.features, form.inner)
+    moments[SKIPPED, : form.features] -= masked.sum((0, 2))
+    return moments
+
+
+def _measure_rows(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
+    picked = _ALL_ROWS if mask is None else np.flatnonzero(mask)
+    offered = len(picked) or len(rows)
+    parts = _widen(rows) if mask is None else [rows]
+    pieces = [(x, kernels.count_pieces(len(picked) or len(x), x.shape[1])) for x in parts]
+    moments = np.empty((MOMENT_ROWS, sum(count * part.shape[1] for part, count in pieces) + 1))
+    offset = 0
+    for part, count in pieces:
+        items, work = count * -(-part.shape[1] // LANES), 2 * part.size * offered // len(rows)
+        split(kernels.measure, items, work, part, picked, moments, offset, count)
+        offset += count * part.shape[1]
+    kernels.fold(moments, form.features, form.inner, float(offered))
+    return moments
+
+
+def apply(
+    x: Array, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
+) -> Array:
+    """See `Moments.apply`."""
+    if scaling.dtype == "bfloat16":  # NumPy cannot view it
+        wide = _fill(np.empty(x.shape, np.float32), x, table, form, scaling, inverse)
+        return same_kind(wide, x).bfloat16() if out is None else out.copy_(same_kind(wide, x))
+    target = np.empty(x.shape, scaling.dtype) if out is None else to_numpy(out)
+    _fill(target, x, table, form, scaling, inverse)
+    if is_tensor(out):  # autograd must notice if it had saved the old values
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    return same_kind(target, x) if out is None else out
+
+
+def _fill(
+    out: np.ndarray, x: Array, table: Resident, form: Form, scaling: Scaling, inverse: bool
+) -> np.ndarray:
+    if not out.size:
+        return out
+    array, values = to_numpy(x), table.read()
+    limit, direct = math.inf if inverse else scaling.limit, _suits_kernels(out)
+    for chunk in [...] if direct and _suits_kernels(array) else _chunks(array, form.width):
+        rows = _rows(array[chunk], form.width)
+        result = out[chunk] if direct else np.empty(out[chunk].shape, _kernel_dtype(out.dtype))
+        target = result.reshape(rows.shape)
+        terms = kernels.coefficients(rows, target, values, form.inner, scaling.packed, inverse)
+        split(kernels.apply, len(rows), target.nbytes, rows, target, terms, limit)
+        if not direct:
+            out[chunk] = result
+    return out
+
+
+class Step:
+    """A step as one kernel, for the batches that gain nothing from threads or wider rows."""
+
+    def __init__(
+        self,
+        table: Resident,
+        shape: tuple[int, ...],
+        form: Form,
+        scaling: Scaling,
+        decay: Decay | None,
+        lock: Any,
+        warn: Callable[[], object],
+    ) -> None:
+        self._table, self._sample, self._decay = table, shape, decay
+        self._width, self._inner, self._packed = form.width, form.inner, scaling.packed
+        self._lock, self._warn = lock, warn
+        self._serves = form.width > 0 and scaling.dtype in _STEP_DTYPES.values()
+        self._dtype = np.dtype(scaling.dtype if self._serves else None)
+        self._known: tuple[int, ...] | None = None  # the last shape that was found to fit
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        if not (self._serves and shape and shape[0] and shape[1:] == self._sample):
+            return False
+        if shape[0] < (_MANY_ROWS if self._width < LANES else kernels.SPLIT_VALUES // self._width):
+            self._known = shape
+            return True
+        return self._width >= LANES and get_num_threads() == 1
+
+    def run(
+        self, batch: Any, learn: bool, jobs: list[Job] | None = None, fade: float | None = None
+    ) -> Array | None:
+        x = batch if type(batch) is np.ndarray else host_view(batch)
+        if x is None or x.dtype not in _STEP_DTYPES or not x.flags.carray:
+            return None
+        shape = x.shape
+        if shape != self._known and not self._fits(shape):
+            return None
+        rows = out = np.empty(shape, self._dtype)
+        result = out if x is batch else same_kind(out, batch)
+        if len(shape) != 2:
+            x, rows = x.reshape(-1, self._width), out.reshape(-1, self._width)
+        if fade is None:
+            fade = -1.0 if not learn else self._decay.fade(shape[0]) if self._decay else 1.0
+        kernel, inner, packed = kernels.learn_and_apply, self._inner, self._packed
+        if jobs is not None:
+            table = self._table.write() if learn else self._table.read()
+            jobs.append(partial(kernel, x, rows, table, inner, packed, fade))
+        elif not learn:
+            kernel(x, rows, self._table.read(), inner, packed, fade)
+        else:
+            with self._lock:
+                skipped = kernel(x, rows, self._table.write(), inner, packed, fade)
+            if skipped:
+                self._warn()
+        return result
+
+    def run_with_finals(
+        self, batch: Any, finals: Any, mask: Array | None, jobs: list[Job]
+    ) -> tuple[Array, Array] | None:
+        # Two updates are as good as one if only the first fades.
+        later: list[Job] = []
+        result = self.run(batch, True, later, 1.0) if mask is None else None
+        if result is None or (last := self.run(finals, False, later)) is None:
+            return None
+        fade = self._decay.fade(len(result) + len(last)) if self._decay else 1.0
+        self.run(finals, True, jobs, fade)
+        jobs += later
+        return result, last

@@ -1,1 +1,145 @@
-"""The operations on moments."""
+"""Moments as batched torch operations that never read a value back.
+
+A batch is read as `[sample, outer, feature, inner]`. A device without float64 works in float32,
+while its table stays on the CPU.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vecprep._batch.backend import has_float64, is_compiling, is_tensor, to_tensor
+from vecprep._batch.resident import Resident
+from vecprep._ops.contract_moments import Job, Part, Scaling
+from vecprep._ops.table import (
+    FROZEN,
+    LARGEST,
+    MEAN,
+    RETAINED,
+    SKIPPED,
+    VAR,
+    WEIGHT,
+    Decay,
+    Form,
+    combine,
+)
+
+_CHUNK_VALUES = 1 << 22  # bounds the float64 temporaries of eager mode to 32 MB each
+_SAMPLE_AXES = (0, 1, 3)
+
+Step = None  # the checks cost little beside torch's operations
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Give the most exact dtype that a device has."""
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def is_usable(values: Tensor) -> Tensor:
+    """Tell for each value whether it may enter statistics."""
+    return values.abs() <= LARGEST if values.dtype == torch.float64 else values.isfinite()
+
+
+def _as_samples(x: Tensor, form: Form) -> Tensor:
+    return x.reshape(-1, form.values_per_feature // form.inner, form.features, form.inner)
+
+
+def _measure(x: Tensor, mask: Tensor | None) -> Tensor:
+    length, outer, _, inner = x.shape
+    values = x.detach().to(widest_float(x.device))
+    taken, offered = is_usable(values), length * outer * inner
+    if mask is not None:
+        flags = mask[..., None].expand(-1, -1, x[0].numel() // mask.shape[1]).reshape(x.shape)
+        taken, offered = taken & flags, flags.sum(_SAMPLE_AXES)
+    values = torch.where(taken, values, torch.nan)
+    weight = taken.sum(_SAMPLE_AXES)
+    divisor = weight.clamp(min=1)
+    rough = values.nansum(_SAMPLE_AXES) / divisor
+    values.sub_(rough[:, None])
+    shift = values.nansum(_SAMPLE_AXES) / divisor  # what rounding left of the mean
+    var = values.sub_(shift[:, None]).square_().nansum(_SAMPLE_AXES) / divisor
+    rows = [_exact(weight), _exact(rough) + _exact(shift), _exact(var), _exact(offered - weight)]
+    moments = torch.nn.functional.pad(torch.stack(rows), (0, 1))
+    moments[WEIGHT, -1:] += length if mask is None else _exact(mask.any(1).sum())
+    return moments
+
+
+def _exact(values: Tensor) -> Tensor:
+    return (values if has_float64(values.device) else values.cpu()).to(torch.float64)
+
+
+def _join(total: Tensor, other: Tensor) -> Tensor:
+    merged = combine(*total[:SKIPPED], *other[:SKIPPED])
+    return torch.stack([*merged, total[SKIPPED] + other[SKIPPED]])
+
+
+def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | None) -> Job:
+    """See `Moments.update`."""
+    moments: Any = None
+    device = next(batch.device for batch, _ in parts if is_tensor(batch))
+    for batch, mask in parts:
+        x = _as_samples(to_tensor(batch, device), form)
+        flags = None if mask is None else to_tensor(mask, device).reshape(x.shape[0], -1)
+        chunks: Any = [(x, flags)]
+        if not is_compiling() and x.numel() > _CHUNK_VALUES:
+            pieces = x.split(step := max(1, _CHUNK_VALUES // form.width))
+            masks = [None] * len(pieces) if flags is None else flags.split(step)
+            chunks = zip(pieces, masks, strict=True)
+        for chunk in chunks:
+            moments = _measure(*chunk) if moments is None else _join(moments, _measure(*chunk))
+    values = table.on(moments.device, write=True)
+    weight, mean, var, retained = values[WEIGHT], values[MEAN], values[VAR], values[RETAINED]
+    learning = values[FROZEN] == 0
+    if decay is not None:
+        samples = moments[WEIGHT] + moments[SKIPPED]
+        samples[:-1] /= form.values_per_feature
+        factor = torch.where(learning, decay.fade(samples), 1.0)
+        weight, retained = weight * factor, retained * factor
+    merged = combine(weight, mean, var, moments[WEIGHT], moments[MEAN], moments[VAR])
+    changed = learning & (moments[WEIGHT] > 0)
+    rows = torch.where(changed, torch.stack(merged), torch.stack([weight, mean, var]))
+    skipped = values[SKIPPED] + moments[SKIPPED] * learning
+    new = torch.cat([rows, skipped[None], retained[None]])
+
+    def write() -> None:
+        values[:FROZEN] = new
+
+    return write
+
+
+def mean_and_spread(table: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """Give what a normalisation subtracts and what it divides by, for each feature."""
+    floor, inside, outside = scaling.terms
+    spread = (table[VAR, :-1].clamp(min=floor) + inside).sqrt() + outside
+    return table[MEAN, :-1] * float(scaling.center), spread
+
+
+def apply(
+    x: Tensor, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
+) -> Tensor:
+    """See `Moments.apply`."""
+    dtype = getattr(torch, scaling.dtype)
+    if not form.width or (not is_compiling() and not x.numel()):
+        return x.to(dtype, copy=True) if out is None else out
+    narrow = (x.dtype == torch.float32 or x.dtype.itemsize <= 2) and dtype != torch.float64
+    work = torch.float32 if narrow else widest_float(x.device)
+    mean, spread = mean_and_spread(table.on(x.device), scaling)
+    values = _as_samples(x, form).to(work)
+
+    def term(values: Tensor) -> Tensor:
+        return values.to(work).to(x.device)[:, None]
+
+    if inverse:
+        result = torch.addcmul(term(mean), values, term(spread))
+    else:
+        scale = spread.reciprocal().clamp(max=torch.finfo(work).max)
+        # In float32 the offset carries the part of the mean that the subtraction cannot hold.
+        offset = (mean.to(work).to(torch.float64) - mean) * scale
+        result = (values - term(mean)).mul_(term(scale)).add_(term(offset))
+        if scaling.limit < math.inf:
+            result = result.clamp(-scaling.limit, scaling.limit)
+    result = result.to(dtype).reshape(x.shape)
+    return result if out is None else out.copy_(result)

@@ -1,0 +1,84 @@
+"""The shapes of a sample, nested as the batch is.
+
+An *outline* is dicts and tuples whose leaves are lists of sizes, or None for an entry that passes
+through. Shapes are lists here because a tuple is a level of nesting.
+"""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from vecprep._batch import nesting, tree
+from vecprep._batch.checks import check_numbers, check_shape
+
+Outline: TypeAlias = Any
+
+
+def from_shape(shape: Any) -> Outline:
+    """Read the `shape` argument: one shape, or dicts and tuples of shapes."""
+    if shape is None:
+        return None
+    if isinstance(shape, Mapping):
+        return {key: from_shape(child) for key, child in shape.items()}
+    if isinstance(shape, tuple) and not any(isinstance(size, numbers.Number) for size in shape):
+        return tuple(from_shape(child) for child in shape) if shape else []
+    return list(check_shape("shape", shape))
+
+
+def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Outline:
+    """Read the shapes off a batch with one sample axis."""
+    leaves = tree.flatten(batch)
+    chosen = set(tree.select(leaves, keys))
+
+    def sample_shape(path: str, _: None) -> list[int] | None:
+        if path not in chosen:
+            return None
+        name = f"the batch{tree.where(path)}"
+        array = check_numbers(name, leaves[path])
+        if not array.ndim:
+            raise ValueError(f"{name} is one number, but a first batch needs a sample axis")
+        return [int(size) for size in array.shape[1:]]
+
+    return tree.map_leaves(sample_shape, tree.nesting_of(batch))
+
+
+def from_json(saved: Any) -> Outline:
+    """Read what `nesting.to_json` wrote."""
+    return nesting.from_json(saved, lambda shape: list(check_shape("a saved shape", shape)))
+
+
+def shapes(outline: Outline, keys: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:
+    """List the shapes of the chosen entries by path."""
+    known = {path: shape for path, shape in tree.flatten(outline).items() if shape is not None}
+    if not known:
+        raise ValueError("there is nothing to normalise: the batch or shape has no entries")
+    return {path: tuple(known[path]) for path in tree.select(known, keys)}
+
+
+def fill(outline: Outline, values: Mapping[str, Any], path: str = "") -> Any:
+    """Nest `values` as the outline is. Other entries leave a dict, and are None in a tuple."""
+    if isinstance(outline, dict):
+        filled = {key: fill(child, values, tree.join(path, key)) for key, child in outline.items()}
+        return {key: child for key, child in filled.items() if child is not None} or None
+    if isinstance(outline, tuple):
+        children = [fill(child, values, tree.join(path, i)) for i, child in enumerate(outline)]
+        return tree.tuple_like(outline, children)
+    return values.get(path)
+
+
+def channel_of(path: str, shape: tuple[int, ...], channel_axis: int | None) -> int | None:
+    """Find the channel axis within a sample. The vectors and scalars of a nest have none."""
+    if channel_axis is None or (path and len(shape) < 2):
+        return None
+    axis = channel_axis - 1 if channel_axis > 0 else channel_axis + len(shape)
+    if not 0 <= axis < len(shape):
+        raise ValueError(
+            f"channel_axis={channel_axis} is no axis of the samples{tree.where(path)}, which have "
+            f"shape {shape}; it is counted on a batch with one sample axis"
+        )
+    return axis
+
+
+def describe(paths: Any) -> str:
+    """Say in an error message what a batch with these paths is."""
+    return "a plain array" if list(paths) == [""] else f"a batch with the keys {list(paths)}"

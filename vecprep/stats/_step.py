@@ -1,0 +1,75 @@
+"""A normaliser's step, bound to the keys and the implementation of a batch that was checked."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, is_compiling
+from vecprep._batch.stateful import run_whole
+from vecprep._ops.contract_moments import Job
+from vecprep.pickles import Lock
+from vecprep.stats._entry import Entries
+
+
+def run_jobs(jobs: Sequence[Job], entries: Entries) -> None:
+    """Make an update of all entries or of none, and then warn of skipped values."""
+    results: list[object] = []
+    if is_compiling():
+        results = [job() for job in jobs]
+    else:  # Ctrl-C finds no Python between a kernel and the note that it has run
+        run_whole(lambda: results.extend(map(operator.call, jobs[len(results) :])))
+    if True in results:
+        for entry in entries.values():
+            entry.stats.warn_of_skipped()
+
+
+class BoundStep:
+    """Does what the checked route does. It gives None, and does nothing, for any other batch.
+
+    Attributes:
+        run: Takes a batch and whether to learn.
+    """
+
+    def __init__(self, kind: Any, entries: Entries, paths: Collection[str], lock: Lock) -> None:
+        self.kind, self.paths, self._entries, self._lock = kind, set(paths), entries, lock
+        self._steps = {}
+        for path, entry in entries.items() if kind else ():
+            stats, settings = entry.stats, (entry.shape, entry.form, entry.scaling)
+            self._steps[path] = kind(
+                stats.table, *settings, stats.fading, lock, stats.warn_of_skipped
+            )
+        self.run = self._steps[""].run if "" in self._steps else self._run_nested
+
+    def _run_nested(self, batch: Batch, learn: bool) -> Batch | None:
+        if not self._steps or is_compiling() or (leaves := tree.flatten(batch)).keys() != self.paths:
+            return None
+        jobs: list[Job] = []
+        results, lengths = {}, set()
+        with self._lock:
+            for path, step in self._steps.items():
+                result = results[path] = step.run(leaves[path], learn, jobs)
+                lengths.add(None if result is None else result.shape[0])
+            if len(lengths) > 1 or None in lengths:
+                return None
+            run_jobs(jobs, self._entries)
+        return tree.replace_leaves(batch, results)
+
+    def run_with_finals(
+        self, batch: Batch, finals: Batch, mask: Array | None
+    ) -> tuple[Batch, Batch] | None:
+        """Learn from a batch and the flagged rows of `finals`, and normalise both."""
+        leaves, ended = tree.flatten(batch), tree.flatten(finals)
+        if not self._steps or is_compiling() or not (leaves.keys() == ended.keys() == self.paths):
+            return None
+        jobs: list[Job] = []
+        results, last, lengths = {}, {}, set()
+        with self._lock:
+            for path, step in self._steps.items():
+                both = step.run_with_finals(leaves[path], ended[path], mask, jobs)
+                lengths.add(both and (both[0].shape[0], both[1].shape[0]))
+                if both is None or len(lengths) > 1:
+                    return None
+                results[path], last[path] = both
+            run_jobs(jobs, self._entries)
+        return tree.replace_leaves(batch, results), tree.replace_leaves(finals, last)

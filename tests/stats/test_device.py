@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import vecprep
 from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
 from vecprep._batch import resident
-from vecprep.stats import _device
+from vecprep._ops.torch import moments
 
 
 def observe(normalizer, x, flags):
@@ -63,8 +63,8 @@ def test_compiles_to_one_graph_that_learns(name):
     compiled = torch.compile(lambda *args: use(traced, *args), fullgraph=True, backend="aot_eager")
     for seed in range(3):
         assert_allclose(compiled(*batch(seed)), use(eager, *batch(seed)), atol=1e-5)
-    for path, stats in eager._statistics().items():
-        assert_allclose(traced._statistics()[path].var, stats.var, rtol=1e-9)
+    for path, stats in eager.statistics().items():
+        assert_allclose(traced.statistics()[path].var, stats.var, rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", USES)
@@ -110,7 +110,7 @@ def test_large_batches_are_measured_in_chunks():
 
 
 def test_a_device_without_float64_keeps_the_statistics_right(monkeypatch):
-    for module in (_device, resident):
+    for module in (moments, resident):
         monkeypatch.setattr(module, "has_float64", lambda device: False)
     data = np.random.default_rng(0).normal(10_000, 1, (200, 64, 3)).astype(np.float32)
     normalizer = Normalizer(3)

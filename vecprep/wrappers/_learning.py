@@ -4,7 +4,7 @@ from typing import Any
 
 from vecprep._batch.checks import check_bool
 from vecprep._batch.stateful import Commit, State, get_state, prepare_load
-from vecprep.stats import RunningMeanStd
+from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import Wrapper
 
 DEFAULT_EPSILON = 1e-8
@@ -28,7 +28,7 @@ class LearningWrapper(Wrapper):
     @property
     def epsilon(self) -> float:
         """The normaliser's epsilon."""
-        return self._normalizer._scaling.epsilon
+        return self._normalizer.settings()["epsilon"]
 
     def _check_given(self, normalizer: Any, kind: type, options: dict[str, Any]) -> None:
         """Require a normaliser of the right kind, and no setting that it would overrule."""
@@ -75,25 +75,6 @@ class LearningWrapper(Wrapper):
 
 def is_setting(value: float, default: float, normalizer: Any, name: str) -> bool:
     """Tell whether an argument was passed, and is not what a given normaliser has anyway."""
-    own = normalizer._settings().get(name) if hasattr(normalizer, "_settings") else None
+    known = isinstance(normalizer, Normalizer | RewardNormalizer)
+    own = normalizer.settings().get(name) if known else None
     return value is not default and (own is None or value != own)
-
-
-def assigned(own: RunningMeanStd, given: Any) -> tuple[RunningMeanStd, Commit]:
-    """Check statistics assigned in place of `own`; give those to hold, and how to fill them.
-
-    vecprep's are shared from then on, as Gymnasium shares its own. Any others are copied.
-    """
-    if not isinstance(given, RunningMeanStd):
-        rows = own._check_foreign(given)
-        return own, lambda: own._assign(rows)
-    if given.shape != own.shape:
-        raise ValueError(f"the statistics must have shape {own.shape}, got {given.shape}")
-    if own._decay is not None and given._decay is None:
-        raise ValueError(f"the wrapper has decay={own._decay}, but the given statistics have none")
-
-    def keep_warning() -> None:
-        if given._warns_as is None and not given.skipped:
-            given._warns_as = own._warns_as
-
-    return given, keep_warning

@@ -1,18 +1,21 @@
 """Normalising the observations of a vector env."""
 
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep.stats import Normalizer
+from vecprep.stats.normalizer import OptionsButEpsilon
 from vecprep.wrappers._base import StepResult, map_space, nest_of
-from vecprep.wrappers._episodes import Restart
+from vecprep.wrappers._episodes import Mode, Restart
 from vecprep.wrappers._finals import find_finals
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
+
+BatchT = TypeVar("BatchT")
 
 
 class NormalizeObservation(LearningWrapper):
@@ -44,20 +47,22 @@ class NormalizeObservation(LearningWrapper):
         epsilon: float = DEFAULT_EPSILON,
         *,
         normalizer: Normalizer | None = None,
-        autoreset_mode: AutoresetMode | str | None = None,
-        **normalizer_options: Any,
+        autoreset_mode: Mode = None,
+        **normalizer_options: Unpack[OptionsButEpsilon],
     ) -> None:
         super().__init__(
             env, autoreset_mode, epsilon=epsilon, normalizer=normalizer, **normalizer_options
         )
+        options: dict[str, Any] = {**normalizer_options}
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
-            normalizer_options["epsilon"] = epsilon
+            options["epsilon"] = epsilon
         if normalizer is None:
-            normalizer = Normalizer(**normalizer_options)
+            normalizer = Normalizer(**options)
         else:
-            self._check_given(normalizer, Normalizer, normalizer_options)
+            self._check_given(normalizer, Normalizer, options)
         self._normalizer = normalizer
         self._set_observation_space(_fit(normalizer, self.single_observation_space))
+        self._paths = list(normalizer.shapes())
         self._check_stack()
 
     @property
@@ -72,69 +77,59 @@ class NormalizeObservation(LearningWrapper):
 
     @obs_rms.setter
     def obs_rms(self, stats: Any) -> None:
-        entries, given = self._normalizer._entries, tree.flatten(stats)
-        if any(given.get(path) is None for path in entries):
-            raise ValueError(f"obs_rms needs statistics for {list(entries)}, got {list(given)}")
-        checked = {path: assigned(entry.stats, given[path]) for path, entry in entries.items()}
-        for path, (held, fill) in checked.items():
-            entries[path].stats = held
+        own, given = self._normalizer.statistics(), tree.flatten(stats)
+        if any(given.get(path) is None for path in own):
+            raise ValueError(f"obs_rms needs statistics for {list(own)}, got {list(given)}")
+        checked = {path: own[path].replaced_by(given[path]) for path in own}
+        self._normalizer.take_statistics({path: held for path, (held, _) in checked.items()})
+        for _, fill in checked.values():
             fill()
 
     def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
         mask = restart.mask if restart.listed(observations) is None else None
-        learn = self._learning and not self._normalizer._frozen
-        return self._normalizer._run(observations, mask, None, learn)
+        return self._normalizer.run(observations, self._learning, mask)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
-        normalizer = self._normalizer
-        learn = self._learning and not normalizer._frozen
-        has_finals = info and self._episodes.has_finals
-        finals = find_finals(info, terminated, truncated) if has_finals else None
-        if finals is None:
-            observations = normalizer._run(observations, None, None, learn)
-        else:
-            observations, last = normalizer._run_with_finals(
-                observations, finals.batch, finals.mask, learn
-            )
-            info = finals.replaced(info, last)
+        with self._step_lock:
+            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            has_finals = info and self._episodes.has_finals
+            if has_finals and (finals := find_finals(info, terminated, truncated)):
+                observations, last = self._normalizer.run_with_finals(
+                    observations, self._learning, finals.batch, finals.mask
+                )
+                info = finals.replaced(info, last)
+            else:
+                observations = self._normalizer.run(observations, self._learning)
         return observations, rewards, terminated, truncated, info
 
-    def observations(self, observations: Batch) -> Batch:
+    def observations(self, observations: BatchT) -> BatchT:
         """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
-        learn = self._learning and not self._normalizer._frozen
-        return self._normalizer._run(observations, None, None, learn)
+        return self._normalizer.run(observations, self._learning)
 
 
 def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
     """Give the normaliser the space's shapes, or check its own, and give the output's space."""
     nest = nest_of(space)
-    leaves = tree.flatten(nest)
-    named = tree.select(leaves, normalizer._keys)
+    leaves, keys = tree.flatten(nest), normalizer.settings()["keys"]
+    named, wanted = tree.select(leaves, keys), set(keys or ())
     # A key that names a whole group means its Boxes; one that names a leaf means that leaf.
-    chosen = [
-        path
-        for path in named
-        if isinstance(leaves[path], gym.spaces.Box) or path in (normalizer._keys or ())
-    ]
+    chosen = [path for path in named if isinstance(leaves[path], gym.spaces.Box) or path in wanted]
     if not chosen:
         raise TypeError(f"NormalizeObservation needs a Box to normalise, but the space is {space}")
     for path in chosen:
         if leaves[path].shape is None:
             raise TypeError(f"cannot normalise the space{tree.where(path)}: {leaves[path]}")
-    scaling = normalizer._scaling
+    scaling = normalizer.scaling
     if scaling.dtype == "bfloat16":
         raise ValueError("no Gymnasium space has dtype bfloat16: use float16, float32 or float64")
     shapes = {path: tuple(leaves[path].shape) for path in chosen}
-    own = {path: entry.shape for path, entry in normalizer._entries.items()}
-    if not own:
-        layout = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
-        normalizer._build(layout, None if len(chosen) == len(named) else tuple(chosen))
-    elif own == {path: leaves[path].shape for path in named}:
+    own = normalizer.shapes()
+    if own == {path: leaves[path].shape for path in named}:
         shapes = own
-    elif own == shapes:
-        normalizer._keys = tuple(chosen)  # it has not met the discrete entries before
+    elif not own or own == shapes:  # which has not met the discrete entries before
+        outline = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
+        normalizer.fit(outline, None if len(chosen) == len(named) else tuple(chosen))
     else:
         raise ValueError(
             f"the normalizer takes samples of shape {own.get('', own)}, "

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from tests.state.sync_ranks import RANKS, SCENARIOS
 from vecprep import RunningMeanStd, sync
-from vecprep.stats import _pooling
+from vecprep.stats import pooling
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +63,9 @@ def test_pooling_is_as_exact_as_one_process_however_heavy_the_past(history, turn
             batch = rng.normal(1e4 + turn, 2, length)
             stats.update(batch)
             alone.update(batch)
-        histories = [_pooling.history(stats) for stats in ranks]
+        histories = [pooling.history(stats) for stats in ranks]
         for stats in ranks:
-            _pooling.adopt(stats, _pooling.pool(stats, histories))
+            pooling.adopt(stats, _pooling.pool(stats, histories))
     for stats in ranks:
         assert stats.count == alone.count
         assert_allclose([stats.mean, stats.var], [alone.mean, alone.var], rtol=1e-10, atol=1e-11)
@@ -75,9 +75,9 @@ def test_ranks_with_unrelated_pasts_are_refused():
     ranks = [RunningMeanStd(), RunningMeanStd()]
     for value, stats in enumerate(ranks):
         stats.update([value])
-        _pooling.mark_shared(stats)
+        pooling.mark_shared(stats)
     with pytest.raises(ValueError, match="different statistics"):
-        _pooling.pool(ranks[0], [_pooling.history(stats) for stats in ranks])
+        pooling.pool(ranks[0], [_pooling.history(stats) for stats in ranks])
 
 
 def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monkeypatch):

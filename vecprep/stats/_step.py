@@ -42,7 +42,11 @@ class BoundStep:
         self.run = self._steps[""].run if "" in self._steps else self._run_nested
 
     def _run_nested(self, batch: Batch, learn: bool) -> Batch | None:
-        if not self._steps or is_compiling() or (leaves := tree.flatten(batch)).keys() != self.paths:
+        if (
+            not self._steps
+            or is_compiling()
+            or (leaves := tree.flatten(batch)).keys() != self.paths
+        ):
             return None
         jobs: list[Job] = []
         results, lengths = {}, set()

@@ -128,11 +128,17 @@ class Normalizer(Stateful, Pickled):
             self._build(_outline.from_shape(shape))
 
     @overload
-    def __call__(self, batch: ArrayT, mask: ArrayLike | None = None, out: ArrayT | None = None) -> ArrayT: ...
+    def __call__(
+        self, batch: ArrayT, mask: ArrayLike | None = None, out: ArrayT | None = None
+    ) -> ArrayT: ...
     @overload
-    def __call__(self, batch: Numbers, mask: ArrayLike | None = None, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
+    def __call__(
+        self, batch: Numbers, mask: ArrayLike | None = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]: ...
     @overload
-    def __call__(self, batch: NestT, mask: ArrayLike | None = None, out: NestT | None = None) -> NestT: ...
+    def __call__(
+        self, batch: NestT, mask: ArrayLike | None = None, out: NestT | None = None
+    ) -> NestT: ...
     def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
         """Learn from a batch, or from where `mask` is True, and normalise all of it."""
         return self.run(batch, True, mask, out)

@@ -12,7 +12,14 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, to_numpy
 from vecprep._batch.checks import check_choice, check_float, check_mask, check_numbers, check_shape
 from vecprep._batch.resident import Resident
-from vecprep._batch.stateful import Commit, State, Stateful, check_saved_array, prepare_load, run_whole
+from vecprep._batch.stateful import (
+    Commit,
+    State,
+    Stateful,
+    check_saved_array,
+    prepare_load,
+    run_whole,
+)
 from vecprep._batch.types import ArrayLike
 from vecprep._ops import host, implementation_for
 from vecprep._ops.contract_moments import Job, Part
@@ -247,7 +254,9 @@ class RunningMeanStd(Stateful, Pickled):
         """Internal: give the table on the host, with the warning that a device had to put off."""
         table = self.table.read() if table is None else table
         known = self.inherited if self.inherited is not None else self.shared
-        new = self.warns_as is not None and table[SKIPPED] > (0 if known is None else known[SKIPPED])
+        new = self.warns_as is not None and table[SKIPPED] > (
+            0 if known is None else known[SKIPPED]
+        )
         if np.any(new):
             key, self.warns_as = self.warns_as or "", None
             features = name_features(np.asarray(new)[:-1], self._shape)

@@ -1,0 +1,125 @@
+"""The contract of moments on every implementation, against two passes in extended precision."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from vecprep import Normalizer
+from vecprep._batch.resident import Resident
+from vecprep._ops import implementation_for
+from vecprep._ops.table import FROZEN, MEAN, SKIPPED, VAR, WEIGHT, Decay, Form, empty_table
+from vecprep.stats._scaling import Scaling
+
+# A sample as [outer, feature, inner].
+samples = st.sampled_from([(1, 1, 1), (1, 17, 1), (1, 70, 1), (10, 3, 1), (1, 3, 35), (2, 5, 3)])
+lengths = st.sampled_from([1, 2, 9, 67, 300])
+dtypes = st.sampled_from(["float32", "float64", "uint8", "float16", "int64", "bool"])
+decays = st.sampled_from([None, Decay(0.9, False), Decay(0.999, True)])
+seeds = st.integers(0, 99)
+
+
+def form_of(sample):
+    return Form(math.prod(sample), sample[1], sample[2])
+
+
+def draw(rng, shape, dtype, holes=False):
+    values = rng.uniform(0, 256, shape)
+    values = (values > 100 if dtype == "bool" else values).astype(dtype)
+    if holes and "float" in dtype:
+        values[rng.random(shape) < 0.1] = rng.choice([np.nan, np.inf, -np.inf])
+    return values
+
+
+@settings(max_examples=25)
+@given(samples, lengths, dtypes, decays, st.sampled_from([None, 1, 3, 4]), st.booleans(), seeds)
+def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
+    rng, form = np.random.default_rng(seed), form_of(sample)
+    table, shape = Resident(empty_table(form.features)), (length, *sample)
+    frozen = table.write()[FROZEN, :-1] = rng.random(form.features) < 0.2
+    seen, weights, count, skipped = np.zeros((0, *sample)), np.zeros((0, *sample)), 0.0, 0
+    for number in (2, 1):  # of the parts of one update
+        batches = [draw(rng, shape, dtype, holes) for _ in range(number)]
+        flags = rng.random((number, *shape[: mask_axes or 1])) < (0.7 if mask_axes else 1)
+        masks = [any_path.put(mask) if mask_axes else None for mask in flags]
+        parts = list(zip(map(any_path.put, batches), masks, strict=True))
+        implementation_for(parts[0][0]).moments.update(table, parts, form, decay)()
+
+        values = np.concatenate(batches).astype(np.longdouble)
+        flags = np.concatenate(flags)
+        flags = np.broadcast_to(flags[(..., *[None] * (4 - flags.ndim))], values.shape)
+        offered = np.append(flags.mean((1, 3)).sum(0), flags.any((1, 2, 3)).sum())
+        fade = np.ones(offered.shape)
+        if decay:
+            fade = decay.rate ** (offered if decay.per_sample else offered > 0)
+        taken = flags & np.isfinite(values) & ~frozen[:, None]
+        seen = np.concatenate([seen, np.where(taken, values, 0)])
+        weights = np.concatenate([weights * fade[:-1, None], taken])
+        count, skipped = count * fade[-1] + offered[-1], skipped + (flags & ~taken).sum((0, 1, 3))
+    total = weights.sum((0, 1, 3))
+    mean = (weights * seen).sum((0, 1, 3)) / np.where(total, total, 1)
+    var = (weights * (seen - mean[:, None]) ** 2).sum((0, 1, 3)) / np.where(total, total, 1)
+    found = table.read()
+    assert_allclose(found[WEIGHT], [*total, count], rtol=1e-12)
+    assert_allclose(found[MEAN, :-1], mean, rtol=1e-12, atol=1e-13)
+    assert_allclose(found[VAR, :-1], np.where(total, var, 1), rtol=1e-11, atol=1e-12)
+    assert_array_equal(found[SKIPPED, :-1], skipped * ~frozen)
+
+
+@settings(max_examples=25)
+@given(
+    samples, lengths, dtypes, st.sampled_from(["var", "std", "floor"]),
+    st.sampled_from([None, 1.5]), st.sampled_from(["float16", "float32", "float64"]),
+    st.booleans(), st.booleans(), seeds,
+)  # fmt: skip
+def test_apply(any_path, sample, length, dtype, mode, clip, out_dtype, center, inverse, seed):
+    rng, form = np.random.default_rng(seed), form_of(sample)
+    table = empty_table(form.features)
+    table[MEAN], table[VAR] = rng.uniform(0, 200, (2, form.features + 1))
+    mean, var = table[MEAN, :-1, None] * center, table[VAR, :-1, None]
+    spread = {"var": (var + 30) ** 0.5, "std": var**0.5 + 30, "floor": var.clip(30) ** 0.5}[mode]
+    values = draw(rng, (length, *sample), dtype, holes=True)
+    x, scaling = any_path.put(values), Scaling(clip, 30, mode, center, out_dtype)
+    result = implementation_for(x).moments.apply(x, Resident(table), form, scaling, None, inverse)
+    expected = ((values - mean) / spread).clip(-scaling.limit, scaling.limit)
+    tolerance = 4 * np.finfo(out_dtype).eps
+    assert any_path.get(result).dtype == out_dtype
+    expected = values * spread + mean if inverse else expected
+    assert_allclose(any_path.get(result), expected, rtol=tolerance, atol=tolerance)
+
+
+@settings(max_examples=15)
+@given(samples, lengths, st.sampled_from(["float32", "uint8"]), decays, st.booleans(), seeds)
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_bound_step_does_what_the_checked_route_does(
+    any_path, nested, sample, length, dtype, decay, by_channel, seed
+):
+    rng = np.random.default_rng(seed)
+    options = {"channel_axis": 2 if by_channel else None, "on_nonfinite": "ignore"}
+    if decay:
+        options |= {"decay": decay.rate, "decay_per": "sample" if decay.per_sample else "update"}
+    shape = {"a": sample, "b": 2} if nested else sample
+    bound, checked = Normalizer(shape, **options), Normalizer(shape, **options)
+
+    def batch(rows):
+        values = draw(rng, (rows, *sample), dtype, holes=seed % 2)
+        return {"a": values, "b": draw(rng, (rows, 2), "float32")} if nested else values
+
+    def same(found, expected):
+        found, expected = any_path.get(found), any_path.get(expected)
+        for key in "ab" if nested else [...]:
+            assert_allclose(found[key], expected[key], rtol=1e-6, atol=1e-6)
+
+    x, finals, everything = batch(length), batch(3), np.ones(length + 3, bool)
+    same(bound(any_path.put(x)), checked(any_path.put(x), any_path.put(everything[3:])))
+    results = bound.run_with_finals(any_path.put(x), True, any_path.put(finals), None)
+    both = {k: np.vstack([x[k], finals[k]]) for k in x} if nested else np.vstack([x, finals])
+    checked.update(any_path.put(both))
+    checked.freeze()
+    for result, raw, rows in zip(results, (x, finals), (length, 3), strict=True):
+        same(result, checked(any_path.put(raw), any_path.put(everything[:rows])))
+    for path, stats in checked.statistics().items():
+        assert_allclose(bound.statistics()[path].table.read(), stats.table.read(), 1e-11, 1e-12)

@@ -1,19 +1,12 @@
 """Scaling rewards by the spread of time-reversed returns."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self, TypedDict, overload
 
 import numpy as np
-from numba.core.errors import NumbaError
+from numpy.typing import NDArray
 
-from vecprep._batch.backend import (
-    Array,
-    same_kind,
-    takes_device_path,
-    to_numpy,
-    to_tensor,
-)
+from vecprep._batch.backend import Array
 from vecprep._batch.checks import (
     check_bool,
     check_choice,
@@ -34,24 +27,28 @@ from vecprep._batch.stateful import (
     prepare_load,
     reporting_damage,
 )
-from vecprep.stats import _host, _return_kernels, _returns
-from vecprep.stats._entry import cast
-from vecprep.stats._moments import LARGEST, SKIPPED, VAR
+from vecprep._batch.types import ArrayLike, ArrayT, DType, Numbers
+from vecprep._ops import implementation_for
+from vecprep._ops.scaler import BoundStep, Scaler, unbound
+from vecprep.pickles import Pickled, keep_loadable
+from vecprep.stats._returns import move_axis
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd
 
-_empty, _step_kernel = np.empty, _return_kernels.step  # a step is short enough for lookups to show
-_UNREADABLE = (NumbaError, NotImplementedError)  # a dtype such as float16 or object
+_Listed = Numbers | tuple[Any, ...]
+_Flags = ArrayLike | None
 
 
-@dataclass
-class _Switch:
-    """Shared by the normalisers that share statistics."""
+class RewardOptions(TypedDict, total=False):
+    """The options of `RewardNormalizer` that `NormalizeReward` passes on."""
 
-    frozen: bool = False
+    clip: float | None
+    per_env: bool
+    reset_on_done: bool
+    dtype: DType | None
 
 
-class RewardNormalizer(Stateful):
+class RewardNormalizer(Stateful, Pickled):
     """Scales rewards so that returns have a variance near 1.
 
     Future returns are unknown, so the scale comes from time-reversed ones:
@@ -89,16 +86,20 @@ class RewardNormalizer(Stateful):
         epsilon: float = 1e-8,
         per_env: bool = False,
         reset_on_done: bool = True,
-        dtype: Any = None,
+        dtype: DType | None = None,
     ) -> None:
         self._num_envs = check_int("num_envs", num_envs, 1)
         self._scaling = Scaling(clip, epsilon, "var", False, dtype)
-        self._dtype = np.dtype(check_choice("dtype", self._scaling.dtype, ("float32", "float64")))
         self._per_env = check_bool("per_env", per_env)
         self._reset_on_done = check_bool("reset_on_done", reset_on_done)
-        self._stats = RunningMeanStd(self._num_envs if per_env else ())
-        self._returns = Resident(np.zeros(self._num_envs))
-        self._switch = _Switch()
+        self._scaler = Scaler(
+            stats=RunningMeanStd(self._num_envs if per_env else ()),
+            switch=SimpleNamespace(frozen=False),
+            returns=Resident(np.zeros(self._num_envs)),
+            settings=Resident(np.zeros(4)),
+            dtype=check_choice("dtype", self._scaling.dtype, ("float32", "float64")),
+        )
+        self._bound: BoundStep = unbound
         self._wrapped = False  # whether a wrapper already keeps its running returns here
         self.gamma = gamma
 
@@ -109,30 +110,30 @@ class RewardNormalizer(Stateful):
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._gamma = check_float("gamma", value, 0, 1)
-        fixed = self._gamma, self._scaling.epsilon, self._scaling.limit, self._reset_on_done
-        self._packed = [  # by 2 * learns + idles
-            _return_kernels.pack_settings(*fixed, learns, idles)
-            for learns in (False, True)
-            for idles in (False, True)
-        ]
+        self._gamma, scaling = check_float("gamma", value, 0, 1), self._scaling
+        settings = [self._gamma, scaling.epsilon, scaling.limit, self._reset_on_done]
+        self._scaler.settings.assign(np.array(settings))
 
     @property
     def stats(self) -> RunningMeanStd:
         """The statistics of the time-reversed returns."""
-        return self._stats
+        return self._scaler.stats
 
     @property
-    def returns(self) -> np.ndarray:
+    def returns(self) -> NDArray[np.float64]:
         """A copy of each env's running return."""
-        return self._returns.read().copy()
+        return self._scaler.returns.read().copy()
 
     @property
     def frozen(self) -> bool:
         """Whether `freeze()` has stopped learning."""
-        return self._switch.frozen
+        return self._scaler.switch.frozen
 
-    def __call__(self, rewards: Array, dones: Array, mask: Array | None = None) -> Array:
+    @overload
+    def __call__(self, rewards: ArrayT, dones: ArrayLike, mask: _Flags = ...) -> ArrayT: ...
+    @overload
+    def __call__(self, rewards: _Listed, dones: ArrayLike, mask: _Flags = ...) -> NDArray[Any]: ...
+    def __call__(self, rewards: Any, dones: Any, mask: Any = None) -> Any:
         """Learn from one step and scale its rewards.
 
         Args:
@@ -140,21 +141,43 @@ class RewardNormalizer(Stateful):
             dones: True where this step ends an episode, by termination or truncation.
             mask: False where this step is no transition, as after an end under NEXT_STEP.
         """
-        shape = (self._num_envs,)
-        rewards = self._check_rewards(rewards, shape)
-        dones = check_flags("dones", dones, shape)
-        mask = None if mask is None else check_mask("mask", mask, shape)
-        return self._step(rewards, dones, mask, not self._switch.frozen)
+        rewards = self.check_step(rewards)
+        dones = check_flags("dones", dones, rewards.shape)
+        mask = None if mask is None else check_mask("mask", mask, rewards.shape)
+        if (stepped := self._bound(rewards, dones, dones, mask, True)) is None:
+            self._bound = self.bind_step(rewards, None)
+            stepped = self._bound(rewards, dones, dones, mask, True)
+        return stepped[0] if stepped else self.take_step(rewards, dones, mask, True)
 
+    @overload
     def rollout(
         self,
-        rewards: Array,
-        dones: Array | None = None,
+        rewards: ArrayT,
+        dones: _Flags = ...,
         *,
-        firsts: Array | None = None,
-        mask: Array | None = None,
+        firsts: _Flags = ...,
+        mask: _Flags = ...,
+        time_axis: int = ...,
+    ) -> ArrayT: ...
+    @overload
+    def rollout(
+        self,
+        rewards: _Listed,
+        dones: _Flags = ...,
+        *,
+        firsts: _Flags = ...,
+        mask: _Flags = ...,
+        time_axis: int = ...,
+    ) -> NDArray[Any]: ...
+    def rollout(
+        self,
+        rewards: Any,
+        dones: Any = None,
+        *,
+        firsts: Any = None,
+        mask: Any = None,
         time_axis: int = 0,
-    ) -> Array:
+    ) -> Any:
         """Learn from a whole rollout in one update, and scale all of it by the result.
 
         Args:
@@ -171,41 +194,47 @@ class RewardNormalizer(Stateful):
         if rewards.ndim != 2 or rewards.shape[1 - axis] != self._num_envs:
             expected = f"({self._num_envs}, time)" if axis else f"(time, {self._num_envs})"
             raise ValueError(f"rewards must have shape {expected}, got {tuple(rewards.shape)}")
-        flags = [
-            None if value is None else _returns.time_first(check(name, value, rewards.shape), axis)
+        firsts, dones, mask = (
+            None if value is None else move_axis(check(name, value, rewards.shape), axis, 0)
             for name, value, check in [
                 ("firsts", firsts, check_flags),
                 ("dones", dones, check_flags),
                 ("mask", mask, check_mask),
             ]
-        ]
-        steps = _returns.time_first(rewards, axis)
-        if len(steps):
-            self._advance(steps, flags[0], flags[1], flags[2], not self._switch.frozen)
-        return _returns.time_first(self._scale(steps, inverse=False), axis)
+        )
+        return move_axis(self._run(move_axis(rewards, axis, 0), firsts, dones, mask, True), 0, axis)
 
-    def reset(self, mask: Array | None = None) -> None:
+    def reset(self, mask: _Flags = None) -> None:
         """Restart the running returns, of all envs or where `mask` is True. Statistics stay."""
-        self._returns.clear(None if mask is None else check_mask("mask", mask, (self._num_envs,)))
+        flags = None if mask is None else check_mask("mask", mask, (self._num_envs,))
+        self._scaler.returns.clear(flags)
 
-    def normalize(self, rewards: Array) -> Array:
+    @overload
+    def normalize(self, rewards: ArrayT) -> ArrayT: ...
+    @overload
+    def normalize(self, rewards: _Listed) -> NDArray[Any]: ...
+    def normalize(self, rewards: Any) -> Any:
         """Scale rewards of any shape without learning; with `per_env` the last axis is the env."""
-        return self._scale(self._check_rewards(rewards, None), inverse=False)
+        return self._scale(rewards, inverse=False)
 
-    def denormalize(self, rewards: Array) -> Array:
+    @overload
+    def denormalize(self, rewards: ArrayT) -> ArrayT: ...
+    @overload
+    def denormalize(self, rewards: _Listed) -> NDArray[Any]: ...
+    def denormalize(self, rewards: Any) -> Any:
         """Turn scaled rewards back, with no clipping."""
-        return self._scale(self._check_rewards(rewards, None), inverse=True)
+        return self._scale(rewards, inverse=True)
 
     def freeze(self) -> None:
         """Stop learning. The running returns go on, ready for `unfreeze`."""
-        self._switch.frozen = True
+        self._scaler.switch.frozen = True
 
     def unfreeze(self) -> None:
         """Learn again."""
-        self._switch.frozen = False
+        self._scaler.switch.frozen = False
 
-    def _claim(self, num_envs: int) -> "RewardNormalizer":
-        """Give a wrapper this normaliser or, if its returns are taken, one with its statistics."""
+    def claim(self, num_envs: int) -> "RewardNormalizer":
+        """Internal: give a wrapper this normaliser or, if it is taken, one with its statistics."""
         if not self._wrapped and num_envs == self._num_envs:
             self._wrapped = True
             return self
@@ -214,117 +243,57 @@ class RewardNormalizer(Stateful):
                 f"the normalizer has a scale for each of {self._num_envs} envs, "
                 f"which cannot serve {num_envs}"
             )
-        sibling = RewardNormalizer(num_envs, **self._settings())
-        sibling._stats, sibling._switch, sibling._wrapped = self._stats, self._switch, True
+        sibling = RewardNormalizer(num_envs, **self.settings())
+        sibling._fill((self.stats, self._scaler.switch, sibling.returns, True))  # noqa: SLF001
         return sibling
 
-    def _check_rewards(self, rewards: Any, shape: tuple[int, ...] | None) -> Array:
-        rewards = check_numbers("rewards", rewards)
-        if shape is not None and rewards.shape != shape:
+    def replace_stats(self, given: Any) -> None:
+        """Internal: share vecprep's statistics from now on, or copy another library's."""
+        self._scaler.stats, fill = self.stats.replaced_by(given)
+        fill()
+
+    def check_step(self, rewards: Any) -> Array:
+        """Internal: require the rewards of one step."""
+        rewards, shape = check_numbers("rewards", rewards), (self._num_envs,)
+        if rewards.shape != shape:
             raise ValueError(f"rewards must have shape {shape}, got {tuple(rewards.shape)}")
+        return rewards
+
+    def bind_step(self, rewards: Array, idle: Resident | None) -> BoundStep:
+        """Internal: give the quick step for rewards like these checked ones."""
+        return implementation_for(rewards).returns.bind_step(self._scaler, rewards, idle)
+
+    def take_step(self, rewards: Array, dones: Array, real: Array | None, learn: bool) -> Array:
+        """Internal: take any checked step, as a rollout of one."""
+        real = None if real is None else real[None]
+        return self._run(rewards[None], None, dones[None], real, learn)[0]
+
+    def _run(self, rewards: Array, firsts: Any, dones: Any, real: Any, learn: bool) -> Array:
+        """Advance the returns through checked `[time, env]`, learn in one update, and scale."""
+        operations = implementation_for(rewards).returns
+        if not self._reset_on_done:
+            firsts = dones = None
+        if len(rewards):
+            returns = operations.advance(self._scaler, rewards, firsts, dones, real)
+            if learn and not self.frozen:
+                self.stats.update(returns, real)
+        return operations.scale(self._scaler, rewards, False)
+
+    def _scale(self, rewards: Any, *, inverse: bool) -> Array:
+        rewards = check_numbers("rewards", rewards)
         if self._per_env and rewards.shape[-1:] != (self._num_envs,):
             raise ValueError(
                 f"with per_env, the last axis of rewards must have the {self._num_envs} envs, "
                 f"got shape {tuple(rewards.shape)}"
             )
-        return rewards
-
-    def _step(self, rewards: Array, dones: Array, real: Array | None, learn: bool) -> Array:
-        """Take one checked step."""
-        if not (self._per_env or takes_device_path(rewards)):
-            ends = np.ascontiguousarray(to_numpy(dones))
-            idle = np.zeros(self._num_envs, np.bool_) if real is None else ~to_numpy(real)
-            fused = self._fused(_returns.as_floats(rewards), ends, ends, idle, learn, False)
-            if fused is not None:
-                return same_kind(fused[0], rewards)
-        self._advance(rewards[None], None, dones[None], None if real is None else real[None], learn)
-        return self._scale(rewards, inverse=False)
-
-    def _fused(
-        self, rewards: Any, ends: Any, cuts: Any, idle: Any, learn: bool, idles: bool
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Take a step of three unchecked arrays in one kernel, or give None if they do not suit it.
-
-        The result is the scaled rewards and a copy of the raw ones. With `idles`, `idle` becomes
-        the envs that ended, whose next step is their reset.
-        """
-        stats, envs = self._stats, self._num_envs
-        if self._per_env or stats._decay is not None:
-            return None
-        table, returns = stats._table.writable, self._returns.writable
-        if table is None or returns is None:
-            table = stats._table.write() if learn else stats._table.read()
-            returns = self._returns.write()
-        out, raw = _empty(envs, self._dtype), _empty(envs, rewards.dtype)
-        settings = self._packed[(2 if learn else 0) + (1 if idles else 0)]
-        try:
-            if _step_kernel(rewards, ends, cuts, idle, returns, table, out, raw, settings):
-                return out, raw
-        except _UNREADABLE:
-            pass
-        return None
-
-    def _advance(self, rewards: Array, firsts: Any, dones: Any, real: Any, learn: bool) -> None:
-        """Run the returns through checked `[time, env]` steps, and learn from them."""
-        if not self._reset_on_done:
-            firsts = dones = None
-        stats, features = self._stats, self._stats._features
-        if takes_device_path(rewards):
-            from vecprep.stats import _device
-
-            rewards, running = rewards.detach(), self._returns.on(rewards.device, write=True)
-            sums, last = _returns.on_device(rewards, firsts, dones, real, self._gamma, running)
-            running.copy_(last.to(running.device))
-            if learn:
-                sums = sums.masked_fill(~_device.is_usable(rewards), math.nan)
-                flags = None if real is None else to_tensor(real, sums.device).reshape(-1, features)
-                stats._absorb_on_device(
-                    _device.measure([(sums.reshape(-1, 1, features, 1), flags)])
-                )
-            return
-        values = _returns.as_floats(rewards)
-        sums = _returns.on_host(values, firsts, dones, real, self._gamma, self._returns.write())
-        if learn:
-            flags = np.ones(sums.shape, np.bool_) if real is None else to_numpy(real)
-            sums[~(flags & (np.abs(values) <= np.float64(LARGEST)))] = np.nan
-            flags = flags.reshape(-1, features)
-            rows = flags.sum(1) > 0
-            moments = _host.measure([(sums.reshape(-1, features), rows)], features, features, 1)
-            if moments is not None:
-                moments[SKIPPED, :features] -= (~flags[rows]).sum(0)  # idle, not skipped
-                stats._absorb(moments)
-
-    def _scale(self, rewards: Array, *, inverse: bool) -> Array:
-        scaling = self._scaling
-        if takes_device_path(rewards):
-            var = self._stats._table.on(rewards.device)[VAR, :-1].reshape(self._stats.shape)
-            scaled = _returns.scale_on_device(rewards, var, scaling.epsilon, scaling.clip, inverse)
-            return cast(scaled, scaling.dtype)
-        out = np.empty(rewards.shape, self._dtype)
-        if out.size:
-            width = rewards.shape[-1] if rewards.ndim and rewards.shape[-1] > 1 else out.size
-            width = self._num_envs if self._per_env else width
-            values, limit = _returns.as_floats(rewards), math.inf if inverse else scaling.limit
-            _return_kernels.scale(
-                values.reshape(-1, width),
-                out.reshape(-1, width),
-                self._stats._table.read(),
-                scaling.epsilon,
-                limit,
-                inverse,
-            )
-        return same_kind(out, rewards)
+        return implementation_for(rewards).returns.scale(self._scaler, rewards, inverse)
 
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
-        return {"": self._stats}
+        return {"": self.stats}
 
     def settings(self) -> dict[str, Any]:
         """Internal: give the constructor's keyword arguments."""
-        return self._settings()
-
-    def _settings(self) -> dict[str, Any]:
-        """Give the constructor's keyword arguments."""
         return {
             "gamma": self._gamma,
             "clip": self._scaling.clip,
@@ -334,16 +303,33 @@ class RewardNormalizer(Stateful):
             "dtype": self._scaling.dtype,
         }
 
+    def _settings(self) -> dict[str, Any]:
+        return {"num_envs": self._num_envs, **self.settings()}
+
+    def _contents(self) -> Any:
+        return self.stats, self._scaler.switch, self.returns, self._wrapped
+
+    def _fill(self, contents: Any) -> None:
+        self._scaler.stats, self._scaler.switch, returns, self._wrapped = contents
+        self._scaler.returns.assign(returns)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        del attributes["_dtype"], attributes["_packed"]
+        scaling, pop = attributes.pop("_scaling"), attributes.pop
+        own = {name: pop(f"_{name}") for name in ("num_envs", "gamma", "per_env", "reset_on_done")}
+        own |= {"clip": scaling.clip, "epsilon": scaling.epsilon, "dtype": scaling.dtype}
+        return own, (pop("_stats"), pop("_switch"), pop("_returns").read(), pop("_wrapped"))
+
     def _get_state(self) -> State:
         return {
-            "settings": self._settings(),
-            "frozen": self._switch.frozen,
-            "returns": self._returns.read(),
-            "stats": get_state(self._stats),
+            "settings": self.settings(),
+            "frozen": self.frozen,
+            "returns": self.returns,
+            "stats": get_state(self.stats),
         }
 
     def _prepare_load(self, state: State) -> Commit:
-        own = self._settings()
+        own = self.settings()
         defining = {name: own[name] for name in ("clip", "epsilon", "per_env")}
         check_same_settings(state["settings"], defining)
         gamma = check_float("the saved gamma", state["settings"]["gamma"], 0, 1)
@@ -356,22 +342,23 @@ class RewardNormalizer(Stateful):
                 f"the state has a scale for each of {envs} envs, which cannot serve "
                 f"{self._num_envs}: with per_env, load it with the same number of envs"
             )
-        load_stats = prepare_load(self._stats, state["stats"])
+        load_stats = prepare_load(self.stats, state["stats"])
 
         def commit() -> None:
             load_stats()
-            self.gamma, self._switch.frozen = gamma, self._switch.frozen or frozen
+            self.gamma, self._scaler.switch.frozen = gamma, self.frozen or frozen
             same = envs == self._num_envs
-            self._returns.assign(returns if same else np.zeros(self._num_envs))
+            self._scaler.returns.assign(returns if same else np.zeros(self._num_envs))
 
         return commit
 
     @classmethod
-    def from_state(cls, state: State) -> "RewardNormalizer":
+    def from_state(cls, state: State) -> Self:
         """Internal: build a normaliser from a saved state."""
         with reporting_damage("the state of the RewardNormalizer"):
             normalizer = cls(len(state["returns"]), **state["settings"])
         prepare_load(normalizer, state)()
         return normalizer
 
-    _statistics, _from_state = statistics, from_state
+
+keep_loadable(__name__, _Switch=SimpleNamespace)

@@ -1,25 +1,19 @@
 """Scaling the rewards of a vector env."""
 
-import sys
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from numpy import ndarray
 
-from vecprep._batch.backend import (
-    Array,
-    Batch,
-    host_view,
-    same_kind,
-    takes_device_path,
-    to_numpy,
-)
+from vecprep._batch.backend import Batch, is_tensor
+from vecprep._batch.checks import check_flags
 from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
+from vecprep._ops.scaler import BoundStep, Stepped, unbound
 from vecprep.stats import RewardNormalizer, RunningMeanStd
+from vecprep.stats.rewards import RewardOptions
 from vecprep.wrappers._base import StepResult
 from vecprep.wrappers._episodes import Restart
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, assigned, is_setting
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
 
 _DEFAULT_GAMMA = 0.99
 
@@ -57,22 +51,22 @@ class NormalizeReward(LearningWrapper):
         *,
         normalizer: RewardNormalizer | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
-        **options: Any,
+        **options: Unpack[RewardOptions],
     ) -> None:
         super().__init__(
             env, autoreset_mode, gamma=gamma, epsilon=epsilon, normalizer=normalizer, **options
         )
+        settings: dict[str, Any] = dict(options)
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
-            options["epsilon"] = epsilon
+            settings["epsilon"] = epsilon
         if is_setting(gamma, _DEFAULT_GAMMA, normalizer, "gamma"):
-            options["gamma"] = gamma
+            settings["gamma"] = gamma
         if normalizer is None:
-            normalizer = RewardNormalizer(self._num_envs, **options)
+            normalizer = RewardNormalizer(self._num_envs, **settings)
         else:
-            self._check_given(normalizer, RewardNormalizer, options)
-        self._normalizer = normalizer._claim(self._num_envs)
-        self._all_envs = np.ones(self._num_envs, np.bool_)
-        self._all_envs.flags.writeable = False  # every step's info shares it
+            self._check_given(normalizer, RewardNormalizer, settings)
+        self._normalizer = normalizer.claim(self._num_envs)
+        self._bound: BoundStep = unbound
         self._check_stack()
 
     @property
@@ -96,8 +90,7 @@ class NormalizeReward(LearningWrapper):
 
     @return_rms.setter
     def return_rms(self, stats: Any) -> None:
-        self._normalizer._stats, fill = assigned(self._normalizer.stats, stats)
-        fill()
+        self._normalizer.replace_stats(stats)
 
     def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
         self._normalizer.reset(restart.mask)
@@ -106,37 +99,23 @@ class NormalizeReward(LearningWrapper):
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        normalizer, episodes, fused = self._normalizer, self._episodes, None
-        learn = self._learning and not normalizer._switch.frozen
-        if type(rewards) is type(terminated) is type(truncated) is ndarray:
-            if (idle := episodes.waiting.writable) is None:
-                idle = episodes.waiting.write()
-            fused = normalizer._fused(rewards, terminated, truncated, idle, learn, episodes.idles)
-        if fused is None:
-            scaled, raw, present = self._scale(rewards, terminated, truncated, learn)
-        else:
-            (scaled, raw), present = fused, self._all_envs
+        stepped = self._bound(rewards, terminated, truncated, None, self._learning)
+        scaled, raw, present = stepped or self._checked_step(rewards, terminated, truncated)
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
-    def _scale(
-        self, rewards: Any, terminated: Any, truncated: Any, learn: bool
-    ) -> tuple[Array, ...]:
-        """Take a step of any kind; give the scaled rewards, the raw ones, and their mask."""
+    def _checked_step(self, rewards: Any, terminated: Any, truncated: Any) -> Stepped:
         normalizer, episodes = self._normalizer, self._episodes
-        views = host_view(rewards), host_view(terminated), host_view(truncated)
-        if not any(view is None for view in views):
-            fused = normalizer._fused(*views, episodes.waiting.write(), learn, episodes.idles)
-            if fused is not None:
-                return tuple(map(sys.modules["torch"].from_numpy, (*fused, self._all_envs.copy())))
-        rewards = normalizer._check_rewards(rewards, episodes.shape)
-        if takes_device_path(rewards):
-            step = episodes.advance(terminated, truncated, rewards.device)
-            scaled = normalizer._step(rewards, step.ended, step.real, learn)
-            return scaled, rewards.clone(), step.ended.new_ones(episodes.shape)
-        values, step = to_numpy(rewards), episodes.advance(terminated, truncated, None)
-        scaled = normalizer._step(values, step.ended, step.real, learn)
-        return tuple(same_kind(x, rewards) for x in (scaled, values.copy(), self._all_envs.copy()))
+        rewards = normalizer.check_step(rewards)
+        terminated = check_flags("terminated", terminated, episodes.shape)
+        truncated = check_flags("truncated", truncated, episodes.shape)
+        self._bound = normalizer.bind_step(rewards, episodes.waiting if episodes.idles else None)
+        if stepped := self._bound(rewards, terminated, truncated, None, self._learning):
+            return stepped
+        device = rewards.device if is_tensor(rewards) else None
+        step = episodes.advance(terminated, truncated, device)
+        scaled = normalizer.take_step(rewards, step.ended, step.real, self._learning)
+        return scaled, rewards.copy() if device is None else rewards.clone(), step.ended | True
 
     def _get_state(self) -> State:
         return {**super()._get_state(), "idle": self._episodes.waiting.read()}

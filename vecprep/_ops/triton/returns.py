@@ -1,1 +1,5 @@
-"""The operations on returns."""
+"""The operations on rewards."""
+
+from vecprep._ops.torch.returns import accumulate, advance, bind_step, scale
+
+__all__ = ["accumulate", "advance", "bind_step", "scale"]

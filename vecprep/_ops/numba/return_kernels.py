@@ -7,9 +7,10 @@ from numba.core import types
 from numba.extending import overload
 
 from vecprep._ops.numba.jit import inline, kernel, lean_kernel
-from vecprep._ops.numba.simd import LANES, cast, every, load, prefetch, store, total, where
-from vecprep.stats._kernels import clip, is_usable
-from vecprep.stats._moments import LARGEST, MEAN, SKIPPED, VAR, WEIGHT, combine, spread
+from vecprep._ops.numba.moment_kernels import is_usable
+from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, store, total, where
+from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS
+from vecprep._ops.table import LARGEST, MEAN, SKIPPED, VAR, WEIGHT, combine, spread
 
 _AHEAD = 64  # envs
 _ONES = np.ones(LANES, np.uint8)
@@ -28,7 +29,7 @@ def _advance(returns: Any, rewards: Any, gamma: float, real: Any) -> Any:
 
 
 @inline
-def reward_spread(var: float, epsilon: float) -> float:
+def _divisor(var: float, epsilon: float) -> float:
     """Give the divisor of rewards: 1 until returns vary, or first rewards would blow up."""
     return spread(var, 0.0, epsilon, 0.0) if var > epsilon else 1.0
 
@@ -37,9 +38,9 @@ def reward_spread(var: float, epsilon: float) -> float:
 def accumulate(
     rewards: Any, firsts: Any, dones: Any, real: Any, gamma: float, returns: Any, sums: Any
 ) -> None:
-    """Write the return after each step of `[time, env]`, and leave `returns` ready for the next."""
-    steps, envs = rewards.shape
-    for step in range(steps):
+    """Write the return after each step, all flat, and leave `returns` ready for the next."""
+    envs = returns.size
+    for step in range(rewards.size // max(envs, 1)):
         for env in range(0, envs, LANES):
             index, count = step * envs + env, envs - env
             running = where(load(firsts, index, count) == 0, load(returns, env, count), 0.0)
@@ -57,81 +58,51 @@ def _scale_lanes(rewards: Any, out: Any, index: int, count: int, factor: Any, li
 
 
 @kernel
-def scale(rewards: Any, out: Any, table: Any, epsilon: float, limit: float, inverse: bool) -> None:
-    """Scale `[time, env]` by one variance or by one an env, or do the inverse."""
-    steps, envs = rewards.shape
-    factors = np.empty(envs)
-    for env in range(envs):
-        divisor = reward_spread(table[VAR, env if table.shape[1] > 2 else 0], epsilon)
-        factors[env] = divisor if inverse else 1.0 / divisor
-    for step in range(steps):
-        for env in range(0, envs, LANES):
-            factor = load(factors, env, envs - env)
-            _scale_lanes(rewards, out, step * envs + env, envs - env, factor, limit)
+def scale(rewards: Any, out: Any, table: Any, settings: Any, inverse: bool) -> None:
+    """Scale flat rewards, which run through the table's features in turn, or do the inverse."""
+    features, limit = table.shape[1] - 1, np.inf if inverse else settings[LIMIT]
+    factors = np.empty(features + LANES)  # they repeat, so that a vector may start at any
+    for index in range(factors.size):
+        divisor = _divisor(table[VAR, index % features], settings[EPSILON])
+        factors[index] = divisor if inverse else 1.0 / divisor
+    for index in range(0, rewards.size, LANES):
+        factor = load(factors, index % features, LANES)
+        _scale_lanes(rewards, out, index, rewards.size - index, factor, limit)
 
 
-def _step(*arrays: Any) -> Any:
+def _step(*arguments: Any) -> Any:
     """Call `_take_step` if the arrays' types suit it, and otherwise give False."""
 
 
 @overload(_step)
-def _choose_step(rewards, terminated, truncated, *rest):  # type: ignore[no-untyped-def]
+def _choose_step(rewards, ends, cuts, *rest):  # type: ignore[no-untyped-def]
     def is_row(array: Any, *dtypes: Any) -> bool:
         return array.ndim == 1 and array.layout == "C" and array.aligned and array.dtype in dtypes
 
-    flags = is_row(terminated, types.boolean) and is_row(truncated, types.boolean)
+    flags = is_row(ends, types.boolean) and is_row(cuts, types.boolean)
     if flags and is_row(rewards, types.float32, types.float64):
-        return lambda rewards, terminated, truncated, *rest: _take_step(
-            rewards, terminated, truncated, *rest
-        )
-    return lambda rewards, terminated, truncated, *rest: False
+        return lambda rewards, ends, cuts, *rest: _take_step(rewards, ends, cuts, rest)
+    return lambda rewards, ends, cuts, *rest: False
 
 
 @lean_kernel
-def step(
-    rewards: Any,
-    terminated: Any,
-    truncated: Any,
-    idle: Any,
-    returns: Any,
-    table: Any,
-    out: Any,
-    raw: Any,
-    settings: Any,
-) -> bool:
+def step(rewards, ends, cuts, idle, returns, table, out, raw, settings, learns, idles):  # type: ignore[no-untyped-def]
     """Do one step with a shared scale, or give False and do nothing if the arrays do not suit.
 
     The first three may be any arrays of numbers: checking them here costs less than in Python.
-    `idle` flags the envs whose step is no transition, and `raw` gets a copy of the rewards.
-    `settings` is from `pack_settings`.
+    `idle` flags the envs whose step is no transition, and with `idles` takes those that ended.
     """
-    return _step(rewards, terminated, truncated, idle, returns, table, out, raw, settings)
-
-
-def pack_settings(
-    gamma: float, epsilon: float, limit: float, restarts: bool, learns: bool, idles: bool
-) -> np.ndarray:
-    """Pack the scalars of `step`. With `idles`, the envs that end are idle in the next step."""
-    return np.array([gamma, epsilon, limit, restarts, learns, idles])
+    return _step(rewards, ends, cuts, idle, returns, table, out, raw, settings, learns, idles)
 
 
 @inline
-def _take_step(
-    rewards: Any,
-    terminated: Any,
-    truncated: Any,
-    idle: Any,
-    returns: Any,
-    table: Any,
-    out: Any,
-    raw: Any,
-    settings: Any,
-) -> bool:
+def _take_step(rewards: Any, terminated: Any, truncated: Any, rest: Any) -> bool:
+    idle, returns, table, out, raw, settings, learns, keeps_ends = rest
     envs = returns.size
     if not (rewards.size == terminated.size == truncated.size == envs):
         return False
-    gamma, epsilon, limit = settings[0], settings[1], out.dtype.type(settings[2])
-    restarts, learns, idles = 255 * (settings[3] > 0), settings[4] > 0, 255 * (settings[5] > 0)
+    gamma, epsilon, limit = settings[GAMMA], settings[EPSILON], out.dtype.type(settings[LIMIT])
+    restarts, idles = 255 * (settings[RESTARTS] > 0), 255 * keeps_ends
     pivot = 0.0  # one of the returns, so that the sums about it cancel nothing
     for env in range(envs):
         if not idle[env] and abs(rewards[env]) <= LARGEST:
@@ -156,7 +127,7 @@ def _take_step(
             table[WEIGHT, 0], table[MEAN, 0], table[VAR, 0] = combine(
                 table[WEIGHT, 0], table[MEAN, 0], table[VAR, 0], weight, pivot + shift, var
             )
-    factor = 1.0 / reward_spread(table[VAR, 0], epsilon)
+    factor = 1.0 / _divisor(table[VAR, 0], epsilon)
     for env in range(0, whole, LANES):
         _scale_lanes(rewards, out, env, LANES, factor, limit)
     _scale_lanes(rewards, out, whole, envs - whole, factor, limit)

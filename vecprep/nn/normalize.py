@@ -48,9 +48,8 @@ class Normalize(StatisticsModule):
 
     def forward(self, x: Batch, update: bool = True) -> Batch:
         """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
-        normalizer = self.normalizer
-        learn = self.training and update and not normalizer._frozen
-        return self._output(normalizer._run(x, None, None, learn))
+        learn = self.training and update
+        return self._output(self.normalizer(x) if learn else self.normalizer.normalize(x))
 
     def denormalize(self, x: Batch) -> Batch:
         """Turn normalised values back, with no clipping."""
@@ -66,17 +65,18 @@ class Normalize(StatisticsModule):
 
     def extra_repr(self) -> str:
         """Give the shapes, for printing the model."""
-        shapes = {path: entry.shape for path, entry in self.normalizer._entries.items()}
+        shapes = self.normalizer.shapes()
         return str(shapes.get("", shapes))
 
     def _output(self, batch: Batch) -> Batch:
-        if self._probe.dtype.itemsize == 4 or self.normalizer._scaling.dtype != "float32":
+        if self._probe.dtype.itemsize == 4 or self.normalizer.scaling.dtype != "float32":
             return batch
-        entries = self.normalizer._entries
+        entries = self.normalizer.shapes()
         return tree.map_leaves(lambda p, x: self._like_module(x) if p in entries else x, batch)
 
-    def _statistics(self) -> dict[str, RunningMeanStd]:
-        return self.normalizer._statistics()
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self.normalizer.statistics()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -12,7 +12,6 @@ from vecprep._batch.checks import check_int, check_numbers
 from vecprep._batch.stateful import Commit, State, check_saved_array, get_state, prepare_load
 from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import RunningMeanStd, ValueNormalizer
-from vecprep.stats._device import mean_and_spread
 
 
 class PopArt(StatisticsModule, torch.nn.Linear):
@@ -74,22 +73,20 @@ class PopArt(StatisticsModule, torch.nn.Linear):
     @contextmanager
     def keeping_outputs(self) -> Iterator[None]:
         """Internal: rescale the head by however the statistics change inside."""
-        scaling, device = self._values._normalizer._scaling, self.weight.device
-        old_mean, old_std = mean_and_spread(self.stats._table.on(device), scaling)
+        old_mean, old_std = self._values.mean_and_spread(self.weight.device)
         try:
             yield
         finally:  # a warning that is raised as an error comes after the statistics have moved
-            mean, std = mean_and_spread(self.stats._table.on(device), scaling)
+            mean, std = self._values.mean_and_spread(self.weight.device)
             with torch.no_grad():
                 weight, bias = (x.to(std.device).to(std.dtype) for x in (self.weight, self.bias))
                 ratio = old_std / std
                 self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
                 self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
 
-    _keeping_outputs = keeping_outputs
-
-    def _statistics(self) -> dict[str, RunningMeanStd]:
-        return self._values._statistics()
+    def statistics(self) -> dict[str, RunningMeanStd]:
+        """Internal: give the statistics by path."""
+        return self._values.statistics()
 
     def _get_state(self) -> State:
         head = {name: to_numpy(x).astype(np.float64) for name, x in self.named_parameters()}

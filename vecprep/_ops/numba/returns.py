@@ -7,7 +7,7 @@ import numpy as np
 from numba.core.errors import NumbaError
 from numpy import empty, ndarray  # a step is short enough for lookups to show
 
-from vecprep._batch.backend import Array, host_view, is_tensor, same_kind, to_numpy
+from vecprep._batch.backend import Array, dtype_name, host_view, is_tensor, same_kind, to_numpy
 from vecprep._batch.resident import Resident
 from vecprep._ops.numba import return_kernels
 from vecprep._ops.scaler import GAMMA, BoundStep, Scaler, Stepped, unbound
@@ -88,6 +88,6 @@ def bind_step(scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundSte
         wrap = sys.modules["torch"].from_numpy
         return (wrap(done[0]), wrap(done[1]), wrap(everybody.copy())) if done else None
 
-    if scaler.stats.shape:
+    if scaler.stats.shape or dtype_name(rewards.dtype) not in ("float32", "float64"):
         return unbound
     return step_tensors if is_tensor(rewards) else step

@@ -54,7 +54,9 @@ class Stateful(ABC):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         piece = super().__new__(cls)
-        vars(piece)["_lock"] = Lock()  # here, since unpickling calls no __init__
+        # Here, since unpickling calls no __init__. What torch.compile builds gets its holder's.
+        if not is_compiling():
+            vars(piece)["_lock"] = Lock()
         return piece
 
     def _changing(self) -> AbstractContextManager[Any]:

@@ -34,7 +34,7 @@ class BoundStep:
     def __init__(self, kind: Any, entries: Entries, paths: Collection[str], lock: Lock) -> None:
         self.kind, self.paths, self._entries, self._lock = kind, set(paths), entries, lock
         self._steps = {}
-        for path, entry in entries.items() if kind else ():
+        for path, entry in entries.items():
             stats, settings = entry.stats, (entry.shape, entry.form, entry.scaling)
             self._steps[path] = kind(
                 stats.table, *settings, stats.fading, lock, stats.warn_of_skipped
@@ -42,11 +42,7 @@ class BoundStep:
         self.run = self._steps[""].run if "" in self._steps else self._run_nested
 
     def _run_nested(self, batch: Batch, learn: bool) -> Batch | None:
-        if (
-            not self._steps
-            or is_compiling()
-            or (leaves := tree.flatten(batch)).keys() != self.paths
-        ):
+        if is_compiling() or (leaves := tree.flatten(batch)).keys() != self.paths:
             return None
         jobs: list[Job] = []
         results, lengths = {}, set()
@@ -64,7 +60,7 @@ class BoundStep:
     ) -> tuple[Batch, Batch] | None:
         """Learn from a batch and the flagged rows of `finals`, and normalise both."""
         leaves, ended = tree.flatten(batch), tree.flatten(finals)
-        if not self._steps or is_compiling() or not (leaves.keys() == ended.keys() == self.paths):
+        if is_compiling() or not (leaves.keys() == ended.keys() == self.paths):
             return None
         jobs: list[Job] = []
         results, last, lengths = {}, {}, set()

@@ -96,6 +96,10 @@ class Normalizer(Stateful, Pickled):
         {'speed': array([25.], dtype=float32)}
     """
 
+    _step: BoundStep | None
+    _entries: Entries
+    _keys: tuple[str, ...] | None
+
     def __init__(
         self,
         shape: Shape | None = None,
@@ -222,10 +226,10 @@ class Normalizer(Stateful, Pickled):
         """Internal: normalise a batch, and learn from it if `learn` and not frozen."""
         learn = learn and not self._frozen
         plain = mask is None and out is None and (self._learns_unchecked or not learn)
-        if plain and (result := self._step.run(batch, learn)) is not None:
+        if plain and self._step and (result := self._step.run(batch, learn)) is not None:
             return result
         outline, entries, parts = self._check(batch, mask, learn)
-        if plain and self._bind(batch) and (result := self._step.run(batch, learn)) is not None:
+        if plain and (step := self._bind(batch)) and (result := step.run(batch, learn)) is not None:
             return result
         outs = {}
         if out is not None:
@@ -244,7 +248,8 @@ class Normalizer(Stateful, Pickled):
         """Internal: take a step's final and new observations as one update, and normalise both."""
         if self._frozen or not learn:
             return self.run(batch, False), self.run(finals, False)
-        if self._learns_unchecked and (both := self._step.run_with_finals(batch, finals, mask)):
+        step = self._step if self._learns_unchecked else None
+        if step and (both := step.run_with_finals(batch, finals, mask)):
             return both
         checked = *self._check(batch, None, True), self._check(finals, mask, True)[2]
         if self._update_first:
@@ -335,16 +340,16 @@ class Normalizer(Stateful, Pickled):
                 entry.check_finite(*parts[path])
         return outline, entries, parts
 
-    def _bind(self, batch: Batch) -> bool:
-        """Bind the step to a checked batch, and tell whether that made a new one."""
+    def _bind(self, batch: Batch) -> BoundStep | None:
+        """Bind the step to a checked batch, and give it if it is a new one."""
         if is_compiling() or not self._entries:
-            return False
-        leaves = tree.flatten(batch)
+            return None
+        step, leaves = self._step, tree.flatten(batch)
         kind = implementation_for(*(leaves[path] for path in self._entries)).moments.Step
-        if kind is None or (kind is self._step.kind and leaves.keys() == self._step.paths):
-            return False
+        if kind is None or (step and kind is step.kind and leaves.keys() == step.paths):
+            return None
         self._step = BoundStep(kind, self._entries, leaves, self._lock)
-        return True
+        return self._step
 
     def _learn(self, outline: Outline, entries: Entries, *batches: dict[str, Part]) -> None:
         """Make one update from checked batches."""
@@ -375,7 +380,7 @@ class Normalizer(Stateful, Pickled):
     def _hold(self, outline: Outline, entries: Entries, keys: tuple[str, ...] | None) -> None:
         for entry in entries.values():
             entry.stats.lock = self._lock
-        self._step = BoundStep(None, {}, (), self._lock)
+        self._step = None
         self._outline, self._entries, self._keys = outline, entries, keys
 
     def _settings(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def accumulate(
 def _scale_lanes(rewards: Any, out: Any, index: int, count: int, factor: Any, limit: Any) -> None:
     prefetch(out, index + 2 * _AHEAD, True)
     scaled = cast(load(rewards, index, count), np.float64) * factor
-    store(out, index, count, clip(cast(scaled, out.dtype), limit))
+    store(out, index, count, clip(cast(scaled, out.dtype), -limit, limit))
 
 
 @kernel

@@ -65,7 +65,7 @@ def test_pooling_is_as_exact_as_one_process_however_heavy_the_past(history, turn
             alone.update(batch)
         histories = [pooling.history(stats) for stats in ranks]
         for stats in ranks:
-            pooling.adopt(stats, _pooling.pool(stats, histories))
+            pooling.adopt(stats, pooling.pool(stats, histories))
     for stats in ranks:
         assert stats.count == alone.count
         assert_allclose([stats.mean, stats.var], [alone.mean, alone.var], rtol=1e-10, atol=1e-11)
@@ -77,7 +77,7 @@ def test_ranks_with_unrelated_pasts_are_refused():
         stats.update([value])
         pooling.mark_shared(stats)
     with pytest.raises(ValueError, match="different statistics"):
-        pooling.pool(ranks[0], [_pooling.history(stats) for stats in ranks])
+        pooling.pool(ranks[0], [pooling.history(stats) for stats in ranks])
 
 
 def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monkeypatch):

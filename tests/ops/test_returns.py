@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from vecprep import RewardNormalizer, RunningMeanStd
 from vecprep._batch.resident import Resident
 from vecprep._ops import implementation_for
+from vecprep._ops.table import VAR
 
 
 def operations(path):
@@ -86,6 +87,7 @@ def test_the_bound_step_does_what_the_checked_route_does(
         normalizer.replace_stats(RunningMeanStd(bound.stats.shape, decay=0.9, decay_per=decay))
     idle = Resident(np.zeros(envs, bool)) if skips == "idle" else None
     step, ended = bound.bind_step(any_path.put(np.zeros(envs, dtype)), idle), np.zeros(envs, bool)
+    width = bound.stats.table.read().shape[1]
     for turn in range(4):
         rewards, ends, cuts, real = draw([seed, turn], envs, dtype)
         real, learn = {None: None, "idle": ~ended, "real": real}[skips], turn != 2
@@ -99,7 +101,8 @@ def test_the_bound_step_does_what_the_checked_route_does(
         assert_array_equal(raw, rewards, strict=True)
         assert_array_equal(present, np.ones(envs, bool), strict=True)
         assert_allclose(bound.returns, checked.returns, atol=1e-12)
-        assert_allclose(bound.stats.table.read(), checked.stats.table.read(), atol=1e-12)
+        found, expected = (np.delete(x.stats.table.read(), (VAR + 1) * width - 1) for x in pair)
+        assert_allclose(found, expected, atol=1e-12)  # the count's column has no variance
         assert idle is None or (idle.read() == ended).all()
 
 

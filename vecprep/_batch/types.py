@@ -24,6 +24,7 @@ AnyBatch: TypeAlias = AnyArray | Numbers | Nest
 ArrayT = TypeVar("ArrayT", NDArray[Any], Tensor)
 """An array gives an array, perhaps of another dtype, and a tensor a tensor."""
 NestT = TypeVar("NestT", bound=Nest)
+BatchT = TypeVar("BatchT")
 
 Device: TypeAlias = str | int | TorchDevice
 DType: TypeAlias = DTypeLike | TorchDType

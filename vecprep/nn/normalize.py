@@ -1,14 +1,16 @@
 """A normaliser as a layer of the model."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep._batch.stateful import Commit, State, get_state, prepare_load
+from vecprep._batch.types import BatchT
 from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import Normalizer, RunningMeanStd
+from vecprep.stats.normalizer import NormalizerOptions, Shape
 
 
 class Normalize(StatisticsModule):
@@ -29,14 +31,14 @@ class Normalize(StatisticsModule):
         tensor([2., 2., 2.], dtype=torch.float64)
     """
 
-    def __init__(self, shape: Any, **normalizer_options: Any) -> None:
+    def __init__(self, shape: Shape, **normalizer_options: Unpack[NormalizerOptions]) -> None:
         super().__init__()
         if shape is None:
             raise ValueError("a module needs its shape: pass that of one sample")
         self.normalizer = Normalizer(shape, **normalizer_options)
 
     @classmethod
-    def from_normalizer(cls, normalizer: Normalizer) -> "Normalize":
+    def from_normalizer(cls, normalizer: Normalizer) -> Self:
         """Make a module that shares a normaliser. Call `eval()` on it unless it should learn."""
         if not isinstance(normalizer, Normalizer):
             raise TypeError(f"expected a Normalizer, got {type(normalizer).__name__}")
@@ -46,12 +48,15 @@ class Normalize(StatisticsModule):
         module.normalizer = normalizer
         return module
 
-    def forward(self, x: Batch, update: bool = True) -> Batch:
-        """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
-        learn = self.training and update
-        return self._output(self.normalizer(x) if learn else self.normalizer.normalize(x))
+    if TYPE_CHECKING:
 
-    def denormalize(self, x: Batch) -> Batch:
+        def __call__(self, x: BatchT, update: bool = True) -> BatchT: ...  # noqa: D102
+
+    def forward(self, x: BatchT, update: bool = True) -> BatchT:
+        """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
+        return self._output(self.normalizer.run(x, self.training and update))
+
+    def denormalize(self, x: BatchT) -> BatchT:
         """Turn normalised values back, with no clipping."""
         return self._output(self.normalizer.denormalize(x))
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vecprep._batch.backend import Array, to_numpy
 from vecprep._batch.checks import check_int, check_numbers
 from vecprep._batch.stateful import Commit, State, check_saved_array, get_state, prepare_load
+from vecprep._batch.types import ArrayLike, ArrayT, Numbers
 from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import RunningMeanStd, ValueNormalizer
+from vecprep.stats.value import ValueNormalizerOptions
 
 
 class PopArt(StatisticsModule, torch.nn.Linear):
@@ -38,7 +41,10 @@ class PopArt(StatisticsModule, torch.nn.Linear):
     """
 
     def __init__(
-        self, in_features: int, out_features: int = 1, **value_normalizer_options: Any
+        self,
+        in_features: int,
+        out_features: int = 1,
+        **value_normalizer_options: Unpack[ValueNormalizerOptions],
     ) -> None:
         in_features = check_int("in_features", in_features, 1)
         super().__init__(in_features, check_int("out_features", out_features, 1))
@@ -49,20 +55,28 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         """The statistics of the targets, one for each output."""
         return self._values.stats
 
-    def update(self, targets: Array, mask: Array | None = None) -> None:
+    def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Learn from unnormalised targets, or those where `mask` is True, and rescale the head."""
-        targets = check_numbers("targets", targets)
-        flag_each = mask is not None and check_numbers("mask", mask).ndim == targets.ndim
-        if self.out_features == 1 and (flag_each or targets.shape[-1:] != (1,)):
-            targets = targets[..., None]
+        values = check_numbers("targets", targets)
+        flag_each = mask is not None and check_numbers("mask", mask).ndim == values.ndim
+        if self.out_features == 1 and (flag_each or values.shape[-1:] != (1,)):
+            values = values[..., None]
         with self.keeping_outputs():
-            self._values.update(targets, mask)
+            self._values.update(values, mask)
 
-    def normalize(self, values: Array) -> Array:
+    @overload
+    def normalize(self, values: ArrayT) -> ArrayT: ...
+    @overload
+    def normalize(self, values: Numbers) -> NDArray[Any]: ...
+    def normalize(self, values: Any) -> Any:
         """Bring targets to the scale of the head's outputs."""
         return self._convert(self._values.normalize, values)
 
-    def denormalize(self, values: Array) -> Array:
+    @overload
+    def denormalize(self, values: ArrayT) -> ArrayT: ...
+    @overload
+    def denormalize(self, values: Numbers) -> NDArray[Any]: ...
+    def denormalize(self, values: Any) -> Any:
         """Bring the head's outputs to the scale of returns."""
         return self._convert(self._values.denormalize, values)
 

@@ -1,6 +1,6 @@
 """Normalising the observations of a vector env."""
 
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import gymnasium as gym
 import numpy as np
@@ -8,14 +8,13 @@ from gymnasium.vector import VectorEnv
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
+from vecprep._batch.types import BatchT
 from vecprep.stats import Normalizer
 from vecprep.stats.normalizer import OptionsButEpsilon
 from vecprep.wrappers._base import StepResult, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Restart
 from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
-
-BatchT = TypeVar("BatchT")
 
 
 class NormalizeObservation(LearningWrapper):

@@ -3,7 +3,6 @@
 from typing import Any, Unpack
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecprep._batch.backend import Batch, is_tensor
 from vecprep._batch.checks import check_flags
@@ -11,8 +10,8 @@ from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
 from vecprep._ops.scaler import BoundStep, Stepped, unbound
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.stats.rewards import RewardOptions
-from vecprep.wrappers._base import StepResult
-from vecprep.wrappers._episodes import Restart
+from vecprep.wrappers._base import AnyEnv, StepResult
+from vecprep.wrappers._episodes import Mode, Restart
 from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
 
 _DEFAULT_GAMMA = 0.99
@@ -45,12 +44,12 @@ class NormalizeReward(LearningWrapper):
 
     def __init__(
         self,
-        env: VectorEnv,
+        env: AnyEnv,
         gamma: float = _DEFAULT_GAMMA,
         epsilon: float = DEFAULT_EPSILON,
         *,
         normalizer: RewardNormalizer | None = None,
-        autoreset_mode: AutoresetMode | str | None = None,
+        autoreset_mode: Mode = None,
         **options: Unpack[RewardOptions],
     ) -> None:
         super().__init__(

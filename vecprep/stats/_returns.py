@@ -5,13 +5,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.checks import (
-    check_flags,
-    check_float,
-    check_int,
-    check_numbers,
-    check_one_device,
-)
+from vecprep._batch.checks import check_flags, check_float, check_int, check_numbers
 from vecprep._batch.types import ArrayLike, ArrayT, Numbers
 from vecprep._ops import implementation_for
 
@@ -67,7 +61,6 @@ def backward_discounted_sum(
     if start is not None and start.shape != steps.shape[1:]:
         expected = tuple(steps.shape[1:])
         raise ValueError(f"initial must have shape {expected}, got {tuple(start.shape)}")
-    check_one_device({"rewards": rewards, "firsts": firsts, "initial": start})
     sums = implementation_for(rewards).returns.accumulate(steps, firsts, gamma, start)
     return move_axis(sums, 0, time_axis)
 

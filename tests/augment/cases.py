@@ -11,6 +11,7 @@ from vecprep.augment import (
     Flip,
     Grayscale,
     Identity,
+    Intensity,
     OneOf,
     RandomConv,
     Rotate90,
@@ -28,6 +29,7 @@ MAKERS = {
     "Grayscale": Grayscale,
     "ColorJitter": ColorJitter,
     "RandomConv": RandomConv,
+    "Intensity": Intensity,
     "Identity": Identity,
     "Compose": lambda **options: Compose(Crop(2), Cutout(2, 6), Flip(), Grayscale(), **options),
     "OneOf": lambda **options: OneOf(

@@ -81,6 +81,11 @@ def random_conv(rgb, params):
     return np.clip(np.stack(sums, 2) + 0.5, 0, 1)
 
 
+def intensity(transform, sample, params, white):
+    scaled = sample * float(params["factor"])
+    return scaled if white == 1 else np.clip(scaled, 0, 255)
+
+
 def _params_of(index, params):
     prefix = f"{index}/"
     return {key.removeprefix(prefix): x for key, x in params.items() if key.startswith(prefix)}
@@ -106,6 +111,7 @@ REFERENCES = {
     augment.Grayscale: grayscale,
     augment.ColorJitter: color_jitter,
     augment.RandomConv: random_conv,
+    augment.Intensity: intensity,
     augment.Identity: lambda transform, sample, params, white: sample,
     augment.Compose: compose,
     augment.OneOf: one_of,

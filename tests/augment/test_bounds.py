@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -12,15 +14,17 @@ def run_checked(*arguments):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_property_tests_stay_in_bounds():
     result = run_checked("-m", "pytest", "-q", "-x", "tests/augment/test_properties.py")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_the_bounds_check_sees_block_moves():
     short_target = (
-        "import numpy as np; from vecprep.augment._transform import _copy_samples as step; "
-        "step(np.zeros((2, 9), 'u1'), np.zeros((1, 9), 'u1'), np.zeros((2, 0), 'f4'), "
+        "import numpy as np; from vecprep._ops.numba.images.turn import _copy_samples; "
+        "_copy_samples(np.zeros((2, 9), 'u1'), np.zeros((1, 9), 'u1'), np.zeros((2, 0), 'f4'), "
         "np.ones(2, bool))"
     )
-    assert "IndexError: block out of bounds" in run_checked("-c", short_target).stderr
+    assert "IndexError: access out of bounds" in run_checked("-c", short_target).stderr

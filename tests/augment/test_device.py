@@ -109,7 +109,7 @@ def test_autograd_notices_a_write_to_out():
 def test_unread_parameters_stay_in_bounds(name, value):
     """On an accelerator and in a graph, values are not checked."""
     transform, images = MAKERS[name](), tensor()
-    plan = transform._plan(images.shape, images.dtype)
-    table = torch.full(plan.draw(transform._stream, len(images)).shape, value)
+    plan = transform.jobs_for(images).plans[""]
+    table = torch.full((len(images), plan.stage.columns), value)
     with vecprep.use_device_path():
         assert plan.run(images, table).shape == transform(images).shape

@@ -134,6 +134,11 @@ def test_grayscale(images):
     check(augment.Grayscale, images, 0.8, levels=ROUNDED)
 
 
+@given(batches(dtypes=("uint8", "uint8", "float16", "float32", "float64")), st.floats(0, 0.7))
+def test_intensity(images, scale):
+    check(augment.Intensity, images, scale, levels=ROUNDED)
+
+
 @given(batches(rgb=True), st.sampled_from([0, 0.4, 1.5]), st.sampled_from([0, 0.1, 0.5]))
 def test_color_jitter(images, spread, hue):
     check(augment.ColorJitter, images, spread, spread, spread, hue, levels=ROUNDED)

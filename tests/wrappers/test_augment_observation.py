@@ -316,7 +316,7 @@ def test_a_step_on_a_device_reads_nothing_back(redraw):
     ("make", "message"),
     [
         (lambda: AugmentObservation(Dot(2), Flip()), "Vectorise"),
-        (lambda: AugmentObservation(dots(), np.fliplr), "vecprep one"),
+        (lambda: AugmentObservation(dots(), Flip), "vecprep one"),
         (lambda: AugmentObservation(dots(), Flip(), redraw="never"), "'step', 'episode'"),
         (lambda: AugmentObservation(dots(), Flip(), keys="image"), "no keys"),
         (lambda: AugmentObservation(dots(), Cutout()), "30 x 30"),

@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, to_numpy
+from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import check_int, check_numbers, require
-from vecprep.augment._layout import Layout
+from vecprep._batch.layout import Layout
+from vecprep._batch.types import AnyArray
 from vecprep.augment._transform import Transform
 
 
 def contact_sheet(
-    images: Array, transforms: Transform | Iterable[Transform], *, gap: int = 2
-) -> np.ndarray:
+    images: AnyArray, transforms: Transform | Iterable[Transform], *, gap: int = 2
+) -> NDArray[np.uint8]:
     """Lay out images as one picture: a row of the originals, then a row for each transform.
 
     A stack shows its first frame. The transforms draw as in any call. Needs the `viz` extra.
@@ -36,7 +38,7 @@ def contact_sheet(
     if not listed or not all(isinstance(transform, Transform) for transform in listed):
         raise TypeError(f"transforms must be one or more vecprep transforms, got {transforms!r}")
     images = to_numpy(check_numbers("images", images))
-    plans = [transform._plan(images.shape, images.dtype) for transform in listed]
+    plans = [transform.jobs_for(images).plans[""] for transform in listed]
     layout = plans[0].layout
     if len(images) == 0:
         raise ValueError("a contact sheet needs at least one image, got an empty batch")

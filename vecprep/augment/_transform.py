@@ -1,35 +1,51 @@
-"""What every transform shares: its public methods, and the few private ones that it supplies."""
+"""What every transform shares: its public methods, and those that a subclass writes."""
 
-import sys
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import inspect
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, dtype_name, is_compiling, is_tensor
-from vecprep._batch.checks import check_numbers
-from vecprep._batch.out import check_outs
+from vecprep._batch.backend import Array, is_compiling
+from vecprep._batch.layout import (
+    ChannelAxis,
+    Layout,
+    Size,
+    check_channel_axis,
+    check_size,
+    find_axis,
+    find_layout,
+)
+from vecprep._batch.seeds import Stream, check_seed
 from vecprep._batch.stateful import Commit, State, Stateful
-from vecprep._ops.numba.jit import kernel
-from vecprep.augment._draws import Field, Stream, check_seed, to_device, to_params, to_table
-from vecprep.augment._host import Step
-from vecprep.augment._layout import ChannelAxis, Layout, Size, check_channel_axis, find_layout
-from vecprep.augment._moves import copy_sample, is_chosen
-from vecprep.augment._plan import Plan
+from vecprep._batch.types import AnyArray, AnyBatch, Keys, Nest, Tensor
+from vecprep._ops.contract_images import Stage
+from vecprep.augment import _custom
+from vecprep.augment._params import (
+    Param,
+    at_middle,
+    check_declared,
+    count_columns,
+    from_params,
+    to_params,
+)
+from vecprep.augment._planning import Jobs, Plan, naming
+from vecprep.pickles import Pickled
 
-Keys = Any
-"""None, a path such as `"camera/rgb"`, or several."""
-
-Jobs = dict[str, tuple[Plan, Array]]
-"""The images of a batch by path, each with its plan. A plain batch has the path `""`."""
+Images = TypeVar("Images", bound=AnyArray | Nest)
 
 _MAX_PLANS = 64
+_METHODS = ("transform_numpy", "transform_torch")
+_HOOKS = (*_METHODS, "parameters", "output_size")
+_RELEASED = ("_plans", "_center", "_pad", "_repeats_edge", "_fixed", "_works_in_place", "_cost")
+
+_handed: ContextVar[Any] = ContextVar("vecprep_handed", default=None)
+"""A combination's draw for the part whose overridden `__call__` it is running."""
 
 
-class Transform(Stateful):
+class Transform(Stateful, Pickled):
     """The base of all image transforms.
 
     Axis 0 is the sample axis. Each sample gets its own draw, which the frames of a stack share.
@@ -39,6 +55,8 @@ class Transform(Stateful):
     In a dict or tuple of batches, `keys` picks the images and the rest pass through. Without it,
     images are the entries with four or more axes, and those of dtype uint8 with three. Entries
     of the same height and width share a sample's draw, so colour and depth stay aligned.
+
+    A subclass writes `transform_torch` or `transform_numpy`, or both, and `parameters` if it draws.
 
     Args:
         channel_axis: -1 for channels last, -3 for channels first (or the same axes counted from
@@ -54,18 +72,39 @@ class Transform(Stateful):
         True
     """
 
-    _cost = 1
-    """The time of the host step, in plain copies."""
-    _works_in_place = False
-    """Whether the host step may be given the same memory as source and target."""
+    channel_axis: ChannelAxis = "auto"
+    random_stream: Stream
+    _center_stream: Stream  # a centre's ranges hold one value each, and its draws are not saved
+    _plans: dict[Any, Plan]
+    _declared: dict[Layout, Any]
+    _own_class: ClassVar[Any]
+    _overridden: ClassVar[tuple[str, ...]] = ()
+    """The methods that a user's subclass has written."""
+    _operation: Any = ()
+    """A built-in transform's kind of stage, and its settings."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = cls._own_class = next(c for c in cls.__mro__ if c.__module__.startswith("vecprep."))
+        names = (*_HOOKS, "__call__", "sample", "apply", "center")
+        cls._overridden = tuple(n for n in names if getattr(cls, n) is not getattr(own, n))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if not (cls._operation or {*_METHODS, "__call__", "apply"} & {*cls._overridden}):
+            raise TypeError(f"{cls.__name__} needs a transform_torch or a transform_numpy method")
+        made = super().__new__(cls)  # so that a subclass's constructor need not call this one's
+        vars(made).update(
+            random_stream=Stream(None), _center_stream=Stream(0), _plans={}, _declared={}
+        )
+        return made
 
     def __init__(self, *, channel_axis: ChannelAxis = "auto", seed: int | None = None) -> None:
-        self.channel_axis = check_channel_axis(channel_axis)
-        self._stream = Stream(check_seed(seed))
-        self._plans: dict[Any, Plan] = {}
-        self._center: Transform | None = None
+        vars(self)["channel_axis"] = check_channel_axis(channel_axis)
+        self.random_stream.restart(check_seed(seed))
 
-    def __call__(self, images: Batch, out: Batch | None = None, *, keys: Keys = None) -> Batch:
+    def __call__(
+        self, images: Images, out: Images | None = None, *, keys: Keys | None = None
+    ) -> Images:
         """Draw parameters for each sample and apply them.
 
         Args:
@@ -73,249 +112,260 @@ class Transform(Stateful):
             out: Takes the result. It must not overlap `images`.
             keys: The entries of a nested batch to transform.
         """
-        if out is None and keys is None:
-            return self._augment(images, self._stream)
-        jobs = self._find_jobs(images, keys)
-        outs = _check_outs(jobs, out)
-        return run_jobs(images, jobs, draw_tables(jobs, self._stream), outs)
+        if self._overridden:
+            return self._call_as_subclass(images, out, keys)
+        if type(images) is np.ndarray and out is None and keys is None:
+            plan = self._plans.get((images.shape[1:], images.dtype, False))  # type: ignore[union-attr]
+            if plan is not None and plan.is_built_in:
+                return plan.run(images, plan.draw(self.random_stream, images))
+        return self.jobs_for(images, keys).augment(self.random_stream, out)
 
-    def sample(self, images: Batch, *, keys: Keys = None) -> dict[str, Any]:
+    def sample(self, images: AnyBatch, *, keys: Keys | None = None) -> dict[str, Any]:
         """Draw parameters for `apply`; only the shape and the device of `images` matter.
 
         Returns:
             Arrays or tensors by name, with one row a sample. For a nested batch, such a dict
             under the path of each image.
         """
-        jobs = self._find_jobs(images, keys)
-        tables = draw_tables(jobs, self._stream)
-        drawn: dict[str, Any] = {}
-        for path, (plan, leaf) in jobs.items():
-            table = tables[plan.size]
-            table = to_device(table, leaf.device) if is_tensor(leaf) else table
-            drawn[path] = to_params(table, plan.fields, plan.size)
-        return drawn.get("", drawn)
+        jobs = self.jobs_for(images, keys)
+        draws = jobs.draw(self.random_stream)
+        params: dict[str, Any] = {
+            path: to_params(draws[plan.key], plan.fields, plan.layout.size, jobs.images[path])
+            for path, plan in jobs.plans.items()
+        }
+        return params.get("", params)
 
     def apply(
         self,
-        images: Batch,
+        images: Images,
         params: Mapping[str, Any],
-        out: Batch | None = None,
+        out: Images | None = None,
         *,
-        keys: Keys = None,
-    ) -> Batch:
+        keys: Keys | None = None,
+    ) -> Images:
         """Apply parameters from `sample`, or a dict like them, with no randomness.
 
         They fit any batch of as many images of the same height and width, in any layout and on
         any device. For a nested batch, `keys` defaults to the entries that they were drawn for.
         """
         is_nested = isinstance(images, (Mapping, tuple))
-        if is_nested and keys is None:
-            keys = _paths_in(params)
-        jobs = self._find_jobs(images, keys)
-        outs = _check_outs(jobs, out)
-        tables = {}
-        for path, (plan, leaf) in jobs.items():
+        jobs = self.jobs_for(images, _paths_in(params) if is_nested and keys is None else keys)
+        outs, drawn = jobs.check_out(out), {}
+        for path, plan in jobs.plans.items():
             if is_nested and path not in _paths_in(params):
                 raise ValueError(f"params has no entry {path!r}: draw them with the same keys")
-            with _naming(path):
+            with naming(path):
                 own = params[path] if is_nested else params
-                tables[path] = to_table(own, plan.fields, plan.size, leaf)
-        results = {
-            path: plan.run(leaf, tables[path], outs.get(path))
-            for path, (plan, leaf) in jobs.items()
-        }
-        return tree.replace_leaves(images, results) if is_nested else results[""]
+                drawn[path] = from_params(own, plan.fields, plan.layout.size, jobs.images[path])
+        return jobs.run(drawn, outs)
 
-    def center(self, images: Batch, out: Batch | None = None, *, keys: Keys = None) -> Batch:
+    def center(
+        self, images: Images, out: Images | None = None, *, keys: Keys | None = None
+    ) -> Images:
         """Give a result of the usual shape with no randomness, as evaluation needs.
 
-        A crop or translation takes the middle position. Every other transform copies.
+        A transform that changes the size takes the middle of each parameter's range, so a crop
+        takes the middle window. Every other transform copies.
         """
-        self._find_jobs(images, keys)  # refuses what a call would refuse
-        if self._center is None:
-            self._center = self._centered(self.channel_axis)
-        return self._center(images, out, keys=keys)
+        return Jobs(images, keys, lambda x: self._plan(x, True)).augment(self._center_stream, out)
 
-    # What a transform supplies. `_host` and `_device` see only layouts that `_result` accepted.
+    # What a subclass writes. `image` has `channels`, `height`, `width` and `dtype`, as "uint8".
 
-    def _result(self, layout: Layout) -> Layout:
-        """Refuse a layout that does not fit, and give that of the result."""
-        return layout
-
-    def _fields(self, layout: Layout) -> list[Field]:
-        """Declare each sample's parameters. They may depend on the height and width alone."""
+    def parameters(self, image: Layout) -> Sequence[Param]:
+        """Declare what is drawn for each sample. It is asked once for each kind of image."""
         return []
 
-    @abstractmethod
-    def _host(self, layout: Layout, column: int) -> Step:
-        """Give the step for arrays. This transform's parameters start at `column` of its table."""
+    def transform_torch(self, images: Tensor, params: Mapping[str, Tensor]) -> Tensor:
+        """Give the result for `images[sample, channel, height, width]`, in their dtype.
 
-    @abstractmethod
-    def _device(self, images: Any, table: Any, layout: Layout) -> Any:
-        """Transform a tensor `[sample, plane, height, width, depth]` into a new one like it."""
+        They are a copy, which may be changed. Each frame of a stack comes as a sample, and each
+        parameter as `[sample, ...]`. Without `transform_numpy`, this serves arrays too.
+        """
+        return self._run_kernel(images, params)
 
-    def _centered(self, channel_axis: ChannelAxis) -> "Transform":
-        """Give the transform that `center` applies."""
-        return Identity(channel_axis=channel_axis)
+    def transform_numpy(
+        self, images: NDArray[Any], params: Mapping[str, NDArray[Any]]
+    ) -> NDArray[Any]:
+        """Do as `transform_torch` on arrays. Without that method, this serves CPU tensors too."""
+        return self._run_kernel(images, params)
 
-    def _value_range(self, low: float, high: float, layout: Layout) -> tuple[float, float]:
-        """Give bounds of the result's values, from those of the input's."""
-        return low, high
+    def output_size(self, image: Layout) -> Size:
+        """Give the result's height and width, or raise for images that do not fit."""
+        return image.size
 
-    # The rest is shared.
+    def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
+        """Give bounds of the result's values from the input's, for a wrapper's space.
 
-    def _augment(self, images: Batch, stream: Stream, keys: Keys = None) -> Batch:
-        if type(images) is np.ndarray and keys is None:
-            plan = self._plans.get((images.shape[1:], images.dtype))
-            if plan is not None:
-                return plan.run_on_host(images, plan.draw(stream, len(images)))
-        jobs = self._find_jobs(images, keys)
-        return run_jobs(images, jobs, draw_tables(jobs, stream), {})
+        By default they take in 0 to 255 for uint8, and 0 to 1 for floats.
+        """
+        return image.widened(low, high)
 
-    def _find_jobs(self, batch: Batch, keys: Keys) -> Jobs:
-        if keys is None and not isinstance(batch, (Mapping, tuple)):
-            images = check_numbers("images", batch)
-            return {"": (self._plan(tuple(images.shape), images.dtype), images)}
-        leaves = tree.flatten(batch)
-        jobs = {}
-        for path in pick_images(leaves, tree.check_keys(keys)):
-            with _naming(path):
-                images = check_numbers("images", leaves[path])
-                jobs[path] = (self._plan(tuple(images.shape), images.dtype), images)
-        counts = [images.shape[0] for _, images in jobs.values()]
-        if any(count != counts[0] for count in counts):
-            raise ValueError(f"the entries {list(jobs)} must be equally long, got {counts} samples")
-        return jobs
+    # What combinations, wrappers and callbacks use.
 
-    def _plan(self, shape: tuple[int, ...], dtype: Any) -> Plan:
-        if is_compiling():
-            return Plan(self, find_layout(shape, dtype, self.channel_axis))
-        plan = self._plans.get((shape[1:], dtype))
+    @property
+    def assumes_pixel_range(self) -> bool:
+        """Whether float images are taken as 0 to 1, which normalised ones are not."""
+        return False
+
+    def jobs_for(self, batch: Any, keys: Keys | None = None) -> Jobs:
+        """Find and check the images of a batch. This is internal."""
+        return Jobs(batch, keys, self._plan)
+
+    def plan_as_part(self, image: Layout, centered: bool) -> Plan:
+        """Give a plan that runs an overridden `apply`, `__call__` or `center`. This is internal."""
+        plan = self._centered(image) if centered else self._described(image)
+        wanted = ("center",) if centered else ("apply", "__call__")
+        methods = [name for name in wanted if name in self._overridden]
+        if not methods:
+            return plan
+        name = f"{type(self).__name__}.{methods[0]}"
+        # The subclass's own call finds the channels anew.
+        if find_axis((1, *image.shape), self.channel_axis) != image.channel_axis:
+            raise ValueError(
+                f"{name} is overridden, so it cannot be told where the channels are: pass "
+                f"channel_axis={image.channel_axis} to {type(self).__name__} itself"
+            )
+
+        def run(images: Array, drawn: Array) -> Array:
+            def method(given: Array) -> Array:
+                if methods[0] == "apply":
+                    return self.apply(given, to_params(drawn, plan.fields, image.size, given))
+                if centered:
+                    return self.center(given)
+                token = _handed.set((self, plan, drawn))
+                try:
+                    return self(given)
+                finally:
+                    _handed.reset(token)
+
+            return _custom.call(name, method, images, plan.result.shape)
+
+        return _custom.plan_of(run, image, plan.result, plan.fields)
+
+    def _call_as_subclass(self, images: Any, out: Any, keys: Keys | None) -> Any:
+        if "__call__" not in self._overridden and (
+            "apply" in self._overridden or "sample" in self._overridden
+        ):
+            named: dict[str, Any] = {} if keys is None else {"keys": keys}
+            params = self.sample(images, **named)
+            return self.apply(images, params, **named, **({} if out is None else {"out": out}))
+        jobs = self.jobs_for(images, keys)
+        if "__call__" in self._overridden and "" in jobs.plans and (handed := _handed.get()):
+            (owner, plan, drawn), count = handed, len(jobs.images[""])
+            if owner is self and plan.fields == jobs.plans[""].fields and len(drawn) == count:
+                _handed.set(None)
+                return jobs.run({"": drawn}, jobs.check_out(out))
+        return jobs.augment(self.random_stream, out)
+
+    def _plan(self, images: Array, centered: bool = False) -> Plan:
+        shape = tuple(images.shape)
+        plan = None if is_compiling() else self._plans.get((shape[1:], images.dtype, centered))
         if plan is None:
-            plan = Plan(self, find_layout(shape, dtype, self.channel_axis))
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            self._plans[shape[1:], dtype] = plan
+            image = find_layout(shape, images.dtype, self.channel_axis)
+            plan = self._described(image)  # so a centre refuses what a call would refuse
+            plan = self._centered(image) if centered else plan
+            if not is_compiling():
+                if len(self._plans) >= _MAX_PLANS:
+                    self._plans.clear()
+                self._plans[shape[1:], images.dtype, centered] = plan
         return plan
 
+    def _described(self, image: Layout) -> Plan:
+        if self._operation and not any(name in self._overridden for name in _HOOKS):
+            return self._built_in(image)
+        size, fields = self._declare(image)
+        if not is_compiling():
+            self._declared[image] = size, fields
+        written = [name for name in _METHODS if name in self._overridden] or _METHODS
+        methods = {name: getattr(self, name) for name in written}
+        return _custom.on_frames(type(self).__name__, methods, image, image.resized(size), fields)
+
+    def _declare(self, image: Layout) -> tuple[Size, list[Param]]:
+        size = check_size(f"{type(self).__name__}.output_size", self.output_size(image))
+        return size, check_declared(type(self).__name__, self.parameters(image))
+
+    def _built_in(self, image: Layout) -> Plan:
+        # Not a subclass's hooks, since the host's kernels trust the ranges.
+        result = image.resized(self._own_class.output_size(self, image))
+        fields = self._own_class.parameters(self, image)
+        return Plan(
+            Stage(self._operation[0], image, result, count_columns(fields), self._operation[1:]),
+            fields,
+        )
+
+    def _centered(self, image: Layout) -> Plan:
+        plan = self._described(image)
+        if plan.result.size == image.size:
+            return Plan(Stage("copy", image, image))
+        return Plan(plan.stage, at_middle(plan.fields))
+
+    def _run_kernel(self, images: Any, params: Mapping[str, Any]) -> Any:
+        if not self._operation:
+            raise TypeError(
+                f"{type(self).__name__} needs a transform_torch or a transform_numpy method"
+            )
+        plan = self._built_in(find_layout(tuple(images.shape), images.dtype, -3))
+        own = {field.name: params[field.name] for field in plan.fields if field.name in params}
+        return plan.run(images, from_params(own, plan.fields, plan.layout.size, images))
+
     def _get_state(self) -> State:
-        return {"random": self._stream.get_state()}
+        return {"random": self.random_stream.get_state()}
 
     def _prepare_load(self, state: State) -> Commit:
-        return self._stream.prepare_load(state["random"])
+        return self.random_stream.prepare_load(state["random"])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}, "_center": None}
+    def _setting_names(self) -> list[str]:
+        names = inspect.signature(self._own_class.__init__).parameters
+        return [name for name in names if name not in ("self", "seed")]
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._setting_names()}
+
+    def _contents(self) -> Any:
+        return self.random_stream.contents()
+
+    def _fill(self, contents: Any) -> None:
+        self.random_stream.fill(contents)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        for name in _RELEASED:
+            attributes.pop(name, None)
+        settings = {name: attributes.pop(name) for name in self._setting_names()}
+        return settings, Stream.released(attributes.pop("_stream"))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Plans hold settings that have been checked, and kernels trust them.
-        if not name.startswith("_") and name in vars(self):
-            raise AttributeError(f"{name} is fixed: make a new {type(self).__name__} to change it")
-        super().__setattr__(name, value)
+        # Plans hold what was declared, and kernels trust it.
+        if name.startswith("_") or not (self._declared or name in vars(self)):
+            super().__setattr__(name, value)
+            return
+        before = dict(vars(self))
+        try:
+            super().__setattr__(name, value)
+            if name in self._setting_names() or any(
+                self._declare(image) != old for image, old in self._declared.items()
+            ):
+                raise AttributeError(
+                    f"{name} is fixed: make a new {type(self).__name__} to change it"
+                )
+        except BaseException:
+            vars(self).pop(name, None)
+            vars(self).update(before)
+            raise
 
     def __repr__(self) -> str:
         shown = [
             ", ".join(map(repr, value)) if name == "transforms" else f"{name}={value!r}"
             for name, value in vars(self).items()
-            if not name.startswith("_") and name != "channel_axis" and value is not None
+            if name[0] != "_"
+            and name not in ("channel_axis", "random_stream")
+            and value is not None
         ]
         if self.channel_axis != "auto":
             shown.append(f"channel_axis={self.channel_axis}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Identity(Transform):
-    """Copy the images unchanged, as one choice of a `OneOf` or to switch augmentation off.
-
-    Examples:
-        >>> Identity()(np.full((1, 1, 2), 7, np.uint8))
-        array([[[7, 7]]], dtype=uint8)
-    """
-
-    _works_in_place = True
-
-    def _host(self, layout: Layout, column: int) -> Step:
-        return _copy_samples
-
-    def _device(self, images: Any, table: Any, layout: Layout) -> Any:
-        return images.clone()
-
-
-@kernel
-def _copy_samples(
-    source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: np.ndarray
-) -> None:
-    for sample in range(len(source)):
-        if is_chosen(chosen, sample):
-            copy_sample(source, target, sample)
-
-
-def pick_images(leaves: Mapping[str, Any], keys: tuple[str, ...] | None) -> list[str]:
-    """Give the paths at or beneath `keys` or, without them, those that can only be images."""
-    if keys is not None:
-        return tree.select(leaves, keys)
-    paths = [path for path, leaf in leaves.items() if _is_image(leaf)]
-    if not paths:
-        raise ValueError(
-            f"none of the entries {list(leaves)} has four axes, or three and dtype uint8: "
-            "name the images with keys="
-        )
-    return paths
-
-
-def _is_image(leaf: Any) -> bool:
-    axes = len(getattr(leaf, "shape", None) or ())
-    return axes >= 4 or (axes == 3 and dtype_name(leaf.dtype) == "uint8")
-
-
-def draw_tables(jobs: Jobs, stream: Stream) -> dict[Size, Array]:
-    """Draw one table for each image size."""
-    if is_compiling():  # a graph would repeat one draw for ever
-        return sys.modules["torch"].compiler.disable(_draw_tables)(jobs, stream)
-    return _draw_tables(jobs, stream)
-
-
-def _draw_tables(jobs: Jobs, stream: Stream) -> dict[Size, Array]:
-    tables = {}
-    for plan, images in jobs.values():
-        if plan.size not in tables:
-            tables[plan.size] = plan.draw(stream, images.shape[0])
-    return tables
-
-
-def run_jobs(
-    batch: Batch, jobs: Jobs, tables: Mapping[Size, Array], outs: Mapping[str, Array]
-) -> Batch:
-    """Give the batch with each of its images transformed by the table for its size."""
-    results = {
-        path: plan.run(images, tables[plan.size], outs.get(path))
-        for path, (plan, images) in jobs.items()
-    }
-    return results[""] if "" in results else tree.replace_leaves(batch, results)
-
-
-def _check_outs(jobs: Jobs, out: Batch | None) -> dict[str, Array]:
-    if out is None:
-        return {}
-    results = {
-        path: (images, (images.shape[0], *plan.result_shape), dtype_name(images.dtype))
-        for path, (plan, images) in jobs.items()
-    }
-    return check_outs(out, results)
-
-
 def _paths_in(params: Any) -> list[str]:
     if not (isinstance(params, Mapping) and all(isinstance(p, Mapping) for p in params.values())):
         raise TypeError("a nested batch needs parameters by key: draw them with sample(batch)")
     return list(params)
-
-
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Add the key to the errors of one entry."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if not path:
-            raise
-        raise type(error)(f"{error} (under key {path!r})") from None

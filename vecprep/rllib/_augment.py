@@ -9,7 +9,6 @@ from gymnasium.vector.utils import create_empty_array
 
 from vecprep._batch import tree
 from vecprep.augment import Transform
-from vecprep.augment._draws import Stream
 from vecprep.rllib import _ray
 from vecprep.rllib._run import Callback, Run
 
@@ -58,7 +57,7 @@ class AugmentCallback(Callback):
         _ray.on_learners(run.algorithm, connector.join)
 
     def _send(self) -> None:
-        stream, algorithm = self._transform._stream, self._run.algorithm
+        stream, algorithm = self._transform.random_stream, self._run.algorithm
         seed = [stream.get_state(), _ray.lifetime_steps(algorithm)] if stream.is_seeded else None
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
 
@@ -105,4 +104,4 @@ def _shapes(batch: Any) -> Any:
 def _reseed(learner: Any, name: str, seed: list[int] | None) -> None:
     for connector in _ray.learner_pipeline(learner)[AugmentBatch]:
         if connector.name == name:
-            connector.transform._stream = Stream(seed and [*seed, _ray.learner_index(learner)])
+            connector.transform.random_stream.restart(seed and [*seed, _ray.learner_index(learner)])

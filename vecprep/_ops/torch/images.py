@@ -1,1 +1,184 @@
-"""The operations on images."""
+"""Images in torch's operations. A stage sees them as `[sample, plane, height, width, depth]`."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vecprep._batch.backend import Array, to_tensor
+from vecprep._ops.contract_images import BLUE_WEIGHT, RED_WEIGHT, Apply, Draw, Stage
+from vecprep._ops.numba import images as on_host
+
+
+def bind_draw(rules: np.ndarray) -> Draw:
+    draw = on_host.bind_draw(rules)  # one copy, where SplitMix64 would take twenty operations
+    return lambda position, count, device: to_tensor(draw(position, count, device), device)
+
+
+def bind(stage: Stage) -> Apply:
+    return partial(_apply, stage)
+
+
+def _apply(stage: Stage, images: Tensor, table: Array, out: Tensor | None) -> Tensor:
+    layout, count = stage.layout, images.shape[0]
+    if count == 0:
+        result = images.clone().reshape(0, *stage.result.shape)
+    elif layout.is_transposed_in(images):
+        axis, other = layout.channel_sides
+        result = _apply(stage.transposed(), images.movedim(axis, other), table, None)
+        result = result.movedim(other, axis)
+    else:
+        planes = images.reshape(count, layout.planes, layout.height, layout.width, layout.depth)
+        table = to_tensor(table, images.device)
+        if layout.dtype in ("uint16", "uint32", "uint64"):  # few torch operations take these
+            signed = planes.view(getattr(torch, layout.dtype[1:]))
+            result = _run(stage, signed, table).view(images.dtype)
+        else:
+            result = _run(stage, planes, table)
+        result = result.reshape(count, *stage.result.shape).contiguous()
+    return result if out is None else out.copy_(result)
+
+
+def _run(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    if stage.kind in _ON_PLANES:
+        return _ON_PLANES[stage.kind](stage, images, table)
+    count, planes, height, width, depth = images.shape
+    channels = 1 if stage.kind == "intensity" else 3
+    frames = images.movedim(4, 2).reshape(count, -1, channels, height, width)
+    dtype = torch.promote_types(images.dtype, torch.float32)
+    frames = frames.to(dtype, memory_format=torch.contiguous_format)
+    result = _ON_FRAMES[stage.kind](stage, frames, table.to(dtype))
+    result = (result if stage.layout.is_float else result.round()).to(images.dtype)
+    return result.reshape(count, planes, depth, height, width).movedim(2, 4)
+
+
+def _where(flags: Tensor, changed: Tensor, images: Tensor) -> Tensor:
+    return torch.where(flags.reshape(-1, 1, 1, 1, 1), changed, images)
+
+
+def _chain(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    for part, columns in stage.placed():
+        images = _run(part, images, table[:, columns])
+    return images
+
+
+def _choice(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    result = images
+    for index, (part, columns) in enumerate(stage.placed()):
+        own = _run(part, images, table[:, columns])
+        result = _where(table[:, 0] == index, own, result) if index else own
+    return result
+
+
+def _rotate(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    images = _where(table % 2 == 1, images.rot90(1, (2, 3)), images)
+    return _where(table >= 2, images.flip(2, 3), images)
+
+
+def _window(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    (sign, pad, repeats_edge), result, device = stage.settings, stage.result, images.device
+    count, planes, height, width, depth = images.shape
+    offsets = table.long() * sign - pad
+    rows = offsets[:, :1] + torch.arange(result.height, device=device)
+    columns = offsets[:, 1:] + torch.arange(result.width, device=device)
+    inner_rows, inner_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
+
+    # Rows, then columns: neither index is as large as the batch.
+    starts = torch.arange(count * planes, device=device).reshape(count, planes, 1) * height
+    lines = images.reshape(-1, width * depth)
+    lines = lines.index_select(0, (starts + inner_rows[:, None]).flatten())
+    items = inner_columns[:, :, None] * depth + torch.arange(depth, device=device)
+    items = items.reshape(count, 1, 1, -1).expand(-1, planes, result.height, -1)
+    window = lines.reshape(count, planes, result.height, -1).gather(3, items)
+    if not repeats_edge:
+        row_is_inside = (rows == inner_rows)[:, None, :, None]
+        item_is_inside = (columns == inner_columns).repeat_interleave(depth, 1)[:, None, None]
+        if window.is_floating_point():  # a product would keep NaN
+            window = torch.where(row_is_inside & item_is_inside, window, 0)
+        else:
+            window.mul_(row_is_inside.to(window.dtype)).mul_(item_is_inside.to(window.dtype))
+    return window.reshape(count, planes, result.height, result.width, depth)
+
+
+def _cutout(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+    layout, device = stage.layout, images.device
+    count, planes, height, width, depth = images.shape
+    if stage.settings:
+        dtype = getattr(torch, layout.dtype)
+        parts = [images.new_full((1,), level, dtype=dtype) for level in stage.settings]
+        color = torch.stack(parts, 1).view(images.dtype)
+    else:
+        levels = table[:, 4:].double() if layout.dtype == "float64" else table[:, 4:]
+        color = (levels / (255 / layout.white)).to(images.dtype)
+    # Rows of width x depth items keep the innermost loop long.
+    items = torch.arange(width * depth, device=device)
+    channel = torch.arange(planes, device=device)[:, None] * depth + items % depth
+    color = color[:, channel % (3 if layout.is_rgb else 1)][:, :, None]
+    rows = torch.arange(height, device=device) - table[:, 2:3]
+    columns = items // depth - table[:, 3:4]
+    in_rows = ((rows >= 0) & (rows < table[:, 0:1]))[:, None, :, None]
+    in_columns = ((columns >= 0) & (columns < table[:, 1:2]))[:, None, None]
+    lines = images.reshape(count, planes, height, width * depth)
+    if images.dtype is not torch.uint8:
+        return torch.where(in_rows & in_columns, color, lines).reshape(images.shape)
+    # Sums of bytes wrap around exactly, and on a CPU they are far faster than `where`.
+    in_box = in_rows.to(images.dtype) * in_columns.to(images.dtype)
+    return (color - lines).mul_(in_box).add_(lines).reshape(images.shape)
+
+
+def _luma(frames: Tensor) -> Tensor:
+    red, green, blue = frames.split(1, 2)
+    return green + (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT
+
+
+def _intensity(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
+    frames = frames * table.reshape(-1, 1, 1, 1, 1)
+    return frames if stage.layout.is_float else frames.clamp(0, 255)
+
+
+def _jitter(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
+    white = stage.layout.white
+    brightness, contrast, saturation, hue = table.reshape(-1, 4, 1, 1, 1).split(1, 1)
+    frames = (frames * brightness).clamp(0, white)
+    frames = torch.lerp(_luma(frames).mean((3, 4), keepdim=True), frames, contrast).clamp(0, white)
+    frames = torch.lerp(_luma(frames), frames, saturation).clamp(0, white)
+
+    red, green, blue = frames.split(1, 2)  # numba/images/jitter.py explains this shift of hue
+    most, least = frames.amax(2, keepdim=True), frames.amin(2, keepdim=True)
+    chroma = most - least
+    angle = torch.where(green == most, blue - red + 2 * chroma, red - green + 4 * chroma)
+    angle = torch.where(red == most, green - blue, angle)
+    offset = (6 * hue - 2 * torch.arange(3, device=frames.device).reshape(3, 1, 1) + 2) % 6 - 5
+    distance = ((angle + chroma * offset).abs() - 3 * chroma).abs()
+    return (most + chroma - distance).clamp(least, most)
+
+
+def _convolve(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
+    white, side, count = stage.layout.white, stage.settings[0], frames.shape[0]
+    groups = (frames - white / 2).transpose(0, 1).flatten(1, 2)  # a group for each sample
+    weights, kind = table.reshape(count * 3, 3, side, side), frames.device.type
+    # Autocast's 8 bits of precision would cost several grey levels.
+    with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
+        groups = torch.nn.functional.conv2d(groups, weights, padding=side // 2, groups=count)
+    return (groups + white / 2).clamp(0, white).unflatten(1, (count, 3)).transpose(0, 1)
+
+
+_Operations = dict[str, Callable[[Stage, Tensor, Tensor], Tensor]]
+_ON_PLANES: _Operations = {
+    "chain": _chain,
+    "choice": _choice,
+    "copy": lambda stage, images, table: images.clone(),
+    "flip": lambda stage, images, table: _where(table != 0, images.flip(3), images),
+    "rotate": _rotate,
+    "window": _window,
+    "cutout": _cutout,
+}
+_ON_FRAMES: _Operations = {  # floats, as [sample, frame, channel, height, width]
+    "grayscale": lambda stage, frames, table: _where(table != 0, _luma(frames), frames),
+    "intensity": _intensity,
+    "jitter": _jitter,
+    "convolve": _convolve,
+}

@@ -1,11 +1,13 @@
-"""Running a transform's kernels over arrays, whatever their strides."""
+"""A stage as a *step* over bytes, and running it on arrays of any strides."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._ops.numba.threads import is_worth_splitting, split
+from vecprep._batch.layout import Layout
+from vecprep._ops.numba.images.moves import is_chosen
 
 Step: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
 """`step(source, target, table, chosen)` transforms the chosen samples on the calling thread.
@@ -18,6 +20,7 @@ EVERY_SAMPLE = np.empty(0, np.bool_)
 
 _SCRATCH_SHARE = 0.05  # of the output's size
 _MAX_SCRATCH_BYTES = 1 << 18  # stays in the CPU's cache
+_BYTE = np.dtype(np.uint8)
 
 
 def chunk_length(target: np.ndarray, scratch_bytes: int) -> int:
@@ -30,28 +33,21 @@ def chunks(count: int, length: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, count, length))
 
 
-def run(step: Step, work: int, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
-    """Transform a batch that is not empty into `out`; `work` is the cost of one sample."""
-    count = len(images)
-    if is_worth_splitting(work * count):
-        split(_run_part, count, work * count, step, images, out, table)
-    else:
-        _run(step, images, out, table)
-
-
-def _run_part(
-    step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray, start: int, stop: int
-) -> None:
-    _run(step, images[start:stop], out[start:stop], table[start:stop])
-
-
-def _run(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
+def run(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
+    """Transform a batch that is not empty into `out`."""
     if images.flags.c_contiguous and out.flags.c_contiguous:
         step(_as_bytes(images), _as_bytes(out), table, EVERY_SAMPLE)
         return
     scratch_bytes = sum(array[0].nbytes for array in (images, out) if not array.flags.c_contiguous)
     for part in chunks(len(images), chunk_length(out, scratch_bytes)):
         _run_strided(step, images[part], out[part], table[part])
+
+
+def run_part(
+    step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray, start: int, stop: int
+) -> None:
+    """Do one thread's share of `run`."""
+    run(step, images[start:stop], out[start:stop], table[start:stop])
 
 
 def _run_strided(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
@@ -61,9 +57,32 @@ def _run_strided(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndar
         out[...] = target
 
 
-_BYTE = np.dtype(np.uint8)
-
-
 def _as_bytes(array: np.ndarray) -> np.ndarray:
     rows = array.reshape(len(array), -1)
     return rows if rows.dtype is _BYTE else rows.view(_BYTE)
+
+
+def on_frames(layout: Layout, column: int, kernel: Any, *settings: Any) -> Step:
+    """Give a step for a kernel that sees a sample as RGB frames."""
+    frames = layout.planes * layout.depth // 3
+    return on_numbers(
+        layout, partial(kernel, *settings, frames, *layout.size, layout.depth, column)
+    )
+
+
+def on_numbers(layout: Layout, step: Step) -> Step:
+    """Give a step over bytes for one over uint8, float32 or float64."""
+
+    def on_floats(source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: Any) -> None:
+        source, target = source.view(layout.dtype), target.view(layout.dtype)
+        if layout.itemsize > 2:
+            step(source, target, table, chosen)
+            return
+        wide, result = np.empty((2, 1, source.shape[1]), np.float32)  # Numba has no float16
+        for sample in range(len(source)):
+            if is_chosen(chosen, sample):
+                wide[0] = source[sample]
+                step(wide, result, table[sample : sample + 1], EVERY_SAMPLE)
+                target[sample] = result[0]
+
+    return step if layout.dtype == "uint8" else on_floats

@@ -72,13 +72,31 @@ class Layout:
             return (*self.stack, self.channels, self.height, self.width)
         return (*self.stack, self.height, self.width)
 
+    def widened(self, low: float, high: float) -> tuple[float, float]:
+        """Give bounds that take in black and white, where the dtype has a white."""
+        has_white = self.is_float or self.dtype == "uint8"
+        return (min(low, 0), max(high, self.white)) if has_white else (low, high)
+
     def resized(self, size: Size) -> "Layout":
         return Layout(
             self.stack, self.channels, *size, self.channel_axis, self.dtype, self.itemsize
         )
 
-    def with_channels_at(self, axis: int) -> "Layout":
+    @property
+    def channel_sides(self) -> tuple[int, int]:
+        """The axis of the channels, and the other one that they could have."""
+        return (-3, -1) if self.channel_axis == -3 else (-1, -3)
+
+    def transposed(self) -> "Layout":
+        """Give the layout with the channels on the other side."""
+        axis = self.channel_sides[1]
         return Layout(self.stack, self.channels, *self.size, axis, self.dtype, self.itemsize)
+
+    def is_transposed_in(self, tensor: Any) -> bool:
+        """Tell whether a tensor is a view of the transposed layout, as `channels_last` is."""
+        if self.channel_axis is None or tensor.is_contiguous():
+            return False
+        return tensor.movedim(*self.channel_sides).is_contiguous()
 
 
 def check_channel_axis(value: Any) -> ChannelAxis:
@@ -121,7 +139,7 @@ def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -
         )
     if not getattr(dtype, "isnative", True):
         raise TypeError(f"images must be in this machine's byte order, got dtype {dtype}")
-    axis = _resolve(shape, channel_axis)
+    axis = find_axis(shape, channel_axis)
     if axis is None:
         stack, channels, height, width = shape[1:-2], 1, shape[-2], shape[-1]
     elif axis == -1:
@@ -133,7 +151,8 @@ def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -
     return Layout(stack, channels, height, width, axis, dtype_name(dtype), dtype.itemsize)
 
 
-def _resolve(shape: tuple[int, ...], channel_axis: ChannelAxis) -> int | None:
+def find_axis(shape: tuple[int, ...], channel_axis: ChannelAxis) -> int | None:
+    """Give the axis of a batch's channels: -1, -3 or None."""
     if channel_axis is None:
         return None
     if channel_axis == "auto" and len(shape) == 3:

@@ -1,18 +1,11 @@
-"""Flip and Rotate90: the symmetries of a square."""
+"""The symmetries of a square."""
 
-import sys
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from vecprep._batch.checks import check_float
-from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import prefetch
-from vecprep.augment._draws import Field, flag
-from vecprep.augment._host import Step
-from vecprep.augment._layout import ChannelAxis, Layout
-from vecprep.augment._moves import (
+from vecprep._ops.contract_images import Stage
+from vecprep._ops.numba.images.moves import (
     BLOCK,
     LINE,
     Pixel,
@@ -22,75 +15,34 @@ from vecprep.augment._moves import (
     pixel_of,
     transpose_block,
 )
-from vecprep.augment._runs import copy_runs
-from vecprep.augment._transform import Transform
+from vecprep._ops.numba.images.runs import copy_runs
+from vecprep._ops.numba.images.steps import Step
+from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.numba.simd import prefetch
 
 
-class Flip(Transform):
-    """Mirror images left to right. The parameter `flip` says which.
-
-    Args:
-        p: The probability that a sample is mirrored.
-        channel_axis: See `Transform`.
-        seed: Repeats the draws.
-
-    Examples:
-        >>> Flip(1.0)(np.array([[[1, 2, 3]]]))
-        array([[[3, 2, 1]]])
-    """
-
-    def __init__(
-        self, p: float = 0.5, *, channel_axis: ChannelAxis = "auto", seed: int | None = None
-    ) -> None:
-        super().__init__(channel_axis=channel_axis, seed=seed)
-        self.p = check_float("p", p, 0, 1)
-
-    def _fields(self, layout: Layout) -> list[Field]:
-        return [flag("flip", self.p)]
-
-    def _host(self, layout: Layout, column: int) -> Step:
-        rows = layout.planes * layout.height
-        return partial(_flip, rows, layout.width, layout.pixel_bytes, pixel_of(layout), column)
-
-    def _device(self, images: Any, table: Any, layout: Layout) -> Any:
-        return _where(table != 0, images.flip(3), images)
+def copy(stage: Stage, column: int) -> Step:
+    return _copy_samples
 
 
-class Rotate90(Transform):
-    """Turn square images anticlockwise by 0, 1, 2 or 3 quarters, the parameter `turns`.
-
-    Args:
-        channel_axis: See `Transform`.
-        seed: Repeats the draws.
-
-    Examples:
-        >>> Rotate90().apply(np.array([[[1, 2], [3, 4]]]), {"turns": [1]})
-        array([[[2, 4],
-                [1, 3]]])
-    """
-
-    def _result(self, layout: Layout) -> Layout:
-        if layout.height != layout.width:
-            raise ValueError(
-                f"Rotate90 needs square images, got {layout.height} x {layout.width}: pass "
-                f"Compose(Translate({max(layout.size)}), Rotate90()), or crop them first"
-            )
-        return layout
-
-    def _fields(self, layout: Layout) -> list[Field]:
-        return [Field("turns", 0, 3)]
-
-    def _host(self, layout: Layout, column: int) -> Step:
-        sizes = (layout.planes, layout.width, layout.pixel_bytes)
-        return partial(_rotate, *sizes, pixel_of(layout), column)
-
-    def _device(self, images: Any, table: Any, layout: Layout) -> Any:
-        images = _where(table % 2 == 1, images.rot90(1, (2, 3)), images)
-        return _where(table >= 2, images.flip(2, 3), images)
+def flip(stage: Stage, column: int) -> Step:
+    layout = stage.layout
+    rows = layout.planes * layout.height
+    return partial(_flip, rows, layout.width, layout.pixel_bytes, pixel_of(layout), column)
 
 
-def _where(flags: Any, changed: Any, images: Any) -> Any:
-    return sys.modules["torch"].where(flags.reshape(-1, 1, 1, 1, 1), changed, images)
+def rotate(stage: Stage, column: int) -> Step:
+    sizes = (stage.layout.planes, stage.layout.width, stage.layout.pixel_bytes)
+    return partial(_rotate, *sizes, pixel_of(stage.layout), column)
+
+
+@kernel
+def _copy_samples(
+    source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: np.ndarray
+) -> None:
+    for sample in range(len(source)):
+        if is_chosen(chosen, sample):
+            copy_sample(source, target, sample)
 
 
 @kernel

@@ -1,53 +1,41 @@
-"""Grayscale: frames that lose their colour."""
+"""Frames that lose their colour, or grow brighter or darker."""
 
-import sys
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from vecprep._batch.checks import check_float
+from vecprep._ops.contract_images import Stage
+from vecprep._ops.numba.images.moves import copy_sample, is_chosen
+from vecprep._ops.numba.images.rgb import frame_start, load_rgb, luma, store_rgb
+from vecprep._ops.numba.images.steps import Step, on_frames, on_numbers
 from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import LANES, prefetch
-from vecprep.augment._color import ColorTransform
-from vecprep.augment._draws import Field, flag
-from vecprep.augment._layout import ChannelAxis, Layout
-from vecprep.augment._moves import copy_sample, is_chosen
-from vecprep.augment._rgb import frame_start, load_rgb, luma, store_rgb
+from vecprep._ops.numba.simd import LANES, cast, clip, load, prefetch, store
 
 
-class Grayscale(ColorTransform):
-    """Set all three channels to `0.2125 R + 0.7154 G + 0.0721 B`; the parameter `gray` says where.
+def grayscale(stage: Stage, column: int) -> Step:
+    return on_frames(stage.layout, column, _turn_gray)
 
-    Args:
-        p: The probability that a sample turns grey.
-        channel_axis: See `Transform`.
-        seed: Repeats the draws.
 
-    Examples:
-        >>> Grayscale(1.0, channel_axis=-1)(np.array([[[[255, 0, 0]]]], np.uint8))
-        array([[[[54, 54, 54]]]], dtype=uint8)
-    """
+def intensity(stage: Stage, column: int) -> Step:
+    return on_numbers(stage.layout, partial(_multiply, column))
 
-    _works_in_place = True
 
-    def __init__(
-        self, p: float = 0.5, *, channel_axis: ChannelAxis = "auto", seed: int | None = None
-    ) -> None:
-        super().__init__(channel_axis=channel_axis, seed=seed)
-        self.p = check_float("p", p, 0, 1)
-
-    def _fields(self, layout: Layout) -> list[Field]:
-        return [flag("gray", self.p)]
-
-    def _value_range(self, low: float, high: float, layout: Layout) -> tuple[float, float]:
-        return low, high
-
-    def _kernel(self, layout: Layout) -> Any:
-        return _turn_gray
-
-    def _recolor(self, frames: Any, table: Any, white: float) -> Any:
-        gray = luma(*frames.split(1, 2))
-        return sys.modules["torch"].where(table.reshape(-1, 1, 1, 1, 1) != 0, gray, frames)
+@kernel
+def _multiply(
+    column: int, source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: np.ndarray
+) -> None:
+    size = source.shape[1]
+    for sample in range(len(source)):
+        if not is_chosen(chosen, sample):
+            continue
+        factor, stop = table[sample, column], (sample + 1) * size
+        for at in range(sample * size, stop, LANES):
+            values = load(source, at, stop - at)
+            if source.itemsize == 1:  # float32 has no fractions from 2^23 on, so the sum rounds
+                levels = clip(cast(values, np.float32) * factor, 0, 255) + 2**23 - 2**23
+                store(target, at, stop - at, cast(levels, np.int32))
+            else:
+                store(target, at, stop - at, values * factor)
 
 
 @kernel

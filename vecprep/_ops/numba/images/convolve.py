@@ -1,72 +1,22 @@
-"""RandomConv: a convolution with random weights."""
+"""A convolution with each sample's own weights."""
 
-import contextlib
-import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from vecprep._batch.checks import check_int
+from vecprep._ops.contract_images import Stage
+from vecprep._ops.numba.images.moves import fill, is_chosen
+from vecprep._ops.numba.images.rgb import frame_start, load_rgb, store_rgb
+from vecprep._ops.numba.images.steps import Step, on_frames
 from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import LANES, cast, load, store
-from vecprep.augment._color import ColorTransform
-from vecprep.augment._draws import Field
-from vecprep.augment._layout import ChannelAxis, Layout
-from vecprep.augment._moves import fill, is_chosen
-from vecprep.augment._rgb import clip, frame_start, load_rgb, store_rgb
+from vecprep._ops.numba.simd import LANES, cast, clip, load, store
 
 _ROWS = 4  # taken at once: 12 sums keep the multipliers busy, and share each weight
 _BAND = 16  # rows held as float32, few enough for the first-level cache
 
 
-class RandomConv(ColorTransform):
-    """Pass each image through a random convolution, which changes colours and textures.
-
-        result = clip(grey + weights * (image - grey)),  where grey is half of full intensity
-
-    Working around mid-grey keeps the result in the images' range, where plain zero-mean weights
-    would turn half of the channels black. Beyond the border the image is mid-grey. The parameter
-    `weights` is `[sample, out, in, row, column]`, as `torch.nn.Conv2d` orders it, and uniform
-    within `1 / kernel_size` of zero: Glorot's initialisation. Float images are taken as 0 to 1.
-
-    Args:
-        kernel_size: The side of the kernel, an odd number.
-        channel_axis: See `Transform`.
-        seed: Repeats the draws.
-
-    Examples:
-        >>> invert = {"weights": -np.eye(3).reshape(1, 3, 3, 1, 1)}
-        >>> RandomConv(1, channel_axis=-1).apply(np.array([[[[0, 55, 255]]]], np.uint8), invert)
-        array([[[[255, 200,   0]]]], dtype=uint8)
-    """
-
-    _cost = 8
-
-    def __init__(
-        self, kernel_size: int = 3, *, channel_axis: ChannelAxis = "auto", seed: int | None = None
-    ) -> None:
-        super().__init__(channel_axis=channel_axis, seed=seed)
-        self.kernel_size = check_int("kernel_size", kernel_size, 1)
-        if self.kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size must be odd, got {kernel_size}")
-
-    def _fields(self, layout: Layout) -> list[Field]:
-        side = self.kernel_size
-        return [Field("weights", -1 / side, 1 / side, "float32", (3, 3, side, side))]
-
-    def _kernel(self, layout: Layout) -> Any:
-        return partial(_convolve, layout.white, (0,) * self.kernel_size)
-
-    def _recolor(self, frames: Any, table: Any, white: float) -> Any:
-        torch, side, count = sys.modules["torch"], self.kernel_size, frames.shape[0]
-        groups = (frames - white / 2).transpose(0, 1).flatten(1, 2)  # a group for each sample
-        weights = table.reshape(count * 3, 3, side, side)
-        kind = frames.device.type
-        # Autocast's 8 bits of precision would cost several grey levels.
-        with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
-            groups = torch.nn.functional.conv2d(groups, weights, padding=side // 2, groups=count)
-        return (groups + white / 2).clamp(0, white).unflatten(1, (count, 3)).transpose(0, 1)
+def convolve(stage: Stage, column: int) -> Step:
+    return on_frames(stage.layout, column, _convolve, stage.layout.white, (0,) * stage.settings[0])
 
 
 @kernel

@@ -9,14 +9,14 @@ import platform
 from collections.abc import Iterable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from vecprep._batch.layout import Layout
 from vecprep._ops.numba.jit import inline
-from vecprep.augment._layout import Layout
+from vecprep._ops.numba.simd import address
 
 BLOCK = 16
 """How many pixels of a row one shuffle takes."""
@@ -35,18 +35,6 @@ _INTP = types.intp
 def pixel_of(layout: Layout) -> Pixel:
     """Give the pixel to compile for. Wider ones need no shuffles, and share the kernel of bytes."""
     return BYTE * layout.pixel_bytes if layout.pixel_bytes <= 4 else BYTE
-
-
-def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: Any) -> Any:
-    """Emit the address of `count` items from a flat index on."""
-    array = context.make_array(array_type)(context, builder, array)
-    if numba.config.BOUNDSCHECK:
-        count = index.type(count) if isinstance(count, int) else count
-        negative = builder.icmp_signed("<", builder.or_(index, count), index.type(0))
-        beyond = builder.icmp_signed(">", builder.add(index, count), array.nitems)
-        with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
-            context.call_conv.return_user_exc(builder, IndexError, ("block out of bounds",))
-    return builder.gep(array.data, [index])
 
 
 def run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, count: Any) -> Any:

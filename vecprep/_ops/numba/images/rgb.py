@@ -7,27 +7,25 @@ further each; otherwise they follow it, and the next pixel is `depth` items on.
 
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from vecprep._ops.numba.jit import inline
-from vecprep._ops.numba.simd import LANES, Vector, where
-from vecprep.augment._moves import (
-    address,
+from vecprep._ops.contract_images import BLUE_WEIGHT, RED_WEIGHT
+from vecprep._ops.numba.images.moves import (
     load_triples,
     load_vector,
     shuffle,
     store_triples,
     store_vector,
 )
-
-_RED_WEIGHT, _BLUE_WEIGHT = 0.2125, 0.0721  # Rec. 709, as scikit-image has it
+from vecprep._ops.numba.jit import inline
+from vecprep._ops.numba.simd import LANES, Vector, address
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
-_RGB = numba.types.UniTuple(Vector(types.float32), 3)
+_RGB = UniTuple(Vector(types.float32), 3)
 _INTP = types.intp
 
 
@@ -187,17 +185,10 @@ def absolute(typing: Any, vector: Any) -> Any:
 
 
 @inline
-def clip(vector: Any, low: Any, high: Any) -> Any:
-    """Limit each lane. NaN stays NaN."""
-    raised = where(vector < low, low, vector)
-    return where(raised > high, high, raised)
-
-
-@inline
 def luma(red: Any, green: Any, blue: Any) -> Any:
-    """Give the grey level of vectors or tensors."""
+    """Give the grey level of each lane."""
     # The weights add up to 1. In this form, rounding never takes a grey out of its range.
-    return green + (red - green) * _RED_WEIGHT + (blue - green) * _BLUE_WEIGHT
+    return green + (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT
 
 
 @inline

@@ -1,0 +1,136 @@
+"""Every implementation's draws and stages, against SplitMix64 and frame-wise references."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from tests.augment import reference
+from tests.augment.cases import frames
+from vecprep import augment
+from vecprep._batch.seeds import Stream
+from vecprep._ops import implementation_for
+from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
+from vecprep.augment._params import make_rules
+
+ROUNDED = 0.501
+
+
+def uniforms(state, count):
+    """SplitMix64 as published, in Python's integers."""
+    found = []
+    for _ in range(count):
+        state = word = (state + 0x9E3779B97F4A7C15) % 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        found.append(((word ^ word >> 31) >> 24) / 2**40)
+    return state, np.array(found)
+
+
+@pytest.mark.parametrize("count", [0, 1, 333])
+def test_draws_follow_their_rules(any_path, count):
+    fields = (
+        Param("side", 2, 9, "int64"),
+        Param("real", -0.3, 1.7, shape=(2,)),
+        Param("top", -1, 20, "int64", minus="side"),
+        Param("die", 1, 4, "int64", weights=(1, 0, 2, 1)),
+        Param("normal", 0, 4, normal=True),
+    )
+    like, stream = any_path.put(np.zeros(1)), Stream(count)
+    draw = implementation_for(like).images.bind_draw(make_rules(fields))
+    for _ in range(2):
+        after, u = uniforms(stream.get_state(), 6 * count)
+        u = u.reshape(6, count)
+        side = 2 + np.floor(u[0] * 8)
+        die = 1 + np.searchsorted([0.25, 0.25, 0.75], u[4], "right")
+        exact = [side, *(-0.3 + u[1:3] * 2.0), -1 + np.floor(u[3] * (22 - side)), die]
+        drawn = np.array(draw(stream.position, count, getattr(like, "device", None)).tolist())
+        drawn = drawn.reshape(count, 6).T
+        np.testing.assert_array_equal(drawn[:5], np.float32(exact))
+        np.testing.assert_allclose(drawn[5], 2 + stats.norm.ppf(u[5]).clip(-2, 2), 1e-7, 1e-12)
+        assert stream.get_state() == after
+
+
+def check(path, transform, canonical, axis=-1, levels=0.0):
+    """Compare one operation with the reference, on `[sample, stack, height, width, channel]`."""
+    given = np.moveaxis(canonical, -1, axis).copy()
+    transform = Compose(transform, channel_axis=axis, seed=given.size)
+    plan, images = transform.jobs_for(given).plans[""], path.put(given)
+    drawn, params = plan.draw(Stream(given.size), given), transform.sample(given)
+    result = implementation_for(images).images.bind(plan.stage)(images, path.put(drawn), None)
+
+    white = 1 if given.dtype.kind == "f" else 255
+    expected = [
+        reference.expected(transform, sample, {k: v[i] for k, v in params.items()}, white)
+        for i, sample in enumerate(canonical.astype(np.float64))
+    ]
+    tolerance = {"float16": 3e-3, "float32": 1e-5, "float64": 1e-5}.get(given.dtype.name, levels)
+    result = np.moveaxis(path.get(result), axis, -1)
+    assert result.dtype == given.dtype
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance + 1e-9)
+    np.testing.assert_array_equal(path.get(images), given)
+
+
+MOVES = {
+    "copy": Identity(),
+    "crop": Crop(5),
+    "edge": Crop(3, size=(7, 16), fill="edge"),
+    "canvas": Translate((13, 20)),
+    "flip": Flip(),
+    "cutout": Cutout(0, 7),
+    "fixed": Cutout(2, 7, color=(1, 0, 1)),
+    "turn": augment.Rotate90(),
+}
+COLORS = {
+    "gray": augment.Grayscale(),
+    "intensity": augment.Intensity(0.3),
+    "jitter": augment.ColorJitter(),
+    "conv": augment.RandomConv(),
+}
+
+
+@pytest.mark.parametrize("name", [*MOVES, *COLORS])
+@pytest.mark.parametrize(
+    ("dtype", "axis", "side"), [("u1", -1, 12), ("u1", -3, 11), ("f4", -3, 12)]
+)
+def test_each_stage(any_path, name, dtype, axis, side):
+    images = frames(3, 1, side, side, 6 if axis == -3 else 3, dtype=dtype)
+    check(any_path, (MOVES | COLORS)[name], images, axis, ROUNDED * (name in COLORS))
+
+
+@st.composite
+def moves(draw, depth=2):
+    """Combinations that keep the size."""
+    leaves = [Crop(2), Crop(5, fill="edge"), Cutout(1, 1), Cutout(0, 1, color=1), Flip()]
+    leaves += [Identity()]
+    if depth == 0 or draw(st.booleans()):
+        return draw(st.sampled_from(leaves))
+    parts = draw(st.lists(moves(depth - 1), min_size=1, max_size=3))
+    return draw(st.sampled_from([Compose, OneOf]))(*parts)
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(moves(), moves(), st.data())
+def test_combinations_of_moves(any_path, first, second, data):
+    height, width = data.draw(st.tuples(*[st.sampled_from([1, 4, 7, 8, 20])] * 2))
+    stack, channels = data.draw(st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 4, 6])))
+    dtype = data.draw(st.sampled_from(["u1", "u1", "u1", "f2", "f4", "f8"]))
+    resized = OneOf(Crop(9, size=(5, 12)), Compose(Translate(21), Crop(0, size=(5, 12))))
+    images = frames(4, stack, height, width, channels, dtype=dtype)
+    check(any_path, Compose(first, resized, second), images, data.draw(st.sampled_from([-1, -3])))
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(
+    st.lists(st.sampled_from([*COLORS, "crop", "cutout", "turn"]), min_size=2, max_size=4),
+    st.data(),
+)
+def test_combinations_with_colours(any_path, names, data):
+    parts = [(MOVES | COLORS)[name] for name in names]
+    split = data.draw(st.integers(0, len(parts) - 1))
+    transform = Compose(*parts[:split], OneOf(Compose(*parts[split:]), parts[0]))
+    images = frames(4, 1, 9, 9, data.draw(st.sampled_from([3, 6])), dtype="f4")
+    check(any_path, transform, images, data.draw(st.sampled_from([-1, -3])))

@@ -1,0 +1,85 @@
+"""Images: drawing each sample's parameters, and transforming a batch by them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from vecprep._batch.backend import Array
+from vecprep._batch.layout import Layout
+from vecprep._batch.resident import Resident
+
+RED_WEIGHT, BLUE_WEIGHT = 0.2125, 0.0721  # of grey: Rec. 709, as scikit-image has it
+
+LOW, SPAN, KIND, MINUS, THRESHOLDS, FIRST_THRESHOLD = range(6)
+"""The entries of a *rule*, the float64 row that says how one column of parameters is drawn."""
+REAL, WHOLE, NORMAL = range(3)
+
+
+class Stage(NamedTuple):
+    """A transform of images of one layout, as data. The public classes have the formulas.
+
+    | kind | settings | a sample's parameters |
+    |---|---|---|
+    | window | sign, pad, repeats edge | top, left: row y is the input's y + sign top - pad |
+    | cutout | three levels, or none | height, width, top, left; without levels, three of 255 |
+    | jitter | | brightness, contrast, saturation, hue |
+    | convolve | side | the weights, `[out, in, row, column]` |
+    | flip, rotate, grayscale, intensity | | one |
+    | copy | | none |
+    | chain | | those of its parts, which run in order |
+    | choice | | the index of the part that runs, then those of all parts |
+    """
+
+    kind: str
+    layout: Layout
+    result: Layout
+    columns: int = 0
+    settings: tuple[Any, ...] = ()
+    parts: tuple["Stage", ...] = ()
+
+    def placed(self, column: int = 0) -> list[tuple["Stage", slice]]:
+        """Give each part with its columns, where this stage's begin at `column`."""
+        start, placed = column + (1 if self.kind == "choice" else 0), []
+        for part in self.parts:
+            placed.append((part, slice(start, start + part.columns)))
+            start += part.columns
+        return placed
+
+    def transposed(self) -> "Stage":
+        """Give this stage for images whose channels are on the other side."""
+        parts = tuple([part.transposed() for part in self.parts])
+        layouts = self.layout.transposed(), self.result.transposed()
+        return Stage(self.kind, *layouts, self.columns, self.settings, parts)
+
+
+def chain(parts: list[Stage]) -> Stage:
+    """Give the stage that runs these in order."""
+    columns = sum([part.columns for part in parts])
+    joined = Stage("chain", parts[0].layout, parts[-1].result, columns, (), tuple(parts))
+    return parts[0] if len(parts) == 1 else joined
+
+
+Draw = Callable[[Resident, int, Any], Array]
+Apply = Callable[[Array, Array, Array | None], Array]
+
+
+class Images(Protocol):
+    def bind_draw(self, rules: np.ndarray) -> Draw:
+        """Give `draw(position, count, device)`: float32 parameters, `[sample, column]`.
+
+        It moves SplitMix64's position on by one step a value, column after column. The top 40 bits
+        are u, from 0 to 1, and the value is `low` plus, in float64:
+
+            with thresholds   how many of them u reaches
+            WHOLE             floor(u (span - the value `minus` columns earlier, if set))
+            REAL              u span
+            NORMAL            (clip(normal quantile of u, -2, 2) + 2) span / 4
+        """
+
+    def bind(self, stage: Stage) -> Apply:
+        """Give `apply(images, drawn, out)`, for any strides. Without `out` it gives new memory.
+
+        That is contiguous, unless the images' channels are a transposed view: then so are its own.
+        The host trusts the parameters; the others stay in bounds whatever they are.
+        """

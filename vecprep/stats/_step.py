@@ -15,10 +15,11 @@ from vecprep.stats._entry import Entries
 def run_jobs(jobs: Sequence[Job], entries: Entries) -> None:
     """Make an update of all entries or of none, and then warn of skipped values."""
     results: list[object] = []
-    if is_compiling():
-        results = [job() for job in jobs]
-    else:  # Ctrl-C finds no Python between a kernel and the note that it has run
+    try:  # Ctrl-C finds no Python between a kernel and the note that it has run
+        results.extend(map(operator.call, jobs))
+    except BaseException:
         run_whole(lambda: results.extend(map(operator.call, jobs[len(results) :])))
+        raise
     if True in results:
         for entry in entries.values():
             entry.stats.warn_of_skipped()
@@ -41,19 +42,26 @@ class BoundStep:
             )
         self.run = self._steps[""].run if "" in self._steps else self._run_nested
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for a subclass that pickles all its attributes
+
     def _run_nested(self, batch: Batch, learn: bool) -> Batch | None:
-        if is_compiling() or (leaves := tree.flatten(batch)).keys() != self.paths:
+        if is_compiling():
+            return None
+        is_flat = type(batch) is dict and batch.keys() == self.paths
+        leaves = batch if is_flat else tree.flatten(batch)
+        if not is_flat and leaves.keys() != self.paths:
             return None
         jobs: list[Job] = []
-        results, lengths = {}, set()
+        results, length = {}, None
         with self._lock:
             for path, step in self._steps.items():
                 result = results[path] = step.run(leaves[path], learn, jobs)
-                lengths.add(None if result is None else result.shape[0])
-            if len(lengths) > 1 or None in lengths:
-                return None
+                if result is None or (length and len(result) != length):
+                    return None
+                length = len(result)
             run_jobs(jobs, self._entries)
-        return tree.replace_leaves(batch, results)
+        return batch | results if is_flat else tree.replace_leaves(batch, results)
 
     def run_with_finals(
         self, batch: Batch, finals: Batch, mask: Array | None

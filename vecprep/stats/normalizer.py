@@ -225,22 +225,11 @@ class Normalizer(Stateful, Pickled):
     def run(self, batch: Batch, learn: bool, mask: Array | None = None, out: Any = None) -> Batch:
         """Internal: normalise a batch, and learn from it if `learn` and not frozen."""
         learn = learn and not self._frozen
-        plain = mask is None and out is None and (self._learns_unchecked or not learn)
-        if plain and self._step and (result := self._step.run(batch, learn)) is not None:
-            return result
-        outline, entries, parts = self._check(batch, mask, learn)
-        if plain and (step := self._bind(batch)) and (result := step.run(batch, learn)) is not None:
-            return result
-        outs = {}
-        if out is not None:
-            dtype = self.scaling.dtype
-            outs = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, (x, _) in parts.items()})
-        if learn and self._update_first:
-            self._learn(outline, entries, parts)
-        results = {path: entries[path].apply(x, outs.get(path)) for path, (x, _) in parts.items()}
-        if learn and not self._update_first:
-            self._learn(outline, entries, parts)
-        return tree.replace_leaves(batch, results)
+        if self._step and mask is None and out is None and (self._learns_unchecked or not learn):
+            result = self._step.run(batch, learn)
+            if result is not None:
+                return result
+        return self._run_checked(batch, learn, mask, out)
 
     def run_with_finals(
         self, batch: Batch, learn: bool, finals: Batch, mask: Array | None
@@ -314,6 +303,24 @@ class Normalizer(Stateful, Pickled):
         prepare_load(normalizer, state)()
         return normalizer
 
+    def _run_checked(self, batch: Batch, learn: bool, mask: Array | None, out: Any) -> Batch:
+        outline, entries, parts = self._check(batch, mask, learn)
+        if mask is None and out is None and (self._learns_unchecked or not learn):
+            if learn:
+                self._keep(outline, entries, parts)
+            if self._bind(batch):
+                return self.run(batch, learn)
+        outs = {}
+        if out is not None:
+            dtype = self.scaling.dtype
+            outs = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, (x, _) in parts.items()})
+        if learn and self._update_first:
+            self._learn(outline, entries, parts)
+        results = {path: entries[path].apply(x, outs.get(path)) for path, (x, _) in parts.items()}
+        if learn and not self._update_first:
+            self._learn(outline, entries, parts)
+        return tree.replace_leaves(batch, results)
+
     def _check(
         self, batch: Batch, mask: Array | None, learn: bool
     ) -> tuple[Outline, Entries, dict[str, Part]]:
@@ -340,27 +347,35 @@ class Normalizer(Stateful, Pickled):
                 entry.check_finite(*parts[path])
         return outline, entries, parts
 
-    def _bind(self, batch: Batch) -> BoundStep | None:
-        """Bind the step to a checked batch, and give it if it is a new one."""
+    def _bind(self, batch: Batch) -> bool:
+        """Bind the step to a checked batch, and tell whether that made a new one."""
         if is_compiling() or not self._entries:
-            return None
+            return False
         step, leaves = self._step, tree.flatten(batch)
         kind = implementation_for(*(leaves[path] for path in self._entries)).moments.Step
         if kind is None or (step and kind is step.kind and leaves.keys() == step.paths):
-            return None
+            return False
         self._step = BoundStep(kind, self._entries, leaves, self._lock)
-        return self._step
+        return True
+
+    def _keep(self, outline: Outline, entries: Entries, parts: dict[str, Part]) -> None:
+        """Keep the entries of a first batch, unless it is empty."""
+        if not self._entries and any(0 not in x.shape for x, _ in parts.values()):
+            self._hold(outline, entries, self._keys)
 
     def _learn(self, outline: Outline, entries: Entries, *batches: dict[str, Part]) -> None:
         """Make one update from checked batches."""
         with self._changing():
-            if not self._entries and any(0 not in x.shape for x, _ in batches[0].values()):
-                self._hold(outline, entries, self._keys)
+            self._keep(outline, entries, batches[0])
             jobs = [
                 entry.stats.prepare_update([parts[path] for parts in batches], entry.form)
                 for path, entry in entries.items()
             ]
-            run_jobs(jobs, entries)
+            if is_compiling():
+                for job in jobs:
+                    job()
+            else:
+                run_jobs(jobs, entries)
 
     def _make_entries(self, outline: Outline, keys: tuple[str, ...] | None) -> Entries:
         entries = {}

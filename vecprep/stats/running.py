@@ -316,7 +316,8 @@ class RunningMeanStd(Stateful, Pickled):
         return settings, (attributes.pop("_table").read(), books)
 
     def _get_state(self) -> State:
-        table = self.warn_of_skipped().copy()
+        # `copy` would release the GIL, which is all that guards a small step.
+        table = np.frombuffer(bytearray(self.warn_of_skipped().data)).reshape(TABLE_ROWS, -1)
         if self.inherited is not None:
             table[RETAINED] *= self.inherited[RETAINED]
         return {"shape": list(self._shape), "table": table, "shared": self.shared}

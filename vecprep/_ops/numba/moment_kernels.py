@@ -12,8 +12,8 @@ from numba.core import types
 from numba.extending import overload
 
 from vecprep._batch.backend import CACHE_LINE
-from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, store, where
+from vecprep._ops.numba.jit import inline, kernel, lean_kernel
+from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, sqrt, store, where
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,
@@ -24,7 +24,6 @@ from vecprep._ops.table import (
     VAR,
     WEIGHT,
     combine,
-    spread,
 )
 
 # Sums run about a block's first value and restart with each block. That bounds their rounding by
@@ -91,21 +90,20 @@ def _join(a: Any, b: Any) -> Any:
 
 
 @inline
-def _measure_usable(x: Any, starts: Any, rows: int, column: int, count: int) -> Any:
+def _measure_usable(x: Any, starts: Any, column: int, count: int) -> Any:
     """Measure one vector of columns in two passes, leaving out what is not finite."""
-    zero = cast(0.0, np.float64)
-    weight, total, squares = zero, zero, zero
-    for row in range(rows):
-        values = cast(load(x, starts[row] + column, count), np.float64)
-        weight += where(is_usable(values), 1.0, zero)
-        total += where(is_usable(values), values, 0.0)
+    weight = total = squares = cast(0.0, np.float64)
+    for start in starts:
+        values = cast(load(x, start + column, count), np.float64)
+        usable = is_usable(values)
+        weight, total = where(usable, weight + 1.0, weight), where(usable, total + values, total)
     divisor = where(weight > 0.0, weight, 1.0)
     mean = total / divisor
-    for row in range(rows):
-        values = cast(load(x, starts[row] + column, count), np.float64)
+    for start in starts:
+        values = cast(load(x, start + column, count), np.float64)
         deviation = where(is_usable(values), values - mean, 0.0)
-        squares += deviation * deviation
-    return weight, mean, squares / divisor, rows - weight
+        squares = squares + deviation * deviation
+    return weight, mean, squares / divisor, cast(len(starts), np.float64) - weight
 
 
 @inline
@@ -122,12 +120,21 @@ def _add_rows(
     return pivot, total, squares
 
 
+@inline
+def _from_sums(pivot: Any, total: Any, squares: Any, rows: int) -> Any:
+    """Tell whether sums about a pivot are of usable values alone, and give their moments."""
+    pivot, squares, share = cast(pivot, np.float64), cast(squares, np.float64), 1.0 / rows
+    shift, zero = cast(total, np.float64) * share, cast(0.0, np.float64)
+    moments = cast(rows, np.float64), pivot + shift, squares * share - shift * shift, zero
+    return every(pivot * pivot + squares < LARGEST * LARGEST / 4), moments
+
+
 @kernel
 def _measure_block(
     x: Any, starts: Any, sums: Any, first: int, last: int, moments: Any, offset: int, joins: bool
 ) -> None:
     """Measure the columns `first` to `last` of the rows at `starts`."""
-    rows, dtype, zero = len(starts), _sum_dtype(x), cast(0.0, np.float64)
+    rows, dtype = len(starts), _sum_dtype(x)
     for column in range(first, last, LANES):
         slot = 3 * (column - first)
         store(sums, slot, LANES, cast(load(x, starts[0] + column, last - column), dtype))
@@ -148,16 +155,12 @@ def _measure_block(
                 found = _add_rows(x, starts, group, size, column, count, found)
             store(sums, slot + LANES, LANES, found[1])
             store(sums, slot + 2 * LANES, LANES, found[2])
-    share = 1.0 / rows
     for column in range(first, last, LANES):
         count, slot = last - column, 3 * (column - first)
-        pivot = cast(load(sums, slot, LANES), np.float64)
-        shift = cast(load(sums, slot + LANES, LANES), np.float64) * share
-        squares = cast(load(sums, slot + 2 * LANES, LANES), np.float64)
-        if every(pivot * pivot + squares < LARGEST * LARGEST / 4):
-            block = zero + rows, pivot + shift, squares * share - shift * shift, zero
-        else:
-            block = _measure_usable(x, starts, rows, column, count)
+        pivot, total = load(sums, slot, LANES), load(sums, slot + LANES, LANES)
+        usable, block = _from_sums(pivot, total, load(sums, slot + 2 * LANES, LANES), rows)
+        if not usable:
+            block = _measure_usable(x, starts, column, count)
         if joins:
             block = _join(_read(moments, offset + column, count), block)
         _write(moments, offset + column, count, block)
@@ -232,55 +235,72 @@ def fold(moments: Any, features: int, inner: int, offered: float) -> None:
         moments[row, features] = offered if row == WEIGHT else 0.0
 
 
+@inline
+def _absorb_lanes(table: Any, column: int, count: int, new: Any, fade: Any) -> Any:
+    """Fade and update one vector of columns. Give the mean, the variance and what was skipped."""
+    columns = table.shape[1]
+    weight, mean, var, skipped = _read(table, column, count)
+    learning = load(table, FROZEN * columns + column, count) == 0.0
+    if not every(fade == 1.0):
+        factor, retained = where(learning, fade, 1.0), RETAINED * columns + column
+        weight = weight * factor
+        store(table, retained, count, load(table, retained, count) * factor)
+    left_out = where(learning, new[SKIPPED], 0.0)
+    merged = combine(weight, mean, var, new[WEIGHT], new[MEAN], new[VAR])
+    changed = learning & (new[WEIGHT] > 0.0)
+    weight, mean = where(changed, merged[WEIGHT], weight), where(changed, merged[MEAN], mean)
+    var = where(changed, merged[VAR], var)
+    _write(table, column, count, (weight, mean, var, skipped + left_out))
+    return mean, var, left_out
+
+
 @kernel
 def absorb(table: Any, moments: Any, fades: Any) -> bool:
     """Fade a table by one factor or one a column, add moments, and tell if values were skipped."""
     columns, clean = table.shape[1], True
     for column in range(0, columns, LANES):
         count = columns - column
-        weight, mean, var, skipped = _read(table, column, count)
-        new = _read(moments, column, count)
-        learning = load(table, FROZEN * columns + column, count) == 0.0
-        if fades.size > 1 or fades[0] != 1.0:
-            fade = load(fades, column, count) if fades.size > 1 else cast(fades[0], np.float64)
-            factor = where(learning, fade, 1.0)
-            weight *= factor
-            retained = RETAINED * columns + column
-            store(table, retained, count, load(table, retained, count) * factor)
-        left_out = where(learning, new[SKIPPED], 0.0)
+        fade = load(fades, column, count) if fades.size > 1 else cast(fades[0], np.float64)
+        left_out = _absorb_lanes(table, column, count, _read(moments, column, count), fade)[2]
         clean &= every(left_out == 0.0)
-        merged = combine(weight, mean, var, new[WEIGHT], new[MEAN], new[VAR])
-        changed = learning & (new[WEIGHT] > 0.0)
-        weight, mean = where(changed, merged[WEIGHT], weight), where(changed, merged[MEAN], mean)
-        var = where(changed, merged[VAR], var)
-        _write(table, column, count, (weight, mean, var, skipped + left_out))
     return not clean
+
+
+@inline
+def _terms(mean: Any, var: Any, scaling: Any, dtype: Any, inverse: bool) -> Any:
+    """Give `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`.
+
+    In float32, `offset` carries the part of the mean that `shift` cannot hold.
+    """
+    floor, inside, outside, mean = scaling[0], scaling[1], scaling[2], mean * scaling[3]
+    spread = sqrt(where(var < floor, floor, var) + inside) + outside
+    if inverse:
+        return cast(0.0, dtype), cast(spread, dtype), cast(mean, dtype)
+    shift, scale, largest = cast(mean, dtype), 1.0 / spread, np.float64(np.finfo(dtype).max)
+    scale = where(scale < largest, scale, largest)
+    return shift, cast(scale, dtype), cast((cast(shift, np.float64) - mean) * scale, dtype)
+
+
+@inline
+def _apply_lanes(x: Any, out: Any, index: int, count: int, terms: Any, limit: Any) -> None:
+    values = cast(load(x, index, count), _work_dtype(x, out))
+    store(out, index, count, clip((values - terms[0]) * terms[1] + terms[2], -limit, limit))
 
 
 @kernel
 def coefficients(x: Any, out: Any, table: Any, inner: int, scaling: Any, inverse: bool) -> Any:
-    """Give `shift`, `scale` and `offset` for each column, for `(x - shift) * scale + offset`.
+    """Give the three `_terms` of each column.
 
-    In float32, `offset` carries the part of the mean that `shift` cannot hold. The columns repeat
-    to fill a vector and then for one more, so that a vector may run on into the next row.
+    The columns repeat to fill a vector and then for one more, so that a vector may run on into
+    the next row.
     """
     width, features, dtype = x.shape[1], table.shape[1] - 1, _work_dtype(x, out)
-    floor, inside, outside, center = scaling[0], scaling[1], scaling[2], scaling[3]
     length = (LANES + width - 1) // width * width + LANES
     terms = np.empty((3, length), dtype)
-    if inverse:
-        for feature in range(features):
-            terms[0, feature] = 0.0
-            terms[1, feature] = spread(table[VAR, feature], floor, inside, outside)
-            terms[2, feature] = table[MEAN, feature] * center
-    else:
-        largest = np.finfo(dtype).max
-        for feature in range(features):
-            mean = table[MEAN, feature] * center
-            scale = min(1.0 / spread(table[VAR, feature], floor, inside, outside), largest)
-            shift = dtype(mean)
-            terms[0, feature], terms[1, feature] = shift, scale
-            terms[2, feature] = (shift - mean) * scale
+    for column in range(0, features, LANES):
+        _, mean, var, _ = _read(table, column, features - column)
+        for row, term in enumerate(_terms(mean, var, scaling, dtype, inverse)):
+            store(terms, row * length + column, LANES, term)
     for row in range(3):
         first = row * length
         for feature in range(features - 1 if inner > 1 else -1, -1, -1):  # none overwritten unread
@@ -310,8 +330,7 @@ def _apply_vectors(
         index = first + run * distance
         prefetch(out, index + _AHEAD, True)
         prefetch(x, index + _AHEAD, False)
-        values = cast(load(x, index, count), terms.dtype)
-        store(out, index, count, clip((values - shift) * scale + offset, -bound, bound))
+        _apply_lanes(x, out, index, count, (shift, scale, offset), bound)
 
 
 @kernel
@@ -351,3 +370,39 @@ def learn_and_apply(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade
     terms = coefficients(x, out, table, inner, scaling, np.bool_(False))
     apply(x, out, terms, scaling[4], zero, rows)
     return skipped
+
+
+def suits_columns(rows: int, width: int, itemsize: int) -> bool:
+    """Tell whether a vector of columns stays in the first-level cache, and all in the second."""
+    spacing = max(math.gcd(width * itemsize, 4096), CACHE_LINE)  # of the lines that share a set
+    return rows <= _BLOCK_ROWS and rows * spacing <= 1 << 15 and rows * width * itemsize <= 1 << 17
+
+
+@lean_kernel
+def step_by_columns(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade: float) -> bool:
+    """Do what `learn_and_apply` does, one vector of columns at a time. Each is a feature."""
+    (rows, width), clean = x.shape, True
+    starts, limit = range(0, rows * width, width), _work_dtype(x, out)(scaling[4])
+    factor = cast(fade, np.float64)
+    for column in range(0, width, LANES):
+        count = width - column
+        if fade < 0.0:
+            _, mean, var, _ = _read(table, column, count)
+        else:
+            pivot = cast(load(x, column, count), _sum_dtype(x))
+            total = squares = cast(0.0, _sum_dtype(x))
+            for start in starts:
+                deviation = cast(load(x, start + column, count), _sum_dtype(x)) - pivot
+                total, squares = total + deviation, squares + deviation * deviation
+            usable, block = _from_sums(pivot, total, squares, rows)
+            if not usable:
+                block = _measure_usable(x, starts, column, count)
+            mean, var, left_out = _absorb_lanes(table, column, count, block, factor)
+            clean &= every(left_out == 0.0)
+        terms = _terms(mean, var, scaling, _work_dtype(x, out), False)
+        for start in starts:
+            _apply_lanes(x, out, start + column, count, terms, limit)
+    if fade >= 0.0:
+        table[WEIGHT, width] = table[WEIGHT, width] * fade + rows
+        table[VAR, width], table[RETAINED, width] = 0.0, table[RETAINED, width] * fade
+    return not clean

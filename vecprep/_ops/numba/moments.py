@@ -3,9 +3,10 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numba
 import numpy as np
 
 from vecprep._batch.backend import Array, host_view, is_tensor, same_kind, to_numpy
@@ -19,7 +20,11 @@ from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, Decay, Form, empty_
 _MANY_ROWS = 256
 _ALL_ROWS, _NO_FADE = np.empty(0, np.intp), np.ones(1)
 _CHUNK_VALUES, _CHUNK_ROWS = 1 << 14, 8
-_STEP_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "uint8")}
+_STEP_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "uint8")))
+_empty, _ndarray = np.empty, np.ndarray  # a step is short enough for lookups to show
+
+_Binding = tuple[tuple[int, ...], Any, Any, bool, float]
+"""A batch's shape and dtype, its machine code, whether that keeps the GIL, and its fade."""
 
 
 def _kernel_dtype(dtype: np.dtype) -> np.dtype:
@@ -148,6 +153,14 @@ def _fill(
     return out
 
 
+@cache
+def _compiled(lean: bool, source: np.dtype, target: np.dtype) -> Any:
+    """Give a step's machine code, which unlike the kernel does not look at its arguments' types."""
+    x, out = (numba.from_dtype(dtype)[:, ::1] for dtype in (source, target))
+    rest = numba.float64[:, ::1], numba.intp, numba.float64[::1], numba.float64
+    return (kernels.step_by_columns if lean else kernels.learn_and_apply).compile((x, out, *rest))
+
+
 class Step:
     """A step as one kernel, for the batches that gain nothing from threads or wider rows."""
 
@@ -161,47 +174,62 @@ class Step:
         lock: Any,
         warn: Callable[[], object],
     ) -> None:
-        self._table, self._sample, self._decay = table, shape, decay
-        self._width, self._inner, self._packed = form.width, form.inner, scaling.packed
-        self._lock, self._warn = lock, warn
-        self._serves = form.width > 0 and scaling.dtype in _STEP_DTYPES.values()
+        self._table, self._sample, self._form, self._decay = table, shape, form, decay
+        self._inner, self._packed, self._lock, self._warn = form.inner, scaling.packed, lock, warn
+        self._serves = form.width > 0 and scaling.dtype in ("float32", "float64")
         self._dtype = np.dtype(scaling.dtype if self._serves else None)
-        self._known: tuple[int, ...] | None = None  # the last shape that was found to fit
+        self._known: dict[Any, _Binding] = {}
+        self._last: _Binding = (), None, None, False, 1.0
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        if not (self._serves and shape and shape[0] and shape[1:] == self._sample):
-            return False
-        if shape[0] < (_MANY_ROWS if self._width < LANES else kernels.SPLIT_VALUES // self._width):
-            self._known = shape
-            return True
-        return self._width >= LANES and get_num_threads() == 1
+    def _bind(self, x: np.ndarray) -> _Binding | None:
+        if not (self._serves and x.ndim and len(x) and x.shape[1:] == self._sample):
+            return None
+        rows, (width, features, _) = len(x), self._form
+        is_small = rows < (_MANY_ROWS if width < LANES else kernels.SPLIT_VALUES // width)
+        is_alone = width >= LANES and get_num_threads() == 1
+        if x.dtype not in _STEP_DTYPES or not (is_small or is_alone):
+            return None
+        itemsize = max(x.itemsize, self._dtype.itemsize)
+        lean = width == features and kernels.suits_columns(rows, width, itemsize)
+        code, fade = _compiled(lean, x.dtype, self._dtype), self._fade(rows)
+        binding = x.shape, x.dtype, code, lean, fade
+        if is_small:  # the number of threads may change
+            self._last = self._known[x.shape, x.dtype] = binding
+        return binding
+
+    def _fade(self, samples: int) -> float:
+        return self._decay.fade(samples) if self._decay else 1.0
 
     def run(
         self, batch: Any, learn: bool, jobs: list[Job] | None = None, fade: float | None = None
     ) -> Array | None:
-        x = batch if type(batch) is np.ndarray else host_view(batch)
-        if x is None or x.dtype not in _STEP_DTYPES or not x.flags.carray:
+        x = batch if type(batch) is _ndarray else host_view(batch)
+        if x is None or not x.flags.carray:
             return None
-        shape = x.shape
-        if shape != self._known and not self._fits(shape):
-            return None
-        rows = out = np.empty(shape, self._dtype)
+        shape, dtype, code, lean, usual_fade = self._last
+        if x.shape != shape or x.dtype is not dtype:
+            if not (binding := self._known.get((x.shape, x.dtype)) or self._bind(x)):
+                return None
+            shape, dtype, code, lean, usual_fade = binding
+        rows = out = _empty(shape, self._dtype)
         result = out if x is batch else same_kind(out, batch)
         if len(shape) != 2:
-            x, rows = x.reshape(-1, self._width), out.reshape(-1, self._width)
-        if fade is None:
-            fade = -1.0 if not learn else self._decay.fade(shape[0]) if self._decay else 1.0
-        kernel, inner, packed = kernels.learn_and_apply, self._inner, self._packed
-        if jobs is not None:
-            table = self._table.write() if learn else self._table.read()
-            jobs.append(partial(kernel, x, rows, table, inner, packed, fade))
-        elif not learn:
-            kernel(x, rows, self._table.read(), inner, packed, fade)
+            x, rows = x.reshape(shape[0], -1), out.reshape(shape[0], -1)
+        if not learn:
+            table, fade = self._table.read(), -1.0
+        elif lean or jobs is not None:
+            table, fade = self._table.writable, usual_fade if fade is None else fade
+            if table is None:
+                table = self._table.write()
         else:
-            with self._lock:
-                skipped = kernel(x, rows, self._table.write(), inner, packed, fade)
-            if skipped:
-                self._warn()
+            with self._lock:  # which a kernel that keeps the GIL can do without
+                if code(x, rows, self._table.write(), self._inner, self._packed, usual_fade):
+                    self._warn()
+            return result
+        if jobs is not None:
+            jobs.append(partial(code, x, rows, table, self._inner, self._packed, fade))
+        elif code(x, rows, table, self._inner, self._packed, fade):
+            self._warn()
         return result
 
     def run_with_finals(
@@ -212,7 +240,6 @@ class Step:
         result = self.run(batch, True, later, 1.0) if mask is None else None
         if result is None or (last := self.run(finals, False, later)) is None:
             return None
-        fade = self._decay.fade(len(result) + len(last)) if self._decay else 1.0
-        self.run(finals, True, jobs, fade)
+        self.run(finals, True, jobs, self._fade(len(result) + len(last)))
         jobs += later
         return result, last

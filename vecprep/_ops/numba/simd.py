@@ -196,6 +196,16 @@ def clip(values: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
+def sqrt(typing: Any, vector: Any) -> Any:
+    """Give the square root of each lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "llvm.sqrt", args[0].type, args[0])
+
+    return vector(vector), generate
+
+
+@intrinsic
 def every(typing: Any, condition: Any) -> Any:
     """Tell whether a comparison holds in all lanes."""
 

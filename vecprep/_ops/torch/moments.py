@@ -50,7 +50,8 @@ def _as_samples(x: Tensor, form: Form) -> Tensor:
 def _measure(x: Tensor, mask: Tensor | None) -> Tensor:
     length, outer, _, inner = x.shape
     values = x.detach().to(widest_float(x.device))
-    taken, offered = is_usable(values), length * outer * inner
+    taken = is_usable(values)
+    offered: Any = length * outer * inner
     if mask is not None:
         flags = mask[..., None].expand(-1, -1, x[0].numel() // mask.shape[1]).reshape(x.shape)
         taken, offered = taken & flags, flags.sum(_SAMPLE_AXES)

@@ -204,15 +204,20 @@ class Step:
         self, batch: Any, learn: bool, jobs: list[Job] | None = None, fade: float | None = None
     ) -> Array | None:
         x = batch if type(batch) is _ndarray else host_view(batch)
-        if x is None or not x.flags.carray:
+        if x is None:
             return None
+        is_array = x is batch
+        if not x.flags.carray:
+            if x.size > _CHUNK_VALUES:
+                return None
+            x = x.copy()  # Gymnasium's own vector envs give their state transposed
         shape, dtype, code, lean, usual_fade = self._last
         if x.shape != shape or x.dtype is not dtype:
             if not (binding := self._known.get((x.shape, x.dtype)) or self._bind(x)):
                 return None
             shape, dtype, code, lean, usual_fade = binding
         rows = out = _empty(shape, self._dtype)
-        result = out if x is batch else same_kind(out, batch)
+        result = out if is_array else same_kind(out, batch)
         if len(shape) != 2:
             x, rows = x.reshape(shape[0], -1), out.reshape(shape[0], -1)
         if not learn:

@@ -13,7 +13,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from vecprep._ops.numba.jit import inline
 
@@ -232,23 +232,24 @@ def total(typing: Any, vector: Any) -> Any:
 
 
 def _define(function: Any, emit: Callable[[Any, Any, Any, Any], Any], *, compares: bool) -> None:
-    """Teach Numba a binary operator; `emit` takes the builder, the dtype and both operands."""
+    """Teach Numba a binary operator; `emit` takes the builder, the dtype and both operands.
 
-    @intrinsic
-    def operate(typing: Any, left: Any, right: Any) -> Any:
-        dtype = (left if isinstance(left, Vector) else right).dtype
+    An `overload` would compile a function for each pair of types, which takes seconds in all.
+    """
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            first = _convert(context, builder, args[0], left, dtype)
-            return emit(builder, dtype, first, _convert(context, builder, args[1], right, dtype))
-
-        return Vector(types.boolean if compares else dtype)(left, right), generate
-
-    def implementation(left: Any, right: Any) -> Any:
+    def typer(left: Any, right: Any) -> Any:
         lanes = {side.dtype for side in (left, right) if isinstance(side, Vector)}
-        return (lambda left, right: operate(left, right)) if len(lanes) == 1 else None
+        return Vector(types.boolean if compares else lanes.pop()) if len(lanes) == 1 else None
 
-    overload(function, strict=False, jit_options={"forceinline": True})(implementation)
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = signature.args
+        dtype = (left if isinstance(left, Vector) else right).dtype
+        first = _convert(context, builder, args[0], left, dtype)
+        return emit(builder, dtype, first, _convert(context, builder, args[1], right, dtype))
+
+    type_callable(function)(lambda context: typer)
+    for sides in (Vector, Vector), (Vector, types.Any), (types.Any, Vector):
+        lower_builtin(function, *sides)(generate)
 
 
 def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str) -> Any:

@@ -3,7 +3,15 @@
 from vecprep import augment, envs, replay, schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
 from vecprep._ops.numba.threads import get_num_threads, set_num_threads
-from vecprep.state import import_normalizer, load, load_normalizer, save, sync
+from vecprep.state import (
+    import_normalizer,
+    load,
+    load_normalizer,
+    load_state_dict,
+    save,
+    state_dict,
+    sync,
+)
 from vecprep.stats import (
     Normalizer,
     RewardNormalizer,
@@ -24,11 +32,13 @@ __all__ = [
     "import_normalizer",
     "load",
     "load_normalizer",
+    "load_state_dict",
     "replay",
     "save",
     "schedules",
     "set_num_threads",
     "state",
+    "state_dict",
     "stats",
     "sync",
     "use_device_path",

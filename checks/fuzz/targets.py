@@ -13,10 +13,9 @@ import torch
 import vecprep
 from checks.fuzz.mutations import damage_bytes, damage_structure
 from checks.fuzz.pieces import PIECES, Counter
-from vecprep._batch.stateful import get_state
 from vecprep.state import import_normalizer
-from vecprep.state._file import read_states, write_states
-from vecprep.state._pieces import pieces_of
+from vecprep.state._container import StoredArray
+from vecprep.state._file import open_states, write_states
 from vecprep.state.summary import summarize
 
 
@@ -29,8 +28,18 @@ def is_refused(function, *args):
     return False
 
 
-def snapshot(piece):
-    return {name: pickle.dumps(get_state(part)) for name, part in pieces_of(piece).items()}
+def read_states(file):
+    """Give a file's states with their large arrays too."""
+
+    def read(value):
+        if isinstance(value, dict):
+            return {key: read(child) for key, child in value.items()}
+        if isinstance(value, list):
+            return [read(child) for child in value]
+        return value[...] if isinstance(value, StoredArray) else value
+
+    with open_states(file) as states:
+        return read(states)
 
 
 @cache
@@ -53,13 +62,16 @@ def state_bytes(random, file):
 def state_structure(random, file):
     """Damage under a right checksum, which each piece's own checks must catch or survive."""
     name = random.choice(list(PIECES))
-    write_states(damage_structure(saved(name, file)[1], random), file)
+    damaged = damage_structure(saved(name, file)[1], random)
+    write_states(lambda: damaged, file)
     is_refused(vecprep.load_normalizer, file)
     is_refused(summarize, file)
     piece = PIECES[name].used() if random.random() < 0.5 else PIECES[name].make()
-    before = snapshot(piece)
+    before = vecprep.state_dict(piece)
     if is_refused(vecprep.load, piece, file):
-        np.testing.assert_equal(snapshot(piece), before, "a refused load changed the piece")
+        np.testing.assert_equal(
+            vecprep.state_dict(piece), before, "a refused load changed the piece"
+        )
         return "refused"
     vecprep.save(piece, file.with_suffix(".again"))
     try:

@@ -21,7 +21,7 @@ old.mean, new.mean = np.full(2000, 1.0), np.full(2000, 2.0)
 def kill_at_call(number):
     calls = itertools.count()
     def count(frame, event, arg):
-        is_ours = frame.f_code.co_filename.endswith(("_file.py", "safetensors/numpy.py"))
+        is_ours = frame.f_code.co_filename.endswith(("_file.py", "_container.py"))
         if is_ours and event in ("call", "c_call", "return") and next(calls) == number:
             os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(count)

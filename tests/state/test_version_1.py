@@ -8,9 +8,9 @@ import torch
 
 import vecprep
 from checks.fuzz.pieces import FRAMES, PIECES, demos
+from checks.fuzz.targets import read_states
 from vecprep import augment, nn, replay, schedules, wrappers
 from vecprep._batch.stateful import FORMAT_VERSION
-from vecprep.state._file import read_states
 from vecprep.state._pieces import states_in
 
 FILES = Path(__file__).with_name("files")

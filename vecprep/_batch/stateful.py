@@ -18,6 +18,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 import numpy as np
 
 from vecprep._batch.backend import is_compiling, is_tensor, to_numpy
+from vecprep._batch.locks import hold, holding_still
 from vecprep.pickles import Lock
 
 FORMAT_VERSION = 1
@@ -81,7 +82,8 @@ class Stateful(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take a state from `state_dict`. If it does not fit, raise and change nothing."""
-        run_whole(prepare_load(self, from_state_dict(state)))
+        unpacked = from_state_dict(state)
+        load_whole(lambda: prepare_load(self, unpacked))
 
 
 def kind_of(obj: object) -> str:
@@ -93,6 +95,7 @@ def kind_of(obj: object) -> str:
 
 def get_state(obj: Piece) -> State:
     """Give an object's state with its kind. Objects that hold others call this for each."""
+    hold(obj)
     return {"kind": kind_of(obj), **obj._get_state()}  # noqa: SLF001
 
 
@@ -102,7 +105,10 @@ def prepare_load(obj: Piece, state: Any) -> Commit:
     found = state.get("kind") if isinstance(state, Mapping) else None
     if not isinstance(found, str) or found != expected:
         what = f"that of a {found}" if isinstance(found, str) else "something else"
+        if isinstance(state, Mapping) and "pieces" in state:
+            what = "one from vecprep.state_dict: give that to vecprep.load_state_dict"
         raise ValueError(f"expected the state of a {expected}, got {what}")
+    hold(obj)
     with reporting_damage(f"the state of the {expected}"):
         return obj._prepare_load(state)  # noqa: SLF001
 
@@ -140,6 +146,17 @@ def run_whole(commit: Commit) -> None:
         raise
 
 
+def load_whole(prepare: Callable[[], Commit]) -> None:
+    """Check and load pieces so that neither a save in another thread nor Ctrl-C splits them."""
+    holding_still(lambda: run_whole(prepare()), changes=True)
+
+
+def is_large(state: Any) -> bool:
+    """Tell whether a part of a state stands for a large array."""
+    keys = state.keys() if isinstance(state, Mapping) else ()
+    return keys == {"dtype", "values"} and isinstance(state["dtype"], str)
+
+
 def check_version(version: Any, what: str) -> None:
     """Require a format that this release can read."""
     if type(version) is not int or version < 1:
@@ -175,7 +192,12 @@ def check_same_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Non
 
 def to_state_dict(obj: Piece) -> dict[str, Any]:
     """Give an object's state as a `state_dict`."""
-    return {"format_version": FORMAT_VERSION, **_pack(get_state(obj))}
+    return packed(lambda: get_state(obj))
+
+
+def packed(take: Callable[[], State]) -> dict[str, Any]:
+    """Give what `take` gives as a `state_dict`, with its pieces held still meanwhile."""
+    return holding_still(lambda: {"format_version": FORMAT_VERSION, **_pack(take())})
 
 
 def from_state_dict(state_dict: Any) -> State:

@@ -1,80 +1,89 @@
 """The state file: arrays in safetensors, and everything else as JSON in its metadata."""
 
 import contextlib
-import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
-from vecprep._batch.backend import is_tensor, to_numpy
-from vecprep._batch.stateful import FORMAT_VERSION, State, check_version, reporting_damage
+from vecprep._batch.backend import is_tensor
+from vecprep._batch.locks import holding_still
+from vecprep._batch.stateful import FORMAT_VERSION, State, check_version, is_large, reporting_damage
 from vecprep._batch.tree import join
 from vecprep._batch.types import FilePath
+from vecprep.state import _container
+from vecprep.state._container import StoredArray
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
 _MAX_DEPTH = 64
-_DTYPES = {"BOOL", "F16", "F32", "F64", *(f"{s}{bits}" for s in "IU" for bits in (8, 16, 32, 64))}
+_ATTEMPTS = 3
 
 
-def write_states(states: Mapping[str, State], path: FilePath) -> None:
-    """Write named states. Whatever happens, `path` holds its old content or all of the new."""
-    arrays: dict[str, np.ndarray] = {}
-    text = json.dumps(_take_arrays(states, "", arrays, 0))
-    metadata = {
-        "format": _FORMAT,
-        "format_version": str(FORMAT_VERSION),
-        "pieces": text,
-        "checksum": checksum(text, arrays),
-    }
-    with _replacing(check_path(path)) as temporary:
-        try:
-            safetensors.numpy.save_file(arrays, temporary, metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from error
+def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> None:
+    """Write the named states that `take` gives. `path` holds its old content or all of the new."""
+    with _replacing(check_path(path)) as file:
+        if not any(holding_still(lambda: _write_once(take, file)) for _ in range(_ATTEMPTS)):
+            raise RuntimeError(
+                f"{path} was not written, because the state kept changing meanwhile. Compiled "
+                "code and CUDA graphs wait for no save: call it from the thread that runs them"
+            )
 
 
-def read_states(path: FilePath) -> dict[str, State]:
-    """Read named states, once the file has proved to be ours, readable and whole."""
-    try:
-        # Not mapped: that doubles the memory, and crashes if the file shrinks meanwhile.
-        with safe_open(check_file(path), framework="np", backend="pread") as file:
-            metadata = file.metadata() or {}
-            _check_format(metadata, path)
-            names = file.keys()
-            if any(file.get_slice(name).get_dtype() not in _DTYPES for name in names):
-                raise ValueError(f"{path} is damaged: an array has an unknown dtype")
-            with _as_damage(path):
-                arrays = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
-        if is_safetensors(path):
-            raise ValueError(f"{path} is damaged or cut off ({error})") from error
-        raise ValueError(
-            f"{path} is not a vecprep state file; import_normalizer reads other libraries' files"
-        ) from error
-    with _as_damage(path):
-        if metadata["checksum"] != checksum(metadata["pieces"], arrays):
-            raise ValueError("its checksum does not match its content")
-        states = _put_arrays(json.loads(metadata["pieces"]), arrays, 0)
-        if not all(isinstance(state["kind"], str) for state in states.values()):
-            raise ValueError("a piece has no kind")
-    return states
+def _write_once(take: Callable[[], Mapping[str, State]], file: BinaryIO) -> bool:
+    """Write the states, and tell whether they stayed the same, since not all changes take locks."""
+    states = take()
+    text, arrays = _split(states)
+    before = _fingerprint(states)
+    metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "pieces": text}
+    file.truncate(0)
+    _container.write(file, metadata, text, arrays)
+    after = take()
+    return (text, before) == (_split(after)[0], _fingerprint(after))
 
 
-def checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
-    """Hash the settings, and each array's name, dtype, shape and bytes."""
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).data)
-    return f"sha256:{digest.hexdigest()}"
+def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any]]:
+    arrays: dict[str, Any] = {}
+    return json.dumps(_take_arrays(states, "", arrays, 0)), arrays
+
+
+def _fingerprint(value: Any, crc: int = 0) -> int:
+    """Hash all arrays but the large ones, whose cursors change with them."""
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        for block in _container.bytes_in(value):
+            crc = zlib.crc32(block, crc)
+    elif isinstance(value, Mapping | list | tuple) and not is_large(value):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            crc = _fingerprint(child, crc)
+    return crc
+
+
+@contextlib.contextmanager
+def open_states(path: FilePath) -> Iterator[dict[str, State]]:
+    """Give named states, once the file has proved to be ours and whole. Large arrays stay in it."""
+    with check_file(path).open("rb") as file:
+        if not is_safetensors(path):
+            raise ValueError(
+                f"{path} is not a vecprep state file; "
+                "import_normalizer reads other libraries' files"
+            )
+        with _as_damage(path, "damaged or cut off"):
+            metadata, entries = _container.read_header(file)
+        _check_format(metadata, path)
+        with _as_damage(path, "damaged or cut off"):
+            arrays = _container.find_arrays(file, entries)
+        with _as_damage(path, "damaged"):
+            if metadata["checksum"] != _container.checksum(metadata["pieces"], arrays):
+                raise ValueError("its checksum does not match its content")
+            states = _put_arrays(json.loads(metadata["pieces"]), arrays, 0)
+            if not all(isinstance(state["kind"], str) for state in states.values()):
+                raise ValueError("a piece has no kind")
+        yield states
 
 
 def check_path(path: Any) -> Path:
@@ -100,8 +109,8 @@ def is_safetensors(path: FilePath) -> bool:
 
 def is_state_file(path: FilePath) -> bool:
     """Tell whether a file says that it is one of ours."""
-    with contextlib.suppress(SafetensorError), safe_open(check_file(path), "np") as file:
-        return (file.metadata() or {}).get("format") == _FORMAT
+    with check_file(path).open("rb") as file, contextlib.suppress(ValueError), reporting_damage(""):
+        return _container.read_header(file)[0].get("format") == _FORMAT
     return False
 
 
@@ -120,24 +129,23 @@ def _check_format(metadata: Mapping[str, str], path: FilePath) -> None:
 
 
 @contextlib.contextmanager
-def _as_damage(path: FilePath) -> Iterator[None]:
+def _as_damage(path: FilePath, how: str) -> Iterator[None]:
     with reporting_damage(str(path)):
         try:
             yield
         except ValueError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+            raise ValueError(f"{path} is {how}: {error}") from error
 
 
-def _take_arrays(value: Any, path: str, arrays: dict[str, np.ndarray], depth: int) -> Any:
+def _take_arrays(value: Any, path: str, arrays: dict[str, Any], depth: int) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError(f"cannot save {path!r}: it is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, np.ndarray) or is_tensor(value):
-        value = to_numpy(value)
-        if value.dtype.kind not in "biuf" or value.dtype.itemsize > 8:
+        if _container.stored_dtype(value) is None:
             raise TypeError(f"cannot save {path!r}: a file holds no arrays of dtype {value.dtype}")
         while path in arrays:  # keys may themselves hold slashes
             path += "_"
-        arrays[path] = np.asarray(value, order="C")
+        arrays[path] = value
         return {_ARRAY: path}
     if isinstance(value, Mapping):
         if _ARRAY in value:
@@ -148,7 +156,7 @@ def _take_arrays(value: Any, path: str, arrays: dict[str, np.ndarray], depth: in
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _put_arrays(value: Any, arrays: dict[str, np.ndarray], depth: int) -> Any:
+def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError("its settings are nested too deeply")
     if isinstance(value, list):
@@ -156,32 +164,34 @@ def _put_arrays(value: Any, arrays: dict[str, np.ndarray], depth: int) -> Any:
     if not isinstance(value, dict):
         return value
     if _ARRAY in value:
-        return arrays.pop(value[_ARRAY])  # no two owners for one array
+        return arrays.pop(value[_ARRAY])[...]  # no two owners for one array
+    if is_large(value) and _ARRAY in value["values"] and False:
+        return {**value, "values": arrays.pop(value["values"][_ARRAY])}
     return {key: _put_arrays(child, arrays, depth + 1) for key, child in value.items()}
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path, whose content takes the place of `path` once it is on the disk."""
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Give a new file, whose content takes the place of `path` once it is on the disk."""
     _check_ordinary(path)
-    path = Path(os.path.realpath(path))  # write through a link, and keep the link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # A folder, so that what a kill leaves behind, safetensors' own scratch file too, is in one.
-    with TemporaryDirectory(".tmp", f".{path.name[:50]}.", path.parent) as folder:
+    target = Path(os.path.realpath(path))  # write through a link, and keep the link
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # In a folder, since a temporary file would not get the usual permissions.
+    with TemporaryDirectory(".tmp", f".{target.name[:50]}.", target.parent) as folder:
         temporary = Path(folder, "new")
-        temporary.touch()
-        mode = (path if path.exists() else temporary).stat().st_mode
-        yield temporary
-        _flush(temporary, os.O_RDWR)
-        temporary.chmod(mode)
-        os.replace(temporary, path)
+        try:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise OSError(error.errno, f"could not write {path}: {error.strerror}") from error
+        if target.exists():
+            temporary.chmod(target.stat().st_mode)
+        os.replace(temporary, target)
     with contextlib.suppress(OSError):  # not every system can flush a folder
-        _flush(path.parent, os.O_RDONLY)
-
-
-def _flush(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from vecprep._batch.checks import listing
 from vecprep._batch.stateful import (
@@ -9,20 +10,25 @@ from vecprep._batch.stateful import (
     Piece,
     State,
     all_of,
+    from_state_dict,
     get_state,
     is_piece,
     kind_of,
+    load_whole,
+    packed,
     prepare_load,
     reporting_damage,
 )
 from vecprep._batch.types import FilePath
-from vecprep.state._file import read_states, write_states
+from vecprep.state._file import open_states, write_states
 from vecprep.state._pieces import Holder, choose, is_wrapper, pieces_of, states_in
 from vecprep.stats import Normalizer
 
 
 def save(obj: Holder, path: FilePath) -> None:
     """Write state to one safetensors file. A crash leaves the old file or the new one, whole.
+
+    It may run in another thread than the steps, which wait while the bytes are written.
 
     Args:
         obj: One piece (a normaliser, buffer, transform or anything else of vecprep's that has
@@ -39,7 +45,14 @@ def save(obj: Holder, path: FilePath) -> None:
         >>> fresh.stats.mean
         array([5.])
     """
-    write_states({name: get_state(piece) for name, piece in pieces_of(obj).items()}, path)
+    pieces = pieces_of(obj)
+    write_states(lambda: _states_of(pieces), path)
+
+
+def _states_of(pieces: Mapping[str, Piece]) -> dict[str, State]:
+    # From the outside in, as a step takes the wrappers' locks.
+    states = {name: get_state(pieces[name]) for name in reversed(list(pieces))}
+    return {name: states[name] for name in pieces}
 
 
 def load(obj: Holder, path: FilePath) -> None:
@@ -58,13 +71,59 @@ def load(obj: Holder, path: FilePath) -> None:
     if isinstance(obj, str | os.PathLike):
         raise TypeError("the object comes first and the file second: load(envs, path)")
     pieces = pieces_of(obj)
-    saved = read_states(path)
+    with open_states(path) as saved:
+        load_whole(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, str(path)))
+
+
+def state_dict(obj: Holder) -> dict[str, Any]:
+    """Give a copy of all that `save` would write, as plain data for a checkpoint of your own.
+
+    It passes through pickle, and through `torch.load` with `weights_only=True`.
+
+    Args:
+        obj: One piece, an env with vecprep wrappers anywhere in its stack, or a dict of those.
+
+    Examples:
+        >>> import numpy as np, vecprep
+        >>> trained, fresh = vecprep.Normalizer(), vecprep.Normalizer()
+        >>> trained.update(np.array([[0.0], [10.0]]))
+        >>> vecprep.load_state_dict({"actor": fresh}, vecprep.state_dict({"actor": trained}))
+        >>> fresh.stats.mean
+        array([5.])
+    """
+    pieces = pieces_of(obj)
+    return packed(lambda: {"pieces": _states_of(pieces)})
+
+
+def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
+    """Load plain data as `load` does a file. Every piece is checked before any is changed.
+
+    Args:
+        obj: One piece, an env with vecprep wrappers, or a dict of those.
+        state: From `vecprep.state_dict`, or from one vecprep object's own `state_dict()`.
+
+    Raises:
+        ValueError: The state is damaged, foreign or newer, or a piece is missing or does not fit.
+    """
+    if isinstance(obj, Mapping) and type(obj.get("format_version")) is int:
+        raise TypeError("the object comes first and the state second: load_state_dict(envs, state)")
+    pieces, unpacked, source = pieces_of(obj), from_state_dict(state), "the state dict"
+    with reporting_damage(source):
+        saved = {unpacked["kind"]: unpacked} if "kind" in unpacked else unpacked["pieces"]
+        if not all(type(name) is type(own["kind"]) is str for name, own in saved.items()):
+            raise TypeError("a piece has no name or no kind")
+    load_whole(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, source))
+
+
+def _prepare_all(
+    pieces: Mapping[str, Piece], by_name: bool, saved: Mapping[str, State], source: str
+) -> Commit:
     states = states_in(saved)
     commits = []
     for name, piece in pieces.items():
         if name in states:
             candidates = [name]
-        elif isinstance(obj, Mapping):
+        elif by_name:
             candidates = []
         elif is_wrapper(piece):
             candidates = [other for other in saved if other.endswith(f"/{name}")]
@@ -72,9 +131,9 @@ def load(obj: Holder, path: FilePath) -> None:
             candidates = [other for other in states if states[other]["kind"] == kind_of(piece)]
         if not candidates:
             advice = _advice(piece, states)
-            raise ValueError(f"{path} holds no {name!r}; it has {listing(saved)}{advice}")
-        commits.append(_prepare_one(piece, {other: states[other] for other in candidates}, path))
-    all_of(*commits)()
+            raise ValueError(f"{source} holds no {name!r}; it has {listing(saved)}{advice}")
+        commits.append(_prepare_one(piece, {other: states[other] for other in candidates}, source))
+    return all_of(*commits)
 
 
 def _advice(piece: Piece, states: Mapping[str, State]) -> str:
@@ -86,19 +145,19 @@ def _advice(piece: Piece, states: Mapping[str, State]) -> str:
     return ""
 
 
-def _prepare_one(piece: Piece, candidates: Mapping[str, State], path: FilePath) -> Commit:
+def _prepare_one(piece: Piece, candidates: Mapping[str, State], source: str) -> Commit:
     fits, faults = {}, []
     for name, state in candidates.items():
         try:
             fits[name] = prepare_load(piece, state)
         except ValueError as error:
-            faults.append(f"cannot load {name!r} from {path}: {error}")
+            faults.append(f"cannot load {name!r} from {source}: {error}")
     if not fits:
         raise ValueError("; ".join(faults))
     if len(fits) > 1:
         key = next(iter(fits)).rpartition("/")[0] if is_wrapper(piece) else next(iter(fits))
         raise ValueError(
-            f"several pieces in {path} fit this {kind_of(piece)}: {listing(fits)}; "
+            f"several pieces in {source} fit this {kind_of(piece)}: {listing(fits)}; "
             f"choose one with a dict, as in load({{{key!r}: obj}}, path)"
         )
     return fits.popitem()[1]
@@ -122,8 +181,8 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         >>> normalizer.normalize(np.array([[100.0]]))
         array([[2.]], dtype=float32)
     """
-    saved = read_states(path)
-    states = {key: s for key, s in states_in(saved).items() if s["kind"] == "Normalizer"}
+    with open_states(path) as saved:
+        states = {key: s for key, s in states_in(saved).items() if s["kind"] == "Normalizer"}
     if not states:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
     chosen = choose(states, name, str(path))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from vecprep._batch import tree
 from vecprep._batch.checks import require
+from vecprep._batch.locks import hold, holding_still
+from vecprep._batch.stateful import all_of, run_whole
 from vecprep.state._pieces import Holder, pieces_of
 from vecprep.stats import Normalizer, RunningMeanStd, pooling
 
@@ -65,12 +68,18 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     gathered = _all_gather(np.concatenate(own, axis=-1), group)
     parts = np.split(gathered, np.cumsum([history.shape[-1] for history in own])[:-1], axis=-1)
     tables = [pooling.pool(stats, list(p)) for stats, p in zip(statistics, parts, strict=True)]
+    adopted = list(zip(statistics, tables, strict=True))
+    holding_still(lambda: _adopt(list(pieces.values()), adopted), changes=True)
+
+
+def _adopt(pieces: list[_Learner], adopted: list[tuple[RunningMeanStd, np.ndarray]]) -> None:
+    for piece in (*reversed(pieces), *(stats for stats, _ in adopted)):
+        hold(piece)
     with contextlib.ExitStack() as stack:
-        for piece in pieces.values():
+        for piece in pieces:
             if isinstance(piece, _Head):
                 stack.enter_context(piece.keeping_outputs())
-        for stats, table in zip(statistics, tables, strict=True):
-            pooling.adopt(stats, table)
+        run_whole(all_of(*(partial(pooling.adopt, *pair) for pair in adopted)))
 
 
 def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], RunningMeanStd]:
@@ -130,7 +139,9 @@ def _agree_on_shapes(pieces: dict[str, Any], ranks: list[dict[str, Any]]) -> Non
 
 def _exchange(message: Any, group: Any) -> list[Any]:
     """Give every rank's message. A collective would hang or crash on messages of unequal size."""
-    store, rank = group.get_group_store(), group.rank()
+    from torch.distributed.distributed_c10d import _get_process_group_store
+
+    store, rank = _get_process_group_store(group), group.rank()  # public only since torch 2.9
     call = _calls[group] = _calls.get(group, 0) + 1
     store.set(f"vecprep/{call}/{rank}", json.dumps(message))
     messages = store.multi_get([f"vecprep/{call}/{other}" for other in range(group.size())])
@@ -142,11 +153,14 @@ def _exchange(message: Any, group: Any) -> list[Any]:
 def _all_gather(values: np.ndarray, group: Any) -> np.ndarray:
     import torch
 
-    backend = torch.distributed.get_backend(group)
-    on_accelerator = "ccl" in backend and "gloo" not in backend
-    own = torch.from_numpy(values)
-    if on_accelerator:
-        own = own.to(torch.accelerator.current_accelerator())
+    backends = torch.distributed.get_backend_config(group)
+    own = torch.from_numpy(values).to(_carrier(backends, group.bound_device_id))
     gathered = own.new_empty((group.size(), *own.shape))
     torch.distributed.all_gather(list(gathered), own, group=group)
     return gathered.cpu().numpy()
+
+
+def _carrier(backends: str, bound: Any) -> Any:
+    """Give a device that a group can send from, by its backends: `"cpu:gloo,cuda:nccl"`."""
+    kinds = [pair.partition(":")[0] for pair in backends.split(",")]
+    return "cpu" if "cpu" in kinds else bound or kinds[0]

@@ -8,7 +8,8 @@ import numpy as np
 from vecprep._batch.stateful import State, reporting_damage
 from vecprep._batch.tree import is_under
 from vecprep._batch.types import FilePath
-from vecprep.state._file import check_file, is_safetensors, read_states
+from vecprep.state._container import StoredArray
+from vecprep.state._file import check_file, is_safetensors, open_states
 from vecprep.state._pieces import states_in
 from vecprep.state.foreign._import import build, find_in
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer
@@ -38,9 +39,10 @@ def summarize(path: FilePath) -> list[Item]:
 
 
 def _own_items(path: FilePath) -> list[Item]:
-    saved = read_states(path)
+    with open_states(path) as saved:
+        states = states_in(saved)
     items: list[Item] = []
-    for name, state in states_in(saved).items():
+    for name, state in states.items():
         item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
         with reporting_damage(f"{name!r} in {path}"):
             if item.kind in _NORMALIZERS:
@@ -68,7 +70,7 @@ def _plain_settings(state: State) -> dict[str, Any]:
 def _array_bytes(value: Any) -> int:
     if isinstance(value, dict | list):
         return sum(map(_array_bytes, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, np.ndarray) else 0
+    return value.nbytes if isinstance(value, np.ndarray | StoredArray) else 0
 
 
 def _foreign_items(path: FilePath) -> list[Item]:

@@ -1,0 +1,149 @@
+"""The safetensors format, a block at a time.
+
+The library of that name moves only whole, contiguous arrays on the host, and so would need a second
+copy of a buffer. A file is the length of a JSON header, that header, and the arrays' bytes.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from vecprep._batch.backend import dtype_name, to_numpy
+from vecprep._batch.blocks import blocks
+
+_METADATA = "__metadata__"
+_MAX_HEADER = 100_000_000  # the format's limit
+_CODES = {
+    "bool": "BOOL",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"{u}int{bits}": f"{u.upper() or 'I'}{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in an open file."""
+
+    file: BinaryIO
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        """Read all of it, for `...`, or one of its `blocks`."""
+        shape, skipped = self.shape, 0
+        if index not in (..., (...,)):
+            *outer, rows = index
+            shape = (len(range(shape[len(outer)])[rows]), *shape[len(index) :])
+            first = (*outer, rows.start, *[0] * len(shape[1:]))
+            skipped = int(np.ravel_multi_index(first, self.shape)) * self.dtype.itemsize
+        values = np.empty(shape, self.dtype.newbyteorder("<"))
+        self.file.seek(self.start + skipped)
+        if self.file.readinto(_bytes_of(values)) != values.nbytes:  # type: ignore[attr-defined]
+            raise ValueError("the file was cut off while it was being read")
+        return values.astype(self.dtype, copy=False)
+
+
+def stored_dtype(array: Any) -> np.dtype | None:
+    """Give the dtype in which a file holds an array or tensor, or None if it holds no such."""
+    name = dtype_name(array.dtype).replace("bfloat16", "float32")
+    return np.dtype(name) if name in _CODES else None
+
+
+def _bytes_of(array: np.ndarray) -> Any:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def bytes_in(array: Any) -> Iterator[Any]:
+    """Give the bytes that a file holds for an array, a tensor or a `StoredArray`, in blocks."""
+    for index in blocks(array.shape):
+        block = to_numpy(array[index])
+        yield _bytes_of(np.ascontiguousarray(block, block.dtype.newbyteorder("<")))
+
+
+def checksum(text: str, arrays: Mapping[str, Any], copy_to: Mapping[str, StoredArray] = {}) -> str:
+    """Hash a text, and each array's name, dtype, shape and bytes, perhaps while writing those."""
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, str(stored_dtype(array)), list(array.shape)]).encode())
+        if target := copy_to.get(name):
+            target.file.seek(target.start)
+        for block in bytes_in(array):
+            digest.update(block)
+            if target:
+                target.file.write(block)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def write(file: BinaryIO, metadata: dict[str, str], text: str, arrays: Mapping[str, Any]) -> None:
+    """Write arrays and metadata, which gains the `checksum` of `text` and the arrays."""
+    dtypes = {name: np.dtype(stored_dtype(array)) for name, array in arrays.items()}
+    entries: dict[str, Any] = {}
+    end = 0
+    for name in sorted(arrays, key=lambda name: (-dtypes[name].itemsize, name)):  # so all align
+        shape = list(arrays[name].shape)
+        start, end = end, end + math.prod(shape) * dtypes[name].itemsize
+        code = _CODES[dtypes[name].name]
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+
+    def header(digest: str) -> bytes:
+        content = {_METADATA: {**metadata, "checksum": digest}, **entries}
+        encoded = json.dumps(content, separators=(",", ":")).encode()
+        return encoded + b" " * (-len(encoded) % 8)
+
+    length = len(header(checksum("", {})))
+    if length > _MAX_HEADER:
+        raise ValueError(
+            f"cannot save {length:,} bytes of names and settings: a file holds {_MAX_HEADER:,}"
+        )
+    targets = {name: _locate(file, 8 + length, entry) for name, entry in entries.items()}
+    digest = checksum(text, arrays, targets)
+    file.seek(0)
+    file.write(length.to_bytes(8, "little") + header(digest))
+
+
+def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, Any]]:
+    """Give the metadata, and the entries for `find_arrays`."""
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(_MAX_HEADER, os.fstat(file.fileno()).st_size - 8):
+        raise ValueError("it ends within its header")
+    entries = json.loads(file.read(length))
+    metadata = entries.pop(_METADATA, None) or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata are not all text")
+    return metadata, entries
+
+
+def find_arrays(file: BinaryIO, entries: Mapping[str, Any]) -> dict[str, StoredArray]:
+    """Require that the entries just read by `read_header` fill the rest of the file exactly."""
+    base = end = file.tell()
+    arrays = {}
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        arrays[name] = array = _locate(file, base, entry)
+        if entry["data_offsets"] != [end - base, end - base + array.nbytes]:
+            raise ValueError("its arrays do not lie side by side")
+        end += array.nbytes
+    if end != (size := os.fstat(file.fileno()).st_size):
+        raise ValueError(f"it has {size:,} bytes, and should have {end:,}")
+    return arrays
+
+
+def _locate(file: BinaryIO, base: int, entry: Mapping[str, Any]) -> StoredArray:
+    start, shape = entry["data_offsets"][0], tuple(entry["shape"])
+    if entry["dtype"] not in _DTYPES:
+        raise ValueError("an array has an unknown dtype")
+    if len(shape) > 64 or any(type(n) is not int or not 0 <= n < 2**63 for n in (start, *shape)):
+        raise ValueError("an array has an impossible shape or place")
+    return StoredArray(file, base + start, shape, _DTYPES[entry["dtype"]])

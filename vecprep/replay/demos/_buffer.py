@@ -4,7 +4,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
@@ -20,12 +20,12 @@ from vecprep._ops import ring
 from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
 from vecprep.replay._samples import KindT
-from vecprep.replay._store import Schema, Store
+from vecprep.replay._store import Store
 from vecprep.replay._transitions import TransitionBuffer
-from vecprep.replay.demos import _formats, _hdf5
+from vecprep.replay.demos import _hdf5
 from vecprep.replay.demos._entries import Keys
-from vecprep.replay.demos._formats import Choice, Stretch
-from vecprep.replay.demos._loader import Loader
+from vecprep.replay.demos._formats import Choice
+from vecprep.replay.demos._reading import Reading
 
 _PROGRESS_DELAY = 2.0  # seconds
 
@@ -35,6 +35,8 @@ class _Options(TypedDict, total=False):
     action_keys: str | Iterable[str] | None
     success_only: bool
     split: str | None
+    max_episode_steps: int | None
+    obs_after_action: bool | None
     n_step: int
     gamma: float
     seed: int | None
@@ -45,17 +47,22 @@ class _Options(TypedDict, total=False):
 class DemoBuffer(TransitionBuffer[KindT], Pickled):
     """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
 
-    It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari and D4RL,
-    and files with keyed actions. No file stays open, so it can go to worker processes.
+    It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari, D4RL,
+    d3rlpy 1 and ALOHA, and files with keyed actions. No file stays open, so it can go to worker
+    processes.
 
     Args:
-        paths: A file or a Minari dataset's folder, or several.
+        paths: A file, a Minari dataset's folder or a folder of ALOHA's episodes, or several.
         obs_keys: Paths such as `"robot/joints"`. A string gives that entry itself; a list keeps
-            the nesting. None takes all.
+            the nesting. None takes all. In demos without observations they name other
+            entries, such as `"states"`.
         action_keys: A list joins those parts into one vector, in the order given. A string gives
             that entry itself. None takes the actions as they are, nested or not.
         success_only: Keep only the demos that end in success.
         split: Keep only the demos that `/mask/<split>` lists.
+        max_episode_steps: The env's time limit, for flat files that do not show where time ran out.
+        obs_after_action: Whether `obs[t]` was recorded after `action[t]`, and so goes with step
+            t + 1. None means True for LIBERO's files and False for others.
         n_step: The most steps that a sampled window spans.
         gamma: The discount, which may be set later.
         device: None stores and returns arrays; a torch device, tensors there.
@@ -75,6 +82,8 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         (5, (8, 7))
     """
 
+    _is_corrected = False
+
     @overload
     def __init__(
         self: "DemoBuffer[NDArray[Any]]", paths: FilePath | Iterable[FilePath], *,
@@ -93,6 +102,8 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         action_keys: str | Iterable[str] | None = None,
         success_only: bool = False,
         split: str | None = None,
+        max_episode_steps: int | None = None,
+        obs_after_action: bool | None = None,
         n_step: int = 1,
         gamma: float = 0.99,
         device: Device | None = None,
@@ -103,17 +114,25 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         super().__init__(n_step, gamma, device, seed)
         if split is not None and not isinstance(split, str):
             raise TypeError(f"split must be a string or None, got {split!r}")
+        if max_episode_steps is not None:
+            max_episode_steps = check_int("max_episode_steps", max_episode_steps, 1)
+        if obs_after_action is not None:
+            obs_after_action = check_bool("obs_after_action", obs_after_action)
         choice = Choice(
             _check_keys(obs_keys, "obs_keys"),
             _check_keys(action_keys, "action_keys"),
             check_bool("success_only", success_only),
             split,
+            max_episode_steps,
+            obs_after_action,
         )
         max_bytes = None if max_bytes is None else check_int("max_bytes", max_bytes, 0)
         with _progress_bar(check_bool("progress", progress)) as bar:
-            files = _scan(_find_files(paths), choice, bar)
-            loader = _load(files, max_bytes, bar)
-        _warn_of_guesses(files, loader)
+            reading = Reading(_find_files(paths), choice, bar)
+            loader = reading.load(max_bytes)
+        for guess in reading.guesses(loader):
+            warnings.warn(guess, stacklevel=2)
+        self._is_corrected = reading.is_corrected
         loader.observations.resize(loader.slots)
         loader.actions.resize(loader.steps)
         self._take(loader.table[: loader.steps], loader.observations, loader.actions)
@@ -131,10 +150,13 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         return self._num_episodes
 
     def _get_state(self) -> State:
-        return {**super()._get_state(), "transitions": len(self), "fingerprint": self._fingerprint}
+        demos = {"transitions": len(self), "fingerprint": self._fingerprint, "reader": 2}
+        return {**super()._get_state(), **demos}
 
     def _prepare_load(self, state: State) -> Commit:
-        if (state["transitions"], state["fingerprint"]) != (len(self), self._fingerprint):
+        is_same = (state["transitions"], state["fingerprint"]) == (len(self), self._fingerprint)
+        # 0.1.0 read some files differently, so its fingerprint of those cannot be checked.
+        if not (is_same or (self._is_corrected and "reader" not in state)):
             raise ValueError(
                 f"the state was saved with other demonstrations ({state['transitions']} "
                 f"transitions; these have {len(self)}): pass the same files and filters"
@@ -183,7 +205,7 @@ def _find_files(paths: Any) -> list[Path]:
         raise TypeError(f"paths must be a path or a list of paths, got {paths!r}")
     if not listed:
         raise ValueError("paths must name at least one file, got none")
-    return [_hdf5.find_file(Path(path).expanduser()) for path in listed]
+    return [file for path in listed for file in _hdf5.find_files(Path(path).expanduser())]
 
 
 @contextmanager
@@ -191,85 +213,3 @@ def _progress_bar(shown: bool) -> Iterator[Any]:
     options = {"desc": "Loading demos", "unit": " steps", "unit_scale": True, "leave": False}
     with require("tqdm", "demos").tqdm(delay=_PROGRESS_DELAY, disable=not shown, **options) as bar:
         yield bar
-
-
-def _in_episode(episode: str | None) -> AbstractContextManager[None]:
-    return nullcontext() if episode is None else _hdf5.blaming(f"episode {episode!r}")
-
-
-def _scan(files: list[Path], choice: Choice, bar: Any) -> list[tuple[Path, list[Stretch]]]:
-    """List each file's chosen stretches, by their declared shapes."""
-    scanned = []
-    for file in files:
-        stretches: list[Stretch] = []
-        with _hdf5.opened(file) as root:
-            form, parent, episodes = _formats.find_episodes(root, choice.split)
-            for episode in episodes:
-                with _in_episode(episode):
-                    if stretch := _formats.describe(form, parent, episode, choice):
-                        stretches.append(stretch)
-                bar.update(0)
-            lacking = [stretch.episode for stretch in stretches if stretch.rewards is None]
-            if 0 < len(lacking) < len(stretches):
-                raise ValueError(f"episode {lacking[0]!r}: no rewards, though the others have them")
-        scanned.append((file, stretches))
-    if not any(stretches for _, stretches in scanned):
-        filters = [f"split={choice.split!r}"] * (choice.split is not None)
-        filters += ["success_only=True"] * choice.success_only
-        left = f" left with {' and '.join(filters)}" if filters else ""
-        raise ValueError(f"no demos{left} in {', '.join(map(str, files))}")
-    return scanned
-
-
-def _common_schemas(files: list[tuple[Path, list[Stretch]]]) -> tuple[Schema, Schema]:
-    (first_file, first), *others = (
-        (file, stretch) for file, stretches in files for stretch in stretches
-    )
-    origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
-    schemas = list(first.schemas())
-    for file, stretch in others:
-        with _hdf5.blaming(file), _in_episode(stretch.episode):
-            for index, schema in enumerate(stretch.schemas()):
-                if fault := schemas[index].difference(schema):
-                    raise ValueError(f"{('obs', 'action')[index]} {fault} as in {origin}")
-                schemas[index] = schemas[index].widened(schema)
-    return schemas[0], schemas[1]
-
-
-def _load(files: list[tuple[Path, list[Stretch]]], max_bytes: int | None, bar: Any) -> Loader:
-    names = ", ".join(str(file) for file, _ in files)
-    stretches = [stretch for _, stretches in files for stretch in stretches]
-    loader = Loader(names, stretches, _common_schemas(files), max_bytes)
-    bar.total = sum(stretch.steps for stretch in stretches)
-    for file, stretches in files:
-        with _hdf5.opened(file) as root:
-            for stretch in stretches:
-                with _in_episode(stretch.episode):
-                    loader.read(root, stretch, bar.update)
-    if not loader.steps:
-        raise ValueError(
-            f"no transitions in {names}: each demo is one step with no next observation"
-        )
-    return loader
-
-
-def _warn_of_guesses(files: list[tuple[Path, list[Stretch]]], loader: Loader) -> None:
-    sparse = [
-        (file, stretch)
-        for file, stretches in files
-        for stretch in stretches
-        if stretch.rewards is None
-    ]
-    if sparse:
-        warnings.warn(
-            f"no rewards in {', '.join(dict.fromkeys(str(file) for file, _ in sparse))}: using a "
-            "sparse reward of 1 on the last step of each successful demo "
-            f"({sum(bool(stretch.success) for _, stretch in sparse)} of {len(sparse)})",
-            stacklevel=3,
-        )
-    if loader.gaps:
-        warnings.warn(
-            f"in {loader.gaps} steps of the demos, next_obs is not the following obs: both are "
-            "kept, and n-step windows end there",
-            stacklevel=3,
-        )

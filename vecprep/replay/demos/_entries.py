@@ -1,11 +1,20 @@
 """Choosing by key among the nested arrays of an HDF5 group."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
-from vecprep.replay.demos._hdf5 import Source, in_natural_order, is_group, list_keys, need
+from vecprep.replay.demos._hdf5 import (
+    Jpeg,
+    Source,
+    child,
+    in_natural_order,
+    is_group,
+    list_keys,
+    need,
+)
 
 Keys: TypeAlias = str | tuple[str, ...] | None
 """One path, for what lies there; several, for those in their nesting; or None, for everything."""
@@ -14,7 +23,7 @@ _MAX_DEPTH, _MAX_ENTRIES = 16, 4096  # a group can contain itself
 _TUPLE_ITEM = re.compile(r"_index_(\d+)")  # how Minari names the items of a tuple
 
 
-def choose(node: Any, keys: Keys, *, may_be_jpeg: bool) -> Batch:
+def choose(node: Any, keys: Keys, jpeg: Jpeg) -> Batch:
     """Give the arrays that `keys` picks as `Source`s, in dicts and tuples. The rest stay shut."""
     if isinstance(keys, str):
         node, keys = _descend(node, keys), None
@@ -28,7 +37,7 @@ def choose(node: Any, keys: Keys, *, may_be_jpeg: bool) -> Batch:
         if visited > _MAX_ENTRIES or path.count("/") > _MAX_DEPTH:
             raise ValueError(f"{node.name!r} is nested too deeply or has too many entries")
         if not is_group(node):
-            return Source.of(node, may_be_jpeg=may_be_jpeg)
+            return Source.of(node, jpeg)
         names, children = _names(node), {}
         for key, name in names.items():
             inner = tree.join(path, key)
@@ -62,3 +71,14 @@ def _descend(node: Any, path: str) -> Any:
             raise ValueError(f"{node.name!r} has no key {key!r}: {found}")
         node = need(node, names[key])
     return node
+
+
+def arrays_in(group: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """List a group's arrays by path, whatever they hold. The caller sets a limit on how many."""
+    if path.count("/") > _MAX_DEPTH:
+        raise ValueError(f"{group.name!r} is nested too deeply")
+    for key, name in _names(group).items():
+        if is_group(node := child(group, name)):
+            yield from arrays_in(node, tree.join(path, key))
+        elif node is not None:
+            yield tree.join(path, key), node

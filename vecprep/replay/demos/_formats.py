@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,49 +12,79 @@ from vecprep._batch.backend import Batch
 from vecprep.replay._column import Spec
 from vecprep.replay._store import Schema
 from vecprep.replay.demos._entries import Keys, choose
-from vecprep.replay.demos._hdf5 import Source, child, in_natural_order, is_group, list_keys, need
+from vecprep.replay.demos._hdf5 import (
+    Jpeg,
+    Source,
+    child,
+    first_of,
+    in_natural_order,
+    is_group,
+    list_keys,
+    need,
+)
 
 
 @dataclass(frozen=True)
 class Format:
     """The names that a layout uses, each with its alternatives."""
 
+    name: str
     obs: tuple[str, ...] = ("obs",)
-    next_obs: tuple[str, ...] = ("next_obs",)
+    next_obs: tuple[str, ...] = ()
     actions: tuple[str, ...] = ("actions",)
     rewards: tuple[str, ...] = ("rewards",)
     terminated: tuple[str, ...] = ()
-    truncated: tuple[str, ...] = ()
-    """Needed only where they separate episodes: an episode's own group ends with it."""
+    ends: tuple[str, ...] = ()
+    """What else separates episodes in a flat file. An episode's own group ends with it."""
     success: tuple[str, ...] = ()
+    required: tuple[tuple[str, ...], ...] = ()
+    """Beside observations and actions."""
+    is_flat: bool = False
+    terminations_end: bool = False
+    """Whether any step that is flagged as terminated ends an episode, and not only a last one."""
     has_final_obs: bool = False
-    has_jpeg: bool = False
+    obs_after_action: bool = False
+    jpeg: Jpeg = None
 
 
-# Keyed actions, robomimic and Isaac Lab differ only in what they leave out.
+# These writers differ only in what they leave out.
 UNDER_DATA = Format(
+    "robomimic, MimicGen, Isaac Lab or keyed actions",
+    next_obs=("next_obs",),
     actions=("actions", "action"),
     rewards=("rewards", "reward"),
     terminated=("dones",),
     success=("dones",),
 )
+LIBERO = replace(UNDER_DATA, name="LIBERO", obs_after_action=True)
 MANISKILL = Format(
-    next_obs=(), terminated=("terminated",), success=("success",), has_final_obs=True
+    "ManiSkill",
+    terminated=("terminated",),
+    success=("success",),
+    required=(("terminated", "success"),),
+    has_final_obs=True,
 )
 MINARI = Format(
+    "Minari",
     obs=("observations",),
-    next_obs=(),
     terminated=("terminations",),
     success=("infos/success", "infos/is_success"),
+    required=(("terminations",), ("rewards",)),
     has_final_obs=True,
-    has_jpeg=True,
+    jpeg="pillow",
 )
 D4RL = Format(
+    "D4RL",
     obs=("observations",),
     next_obs=("next_observations",),
     terminated=("terminals",),
-    truncated=("timeouts",),
+    ends=("timeouts",),
+    required=(("rewards",),),
+    is_flat=True,
+    terminations_end=True,
 )
+D3RLPY = replace(D4RL, name="d3rlpy", ends=("episode_terminals",), terminations_end=False)
+ALOHA = Format("ALOHA", obs=("observations",), actions=("action",), jpeg="opencv")
 
 
 @dataclass(frozen=True)
@@ -65,13 +95,17 @@ class Choice:
     action_keys: Keys
     success_only: bool
     split: str | None
+    max_episode_steps: int | None
+    obs_after_action: bool | None
 
 
 @dataclass(frozen=True)
 class Stretch:
     """Steps that lie one after another in a file: an episode, or all of a flat file."""
 
+    form: Format
     episode: str | None
+    """The name of its group; None if that is the file's root."""
     steps: int
     obs: Batch
     """`Source`s, nested as the samples will be. So are the next two."""
@@ -80,9 +114,14 @@ class Stretch:
     joins_action: bool
     rewards: Source | None
     terminated: Source | None
-    truncated: Source | None
-    has_final_obs: bool
+    ends: Source | None
     success: bool | None
+    obs_after_action: bool
+
+    @property
+    def hides_time_limits(self) -> bool:
+        """Whether nothing in a flat file shows where time ran out."""
+        return self.form.is_flat and self.ends is None and self.next_obs is None
 
     def schemas(self) -> tuple[Schema, Schema]:
         """Give the schemas of the observations and the actions."""
@@ -101,22 +140,26 @@ def _schema(sources: Batch) -> Schema:
 def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]:
     """Recognise a file's layout; give it, the group with the episodes, and their names.
 
-    A flat file has the one name None.
+    A file whose arrays lie in its root has the one name None.
     """
     names: list[Any] = in_natural_order(root)
     if is_group(data := child(root, "data")):
-        form, parent, names = UNDER_DATA, data, in_natural_order(data)
+        form = LIBERO if "bddl_file_name" in data.attrs else UNDER_DATA
+        parent, names = data, in_natural_order(data)
     elif numbered := [name for name in names if re.fullmatch(r"(traj|episode)_\d+", name)]:
         form = MANISKILL if numbered[0].startswith("traj") else MINARI
         parent, names = root, numbered
-    elif {"observations", "actions", "terminals"} & {*names}:
-        form, parent, names = D4RL, root, [None]
+    elif {"observations", "actions", "terminals"} <= {*names}:
+        form, parent, names = D3RLPY if "episode_terminals" in names else D4RL, root, [None]
+    elif "action" in names and is_group(child(root, "observations")):
+        form, parent, names = ALOHA, root, [None]
     elif not names:
         form, parent = MINARI, root
     else:
         raise ValueError(
-            "no known layout: expected /data/<demo>, /traj_N, /episode_N, or flat observations, "
-            f"actions, rewards and terminals; the keys are {list_keys(names)}"
+            "no known layout: expected /data/<demo>, /traj_N, /episode_N, flat observations, "
+            "actions, rewards and terminals, or one episode's action and observations/<key>; "
+            f"the keys are {list_keys(names)}"
         )
     if split is not None and names:
         names = _in_split(root, names, split)
@@ -139,25 +182,29 @@ def _in_split(root: Any, names: list[Any], split: str) -> list[Any]:
     return [name for name in names if name in chosen]
 
 
-def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> Stretch | None:
-    """Check an episode's declared shapes. Give None if it has no steps or is filtered out."""
+def group_of(parent: Any, episode: str | None) -> Any:
+    """Give the group with an episode's arrays."""
     group = parent if episode is None else need(parent, episode)
     if not is_group(group):
         raise ValueError("expected a group of arrays, found one array")
-    declared = group.attrs.get("num_samples")
-    if declared == 0 and not any(name in group for name in form.actions):
-        return None
-    success = _success(form, group)
-    if choice.success_only and success is None:
-        raise ValueError("success_only=True, but the file does not record success")
-    if choice.success_only and not success:
-        return None
+    return group
+
+
+def is_blank(form: Format, group: Any) -> bool:
+    """Tell whether an episode was begun and never got a step."""
+    return group.attrs.get("num_samples") == 0 and not any(name in group for name in form.actions)
+
+
+def describe(
+    form: Format, group: Any, episode: str | None, choice: Choice, success: bool | None
+) -> Stretch | None:
+    """Check an episode's declared shapes. Give None if it has no steps."""
 
     def sources(names: tuple[str, ...], keys: Keys) -> Batch:
-        return choose(need(group, *names), keys, may_be_jpeg=form.has_jpeg)
+        return choose(need(group, *names), keys, form.jpeg)
 
     def scalars(names: tuple[str, ...]) -> Source | None:
-        node = _optional(group, names)
+        node = first_of(group, names)
         return None if node is None else Source.of_scalars(node)
 
     if isinstance(choice.action_keys, tuple):
@@ -166,48 +213,54 @@ def describe(form: Format, parent: Any, episode: str | None, choice: Choice) -> 
     else:
         action = sources(form.actions, choice.action_keys)
     first = next(iter(tree.flatten(action).values()))
+    declared = group.attrs.get("num_samples")
     if declared is not None and declared != first.length:
         raise ValueError(f"num_samples is {declared}, but {first.name!r} has {first.length} steps")
     if not first.length:
         return None
 
-    has_next = _optional(group, form.next_obs) is not None
+    obs = _observations(form, group, choice.obs_keys)
+    has_next = obs is not group and first_of(group, form.next_obs) is not None
+    shows_before = has_next or form.has_final_obs
+    if choice.obs_after_action and shows_before:
+        raise ValueError(
+            "obs_after_action=True, but the file has the observations both before and after "
+            "each action: leave the option out"
+        )
+    after = form.obs_after_action if choice.obs_after_action is None else choice.obs_after_action
     stretch = Stretch(
+        form=form,
         episode=episode,
         steps=first.length,
-        obs=sources(form.obs, choice.obs_keys),
+        obs=choose(obs, choice.obs_keys, form.jpeg),
         next_obs=sources(form.next_obs, choice.obs_keys) if has_next else None,
         action=action,
         joins_action=isinstance(choice.action_keys, tuple),
         rewards=scalars(form.rewards),
         terminated=scalars(form.terminated),
-        truncated=scalars(form.truncated),
-        has_final_obs=form.has_final_obs,
+        ends=scalars(form.ends),
         success=success,
+        obs_after_action=after and not shows_before,
     )
-    if form is not UNDER_DATA:  # only those may lack flags
-        need(group, *form.terminated)
-    if form in (MINARI, D4RL):
-        need(group, *form.rewards)
+    for names in form.required:
+        need(group, *names)
     _check_lengths(stretch, first)
     return stretch
 
 
-def _optional(group: Any, names: tuple[str, ...]) -> Any:
-    return next((node for name in names if (node := child(group, name)) is not None), None)
-
-
-def _success(form: Format, group: Any) -> bool | None:
-    """Tell whether a demo ends in success; None if the file does not say."""
-    if "success" in group.attrs:
-        value = np.asarray(group.attrs["success"])
-        if value.size != 1 or value.dtype.kind not in "biuf":
-            raise ValueError(f"the attribute 'success' must be True or False, got {value!r}")
-        return bool(value.item())
-    node = _optional(group, form.success)
-    if node is None:
-        return None
-    return bool(Source.of_scalars(node).length and node[-1].item())
+def _observations(form: Format, group: Any, keys: Keys) -> Any:
+    """Give what `obs_keys` chooses from: in a demo without observations, the demo itself."""
+    node = first_of(group, form.obs)
+    if node is not None and not (is_group(node) and not len(node)):
+        return node
+    if keys is not None:
+        return group
+    if states := [name for name in ("states", "env_states") if name in group]:
+        raise ValueError(
+            f"it was recorded without {form.obs[0]!r}; obs_keys={states[0]!r} takes the "
+            f"simulator's states in their place. The keys are {list_keys(group)}"
+        )
+    return need(group, *form.obs)
 
 
 def _check_lengths(stretch: Stretch, actions: Source) -> None:
@@ -216,10 +269,10 @@ def _check_lengths(stretch: Stretch, actions: Source) -> None:
         stretch.next_obs,
         stretch.rewards,
         stretch.terminated,
-        stretch.truncated,
+        stretch.ends,
     )
     for sources, length in (
-        (stretch.obs, stretch.steps + stretch.has_final_obs),
+        (stretch.obs, stretch.steps + stretch.form.has_final_obs),
         (per_step, stretch.steps),
     ):
         for source in tree.flatten(sources).values():

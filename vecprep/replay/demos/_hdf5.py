@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from vecprep._batch.checks import listing, require
+
+Jpeg: TypeAlias = Literal["pillow", "opencv"] | None
+"""Who wrote the JPEG frames that an array may hold. OpenCV reverses the order of colours."""
 
 _MAX_LINKS = 16
 _MAX_JPEG_BYTES = 1 << 28
@@ -31,17 +34,20 @@ def blaming(culprit: object) -> Iterator[None]:
         raise ValueError(f"{culprit}: damaged or unreadable ({error})") from error
 
 
-def find_file(path: Path) -> Path:
-    """Give the HDF5 file that a path means: itself, or the one in a Minari dataset's folder."""
+def find_files(path: Path) -> list[Path]:
+    """Give the HDF5 files that a path means: itself, a Minari dataset's, or ALOHA's episodes."""
     if path.is_file():
-        return path
+        return [path]
     if not path.exists():
         raise FileNotFoundError(f"no demonstration file at {path}")
     for inside in (path / "data" / "main_data.hdf5", path / "main_data.hdf5"):
         if inside.is_file():
-            return inside
+            return [inside]
+    if episodes := [file.name for file in path.glob("episode_*.hdf5") if file.is_file()]:
+        return [path / name for name in in_natural_order(episodes)]
     raise ValueError(
-        f"{path} is neither a file nor a Minari dataset in HDF5 format, with data/main_data.hdf5"
+        f"{path} is neither a file, nor a Minari dataset in HDF5 format, with "
+        "data/main_data.hdf5, nor a folder of files named episode_N.hdf5"
     )
 
 
@@ -102,12 +108,16 @@ def child(group: Any, path: str, links: int = 0) -> Any:
     return node
 
 
+def first_of(group: Any, names: tuple[str, ...]) -> Any:
+    """Give the first of `names` that exists, or None."""
+    return next((node for name in names if (node := child(group, name)) is not None), None)
+
+
 def need(group: Any, *names: str) -> Any:
     """Give the first of `names` that exists."""
-    for name in names:
-        if (node := child(group, name)) is not None:
-            return node
-    raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {list_keys(group)}")
+    if (node := first_of(group, names)) is None:
+        raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {list_keys(group)}")
+    return node
 
 
 @dataclass(frozen=True)
@@ -118,15 +128,15 @@ class Source:
     length: int
     shape: tuple[int, ...]
     dtype: np.dtype
-    is_jpeg: bool = False
+    jpeg: Jpeg = None
 
     @classmethod
-    def of(cls, node: Any, *, may_be_jpeg: bool = False) -> "Source":
+    def of(cls, node: Any, jpeg: Jpeg = None) -> "Source":
         """Require an array of numbers with a time axis."""
         if not getattr(node, "shape", None):
             raise ValueError(f"{node.name!r} must be an array with one entry for each step")
-        if may_be_jpeg and (shape := _jpeg_shape(node)):
-            return cls(node.name, len(node), shape, np.dtype(np.uint8), True)
+        if jpeg and (shape := _jpeg_shape(node)):
+            return cls(node.name, len(node), shape, np.dtype(np.uint8), jpeg)
         if node.dtype.kind not in "biuf" or node.dtype.itemsize > 8:
             raise ValueError(
                 f"{node.name!r} holds {node.dtype} and not numbers; "
@@ -146,7 +156,7 @@ class Source:
         """Read some steps, in this machine's byte order."""
         with blaming(repr(self.name)):
             rows = root[self.name][start:stop]
-            if not self.is_jpeg:
+            if not self.jpeg:
                 return np.ascontiguousarray(rows, self.dtype)
             frames = np.empty((len(rows), *self.shape), np.uint8)
             for index, row in enumerate(rows):
@@ -154,11 +164,11 @@ class Source:
                 if shape != self.shape:
                     raise ValueError(f"frame {start + index} has shape {shape}, not {self.shape}")
                 frames[index] = np.asarray(image)
-            return frames
+            return frames[..., ::-1] if self.jpeg == "opencv" and frames.ndim == 4 else frames
 
 
 def _jpeg_shape(node: Any) -> tuple[int, ...] | None:
-    """Give the frames' shape if each row is a JPEG file, of its own length or all of one."""
+    """Give the frames' shape if each row is a JPEG file, of its own length or padded to one."""
     import h5py
 
     ragged = node.ndim == 1 and h5py.check_vlen_dtype(node.dtype) == np.uint8
@@ -166,7 +176,8 @@ def _jpeg_shape(node: Any) -> tuple[int, ...] | None:
     if not len(node) or not (ragged or even):
         return None
     row = node[0]
-    if row[:3].tobytes() != _JPEG_START or row[-2:].tobytes() != _JPEG_END:
+    content = row.tobytes().rstrip(b"\0")
+    if not (content.startswith(_JPEG_START) and content.endswith(_JPEG_END)):
         return None
     with blaming(repr(node.name)):
         return _open_jpeg(row)[1]

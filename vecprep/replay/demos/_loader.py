@@ -1,5 +1,6 @@
 """Reading demonstrations into the layout of `ring`, as one env that never wraps around."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,9 +60,11 @@ class Loader:
             raise TooLargeError(f"{what} and over {ring.MAX_CAPACITY:,} observations: {_ADVICE}")
         return needed
 
-    def read(self, root: Any, stretch: Stretch, advance: Callable[[int], object]) -> None:
+    def read(
+        self, root: Any, stretch: Stretch, time_limit: int | None, advance: Callable[[int], object]
+    ) -> None:
         """Append a stretch's transitions, and tell `advance` of the steps read."""
-        steps = _plan(root, stretch)
+        steps = _plan(root, stretch, time_limit)
         block = max(1, _BLOCK_BYTES // max(1, sum(schema.nbytes for schema in self._schemas)))
         for start in range(0, stretch.steps, block):
             stop = min(start + block, stretch.steps)
@@ -77,22 +80,17 @@ class Loader:
 
     def _append(self, root: Any, stretch: Stretch, steps: _Steps, start: int, stop: int) -> None:
         olds = self._read_obs(root, stretch.obs, start, stop + 1)  # with the next block's first
-        gap = np.zeros(stop - start, bool)
+        gap, offsets = np.zeros(stop - start, bool), np.arange(stop - start)
         if stretch.next_obs is not None:
-            news, following = (
-                self._read_obs(root, stretch.next_obs, start, stop),
-                np.arange(len(gap)),
-            )
+            news, following = self._read_obs(root, stretch.next_obs, start, stop), offsets
             for old, new in zip(olds, news, strict=True):
                 gap[: len(old) - 1] |= (_bits(old)[1:] != _bits(new)[: len(old) - 1]).any(axis=1)
             gap &= ~steps.last
         else:  # a termination needs no successor, so where there is none it repeats its own
-            news, following = (
-                olds,
-                np.arange(len(gap)) + (stretch.has_final_obs | ~steps.terminated),
-            )
+            has_final = stretch.form.has_final_obs or stretch.obs_after_action
+            news, following = olds, offsets + (has_final | ~steps.terminated)
         # In a flat file, a gap is an episode's end that nothing flags.
-        last = steps.last | gap if stretch.episode is None else steps.last
+        last = steps.last | gap if stretch.form.is_flat else steps.last
         self.gaps += int((gap & ~last).sum())
 
         kept = steps.kept.nonzero()[0]
@@ -107,12 +105,14 @@ class Loader:
         rows = slice(self.steps, self.steps + len(kept))
         self.steps = rows.stop
         parts = {
-            p: source.read(root, start, stop) for p, source in tree.flatten(stretch.action).items()
+            path: source.read(root, start, stop + 1)[kept + stretch.obs_after_action]
+            for path, source in tree.flatten(stretch.action).items()
         }
         if stretch.joins_action:
-            parts = {"": np.hstack([part.reshape(len(gap), -1) for part in parts.values()])}
+            flat = [part.reshape(len(kept), math.prod(part.shape[1:])) for part in parts.values()]
+            parts = {"": np.hstack(flat)}
         for path, column in self.actions.columns.items():
-            column.values()[rows] = parts[path][kept]
+            column.values()[rows] = parts[path]
         ending = np.where(steps.terminated, ring.TERMINATED, ring.TRUNCATED)
         self.table[rows, ring.SLOT] = slots
         self.table[rows, ring.REWARD] = steps.reward[kept].view(np.int32)
@@ -132,28 +132,34 @@ def _bits(rows: np.ndarray) -> np.ndarray:
     return rows.reshape(len(rows), -1).view(BYTE)
 
 
-def _plan(root: Any, stretch: Stretch) -> _Steps:
+def _plan(root: Any, stretch: Stretch, time_limit: int | None) -> _Steps:
     def read(source: Source | None) -> np.ndarray:
         if source is None:
             return np.zeros(stretch.steps, np.float32)
         return source.read(root, 0, stretch.steps).reshape(-1)
 
     terminated, reward = read(stretch.terminated) != 0, read(stretch.rewards)
-    if stretch.episode is not None:
-        terminated[:-1] = False  # robomimic flags every successful step
-        if stretch.terminated is None:
-            terminated[-1] = bool(stretch.success)
-    last = terminated | (read(stretch.truncated) != 0)
+    if stretch.terminated is None:
+        terminated[-1] = bool(stretch.success)
+    last = (read(stretch.ends) != 0) | (terminated & stretch.form.terminations_end)
     last[-1] = True
+    terminated &= last  # robomimic flags every successful step, and d3rlpy may flag two
+    if time_limit and stretch.hides_time_limits:
+        done = np.arange(1, stretch.steps + 1)  # steps so far, and below, at the last end
+        since = done - np.maximum.accumulate(done * last)
+        last |= since % time_limit == 0
     if stretch.rewards is None:
         reward[-1] = bool(stretch.success)
     if (unfit := ring.unfit_rewards(reward)).any():
         step = int(unfit.argmax())
-        place = f"step {step}" if stretch.episode else f"row {step}, in episode {last[:step].sum()}"
+        in_flat_file = f"row {step}, in episode {last[:step].sum()}"
+        place = in_flat_file if stretch.form.is_flat else f"step {step}"
         raise ValueError(f"non-finite reward (in float32) {reward[step]} at {place}")
 
-    kept = np.ones(stretch.steps, bool)
-    if stretch.next_obs is None and not stretch.has_final_obs:
-        kept = terminated | ~last  # a time limit's step has no known successor
-        last[:-1] |= ~kept[1:]
-    return _Steps(reward.astype(np.float32), terminated, last, kept)
+    steps = _Steps(reward.astype(np.float32), terminated, last, np.ones(stretch.steps, bool))
+    if stretch.obs_after_action:  # each observation goes with the following step
+        return _Steps(*(np.roll(each, -1) for each in steps[:3]), kept=~last)
+    if stretch.next_obs is None and not stretch.form.has_final_obs:
+        steps.kept[:] = terminated | ~last  # a time limit's step has no known successor
+        last[:-1] |= ~steps.kept[1:]
+    return steps

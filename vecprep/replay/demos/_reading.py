@@ -1,0 +1,120 @@
+"""Going through the files: first their declared shapes, then their arrays."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from vecprep.replay._store import Schema
+from vecprep.replay.demos import _formats, _hdf5
+from vecprep.replay.demos._formats import Choice, Stretch
+from vecprep.replay.demos._loader import Loader
+from vecprep.replay.demos._success import Outcomes
+
+_MAX_NAMED = 5
+
+
+class Reading:
+    """The stretches that a choice picks in some files.
+
+    Attributes:
+        is_corrected: Whether release 0.1.0 made other transitions of the same files.
+    """
+
+    def __init__(self, files: list[Path], choice: Choice, bar: Any) -> None:
+        self._choice, self._bar, self.is_corrected = choice, bar, False
+        self._files = [(file, self._scan(file)) for file in files]
+        self._all = [(file, stretch) for file, stretches in self._files for stretch in stretches]
+        if not self._all:
+            filters = [f"split={choice.split!r}"] * (choice.split is not None)
+            filters += ["success_only=True"] * choice.success_only
+            left = f" left with {' and '.join(filters)}" if filters else ""
+            raise ValueError(f"no demos{left} in {_name(files)}")
+        self.is_corrected |= any(
+            stretch.form is _formats.D3RLPY
+            or stretch.obs_after_action
+            or (stretch.hides_time_limits and choice.max_episode_steps is not None)
+            for _, stretch in self._all
+        )
+
+    def _scan(self, file: Path) -> list[Stretch]:
+        stretches = []
+        with _hdf5.opened(file) as root:
+            form, parent, episodes = _formats.find_episodes(root, self._choice.split)
+            outcomes = Outcomes(form, parent)
+            for episode in episodes:
+                self._bar.update(0)
+                with _in_episode(episode):
+                    group = _formats.group_of(parent, episode)
+                    if _formats.is_blank(form, group):
+                        continue
+                    success = outcomes.recorded(group)
+                    if self._choice.success_only and not outcomes.certain(group):
+                        self.is_corrected |= bool(success)
+                    elif stretch := _formats.describe(form, group, episode, self._choice, success):
+                        stretches.append(stretch)
+            lacking = [stretch.episode for stretch in stretches if stretch.rewards is None]
+            if 0 < len(lacking) < len(stretches):
+                raise ValueError(f"episode {lacking[0]!r}: no rewards, though the others have them")
+        return stretches
+
+    def _common_schemas(self) -> tuple[Schema, Schema]:
+        (first_file, first), *others = self._all
+        origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
+        schemas = list(first.schemas())
+        for file, stretch in others:
+            with _hdf5.blaming(file), _in_episode(stretch.episode):
+                for index, schema in enumerate(stretch.schemas()):
+                    if fault := schemas[index].difference(schema):
+                        raise ValueError(f"{('obs', 'action')[index]} {fault} as in {origin}")
+                    schemas[index] = schemas[index].widened(schema)
+        return schemas[0], schemas[1]
+
+    def load(self, max_bytes: int | None) -> Loader:
+        """Read the arrays."""
+        names, chosen = _name(file for file, _ in self._files), [each for _, each in self._all]
+        loader = Loader(names, chosen, self._common_schemas(), max_bytes)
+        self._bar.total = sum(stretch.steps for stretch in chosen)
+        for file, stretches in self._files:
+            with _hdf5.opened(file) as root:
+                for stretch in stretches:
+                    with _in_episode(stretch.episode):
+                        loader.read(root, stretch, self._choice.max_episode_steps, self._bar.update)
+        if not loader.steps:
+            raise ValueError(
+                f"no transitions in {names}: each demo is one step with no next observation"
+            )
+        return loader
+
+    def guesses(self, loader: Loader) -> Iterator[str]:
+        """Say once each way in which the transitions rest on a guess."""
+        if sparse := [(file, each.success) for file, each in self._all if each.rewards is None]:
+            successes = [success for _, success in sparse]
+            yield f"no rewards in {_name(file for file, _ in sparse)}" + (
+                ", and no record of success: every reward is 0, and every demo ends truncated"
+                if set(successes) == {None}
+                else ": using a sparse reward of 1 on the last step of each successful demo "
+                f"({successes.count(True)} of {len(successes)})"
+            )
+        endless = [file for file, stretch in self._all if stretch.hides_time_limits]
+        if endless and self._choice.max_episode_steps is None:
+            yield (
+                f"no timeouts or next_observations in {_name(endless)}, so episodes end only at "
+                "terminals, and one that ran out of time runs on into the next: pass the env's "
+                "time limit as max_episode_steps"
+            )
+        if loader.gaps:
+            yield (
+                f"in {loader.gaps} steps of the demos, next_obs is not the following obs: both are "
+                "kept, and n-step windows end there"
+            )
+
+
+def _in_episode(episode: str | None) -> AbstractContextManager[None]:
+    return nullcontext() if episode is None else _hdf5.blaming(f"episode {episode!r}")
+
+
+def _name(files: Iterable[Path]) -> str:
+    names = list(dict.fromkeys(map(str, files)))
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more} more files" if more > 0 else "")

@@ -1,0 +1,84 @@
+"""Whether a demo ends in success.
+
+robomimic's `dones` mark success under `--done_mode 0`. Under modes 1 and 2 they also mark the last
+step of every demo, and the file does not say which mode wrote it.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vecprep.replay.demos._formats import Format
+from vecprep.replay.demos._hdf5 import Source, child, first_of, is_group
+
+_LAST_STEPS = 4096  # of each demo's rewards, since its declared size has not been checked yet
+
+
+class Outcomes:
+    """Judges the demos of one open file."""
+
+    def __init__(self, form: Format, parent: Any) -> None:
+        self._form, self._parent = form, parent
+
+    def recorded(self, group: Any) -> bool | None:
+        """Give the demo's own last word, or None if it has none."""
+        if "success" in group.attrs:
+            value = np.asarray(group.attrs["success"])
+            if value.size != 1 or value.dtype.kind not in "biuf":
+                raise ValueError(f"the attribute 'success' must be True or False, got {value!r}")
+            return bool(value.item())
+        flags = _last(group, self._form.success, 1)
+        return None if flags is None else bool(flags.any())
+
+    def certain(self, group: Any) -> bool:
+        """Tell whether the demo ends in success, or raise if the file cannot tell."""
+        success = self.recorded(group)
+        if success is None:
+            raise ValueError("success_only=True, but the file does not record success")
+        if not success or self._form.success != ("dones",) or "success" in group.attrs:
+            return success
+        stays_done = np.count_nonzero(_last(group, self._form.success, 2)) == 2
+        rewards = _last(group, self._form.rewards, 2)
+        if rewards is not None and rewards.size and self._reward_of_success is not None:
+            paid = rewards == self._reward_of_success
+            return bool(paid[-1] or (stays_done and not paid.any()))  # some pay only once
+        if stays_done or self._some_end_undone:
+            return True
+        raise ValueError(
+            "success_only=True, but the file cannot tell success: every demo ends with dones=1, "
+            "as robomimic's --done_mode 1 and 2 end failed ones too, and no sparse reward shows "
+            "it. Leave success_only out, choose a split, or give each demo an attribute 'success'"
+        )
+
+    @cached_property
+    def _some_end_undone(self) -> bool:
+        return any(not flags.all() for flags in self._in_every_demo(self._form.success, 1))
+
+    @cached_property
+    def _reward_of_success(self) -> float | None:
+        """The higher of the file's two rewards, if they are sparse: 0 and one other."""
+        values: set[float] = set()
+        for rewards in self._in_every_demo(self._form.rewards, _LAST_STEPS):
+            values |= set(rewards.tolist())
+            if len(values) > 2:
+                return None
+        return max(values) if len(values) == 2 and 0 in values else None
+
+    def _in_every_demo(self, names: tuple[str, ...], count: int) -> Iterator[np.ndarray]:
+        """Look beyond the split too. A faulty demo is reported only if it is chosen."""
+        for episode in self._parent:
+            with suppress(ValueError):
+                group = child(self._parent, episode)
+                if is_group(group) and (values := _last(group, names, count)) is not None:
+                    yield values
+
+
+def _last(group: Any, names: tuple[str, ...], count: int) -> Any:
+    """Read the last steps of an array with one number a step; None if there is no such array."""
+    if (node := first_of(group, names)) is None:
+        return None
+    source = Source.of_scalars(node)
+    return source.read(group.file, max(source.length - count, 0), source.length).reshape(-1)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -29,6 +30,10 @@ def files(tmp_path, monkeypatch):
     moments = RunningMeanStd(shape=2)
     moments.mean += 3
     Path("gym.pkl").write_bytes(pickle.dumps(moments))
+    with h5py.File("demos.h5", "w") as file:
+        for demo in ("data/demo_10", "data/demo_2"):
+            file[f"{demo}/obs/arm"], file[f"{demo}/actions"] = np.zeros((len(demo), 7)), [1]
+        file["data/demo_2/task"], file["mask/train"] = "lift", [b"demo_2"]
 
 
 def run(capsys, *argv):
@@ -90,7 +95,9 @@ def test_convert_takes_one_normaliser_out_of_our_own_file(capsys):
         (["inspect", "line\nbreak"], "it is empty"),
         (["inspect", "gym.pkl", "--plot", "a.unknown"], "not supported"),
         (["inspect", "gym.pkl", "--plot", "gym.pkl"], "would replace"),
-        (["convert", str(RSL_RL), "out"], "name one of"),
+        (["convert", str(RSL_RL), "out", "--name", "obs"], "name one of"),
+        (["convert", "demos.h5", "out"], "DemoBuffer"),
+        (["inspect", "demos.h5", "--plot"], "no statistics to plot"),
         (["convert", "gym.pkl", "out", "--library", "skrl"], "it has 'normalizer (gymnasium)'"),
         (["convert", "gym.pkl", "out", "--clip", "-1"], "clip must be"),
         (["convert", "run.safetensors", "out", "--clip", "1"], "other libraries"),
@@ -111,6 +118,33 @@ def test_a_failure_is_one_line_and_changes_no_file(capsys, argv, message):
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
+def test_demonstrations_are_listed(capsys):
+    rows = [" ".join(line.split()) for line in run(capsys, "inspect", "demos.h5").splitlines()]
+    assert rows[1].startswith("robomimic")
+    assert rows[1].endswith(" 2 train")
+    assert {"obs/arm 11 x 7 float64", "actions 1 int64", "task scalar object"} < {*rows}
+    shown = json.loads(run(capsys, "inspect", "demos.h5", "--json"))
+    assert (shown["episodes"], shown["keys"]["obs/arm"]["shape"]) == (2, [11, 7])
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(capsys):
+    state = {"running_mean": [0.0], "running_variance": [1.0], "current_count": 9}
+    Path("agent.pkl").write_bytes(pickle.dumps({"value_preprocessor": state}))
+    assert main(["convert", "agent.pkl", "out"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("vecprep: warning: agent.pkl holds no statistics of the policy's")
+
+
+def test_in_a_clone_that_is_not_installed(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [])  # where the metadata of installed packages are sought
+    assert "AdaptiveDiscount" in run(capsys, "inspect", "run.safetensors")
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == "vecprep (not installed)\n"
+
+
+@pytest.mark.slow
 def test_without_torch():
     script = (
         "import runpy, sys; sys.modules['torch'] = None; from vecprep.cli import main;"

@@ -5,8 +5,9 @@ import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,8 +15,9 @@ import numpy as np
 
 from vecprep._batch.checks import require
 from vecprep._batch.tree import join
+from vecprep.replay.demos import outline
 from vecprep.state.conversion import convert
-from vecprep.state.foreign import LIBRARIES
+from vecprep.state.foreign import LIBRARIES, is_hdf5
 from vecprep.state.summary import Item, summarize
 from vecprep.stats import RunningMeanStd
 
@@ -28,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status. A failure is one line on standard error."""
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `vecprep inspect FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -41,6 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"vecprep: warning: {_one_line(str(message))}", file=sys.stderr)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"vecprep: {_one_line(message)} (see {self.prog} --help)\n")
@@ -48,12 +56,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="vecprep", description="Look into saved statistics, or convert them.")
-    parser.add_argument("--version", action="version", version=f"vecprep {version('vecprep')}")
+    parser.add_argument("--version", action="version", version=f"vecprep {_version()}")
     commands = parser.add_subparsers(required=True, metavar="{inspect,convert}")
 
     command = commands.add_parser("inspect", help="show what a file holds")
     command.set_defaults(run=_inspect)
-    command.add_argument("file", type=Path, metavar="FILE", help="vecprep's, or another library's")
+    command.add_argument("file", type=Path, metavar="FILE", help="statistics, state or demos")
     command.add_argument("--json", action="store_true", help="print every number, as JSON")
     command.add_argument(
         "--plot",
@@ -74,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _version() -> str:
+    try:
+        return version("vecprep")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
 def _convert(args: argparse.Namespace) -> None:
     options = {key: vars(args)[key] for key in ("clip", "epsilon") if vars(args)[key] is not None}
     convert(args.source, args.out, args.name, args.library, options)
@@ -81,6 +96,9 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
+    if is_hdf5(args.file):
+        _inspect_demos(args)
+        return
     items = summarize(args.file)
     if args.plot is not None:
         image = Path(args.plot or f"{args.file.name}.png")
@@ -96,6 +114,28 @@ def _inspect(args: argparse.Namespace) -> None:
         _print_table(["statistics", "shape", "count", "mean", "std", "constant", "skipped"], rows)
     if args.plot is not None:
         print(f"\nwrote {image}")
+
+
+def _inspect_demos(args: argparse.Namespace) -> None:
+    if args.plot is not None:
+        raise ValueError(f"{args.file} is an HDF5 file, which holds no statistics to plot")
+    found = outline(args.file)
+    if args.json:
+        print(json.dumps(found))
+        return
+    episodes, splits = (
+        "flat" if found["episodes"] is None else str(found["episodes"]),
+        " ".join(found["splits"]),
+    )
+    _print_table(["layout", "episodes", "splits"], [[found["layout"], episodes, splits]])
+    print()
+    rows = [[key, _shape(array["shape"]), array["dtype"]] for key, array in found["keys"].items()]
+    _print_table(["key", "shape", "dtype"], rows)
+    print("\nvecprep.replay.DemoBuffer reads it. With several episodes, the keys are the first's.")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
 
 
 def _statistics(items: list[Item]) -> dict[str, RunningMeanStd]:
@@ -140,9 +180,8 @@ def _describe(item: Item) -> list[str]:
 
 
 def _in_brief(stats: RunningMeanStd) -> list[str]:
-    shape = " x ".join(map(str, stats.shape)) or "scalar"
     counts = f"{stats.count:,.0f}", str(len(stats.constant_features())), str(stats.skipped)
-    return [shape, counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
+    return [_shape(stats.shape), counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
 
 
 def _span(values: np.ndarray) -> str:

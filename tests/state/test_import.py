@@ -253,10 +253,9 @@ def test_rl_games(rl_games_agent, form):
     assert values.stats.count > 100
 
 
-def test_rl_games_files_are_beyond_a_plain_weights_only_load_and_ambiguous(rl_games_agent):
-    _, file = rl_games_agent
-    with pytest.raises(ValueError, match="'model/value_mean_std', 'model/running_mean_std'"):
-        import_normalizer(file)
+def test_rl_games_files_are_beyond_a_plain_weights_only_load(rl_games_agent):
+    agent, file = rl_games_agent
+    assert_matches(import_normalizer(file), agent.model.norm_obs, 3)
     with pytest.raises(pickle.UnpicklingError, match="numpy"):  # and we left torch as it was
         torch.load(file, weights_only=True)
 
@@ -304,6 +303,7 @@ def test_rsl_rl(tmp_path):
     for source in (runner, runner.alg.save(), tmp_path / "model.pt"):
         actor, critic = (import_normalizer(source, name=name) for name in ("actor", "critic"))
         assert_matches(actor, runner.alg.actor.obs_normalizer, 3)
+        assert_matches(import_normalizer(source), runner.alg.actor.obs_normalizer, 3)
         assert_matches(critic, runner.alg.critic.obs_normalizer, 5)
         assert actor.stats.count == runner.alg.actor.obs_normalizer.count > 0
 
@@ -371,6 +371,7 @@ def test_skrl(tmp_path):
     for module, size in modules.values():
         module(size + 2 * torch.randn(9, size), train=True)
     agent.save(tmp_path / "agent.pt")
+    assert_matches(import_normalizer(tmp_path / "agent.pt"), *modules["observation"])
     for name, (module, size) in modules.items():
         for source in (agent, tmp_path / "agent.pt"):
             assert_matches(import_normalizer(source, name=name), module, size)

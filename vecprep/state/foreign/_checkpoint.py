@@ -16,6 +16,7 @@ from vecprep.state.foreign._unpickle import NUMPY_NAMES, Record, RunsCodeError, 
 _ZIP = b"PK\x03\x04"
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
 _PICKLE = (b"\x80", b"(", b"}", b"]", b"ccopy_reg\n")
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 _MAX_INFLATION = 100
 
 # torch refuses these, but rl_games stores its best reward as a NumPy scalar, and users store
@@ -31,6 +32,12 @@ _STAND_INS = [
 _STAND_INS_LOCK = threading.Lock()  # torch keeps one list of allowed names for the process
 
 
+def is_hdf5(path: FilePath) -> bool:
+    """Tell whether a file starts as HDF5 files do."""
+    with check_file(path).open("rb") as file:
+        return file.read(len(_HDF5)) == _HDF5
+
+
 def read_checkpoint(path: FilePath) -> Any:
     """Give a file's content as plain data, tensors and `Record`s."""
     file = check_file(path)
@@ -40,6 +47,11 @@ def read_checkpoint(path: FilePath) -> Any:
         raise ValueError(
             f"{path} is a safetensors file, which none of the known libraries writes; "
             "read vecprep's own files with load_normalizer"
+        )
+    if start.startswith(_HDF5):
+        raise ValueError(
+            f"{path} is an HDF5 file, in which none of the known libraries keeps statistics; "
+            "vecprep.replay.DemoBuffer reads demonstrations"
         )
     if not start.startswith((_ZIP, *_PICKLE)):
         found = f"it starts with {start!r}" if start else "it is empty"

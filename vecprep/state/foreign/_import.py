@@ -1,15 +1,23 @@
 """Turning another library's statistics into a `Normalizer`."""
 
 import os
+import warnings
 from typing import Any
+
+import numpy as np
 
 from vecprep._batch.checks import check_choice, listing
 from vecprep._batch.stateful import reporting_damage
+from vecprep._batch.tree import where
+from vecprep._ops.table import LARGEST
 from vecprep.state._pieces import choose
 from vecprep.state.foreign._checkpoint import read_checkpoint
+from vecprep.state.foreign._choice import choose_default
 from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
+
+_LARGEST_VAR = LARGEST**2
 
 
 def import_normalizer(
@@ -23,8 +31,8 @@ def import_normalizer(
         source: A file, a state dict or a live object (a normaliser, or the wrapper stack, model or
             agent that holds one) of Stable-Baselines3, Gymnasium, rl_games, rsl_rl or skrl.
         library: `"sb3"`, `"gymnasium"`, `"rl_games"`, `"rsl_rl"` or `"skrl"`; None recognises it.
-        name: Which statistics, if there are several: their path, or a part that singles it out.
-            The error lists the paths. Reward statistics beside others are only taken by name.
+        name: Which statistics: their path, or a part that singles it out. None takes those of the
+            policy's observations, and where there are none, warns of what it takes.
         **options: Arguments of `Normalizer` that replace the imported ones. Torch checkpoints
             hold no `clip` or `epsilon`, so pass those if the run's were not the defaults.
 
@@ -49,8 +57,7 @@ def import_normalizer(
         found = {key: entry for key, entry in found.items() if entry.may_be_from(library)}
         if not found:
             raise ValueError(f"{label} holds no statistics of {library}; it has {others}")
-    main = [key for key, entry in found.items() if not entry.is_reward]
-    chosen = main[0] if name is None and len(main) == 1 else choose(found, name, label)
+    chosen = choose_default(found, label) if name is None else choose(found, name, label)
     return build(found[chosen], f"{chosen!r} in {label}", library, options)
 
 
@@ -71,12 +78,12 @@ def build(found: Found, what: str, library: str | None, options: dict[str, Any])
     """Read and check statistics that were found."""
     with reporting_damage(what):
         try:
-            return _from_recipe(found.read(found.library or library), options)
+            return _from_recipe(found.read(found.library or library), what, options)
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
             raise ValueError(f"cannot import {what}: {error}") from error
 
 
-def _from_recipe(recipe: Recipe, options: dict[str, Any]) -> Normalizer:
+def _from_recipe(recipe: Recipe, what: str, options: dict[str, Any]) -> Normalizer:
     settings = recipe.settings | options
     moments = recipe.moments if isinstance(recipe.moments, dict) else {"": recipe.moments}
     moments = {str(key): value for key, value in moments.items()}
@@ -88,6 +95,14 @@ def _from_recipe(recipe: Recipe, options: dict[str, Any]) -> Normalizer:
     normalizer = Normalizer(settings.pop("shape", shapes), **settings)
     for key, stats in normalizer.statistics().items():
         mean, var, count = moments[key]
+        if (overflowed := var > _LARGEST_VAR).any():
+            features = [i[0] if len(i) == 1 else tuple(i) for i in np.argwhere(overflowed).tolist()]
+            warnings.warn(
+                f"the variance of {what}{where(key)} has overflowed in feature "
+                f"{listing(features)}, which is normalised to 0, as it was by its writer",
+                stacklevel=4,
+            )
+            var = np.where(overflowed, _LARGEST_VAR, var)
         stats.mean, stats.var, stats.count = mean, var, 0 if count is None else count
         if recipe.frozen or count is None:  # without a count, one batch would replace them
             normalizer.freeze()

@@ -66,7 +66,8 @@ def find_statistics(root: Node) -> dict[str, Found]:
     return named
 
 
-def _numbers(node: Node, key: str) -> np.ndarray:
+def numbers(node: Node, key: str) -> np.ndarray:
+    """Read a field as a new float64 array."""
     value = node.fields[key]
     if isinstance(value, Record):
         value = to_array(value)
@@ -82,11 +83,11 @@ def _numbers(node: Node, key: str) -> np.ndarray:
 
 
 def _setting(node: Node, key: str, default: float) -> float:
-    return _numbers(node, key).item() if node.has(key) else default
+    return numbers(node, key).item() if node.has(key) else default
 
 
 def _moments(node: Node, keys: tuple[str, str, str]) -> Moments:
-    mean, var, count = (_numbers(node, key) for key in keys)
+    mean, var, count = (numbers(node, key) for key in keys)
     return mean, var, count
 
 
@@ -200,15 +201,16 @@ def _rsl_rl(node: Node) -> Found | None:
     is_reward = is_sac_return or node.key == "emp_norm"
 
     def read(_: str | None) -> Recipe:
-        mean, std = _numbers(node, "_mean"), _numbers(node, "_std")
+        mean, std = numbers(node, "_mean"), numbers(node, "_std")
         if mean.shape[:1] != (1,) or std.shape != mean.shape:
             raise ValueError(f"expected two shapes of 1 x D, got {mean.shape} and {std.shape}")
-        count = _numbers(node, "count") if node.has("count") else None
+        count = numbers(node, "count") if node.has("count") else None
         settings = {"clip": None, "epsilon": _setting(node, "eps", 1e-2), "epsilon_mode": "std"}
         if is_reward:
             settings |= {"center": False, **_rsl_rl_reward_scale(node, std, is_sac_return)}
         shape = () if is_sac_return else mean.shape[1:]
-        var = np.copysign(std**2, std)  # its output comes from _std, so _var is not read
+        with np.errstate(over="ignore"):
+            var = np.copysign(std**2, std)  # its output comes from _std, so _var is not read
         return Recipe((mean.reshape(shape), var.reshape(shape), count), settings)
 
     return Found(node, "rsl_rl", read, is_reward)

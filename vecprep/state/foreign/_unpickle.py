@@ -13,16 +13,32 @@ from typing import Any
 import numpy as np
 
 _NUMPY = ("numpy.core", "numpy._core")
-_SCALAR = [f"{core}.multiarray.scalar" for core in _NUMPY]
-_ARRAY = [f"{core}.multiarray._reconstruct" for core in _NUMPY]
+_MULTIARRAY = [f"{core}.{name}" for core in _NUMPY for name in ("multiarray", "_multiarray_umath")]
+_SCALAR = [f"{module}.scalar" for module in _MULTIARRAY]
+_ARRAY = [f"{module}._reconstruct" for module in _MULTIARRAY]
 _ARRAY_FROM_BUFFER = [f"{core}.numeric._frombuffer" for core in _NUMPY]
-NUMPY_NAMES = (*_SCALAR, *_ARRAY, *_ARRAY_FROM_BUFFER, "numpy.dtype", "numpy.ndarray")
+_RANDOM = [
+    "__RandomState_ctor",  # before NumPy 1.17
+    "mtrand.RandomState",
+    *(f"_pickle.__{kind}_ctor" for kind in ("randomstate", "generator", "bit_generator")),
+    *(
+        f"{module}.{maker}{kind}SeedSequence"
+        for module in ("bit_generator", "_bit_generator")  # the second in NumPy 1.18
+        for maker in ("", "__pyx_unpickle_")
+        for kind in ("", "Seedless")
+    ),
+    *("_mt19937.MT19937", "_pcg64.PCG64", "_pcg64.PCG64DXSM", "_philox.Philox", "_sfc64.SFC64"),
+]
+NUMPY_NAMES = (
+    *(*_SCALAR, *_ARRAY, *_ARRAY_FROM_BUFFER, "numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.random.{name}" for name in _RANDOM),
+)
 
 # What pickles of envs and wrappers call. None is really called; any other call is refused.
 _HARMLESS = re.compile(
     r"(builtins|__builtin__)\.(bytearray|bytes|complex|frozenset|x?range|set|slice)"
     r"|collections\.(deque|Counter)|_codecs\.encode|functools\.partial"
-    r"|numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.__pyx_unpickle_SeedSequence)"
+    r"|gym\.utils\.seeding\.RandomNumberGenerator\._generator_ctor"
     r"|gymnasium\.vector\.vector_env\.AutoresetMode"
 )
 _VALUE_OPCODES = re.compile(
@@ -168,7 +184,9 @@ def to_array(record: Record) -> np.ndarray:
     if not re.fullmatch(r"[<>|=](b1|[iu][1248]|f[248])", byte_order + code):
         raise ValueError("expected real numbers, got an array of another dtype")
     if isinstance(data, Record) and data.name == "_codecs.encode":  # bytes before protocol 3
-        data = data.args[0].encode("latin1")
+        data = data.args[0]
+    if isinstance(data, str):  # those, or Python 2's
+        data = data.encode("latin1")
     flat = np.frombuffer(data, byte_order + code)
     if len(shape) > 32 or any(type(n) is not int for n in shape) or math.prod(shape) != flat.size:
         raise ValueError(f"an array's {flat.size} values do not fill its shape")

@@ -1,5 +1,6 @@
 """Long and hostile use: `python -m checks.stress`. The tests run the same checks, shorter."""
 
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -13,6 +14,8 @@ import numpy as np
 
 import vecprep
 from benchmarks.free_env import FreeEnv
+from checks.whole.subjects import SUBJECTS
+from checks.whole.trials import TRIALS, faults
 from vecprep.augment import Crop
 from vecprep.wrappers import AugmentObservation, NormalizeObservation, NormalizeReward
 
@@ -97,6 +100,16 @@ def cold_cache_faults(processes: int) -> int:
     return sum(code != 0 for code in codes)
 
 
+def torn_states(trials: int) -> int:
+    """Count the changes, loads and saves that Ctrl-C or another thread cut in half."""
+    counts, found = dict.fromkeys(TRIALS, trials), 0
+    for name, device in itertools.product(SUBJECTS, (None, "cpu")):
+        for fault in faults(name, device, counts):
+            print(fault, file=sys.stderr)
+            found += 1
+    return found
+
+
 def main() -> int:
     failed = False
     for name, check, limit in [
@@ -104,6 +117,7 @@ def main() -> int:
         ("bytes gained over 10^6 wrapper steps", lambda: memory_growth(10**6), 20_000),
         ("wrong results in threads and forked children", lambda: concurrency_faults(25), 0),
         ("failures of 8 processes on a cold kernel cache", lambda: cold_cache_faults(8), 0),
+        ("states torn by Ctrl-C or by a save in another thread", lambda: torn_states(100), 0),
     ]:
         value = check()
         failed |= value > limit

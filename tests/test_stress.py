@@ -1,3 +1,5 @@
+import pytest
+
 from checks import stress
 
 
@@ -9,9 +11,11 @@ def test_memory_is_flat():
     assert stress.memory_growth(10_000) < 20_000
 
 
+@pytest.mark.slow
 def test_threads_and_forks():
     assert stress.concurrency_faults(2) == 0
 
 
+@pytest.mark.slow
 def test_processes_fill_a_cold_cache_at_once():
     assert stress.cold_cache_faults(3) == 0

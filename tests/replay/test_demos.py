@@ -297,6 +297,7 @@ class Batches(torch.utils.data.IterableDataset):
         yield actions_drawn(self.demos)
 
 
+@pytest.mark.slow
 def test_workers_draw_their_own_samples(tmp_path):
     file = robomimic(tmp_path / "a.h5")
     seeded, unseeded = DemoBuffer(file, seed=0), DemoBuffer(file)

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # A process of its own forks the victims, since pytest's has threads. Each victim is stopped at a
 # chosen point: by SIGKILL before the n-th function call of `save`, or by the system in the middle
 # of the write, when the file reaches a size limit.

@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_damaged_files_give_only_clear_errors():
     command = [sys.executable, "-m", "checks.fuzz", "--trials", "250"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -353,7 +353,7 @@ def test_statistics_without_a_count_come_frozen():
 def test_rsl_rl_intrinsic_reward_scale(rewards):
     module = EmpiricalDiscountedVariationNormalization([])
     module(rewards)
-    assert_matches(import_normalizer(module.state_dict()), module.eval())
+    assert_matches(import_normalizer(module.state_dict(), name="emp_norm"), module.eval())
 
 
 def test_skrl(tmp_path):

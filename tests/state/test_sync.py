@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 from tests.state.sync_ranks import RANKS, SCENARIOS
 from vecprep import RunningMeanStd, sync
+from vecprep.state._sync import _carrier
 from vecprep.stats import pooling
 
 
@@ -42,6 +43,7 @@ def rank_logs(tmp_path_factory):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
 def test_on_three_gloo_processes(rank_logs, name):
     assert all(f"passed {name}\n" in log for log in rank_logs), "\n".join(rank_logs)
@@ -90,3 +92,17 @@ def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monk
         sync(stats)
     with pytest.raises(TypeError, match="Linear"):
         sync(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("backend", "bound", "expected"),
+    [
+        ("gloo", None, "cpu"),
+        ("cpu:gloo,cuda:nccl", "cuda:3", "cpu"),
+        ("nccl", None, "cuda"),  # also what no named backend gives on a machine with a GPU
+        ("nccl", "cuda:3", "cuda:3"),
+        ("xpu:xccl", None, "xpu"),
+    ],
+)
+def test_the_numbers_travel_on_a_device_that_the_group_has(backend, bound, expected):
+    assert _carrier(str(torch.distributed.BackendConfig(backend)), bound) == expected

@@ -165,8 +165,6 @@ def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int) -> Any:
         return value
     if _ARRAY in value:
         return arrays.pop(value[_ARRAY])[...]  # no two owners for one array
-    if is_large(value) and _ARRAY in value["values"] and False:
-        return {**value, "values": arrays.pop(value["values"][_ARRAY])}
     return {key: _put_arrays(child, arrays, depth + 1) for key, child in value.items()}
 
 

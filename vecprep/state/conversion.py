@@ -1,6 +1,7 @@
 """Internal: rewriting one normaliser as a vecprep file, for the `vecprep` command."""
 
 from pathlib import Path
+from typing import Any
 
 from vecprep.state._file import check_file, is_safetensors, is_state_file
 from vecprep.state._save import load_normalizer, save
@@ -8,7 +9,7 @@ from vecprep.state.foreign import Library, import_normalizer
 
 
 def convert(
-    source: Path, out: Path, name: str | None, library: Library | None, options: dict[str, float]
+    source: Path, out: Path, name: str | None, library: Library | None, options: Any
 ) -> None:
     """Write the normaliser in `source` to `out`, which is new or one of vecprep's files."""
     is_ours = is_safetensors(check_file(source))

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -16,12 +16,17 @@ from vecprep.state.foreign._choice import choose_default
 from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
+from vecprep.stats.normalizer import NormalizerOptions
 
 _LARGEST_VAR = LARGEST**2
 
 
 def import_normalizer(
-    source: object, *, library: Library | None = None, name: str | None = None, **options: Any
+    source: object,
+    *,
+    library: Library | None = None,
+    name: str | None = None,
+    **options: Unpack[NormalizerOptions],
 ) -> Normalizer:
     """Build a `Normalizer` whose `normalize` gives the output of another library's.
 
@@ -58,7 +63,7 @@ def import_normalizer(
         if not found:
             raise ValueError(f"{label} holds no statistics of {library}; it has {others}")
     chosen = choose_default(found, label) if name is None else choose(found, name, label)
-    return build(found[chosen], f"{chosen!r} in {label}", library, options)
+    return build(found[chosen], f"{chosen!r} in {label}", library, dict(options))
 
 
 def find_in(source: Any) -> tuple[str, dict[str, Found]]:

@@ -1,0 +1,135 @@
+"""Saves beside other threads, signal handlers and forks."""
+
+import multiprocessing
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import vecprep
+from tests.state.test_save import Holder, trained
+from vecprep._batch.stateful import get_state, prepare_load
+from vecprep.wrappers import NormalizeObservation, NormalizeReward
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "state"
+
+
+def stack(**shared):
+    envs = gym.make_vec("CartPole-v1", 8, "sync", {"autoreset_mode": "SameStep"})
+    return NormalizeReward(NormalizeObservation(envs, **shared))
+
+
+def test_a_stack_is_saved_between_two_steps(file):
+    envs = stack()
+    envs.reset(seed=0)
+    envs.step(np.zeros(8, int))
+    counts = {envs.return_rms.count: envs.env.obs_rms.count}
+    with ThreadPoolExecutor(1) as saver:
+        for _ in range(20):
+            saving = saver.submit(vecprep.save, envs, file)
+            while not saving.done():
+                envs.step(np.zeros(8, int))
+                counts[envs.return_rms.count] = envs.env.obs_rms.count
+            saving.result()
+            vecprep.load(loaded := stack(), file)
+            assert counts[loaded.return_rms.count] == loaded.env.obs_rms.count
+
+
+class Outer(Holder):
+    """Changes together with the piece that it holds, and locks from the outside in."""
+
+    def __init__(self):
+        self.content, self.inner = 0, Holder(0)
+
+    def change(self):
+        with self._lock:
+            self.content += 1
+            time.sleep(0.002)
+            with self.inner._lock:
+                self.inner.content += 1
+
+    def _get_state(self):
+        return {"content": self.content, "inner": get_state(self.inner)}
+
+    def _prepare_load(self, state):
+        return prepare_load(self.inner, state["inner"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_locks_taken_in_any_order_do_not_deadlock(order):
+    outer, stop = Outer(), threading.Event()
+    pieces = dict([("outer", outer), ("inner", outer.inner)][::order])
+
+    def keep_changing():
+        while not stop.wait(0.0005):
+            outer.change()
+
+    (changer := threading.Thread(target=keep_changing, daemon=True)).start()
+    try:
+        for _ in range(10):
+            time.sleep(0.001)
+            states = vecprep.state_dict(pieces)["pieces"]
+            assert states["outer"]["content"] == states["inner"]["content"]
+    finally:
+        stop.set()
+        changer.join()
+
+
+class Restless(Holder):
+    """Changes whenever it is looked at, as a CUDA graph in another thread would make it."""
+
+    def _get_state(self):
+        self.content += 1
+        return super()._get_state()
+
+
+@pytest.mark.parametrize("content", [0, np.zeros(3)])
+def test_a_change_that_takes_no_lock_is_noticed(file, content):
+    file.write_bytes(b"old")
+    with pytest.raises(RuntimeError, match="kept changing"):
+        vecprep.save(Restless(content), file)
+    assert [entry.read_bytes() for entry in file.parent.iterdir()] == [b"old"]
+
+
+def test_a_save_in_the_middle_of_this_threads_own_change_raises(file):
+    vecprep.save(normalizer := trained(1), file)
+    with normalizer._lock, pytest.raises(RuntimeError, match="signal handler"):
+        vecprep.save({"other": trained(2), "busy": normalizer}, file)
+    assert vecprep.load_normalizer(file).stats.mean == 1
+
+
+def test_a_save_while_the_envs_step_is_of_the_step_before(file):
+    envs = stack()
+    envs.reset(seed=0)
+    step = envs.unwrapped.step
+    envs.unwrapped.step = lambda actions: (vecprep.save(envs, file), step(actions))[1]
+    envs.step(np.zeros(8, int))
+    assert vecprep.load_normalizer(file).stats.count == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_save_finds_no_lock_taken(file):
+    normalizer, inside, go_on = trained(1), threading.Event(), threading.Event()
+
+    class Slow(Holder):
+        def _get_state(self):
+            inside.set()
+            go_on.wait()
+            return {}
+
+    with ThreadPoolExecutor(1) as saver:
+        saving = saver.submit(vecprep.save, {"slow": Slow(), "normalizer": normalizer}, file)
+        inside.wait()
+        child = multiprocessing.get_context("fork").Process(target=normalizer, args=([[2.0]],))
+        child.start()
+        go_on.set()
+        child.join(60)
+        child.kill()
+    saving.result()
+    assert child.exitcode == 0

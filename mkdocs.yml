@@ -12,6 +12,7 @@ nav:
   - schedules.md
   - rllib.md
   - replay.md
+  - demos.md
   - saving.md
   - deployment.md
   - migrating.md

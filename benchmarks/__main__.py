@@ -13,7 +13,7 @@ import vecprep
 from benchmarks import report, startup
 from benchmarks.harness import Row, measure
 
-SECTIONS = ("normalizers", "rewards", "augment", "replay", "end_to_end", "rllib")
+SECTIONS = ("normalizers", "rewards", "augment", "replay", "rollouts", "end_to_end", "rllib")
 
 
 def run(row: Row, device: str) -> report.Result:

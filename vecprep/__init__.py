@@ -3,6 +3,7 @@
 from vecprep import augment, envs, replay, schedules, state, stats, wrappers
 from vecprep._batch.backend import use_device_path
 from vecprep._ops.numba.threads import get_num_threads, set_num_threads
+from vecprep.replay import gae
 from vecprep.state import (
     import_normalizer,
     load,
@@ -28,6 +29,7 @@ __all__ = [
     "augment",
     "backward_discounted_sum",
     "envs",
+    "gae",
     "get_num_threads",
     "import_normalizer",
     "load",

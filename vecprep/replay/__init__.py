@@ -1,9 +1,11 @@
 """Experience kept for later: n-step replay, demonstrations, and the rollouts of a phase."""
 
+from vecprep.replay._advantages import gae
 from vecprep.replay._buffer import ReplayBuffer
 from vecprep.replay._mix import mix
 from vecprep.replay._phasic import PhasicBuffer
 from vecprep.replay._rollout import flatten_rollout, unflatten_rollout
+from vecprep.replay._rollout_buffer import RolloutBuffer
 from vecprep.replay._samples import Sample
 from vecprep.replay.demos import DemoBuffer
 
@@ -11,8 +13,10 @@ __all__ = [
     "DemoBuffer",
     "PhasicBuffer",
     "ReplayBuffer",
+    "RolloutBuffer",
     "Sample",
     "flatten_rollout",
+    "gae",
     "mix",
     "unflatten_rollout",
 ]

@@ -1,25 +1,26 @@
 """The rollouts that Phasic Policy Gradient keeps for its auxiliary phase."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_tensor
-from vecprep._batch.checks import check_bool, check_int, leaves_of
+from vecprep._batch.backend import Batch
+from vecprep._batch.checks import check_bool, check_int
 from vecprep._batch.stateful import Commit, State, Stateful, check_same_settings
 from vecprep._batch.types import AnyBatch, Device
+from vecprep.pickles import Pickled
 from vecprep.replay._column import check_device
-from vecprep.replay._draws import check_saved_count, first_draw
-from vecprep.replay._memory import claiming
+from vecprep.replay._draws import Draws, check_saved_count
 from vecprep.replay._rollout import rollout_shape
-from vecprep.replay._store import Schema, Store
+from vecprep.replay._slots import Slots, check_extras, shuffled
+from vecprep.replay._store import Schema
 
 _NAMES = ("obs", "value_targets")
 
 
-class PhasicBuffer(Stateful):
+class PhasicBuffer(Stateful, Pickled):
     """Keep the observations and value targets of a phase, and deal them out in minibatches.
 
     Memory is allocated once, by the first `add`, in the dtypes that come: frames stay uint8.
@@ -55,9 +56,8 @@ class PhasicBuffer(Stateful):
         self._cooldown = check_int("cooldown", cooldown, 0)
         self._max_phases = None if max_phases is None else check_int("max_phases", max_phases, 0)
         self._device = check_device(device)
-        self._draw = first_draw(seed)
-        self._stores: dict[str, Store] = {}
-        self._shape = (0, 0)  # steps and envs
+        self._draws = Draws(seed)
+        self._slots: Slots | None = None
         self._held = self._waiting = self._phases = 0
 
     def __len__(self) -> int:
@@ -70,23 +70,19 @@ class PhasicBuffer(Stateful):
         return self._phases
 
     @property
-    def obs(self) -> Batch:
+    def obs(self) -> Any:
         """A view of the observations held, [rollout, time, env, ...]."""
         return self._view("obs")
 
     @property
-    def value_targets(self) -> Batch:
+    def value_targets(self) -> Any:
         """A view of the value targets held, [rollout, time, env, ...]."""
         return self._view("value_targets")
 
     def _view(self, name: str) -> Batch:
-        if not self._stores:
+        if self._slots is None:
             raise ValueError(f"the buffer is empty: it has no {name} before a rollout is stored")
-        leading = (self._held, *self._shape)
-        rows = self._held * self._shape[0] * self._shape[1]
-        return self._stores[name].map(
-            lambda column: column.values()[:rows].reshape(leading + column.shape)
-        )
+        return self._slots.view(name, self._held)
 
     def _is_finished(self) -> bool:
         return self._max_phases is not None and self._phases >= self._max_phases
@@ -109,39 +105,27 @@ class PhasicBuffer(Stateful):
         if self._is_finished():
             return False
         batches = dict(zip(_NAMES, (obs, value_targets), strict=True))
-        shape = self._shape if self._stores else rollout_shape("obs", obs)
-        stores = self._stores or self._allocate(batches, shape)
-        writes = [
-            (column, column.convert(leaf))
-            for name, store in stores.items()
-            for column, leaf in zip(
-                store.columns.values(),
-                store.check(name, batches[name], shape, converts=name != "obs"),
-                strict=True,
-            )
-        ]
-        self._stores, self._shape = stores, shape
-        if self._waiting:
-            self._waiting -= 1
-            return False
-        for column, leaf in writes:
-            column.values().reshape(self._size, *leaf.shape)[self._held] = leaf
-        self._held += 1
+        slots = self._slots or self._allocate(batches, rollout_shape("obs", obs))
+        writes = slots.check(batches, exact=("obs",))
+        with self._changing():
+            if self._waiting:
+                self._slots, self._waiting = slots, self._waiting - 1
+                return False
+            slots.write(self._held, writes)
+            self._slots, self._held = slots, self._held + 1
         return self._held == self._size
 
-    def _allocate(self, batches: dict[str, Batch], shape: tuple[int, int]) -> dict[str, Store]:
+    def _allocate(self, batches: dict[str, Batch], shape: tuple[int, int]) -> Slots:
         if 0 in shape:
             raise ValueError(f"a rollout needs at least one step and one env, got shape {shape}")
         schemas = {name: Schema.of(name, batches[name], shape, self._device) for name in _NAMES}
-        rows = self._size * shape[0] * shape[1]
         what = f"a phase of {self._size} rollouts of {shape[0]} steps in {shape[1]} envs"
-        needed = rows * sum(schema.nbytes for schema in schemas.values())
-        with claiming(what, needed, self._device, "lower rollouts_per_phase"):
-            return {name: Store.empty(schemas[name], rows, self._device) for name in _NAMES}
+        advice = "lower rollouts_per_phase"
+        return Slots.empty(schemas, (self._size, *shape), self._device, what, advice)
 
     def minibatches(
         self, segments: int, *, extras: Mapping[str, AnyBatch] | None = None, flat: bool = False
-    ) -> Iterator[dict[str, Batch]]:
+    ) -> Iterator[dict[str, Any]]:
         """Go once through every step held, in a new random order.
 
         Args:
@@ -155,77 +139,42 @@ class PhasicBuffer(Stateful):
             Dicts of `obs`, `value_targets` and the extras, each a copy shaped [sample, ...].
         """
         segments, flat = check_int("segments", segments, 1), check_bool("flat", flat)
-        self._check_not_empty("minibatches")
-        extras = {} if extras is None else extras
-        if not isinstance(extras, Mapping):
-            raise TypeError(f"extras must be a dict of arrays, got {type(extras).__name__}")
-        leading = (self._held, *self._shape)
-        checked = {}
-        for name, extra in extras.items():
-            if name in _NAMES:
-                raise ValueError(f"extras cannot use the name {name!r}, which the buffer fills")
-            checked[name] = tree.nesting_of(extra), leaves_of(f"extras[{name!r}]", extra, leading)
+        slots, phase = self._filled_slots("minibatches"), self._phases
 
-        random = np.random.default_rng(self._draw)
-        self._draw += 1
-        rows = np.arange(np.prod(leading)).reshape(leading)
-        units = rows.reshape(-1) if flat else rows.swapaxes(1, 2).reshape(-1, self._shape[0])
-        order = random.permutation(units).reshape(-1)
-        return self._deal(order, segments * self._shape[0], checked, self._phases)
-
-    def _deal(
-        self, order: np.ndarray, size: int, extras: dict[str, Any], phase: int
-    ) -> Iterator[dict[str, Batch]]:
-        on_device = None if self._device is None else to_tensor(order, self._device)
-        for start in range(0, len(order), size):
+        def check_current() -> None:
             if phase != self._phases:
                 raise ValueError("the phase that these minibatches belong to has ended")
-            part = slice(start, start + size)
-            yield self._minibatch(
-                order[part], None if on_device is None else on_device[part], extras
-            )
 
-    def _minibatch(self, rows: np.ndarray, on_device: Any, extras: dict[str, Any]) -> Batch:
-        steps, num_envs = self._shape
-
-        def pick(leaf: Array) -> Array:  # by three indices, since a reshape could copy it whole
-            at: Array = rows
-            if is_tensor(leaf):
-                at = on_device if leaf.device == self._device else to_tensor(rows, leaf.device)
-            picked = leaf[at // (steps * num_envs), at // num_envs % steps, at % num_envs]
-            return to_kind(picked, self._device)
-
-        at = rows if on_device is None else on_device
-        batch = {name: store.take(at) for name, store in self._stores.items()}
-        for name, (nesting, leaves) in extras.items():
-            picked = {path: pick(leaf) for path, leaf in leaves.items()}
-            batch[name] = tree.replace_leaves(nesting, picked)
-        return batch
+        deal = slots.dealer(_NAMES, check_extras(extras, _NAMES), self._held, check_current)
+        _, steps, num_envs = slots.shape
+        rows = np.arange(self._held * steps * num_envs).reshape(-1, steps, num_envs)
+        units = rows.reshape(-1) if flat else rows.swapaxes(1, 2).reshape(-1, steps)
+        with self._changing():
+            order = shuffled(units, self._draws).reshape(-1)
+        return deal(order, [segments * steps] * math.ceil(len(order) / (segments * steps)))
 
     def end_phase(self) -> None:
         """Drop the rollouts held, count the phase and start the cooldown."""
-        self._check_not_empty("end_phase")
-        self._held, self._waiting = 0, self._cooldown
-        self._phases += 1
-        if self._is_finished():
-            self._stores = {}
+        self._filled_slots("end_phase")
+        with self._changing():
+            self._held, self._waiting, self._phases = 0, self._cooldown, self._phases + 1
+            if self._is_finished():
+                self._slots = None
 
-    def _check_not_empty(self, method: str) -> None:
-        if not self._held:
+    def _filled_slots(self, method: str) -> Slots:
+        if self._slots is None or not self._held:
             raise ValueError(f"the buffer is empty: call {method}() once add() has returned True")
+        return self._slots
 
     def _get_state(self) -> State:
-        groups = (1, self._size, *self._shape)
         return {
             "rollouts_per_phase": self._size,
-            "draw": self._draw,
+            "draw": self._draws.position,
             "held": self._held,
             "waiting": self._waiting,
             "phases": self._phases,
-            "shape": list(self._shape),
-            "stores": {
-                name: store.get_state(groups, self._held) for name, store in self._stores.items()
-            },
+            "shape": list(self._slots.shape[1:]) if self._slots else [0, 0],
+            "stores": self._slots.get_state(self._held) if self._slots else {},
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -235,15 +184,33 @@ class PhasicBuffer(Stateful):
             check_saved_count(name, state[name]) for name in ("draw", "waiting", "phases")
         )
         steps, num_envs = (check_saved_count("shape", size) for size in state["shape"])
-        stores = {}
+        slots = None
         if held or state["stores"]:
-            groups = (1, self._size, check_int("steps", steps, 1), check_int("envs", num_envs, 1))
-            for name in _NAMES:
-                saved = state["stores"][name]
-                stores[name] = Store.from_state(name, saved, groups, held, self._device)
+            shape = (self._size, check_int("steps", steps, 1), check_int("envs", num_envs, 1))
+            slots = Slots.from_state(state["stores"], _NAMES, shape, held, self._device)
 
         def commit() -> None:
-            self._stores, self._shape, self._draw = stores, (steps, num_envs), draw
+            self._slots, self._draws.position = slots, draw
             self._held, self._waiting, self._phases = held, waiting, phases
 
         return commit
+
+    def _settings(self) -> dict[str, Any]:
+        limits = {"cooldown": self._cooldown, "max_phases": self._max_phases}
+        seed = 0 if self._draws.is_seeded else None
+        return {"rollouts_per_phase": self._size, **limits, "device": self._device, "seed": seed}
+
+    def _contents(self) -> State:
+        return {**PhasicBuffer._get_state(self), "place": self._draws.place}
+
+    def _fill(self, contents: State) -> None:
+        PhasicBuffer._prepare_load(self, contents)()
+        self._draws.place = contents.get("place", self._draws.place)
+
+    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
+        size, stores = {"rollouts_per_phase": attributes.pop("_size")}, attributes.pop("_stores")
+        settings = {n: attributes.pop(f"_{n}") for n in ("cooldown", "max_phases", "device")}
+        state = {n: attributes.pop(f"_{n}") for n in ("draw", "held", "waiting", "phases", "shape")}
+        slots = Slots(stores, (*size.values(), *state["shape"]), settings["device"])
+        state["stores"] = slots.get_state(state["held"])
+        return {**size, **settings, "seed": 0}, {**size, **state}

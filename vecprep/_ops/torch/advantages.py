@@ -1,1 +1,27 @@
-"""The operations on advantages."""
+"""Advantages in torch operations, of which a rollout takes the logarithm of its length."""
+
+import torch
+from torch import Tensor
+
+from vecprep._ops.torch.scan import linear_scan
+
+
+def estimate(
+    rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor,
+    truncated: Tensor, mask: Tensor | None, gamma: float, lambda_: float, axis: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """See the contract."""
+    dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
+    rewards, values, next_values = (x.to(dtype) for x in (rewards, values, next_values))
+
+    def spread(flags: Tensor) -> Tensor:
+        return flags.bool()[(..., *[None] * (values.ndim - flags.ndim))]
+
+    errors = rewards + gamma * next_values.masked_fill(spread(terminated), 0) - values
+    stops = spread(terminated) | spread(truncated)
+    if mask is not None:
+        errors, stops = errors.where(spread(mask), 0), stops | ~spread(mask)
+    carry = (~stops).to(dtype) * (gamma * lambda_)
+    sums, _ = linear_scan(errors.movedim(axis, 0).flip(0), carry.movedim(axis, 0).flip(0))
+    advantages = sums.flip(0).movedim(0, axis).contiguous()
+    return advantages, advantages + values

@@ -5,10 +5,14 @@ from torch import Tensor
 
 
 def linear_scan(terms: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
-    """Give `sums[t] = terms[t] + carry[t] * sums[t - 1]`, and the share of `sums[-1]` in each."""
+    """Give `sums[t] = terms[t] + carry[t] * sums[t - 1]`, and the share of `sums[-1]` in each.
+
+    A carry of 0 cuts the sum, so not even NaN passes it.
+    """
     reach = 1
     while reach < len(terms):
-        terms = torch.cat([terms[:reach], terms[reach:] + carry[reach:] * terms[:-reach]])
+        earlier = terms[:-reach].where(carry[reach:] != 0, 0)
+        terms = torch.cat([terms[:reach], terms[reach:] + carry[reach:] * earlier])
         carry = torch.cat([carry[:reach], carry[reach:] * carry[:-reach]])
         reach *= 2
     return terms, carry

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from common.options import Augmentation, Options
-from common.rollout import estimate_advantages
 from common.run import start_run
 from common.training import Training
 from procgen_ppo import half_squared_error, improve_policy
@@ -57,16 +56,15 @@ def train(options: PPGOptions) -> None:
         )
         is_transition = []
         while run.continues():
-            rollout = training.collect()
-            advantages = estimate_advantages(rollout, training.gamma, options.gae_lambda)
-            metrics = improve_policy(training, rollout, advantages)
+            metrics = improve_policy(training, training.collect())
 
-            is_transition.append(rollout.is_transition)
-            if buffer.add(rollout.frames, advantages + rollout.values[:-1]):
+            rollout = training.rollout
+            is_transition.append(rollout.mask.clone())
+            if buffer.add(rollout.obs, rollout.returns):
                 metrics |= auxiliary_phase(training, buffer, torch.stack(is_transition), options)
                 buffer.end_phase()
                 is_transition.clear()
-            run.end_iteration(rollout, metrics)
+            run.end_iteration(metrics)
 
 
 def auxiliary_phase(

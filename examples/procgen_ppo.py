@@ -9,56 +9,39 @@ flags, the outputs, the results and the departures from the papers.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from common.options import Options
-from common.rollout import Rollout, estimate_advantages
 from common.run import start_run
 from common.training import Training
 from vecprep.nn import entropy, kl, log_prob
-
-
-class Samples(NamedTuple):
-    frames: Tensor
-    actions: Tensor
-    log_probs: Tensor
-    advantages: Tensor
-    value_targets: Tensor
 
 
 def train(options: Options) -> None:
     with start_run(options) as run:
         training = run.training
         while run.continues():
-            rollout = training.collect()
-            advantages = estimate_advantages(rollout, training.gamma, options.gae_lambda)
-            metrics = improve_policy(training, rollout, advantages, augment=training.augment)
-            run.end_iteration(rollout, metrics)
+            log_probs = training.collect()
+            run.end_iteration(improve_policy(training, log_probs, augment=training.augment))
 
 
 def improve_policy(
-    training: Training, rollout: Rollout, advantages: Tensor, *, augment: Callable | None = None
+    training: Training, log_probs: Tensor, *, augment: Callable | None = None
 ) -> dict[str, Tensor]:
-    """Make a few passes over a rollout in shuffled minibatches, and give the mean metrics."""
-    options, agent = training.options, training.agent
-    returns = advantages + rollout.values[:-1]
-    training.learn_value_statistics(returns[rollout.is_transition])
-    columns = rollout.frames, rollout.actions, rollout.log_probs, advantages
-    samples = [column.flatten(0, 1) for column in (*columns, agent.to_values(returns))]
-    transitions = rollout.is_transition.flatten().nonzero().squeeze(1)
+    """Make a few passes over the rollout in shuffled minibatches, and give the mean metrics."""
+    options, agent, rollout = training.options, training.agent, training.rollout
+    training.learn_value_statistics(rollout.returns[rollout.mask])
+    extras = {"log_prob": log_probs, "value_target": agent.to_values(rollout.returns)}
 
     history = []
     for _ in range(options.epochs):
-        shuffled = transitions[torch.randperm(len(transitions), device=transitions.device)]
-        for rows in shuffled.tensor_split(options.minibatches):
-            batch = Samples(*(column.index_select(0, rows) for column in samples))
-            logits, values = agent(batch.frames)
+        for batch in rollout.minibatches(options.minibatches, extras=extras):
+            logits, values = agent(batch["obs"])
             loss, metrics = ppo_loss(logits, values, batch, options)
             if augment is not None:
-                consistency = consistency_loss(logits, values, *agent(augment(batch.frames)))
+                consistency = consistency_loss(logits, values, *agent(augment(batch["obs"])))
                 loss = loss + options.consistency_weight * consistency
                 metrics["consistency_loss"] = consistency
             training.descend(loss)
@@ -67,15 +50,15 @@ def improve_policy(
 
 
 def ppo_loss(
-    logits: Tensor, values: Tensor, batch: Samples, options: Options
+    logits: Tensor, values: Tensor, batch: dict[str, Tensor], options: Options
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The clipped surrogate, the critic's squared error and an entropy bonus."""
-    spread, centre = torch.std_mean(batch.advantages, correction=0)
-    advantages = (batch.advantages - centre) / (spread + 1e-8)
-    ratio = (log_prob(logits, batch.actions) - batch.log_probs).exp()
+    spread, centre = torch.std_mean(batch["advantage"], correction=0)
+    advantages = (batch["advantage"] - centre) / (spread + 1e-8)
+    ratio = (log_prob(logits, batch["action"]) - batch["log_prob"]).exp()
     clipped = ratio.clamp(1 - options.clip, 1 + options.clip)
     policy_loss = -torch.minimum(ratio * advantages, clipped * advantages).mean()
-    value_loss = half_squared_error(values, batch.value_targets).mean()
+    value_loss = half_squared_error(values, batch["value_target"]).mean()
     mean_entropy = entropy(logits).mean()
     loss = policy_loss + options.value_weight * value_loss - options.entropy_weight * mean_entropy
     return loss, {

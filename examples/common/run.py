@@ -15,7 +15,6 @@ from common import evaluation
 from common.folder import CHECKPOINT, FILM, STATISTICS, Folder
 from common.options import Options
 from common.ranks import Ranks
-from common.rollout import Rollout
 from common.signals import StopRequest, exit_if_stopped
 from common.training import Training
 
@@ -46,16 +45,17 @@ class Run:
     def continues(self) -> bool:
         return self.training.step < self.options.total_steps and not self.stopped_by
 
-    def end_iteration(self, rollout: Rollout, metrics: Mapping[str, Tensor]) -> None:
+    def end_iteration(self, metrics: Mapping[str, Tensor]) -> None:
         """Let the frame statistics and the discount follow a rollout, then log it."""
-        reports = self.ranks.gather((rollout.episodes, self._stop.received))
+        rollout = self.training.rollout
+        reports = self.ranks.gather((self.training.episodes, self._stop.received))
         self.stopped_by = max(received for _, received in reports)
         episodes = [episode for own, _ in reports for episode in own]
         returns, lengths = (
             [episode[0] for episode in episodes],
             [episode[1] for episode in episodes],
         )
-        self.training.learn_frame_statistics(rollout.frames.flatten(0, 1))
+        self.training.learn_frame_statistics(rollout.obs.flatten(0, 1))
         self.training.adapt_discount(lengths)
         self.recent_returns.extend(returns)
         if self.folder is None:
@@ -67,7 +67,7 @@ class Run:
             row |= {"return": fmean(returns), "length": fmean(lengths)}
             row["recent_return"] = fmean(self.recent_returns)
         row |= {
-            "steps_per_second": rollout.actions.numel() * len(reports) / (now - self._last_report),
+            "steps_per_second": rollout.mask.numel() * len(reports) / (now - self._last_report),
             "learning_rate": self.training.optimizer.param_groups[0]["lr"],
             "gamma": self.training.gamma,
             **{name: value.item() for name, value in metrics.items()},

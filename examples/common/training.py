@@ -11,11 +11,12 @@ from torch import Tensor
 from common.networks import Agent
 from common.options import Augmentation, Options
 from common.ranks import Ranks
-from common.rollout import Collector, Rollout
 from vecprep.augment import Crop, Cutout, Identity, OneOf
 from vecprep.envs import make_procgen
+from vecprep.nn import log_prob, sample_actions
+from vecprep.replay import RolloutBuffer
 from vecprep.schedules import AdaptiveDiscount, Linear
-from vecprep.wrappers import NormalizeReward
+from vecprep.wrappers import NormalizeReward, RecordTransitions
 
 HORIZON_EPISODES = 100
 HORIZON_QUANTILE = 0.8
@@ -61,26 +62,46 @@ class Training:
 
     def start(self) -> None:
         """Seed by rank and step, so that neither another rank nor a resume replays the games."""
-        sequence = np.random.SeedSequence([self.options.seed, self.ranks.rank, self.step])
-        env_seed, torch_seed, augment_seed = sequence.generate_state(3).tolist()
+        options, device = self.options, self.ranks.device
+        sequence = np.random.SeedSequence([options.seed, self.ranks.rank, self.step])
+        env_seed, torch_seed, augment_seed, order_seed = sequence.generate_state(4).tolist()
         torch.manual_seed(torch_seed)
-        self.augment = make_augmentation(self.options.augmentation, augment_seed)
-        self.collector = Collector(self.env, self.agent, self.ranks.device, env_seed)
+        self.augment = make_augmentation(options.augmentation, augment_seed)
+        self.rollout = RolloutBuffer(
+            options.num_envs, options.rollout_steps, device=device, seed=order_seed
+        )
+        self.recorder = RecordTransitions(self.env, self.rollout)
+        self.frames = torch.as_tensor(self.recorder.reset(seed=env_seed)[0], device=device)
         if self.step == 0:
-            self.learn_frame_statistics(self.collector.frames)
+            self.learn_frame_statistics(self.frames)
 
     @property
     def gamma(self) -> float:
         return self.options.gamma if self.discount is None else self.discount.gamma
 
-    def collect(self) -> Rollout:
-        """Play a rollout, and set the learning rate for what is learnt from it."""
+    @torch.no_grad()
+    def collect(self) -> Tensor:
+        """Fill and finish `rollout`, set the learning rate, and give the actions' log-probs."""
         self.optimizer.param_groups[0]["lr"] = self.learning_rate(self.step)
-        rollout = self.collector.collect(self.options.rollout_steps)
-        self.step += rollout.actions.numel() * self.ranks.count
+        log_probs, self.episodes = [], []  # the raw return and length of each that ends
+        self.rollout.clear()
+        while not self.rollout.full:
+            logits, _ = self.agent(self.frames)
+            actions = sample_actions(logits)
+            log_probs.append(log_prob(logits, actions))
+            frames, *_, info = self.recorder.step(actions.cpu().numpy())
+            self.frames = torch.as_tensor(frames, device=self.ranks.device)
+            for env in np.flatnonzero(info.get("_episode", ())):
+                self.episodes.append(
+                    (info["episode"]["r"].item(env), info["episode"]["l"].item(env))
+                )
+        self.rollout.finish(
+            self.agent.expected_return, gamma=self.gamma, lambda_=self.options.gae_lambda
+        )
+        self.step += self.rollout.mask.numel() * self.ranks.count
         if self.options.scale_rewards:
             self.ranks.merge_statistics({"env": self.env})
-        return rollout
+        return torch.stack(log_probs)
 
     def descend(self, loss: Tensor) -> None:
         """Take one optimiser step, on the mean of all ranks' losses."""

@@ -13,8 +13,7 @@ from torch.testing import assert_close
 from common.evaluation import episode_returns
 from common.networks import Agent
 from common.options import Options
-from common.rollout import Collector, estimate_advantages
-from procgen_ppo import Samples, consistency_loss, ppo_loss
+from procgen_ppo import consistency_loss, ppo_loss
 
 
 class Counting(gym.Env):
@@ -41,31 +40,10 @@ class FourTimesTheCount(torch.nn.Linear):
     def forward(self, counts):
         return torch.zeros(len(counts), 2), 4 * counts
 
-    def to_returns(self, values):
-        return values
-
 
 def counting_envs(*settings):
     envs = gym.vector.SyncVectorEnv([lambda each=each: Counting(*each) for each in settings])
     return RecordEpisodeStatistics(envs)
-
-
-def test_advantages_bootstrap_a_truncation_and_skip_the_reset_step():
-    envs = counting_envs((2, True), (2, False))
-    rollout = Collector(envs, FourTimesTheCount(1, 1), "cpu", seed=0).collect(4)
-    assert rollout.values.T.tolist() == [[0, 4, 8, 0, 4]] * 2
-    assert rollout.is_transition.T.tolist() == [[True, True, False, True]] * 2
-    assert rollout.episodes == [(2.0, 2)] * 2
-    # From count 0 the error is 1 + 0.5 x 4 - 0 = 3. From count 1 it is 1 - 4 = -3 if the episode
-    # terminates, and 1 + 0.5 x 8 - 4 = 1 if it is cut off. Each passes back 0.5 x 0.5 of itself.
-    advantages = estimate_advantages(rollout, gamma=0.5, gae_lambda=0.5)
-    assert advantages.T.tolist() == [[3 - 0.75, -3, 0, 3], [3 + 0.25, 1, 0, 3]]
-
-
-def test_an_episode_that_ends_with_a_rollout_resets_in_the_next():
-    collector = Collector(counting_envs((2, True)), FourTimesTheCount(1, 1), "cpu", seed=0)
-    assert collector.collect(2).is_transition.all()
-    assert collector.collect(2).is_transition.flatten().tolist() == [False, True]
 
 
 def test_scores_do_not_favour_short_episodes():
@@ -76,7 +54,8 @@ def test_scores_do_not_favour_short_episodes():
 def test_the_ppo_loss():
     # Both actions now have probability 1/2, so the ratios are 2 and 5/8.
     old, advantages, targets = torch.tensor([[0.25, 0.8], [7.0, 3.0], [1.0, 3.0]])
-    batch = Samples(None, torch.tensor([0, 1]), old.log(), advantages, targets)
+    batch = {"action": torch.tensor([0, 1]), "log_prob": old.log()}
+    batch |= {"advantage": advantages, "value_target": targets}
     options = SimpleNamespace(clip=0.2, value_weight=0.5, entropy_weight=0.01)
     loss, metrics = ppo_loss(torch.zeros(2, 2), torch.zeros(2), batch, options)
     assert loss.item() == pytest.approx(-(1.2 - 0.8) / 2 + 0.5 * (1 + 9) / 4 - 0.01 * math.log(2))

@@ -15,6 +15,7 @@ from tests.examples.procgen_runs import logged, weights
 from vecprep.nn import kl
 from vecprep.replay import PhasicBuffer
 
+pytestmark = pytest.mark.slow
 train = functools.partial(procgen_runs.train, example=procgen_ppg, options=PPGOptions)
 
 
@@ -36,11 +37,12 @@ def test_the_policy_phase_is_ppo_on_clean_frames(tmp_path):
 
 def after_a_phase(**settings):
     """Fit values of 1, but 100 where no transition is. Give the values and the policy's drift."""
-    options = PPGOptions(num_envs=4, auxiliary_epochs=30, **settings)
+    options = PPGOptions(num_envs=4, rollout_steps=8, auxiliary_epochs=30, **settings)
     training = Training(options, Ranks("cpu"))
     training.start()
     training.agent.policy.weight.data *= 100  # so that the policy depends on the encoder
-    before, frames = copy.deepcopy(training.agent), training.collector.collect(8).frames
+    training.collect()
+    before, frames = copy.deepcopy(training.agent), training.rollout.obs
     is_transition = torch.arange(32).reshape(8, 4) % 3 > 0
     buffer = PhasicBuffer(1, device="cpu", seed=0)
     buffer.add(frames, torch.where(is_transition, 1.0, 100.0))

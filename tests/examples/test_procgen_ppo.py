@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import procgen_ppo
 import vecprep
 from common.options import Options
-from common.rollout import Collector
+from common.training import Training
 from tests.examples.procgen_runs import (
     EXAMPLES,
     ROLLOUT,
@@ -27,7 +28,10 @@ from tests.examples.procgen_runs import (
 )
 from vecprep.envs import make_procgen
 from vecprep.nn import log_prob
+from vecprep.replay import RolloutBuffer
 from vecprep.wrappers import NormalizeReward
+
+pytestmark = pytest.mark.slow
 
 EVERYTHING = "--normalize-observations --adaptive-discount --augmentation crop"
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(EXAMPLES.parent)}
@@ -43,13 +47,24 @@ def plain(tmp_path_factory):
 @pytest.fixture
 def rollouts(monkeypatch):
     """The rollouts that runs collect, as they come."""
-    collected, collect = [], Collector.collect
+    collected, collect = [], Training.collect
+    add, rewards = RolloutBuffer.add, []
 
-    def recording(self, steps):
-        collected.append(collect(self, steps))
-        return collected[-1]
+    def adding(self, obs, action, reward, *rest, **options):
+        rewards.append(torch.tensor(reward))
+        add(self, obs, action, reward, *rest, **options)
 
-    monkeypatch.setattr(Collector, "collect", recording)
+    def recording(self):
+        rewards.clear()
+        log_probs, rollout = collect(self), self.rollout
+        seen = {"frames": rollout.obs.clone(), "is_transition": rollout.mask.clone()}
+        collected.append(
+            SimpleNamespace(**seen, rewards=torch.cat(rewards), episodes=self.episodes)
+        )
+        return log_probs
+
+    monkeypatch.setattr(RolloutBuffer, "add", adding)
+    monkeypatch.setattr(Training, "collect", recording)
     return collected
 
 
@@ -110,7 +125,7 @@ def test_the_ratio_starts_at_one_on_real_transitions_only(tmp_path, monkeypatch,
     ppo_loss, sizes = procgen_ppo.ppo_loss, []
 
     def checking(logits, values, batch, options):
-        torch.testing.assert_close(log_prob(logits, batch.actions), batch.log_probs)
+        torch.testing.assert_close(log_prob(logits, batch["action"]), batch["log_prob"])
         sizes.append(len(values))
         return ppo_loss(logits, values, batch, options)
 
@@ -209,7 +224,7 @@ def save_each(run):
     torch.save(
         {
             "agent": training.agent.state_dict(),
-            "frames": training.collector.frames,
+            "frames": training.frames,
             "gamma": training.gamma,
             "rewards": [float(training.env.return_rms.count), float(training.env.return_rms.var)],
             "values": float(training.agent.critic.stats.mean[0]),

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 import vecprep
@@ -11,6 +12,7 @@ from tests.examples.procgen_runs import ROLLOUT, checkpoint, logged, train
 ARCHIVE = Path(__file__).parents[1] / "released/0.1.0/ppo_run.tar.xz"
 
 
+@pytest.mark.slow
 def test_a_released_run_carries_on(tmp_path):
     shutil.unpack_archive(ARCHIVE, tmp_path)
     before = checkpoint(tmp_path)

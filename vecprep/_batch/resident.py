@@ -38,7 +38,7 @@ class Resident:
         self._tensor: Any = None
         self._tensor_is_newer = False
         self._sent: np.ndarray | None = None  # the tensor's values, while the host's may differ
-        self._is_shared = False
+        self._is_shared, self.shape = False, array.shape
         self._hold(array)
         self.writable: np.ndarray | None = self._array
 

@@ -207,6 +207,19 @@ class RunningMeanStd(Stateful, Pickled):
         count = check_float("count", given.item(), 0, LARGEST)
         return np.append(np.full(self._features, count * self.values_per_sample), count)
 
+    def is_blank(self) -> bool:
+        """Internal: tell whether nothing has been learned or assigned."""
+        rows = np.s_[:SKIPPED, :-1]
+        return (
+            not self.count and (self.table.read()[rows] == empty_table(self._features)[rows]).all()
+        )
+
+    def take_shape(self, shape: tuple[int, ...]) -> None:
+        """Internal: give blank statistics another shape, for all who share them."""
+        features = math.prod(shape)
+        self.table = Resident(empty_table(features))
+        self._shape, self._features, self.shared, self.inherited = shape, features, None, None
+
     def constant_features(self) -> list[Any]:
         """Internal: list the features that never varied."""
         still = (self.feature_counts > 0) & (self.std <= _ROUNDING * np.abs(self.mean))

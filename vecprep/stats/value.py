@@ -101,6 +101,11 @@ class ValueNormalizer(Stateful, Pickled):
 
         return mean_and_spread(self.stats.table.on(device), self._normalizer.scaling)
 
+    @property
+    def normalizer(self) -> Normalizer:
+        """Internal: what does the work."""
+        return self._normalizer
+
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
         return self._normalizer.statistics()

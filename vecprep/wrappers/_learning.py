@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from vecprep._batch.checks import check_bool
+from gymnasium.error import InvalidBound
+
+from vecprep._batch.checks import check_bool, check_float
 from vecprep._batch.stateful import Commit, State, get_state, prepare_load
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import Wrapper
@@ -10,11 +12,27 @@ from vecprep.wrappers._base import Wrapper
 DEFAULT_EPSILON = 1e-8
 
 
+class _BoundError(InvalidBound, ValueError):
+    """A setting out of its range, for code that catches Gymnasium's error or Python's."""
+
+
+def check_bound(name: str, value: float, *bounds: float, above: bool = False) -> float:
+    """Do what `check_float` does, with an error that is also Gymnasium's."""
+    try:
+        return check_float(name, value, *bounds, above=above)
+    except ValueError as error:
+        raise _BoundError(*error.args) from None
+
+
 class LearningWrapper(Wrapper):
     """A wrapper around a normaliser."""
 
     _normalizer: Any
-    _learning = True
+
+    def __init__(self, env: Any, autoreset_mode: Any, /, **arguments: Any) -> None:
+        super().__init__(env, autoreset_mode, **arguments)
+        check_bound("epsilon", arguments["epsilon"], 0, above=True)
+        self.update_running_mean = arguments.get("update_running_mean", True)
 
     @property
     def update_running_mean(self) -> bool:

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 
@@ -118,6 +120,8 @@ def test_a_partial_reset_gives_the_whole_batch_and_overwrites_nothing():
         ({"seed": 0.5}, TypeError, "seed"),
         ({"channels_first": 1}, TypeError, "channels_first"),
         ({"num_threads": 0}, ValueError, "num_threads"),
+        ({"game": "maze", "difficulty": "exploration", "num_levels": 200}, ValueError, "one fixed"),
+        ({"game": "ninja", "difficulty": "exploration", "start_level": 1}, ValueError, "one fixed"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
@@ -156,6 +160,37 @@ def test_calls_out_of_order():
         env.reset()
 
 
+def test_an_interrupt_between_send_and_receive_leaves_no_lag(monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    env = make_procgen("starpilot", 2)
+    env.reset()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(env._pool), "recv", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            env.step([0, 0])
+    with pytest.raises(ResetNeeded, match="interrupted"):
+        env.step([0, 0])
+    assert env.reset()[1]["elapsed_step"].tolist() == [0, 0]
+    assert env.step([0, 0])[4]["elapsed_step"].tolist() == [1, 1]
+
+
+def test_a_forked_copy_is_refused_and_does_not_hang():
+    env = make_procgen("starpilot", 2)
+    env.reset()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        try:
+            env.step([0, 0])
+        except RuntimeError as error:
+            os._exit("before a fork" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.slow
 def test_it_works_when_envpool_was_imported_first():
     code = (
         "import envpool, vecprep.envs; print(vecprep.envs.make_procgen('maze', 2).reset()[0].shape)"

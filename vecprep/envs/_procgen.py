@@ -1,5 +1,6 @@
 """EnvPool's Procgen behind Gymnasium's vector API."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -45,7 +46,7 @@ def make_procgen(
         game: One of the 16 games, such as `"starpilot"`.
         num_envs: How many to step at once.
         difficulty: `"easy"` or `"hard"`; some games have `"extreme"`, `"memory"` or
-            `"exploration"`.
+            `"exploration"`, which is one fixed level.
         num_levels: How many levels to draw from; 0 takes all from `start_level` on.
         start_level: The first of those levels.
         seed: Decides which levels each env draws, until `reset` is given another.
@@ -64,6 +65,10 @@ def make_procgen(
     check_choice("difficulty", difficulty, _DIFFICULTIES)
     start_level = check_int("start_level", start_level, 0)
     num_levels = check_int("num_levels", num_levels, 0)
+    if difficulty == "exploration" and (num_levels or start_level):  # EnvPool would abort
+        raise ValueError(
+            'difficulty="exploration" plays one fixed level: leave out num_levels and start_level'
+        )
     if start_level + max(num_levels, 1) > _INT32_MAX:
         raise ValueError(
             f"levels must be numbered below {_INT32_MAX}, got start_level={start_level} and "
@@ -113,6 +118,9 @@ class ProcgenVectorEnv(VectorEnv):
         self._task_id, self._options = task_id, options
         self._pool = self._new_pool(seed)
         self._frames: np.ndarray | None = None
+        self._process = os.getpid()
+        # Ctrl-C between a pool's send and its receive would leave it a step behind for good.
+        self._in_call = False
         self.num_envs = options["num_envs"]
         self.autoreset_mode = AutoresetMode.NEXT_STEP
         self.render_mode = "rgb_array"
@@ -137,17 +145,20 @@ class ProcgenVectorEnv(VectorEnv):
             if seed is not None:
                 raise ValueError("the envs are seeded together: pass seed or reset_mask, not both")
             return self._reset_some(mask)
+        if seed is None and self._in_call:
+            seed = int(self.np_random.integers(_INT32_MAX))
         if seed is not None:  # a pool takes its seed only when it is built
             self._pool = self._new_pool(_pool_seed(seed, self.num_envs))
             super().reset(seed=int(seed[0] if isinstance(seed, Sequence) else seed))
-        frames, info = self._pool.reset()
+        frames, info = self._call(self._pool.reset)
         self._frames = frames
         return frames, _with_masks(info, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env. One whose episode has just ended resets, and ignores its action."""
         self._last_frames("step")
-        frames, rewards, terminated, truncated, info = self._pool.step(self._checked(actions))
+        actions = self._checked(actions)
+        frames, rewards, terminated, truncated, info = self._call(self._pool.step, actions)
         self._frames = frames
         everyone = np.ones(self.num_envs, np.bool_)
         return frames, rewards, terminated, truncated, _with_masks(info, everyone)
@@ -168,6 +179,12 @@ class ProcgenVectorEnv(VectorEnv):
     def _new_pool(self, seed: int | list[int]) -> Any:
         return import_envpool().make_gymnasium(self._task_id, seed=seed, **self._options)
 
+    def _call(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        self._in_call = True
+        result = method(*args, **kwargs)
+        self._in_call = False
+        return result
+
     def _reset_mask(self, options: dict[str, Any]) -> np.ndarray:
         if unknown := [key for key in options if key != "reset_mask"]:
             raise ValueError(f"Procgen's only reset option is 'reset_mask', got {unknown}")
@@ -179,7 +196,7 @@ class ProcgenVectorEnv(VectorEnv):
         frames = self._last_frames("a partial reset").copy()
         info = {key: np.zeros(self.num_envs, np.int32) for key in _INFO_KEYS}
         if mask.any():
-            new_frames, new_info = self._pool.reset(options={"reset_mask": mask})
+            new_frames, new_info = self._call(self._pool.reset, options={"reset_mask": mask})
             frames[new_info["env_id"]] = new_frames
             for key, values in info.items():
                 values[new_info["env_id"]] = new_info[key]
@@ -203,9 +220,17 @@ class ProcgenVectorEnv(VectorEnv):
     def _check_open(self) -> None:
         if self._pool is None:
             raise ClosedEnvironmentError(f"{self} is closed; make a new one")
+        if self._process != os.getpid():  # it would wait for ever for threads that are not here
+            raise RuntimeError(
+                f"{self} was made before a fork: make it in the process that uses it"
+            )
 
     def _last_frames(self, wanted_for: str) -> np.ndarray:
         self._check_open()
+        if self._in_call:
+            raise ResetNeeded(
+                f"a call was interrupted: call reset() on all envs before {wanted_for}"
+            )
         if self._frames is None:
             raise ResetNeeded(f"call reset() on all envs before {wanted_for}")
         return self._frames

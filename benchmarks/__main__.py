@@ -13,7 +13,16 @@ import vecprep
 from benchmarks import report, startup
 from benchmarks.harness import Row, measure
 
-SECTIONS = ("normalizers", "rewards", "augment", "replay", "rollouts", "end_to_end", "rllib")
+SECTIONS = (
+    "normalizers",
+    "rewards",
+    "augment",
+    "replay",
+    "rollouts",
+    "wrappers",
+    "end_to_end",
+    "rllib",
+)
 
 
 def run(row: Row, device: str) -> report.Result:

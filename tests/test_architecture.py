@@ -14,7 +14,8 @@ LAYERS = [
     {"_batch"},
     {"_ops"},
     {"stats", "augment", "schedules", "replay"},
-    {"wrappers", "nn", "state", "envs"},
+    {"wrappers", "nn", "state"},
+    {"envs"},
     {"rllib", "cli"},
     {"__init__", "__main__"},
 ]

@@ -20,6 +20,7 @@ from vecprep.stats import (
     ValueNormalizer,
     backward_discounted_sum,
 )
+from vecprep.wrappers import normalizer_of, set_training
 
 __all__ = [
     "Normalizer",
@@ -35,10 +36,12 @@ __all__ = [
     "load",
     "load_normalizer",
     "load_state_dict",
+    "normalizer_of",
     "replay",
     "save",
     "schedules",
     "set_num_threads",
+    "set_training",
     "state",
     "state_dict",
     "stats",

@@ -1,8 +1,8 @@
-"""What all wrappers share: the env's spaces, `reset`, and pickling."""
+"""What all wrappers share: the env's spaces and attributes, `reset`, and pickling."""
 
 import warnings
-from collections.abc import Callable, Collection
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv, VectorWrapper
@@ -10,18 +10,25 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch, to_numpy
-from vecprep._batch.layers import layers_of
-from vecprep._batch.stateful import Stateful, kind_of
+from vecprep._batch.stateful import Stateful
+from vecprep._batch.types import AnyArray
 from vecprep.pickles import Lock, Pickled
-from vecprep.wrappers._episodes import Episodes, Mode, Restart, find_mode
+from vecprep.wrappers._envs import AnyEnv as AnyEnv
+from vecprep.wrappers._envs import attribute, beneath, check_env, count_envs, single_spaces
+from vecprep.wrappers._episodes import Episodes, Mode, Resetter, Restart, find_mode
+from vecprep.wrappers._order import find_mistakes
 
-AnyEnv: TypeAlias = VectorEnv
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _SPACES = ("_observation_space", "_action_space")
 # Gymnasium's attributes, which a subclass or a user may have set.
 _KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in _SPACES))
+_SWITCH = "call vecprep.set_training(envs, mode)"
+_NO_ENV: Any = VectorEnv()
 _WAITING = "vecprep_waiting"
+# What moves the envs, or gives their observations, behind the wrappers' backs.
+_WITHHELD = {"env", "obs_buf", "get_obs", "get_observations", "reset_to", "send", "recv", "xla"}
+_WITHHELD |= {"async_reset", "reset_async", "reset_wait", "step_async", "step_wait", "observations"}
 
 
 def _misplaced(name: str, advice: str) -> Any:
@@ -33,6 +40,24 @@ def _misplaced(name: str, advice: str) -> Any:
     return property(refuse, refuse)
 
 
+class _Forwarded:
+    """Reads an attribute of the env beneath the wrappers, unless the wrapper has its own.
+
+    These stand in for `__getattr__`, which would slow every attribute of a wrapper: by a seventh
+    of a small step in all. So each name is added to the class when an env first brings it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
+        if wrapper is None:
+            return self
+        mixins = super(Wrapper, wrapper)  # those that a user's subclass lists after vecprep's class
+        found = getattr(mixins, self._name, self)
+        return attribute(wrapper.env, self._name) if found is self else found
+
+
 class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled):
     """A vector wrapper that knows when its envs reset, and whose batched spaces are batched.
 
@@ -42,48 +67,90 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     _restoring = False
     _paths: Collection[str] = ()  # the entries of an observation that it changes
-    training: Any = _misplaced("training", "set update_running_mean on each normalising wrapper")
+    training: Any = _misplaced("training", f"{_SWITCH}, or set update_running_mean")
     update_running_mean: Any = _misplaced(
-        "update_running_mean", "set it on each normalising wrapper"
+        "update_running_mean", f"{_SWITCH}, or set it on each normalising wrapper"
     )
     obs_rms: Any = _misplaced(
-        "obs_rms", "it belongs to NormalizeObservation, which envs.env may be"
+        "obs_rms", "it belongs to NormalizeObservation; see vecprep.normalizer_of(envs).stats"
     )
-    return_rms: Any = _misplaced(
-        "return_rms", "it belongs to NormalizeReward, which envs.env may be"
-    )
+    return_rms: Any = _misplaced("return_rms", "it belongs to NormalizeReward, such as envs.env")
 
     def __init__(self, env: AnyEnv, autoreset_mode: Mode, /, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(
             self, _disable_deepcopy=True, **arguments, autoreset_mode=autoreset_mode
         )
-        _check_env(env, type(self).__name__)
-        VectorWrapper.__init__(self, env)
+        check_env(env, type(self).__name__)
+        VectorWrapper.__init__(self, _NO_ENV)  # it would refuse a simulator
+        self.env: Any = env
         self._step_lock = Lock()  # held from before the env moves, so that saves come between steps
-        self._num_envs = int(env.num_envs)
+        self._num_envs = count_envs(env)
         self._episodes = Episodes(find_mode(env, autoreset_mode), self._num_envs)
+        self._resetter = Resetter(env, self._num_envs)
         # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
-        self.metadata = {**(env.metadata or {}), "autoreset_mode": self._episodes.mode}
-        # EnvPool gives one env's spaces as the batched ones.
-        if env.observation_space == env.single_observation_space:
-            self._set_observation_space(env.single_observation_space)
-        if env.action_space == env.single_action_space:
-            self.action_space = batch_space(env.single_action_space, self._num_envs)
+        metadata = getattr(env, "metadata", None) or {}
+        self.metadata = {**metadata, "autoreset_mode": self._episodes.mode}
+        if not isinstance(env, Wrapper):
+            self._adopt(env)
+
+    def _adopt(self, env: Any) -> None:
+        """Take the spaces and the attributes of an env that is not vecprep's."""
+        observations, actions = single_spaces(env)
+        # EnvPool gives one env's spaces as the batched ones, and Isaac Lab batches only a part.
+        is_simulator = not isinstance(env, VectorEnv)
+        if is_simulator or env.observation_space == observations:
+            self._set_observation_space(observations)
+        if is_simulator or env.action_space == actions:
+            self.single_action_space = actions
+            self.action_space = batch_space(actions, self._num_envs)
+        for name in {name for layer in beneath(env) for name in dir(layer)} - _WITHHELD:
+            if not name.startswith("_") and not hasattr(Wrapper, name):
+                setattr(Wrapper, name, _Forwarded(name))
 
     def _set_observation_space(self, single: gym.Space) -> None:
-        self.single_observation_space = single
-        self.observation_space = batch_space(single, self._num_envs)
+        self.single_observation_space, self._observation_space = single, None
+
+    @property
+    def observation_space(self) -> gym.Space:
+        """The space of a batch. It is built on demand: that of 4096 cameras takes gigabytes."""
+        if self._observation_space is None and self._single_observation_space is not None:
+            self._observation_space = batch_space(self._single_observation_space, self._num_envs)
+        own = self._observation_space
+        return self.env.observation_space if own is None else own
+
+    @observation_space.setter
+    def observation_space(self, space: gym.Space) -> None:
+        self._observation_space = space
+
+    @property
+    def num_envs(self) -> int:  # type: ignore[override]
+        """The size of the batch."""
+        return self._num_envs
+
+    @property
+    def unwrapped(self) -> Any:
+        """The env or simulator beneath all wrappers."""
+        return getattr(self.env, "unwrapped", self.env)
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """The env's spec, if it has one."""
+        return getattr(self.env, "spec", None)
 
     def __del__(self) -> None:
         """Leave the env open: Gymnasium 1.2 would close it with any copy or refused wrapper."""
 
     def reset(
-        self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
+        self,
+        *,
+        seed: int | list[int] | None = None,
+        env_ids: Sequence[int] | AnyArray | None = None,
+        options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those where `options["reset_mask"]` is True."""
-        restart = self._episodes.read_reset(seed, options)
+        """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
+        restart, reset = self._resetter.prepare(self.env, seed, env_ids, options)
         with self._step_lock:
-            observations, info = self.env.reset(seed=seed, options=options)
+            observations, info = reset()
             with self._lock:
                 self._episodes.restart(restart)
                 return self._after_reset(observations, restart), info
@@ -94,14 +161,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     def _check_stack(self) -> None:
         """Warn if this wrapper's place in the stack can only be a mistake."""
-        records = kind_of(self) == "RecordTransitions" and not self._restoring
-        for env in layers_of(self.env) if records else ():
-            if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
-                warnings.warn(
-                    f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
-                    "statistics that go stale. Put it inside, and normalise each sample",
-                    stacklevel=3,
-                )
+        for mistake in () if self._restoring else find_mistakes(self):
+            warnings.warn(mistake, stacklevel=3)
 
     def _settings(self) -> dict[str, Any]:
         return {"env": self.env, "autoreset_mode": self._episodes.mode}
@@ -157,16 +218,3 @@ def nest_of(space: gym.Space) -> Any:
     if isinstance(space, gym.spaces.Tuple):
         return tuple(nest_of(child) for child in space.spaces)
     return space
-
-
-def _check_env(env: Any, name: str) -> None:
-    if isinstance(env, gym.Env) and not isinstance(env, VectorEnv):
-        raise TypeError(
-            f"{name} wraps a vector env, but got the single env {env}. Vectorise it first: "
-            "gymnasium.make_vec(env_id, num_envs=1) or "
-            "gymnasium.vector.SyncVectorEnv([lambda: env])"
-        )
-    if not isinstance(env, VectorEnv):
-        raise TypeError(f"{name} wraps a gymnasium.vector.VectorEnv, got {type(env).__name__}")
-    if any(type(layer).__name__ == "DictInfoToList" for layer in layers_of(env)):
-        raise TypeError(f"{name} needs infos as a dict: put DictInfoToList outside it")

@@ -4,16 +4,24 @@ An env whose episode ends is reset by its next step (NEXT_STEP), within the step
 (SAME_STEP), or by a partial reset that the user asks for (DISABLED).
 """
 
+import functools
+import inspect
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, to_numpy, to_tensor
-from vecprep._batch.checks import check_flags, check_mask
+from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy, to_tensor
+from vecprep._batch.checks import check_flags, check_mask, check_numbers, listing
+from vecprep._batch.layers import layers_of
 from vecprep._batch.resident import Resident
+from vecprep._batch.stateful import is_piece
+from vecprep.wrappers._envs import attribute, beneath
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
 Mode: TypeAlias = AutoresetMode | ModeName | None
@@ -95,11 +103,6 @@ class Episodes:
         self.stepped = True
         return Step(ends, cuts, ended, real, started)
 
-    def read_reset(self, seed: Any, options: dict[str, Any] | None) -> Restart:
-        """Check a reset's arguments. Call it before the env's `reset`, which removes the mask."""
-        mask = None if options is None else options.get("reset_mask")
-        return Restart(None if mask is None else check_mask("reset_mask", mask, self.shape), seed)
-
     def restart(self, restart: Restart) -> None:
         """Note that a reset has been made."""
         self.waiting.clear(restart.mask)
@@ -111,11 +114,146 @@ class Episodes:
         self.stepped = waiting is not None
 
 
+class Resetter:
+    """Reads a partial reset in any spelling, and passes it on in the one that the env reads.
+
+    Gymnasium and EnvPool read `options["reset_mask"]`, ManiSkill `options["env_idx"]`, and mjlab
+    and Isaac Lab's manager-based envs `env_ids=`. Between wrappers it travels in `options`, which
+    is all that Gymnasium's pass on.
+    """
+
+    def __init__(self, env: Any, num_envs: int) -> None:
+        self._count, layers = num_envs, beneath(env)
+        core = layers[-1]
+        # To these, "env_idx" is an option for their single envs, like any other.
+        self._is_gymnasiums = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+        self._way: str | None = "reset_mask"
+        if "env_ids" in inspect.signature(core.reset).parameters:
+            self._way = "env_ids"
+        elif _is_like_maniskill(layers[0]):
+            self._way = "env_idx"
+        elif type(core).__module__.startswith("gymnasium.envs.") or not any(
+            isinstance(layer, VectorEnv) for layer in layers
+        ):
+            self._way = None
+
+    def prepare(
+        self, env: Any, seed: Any, env_ids: Any, options: dict[str, Any] | None
+    ) -> tuple[Restart, Callable[[], Any]]:
+        """Check a reset's arguments; give its meaning, and the call that makes it."""
+        options = options if options is None else dict(options)  # the env may remove the mask
+        mask, indices = self._read(env_ids, options or {})
+        call = functools.partial(env.reset, seed=seed)
+        if mask is None:
+            return Restart(None, seed), functools.partial(call, options=options)
+        options = options or {}
+        rest = {key: x for key, x in options.items() if key not in ("reset_mask", "env_idx")}
+        if self._way is None:
+            _check_whole(beneath(env)[-1], mask, indices)
+            return Restart(None, seed), functools.partial(call, options=rest or None)
+        if options.get("reset_mask") is None:
+            options["reset_mask"] = mask.copy()
+        if self._way != "reset_mask":
+            options["env_idx"] = self._beside_env(env, mask, indices)
+        if self._way == "env_ids" and not isinstance(env, VectorWrapper):
+            reset = _reset_with_env_ids(env)
+            call, options = functools.partial(reset, seed=seed, env_ids=options["env_idx"]), rest
+        return Restart(mask, seed), functools.partial(call, options=options or None)
+
+    def _read(self, env_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        """Give the envs to reset as a mask, and as the indices that were given, if any."""
+        mask, indices = options.get("reset_mask"), None
+        if mask is not None:
+            mask = check_mask("reset_mask", mask, (self._count,))
+            mask = mask.clone() if is_tensor(mask) else mask.copy()  # the env's own may be cleared
+        env_idx = None if self._is_gymnasiums else options.get("env_idx")
+        for name, given in ("env_idx", env_idx), ("env_ids", env_ids):
+            if given is not None:
+                named = np.zeros(self._count, np.bool_)
+                named[_check_indices(name, given, self._count)] = True
+                if mask is not None and (to_numpy(mask) != named).any():
+                    raise ValueError(
+                        f"{name} and the options name different envs: pass one of them"
+                    )
+                mask, indices = named if mask is None else mask, given
+        return mask, indices
+
+    def _beside_env(self, env: Any, mask: Array, given: Any) -> Array:
+        """Give the indices in the order given, on the simulator's device."""
+        indices = _check_indices("env_ids", mask if given is None else given, self._count)
+        device = attribute(env, "device", given.device if is_tensor(given) else None)
+        return (
+            indices if device is None or "torch" not in sys.modules else to_tensor(indices, device)
+        )
+
+
+def _check_whole(core: Any, mask: Array, indices: Any) -> None:
+    """Refuse a partial reset of an env that has none; warn where Gymnasium's own accept one."""
+    if mask.all():
+        return
+    problem = f"{type(core).__name__} has no partial reset, and restarts every env"
+    if not isinstance(core, VectorEnv):
+        raise ValueError(f"{problem}: call reset() without naming any")
+    problem += ': make the envs with vectorization_mode="sync"'
+    if indices is not None:
+        raise ValueError(problem)
+    warnings.warn(problem, stacklevel=4)
+
+
+def _is_like_maniskill(env: Any) -> bool:
+    is_simulator = getattr(env, "is_vector_env", False) and not hasattr(env, "is_async")  # EnvPool
+    is_named = any("ManiSkill" in cls.__name__ for cls in type(env).__mro__)
+    return isinstance(env, VectorEnv) and (is_named or is_simulator or hasattr(env, "auto_reset"))
+
+
+def _reset_with_env_ids(env: Any) -> Callable[..., Any]:
+    """Find the `reset` that takes `env_ids`, past single-env wrappers that add nothing to one."""
+    while isinstance(env, gym.Wrapper):
+        parameters = inspect.signature(env.reset).parameters.values()
+        if any(each.name == "env_ids" or each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+        is_passive = type(env).__name__ in ("OrderEnforcing", "PassiveEnvChecker", "RecordVideo")
+        if not is_passive and type(env).reset is not gym.Wrapper.reset:
+            raise ValueError(
+                f"a partial reset cannot pass {type(env).__name__}, whose reset takes no env_ids"
+            )
+        env = env.env
+    return env.reset
+
+
+def _check_indices(name: str, given: Any, count: int) -> np.ndarray:
+    indices = to_numpy(check_numbers(name, given))
+    if indices.dtype == np.bool_:
+        return np.flatnonzero(check_flags(name, indices, (count,)))
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind == "f"):
+        raise ValueError(
+            f"{name} must list integers, got shape {indices.shape} and dtype {indices.dtype}"
+        )
+    if (outside := indices[(indices < 0) | (indices >= count)]).size:
+        raise ValueError(f"{name} must be from 0 to {count - 1}, got {listing(outside.tolist())}")
+    return indices.astype(np.int64)
+
+
+def _own_mode(env: Any) -> Any:
+    declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    if any(map(is_piece, layers_of(env))):  # a vecprep wrapper has found it, or was told
+        return declared
+    # ManiSkill's switch and mjlab's, which change nothing of what they declare.
+    switches = (
+        attribute(env, "auto_reset", 1),
+        getattr(attribute(env, "cfg", None), "auto_reset", 1),
+    )
+    if any(switch is False for switch in switches):
+        return AutoresetMode.DISABLED
+    layers = beneath(env)
+    mode = getattr(layers[-1], "autoreset_mode", None) or declared
+    is_simulator = not any(isinstance(layer, VectorEnv) for layer in layers)
+    return mode or (AutoresetMode.SAME_STEP if is_simulator else None)
+
+
 def find_mode(env: Any, given: Mode) -> AutoresetMode:
     """Give the mode that the user named, or else the env's own."""
-    mode = getattr(env.unwrapped, "autoreset_mode", None) if given is None else given
-    if mode is None:
-        mode = (env.metadata or {}).get("autoreset_mode")
+    mode = _own_mode(env) if given is None else given
     if mode is None:
         warnings.warn(
             f"{env} does not say how it resets, so NEXT_STEP is assumed; pass autoreset_mode= "

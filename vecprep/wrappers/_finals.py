@@ -9,7 +9,7 @@ from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
 from vecprep._batch.checks import check_flags
 
-_KEYS = ("final_obs", "final_observation")  # GPU simulators such as ManiSkill use the second
+FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's
 
 
 class Finals(NamedTuple):
@@ -42,7 +42,7 @@ class Finals(NamedTuple):
 
 def find_finals(info: dict[str, Any], terminated: Array, truncated: Array) -> Finals | None:
     """Give the final observations in a step's `info`, or None if it has none."""
-    for key in _KEYS:
+    for key in FINAL_KEYS:
         given = info.get(key)
         if given is not None:
             break

@@ -1,0 +1,183 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from numpy.testing import assert_allclose, assert_equal
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack
+
+import vecprep
+from tests.wrappers.scripted import BOX, Scripted, scripted
+from tests.wrappers.simulators import ManiSkill, Mjlab
+from vecprep.envs import to_sb3
+from vecprep.wrappers import FrameStack, NormalizeObservation, NormalizeReward
+
+SAME_STEP = AutoresetMode.SAME_STEP
+
+
+def same_step(env_id, count):
+    return gym.make_vec(env_id, count, "sync", {"autoreset_mode": "SameStep"})
+
+
+def normalized(envs, **options):
+    return to_sb3(NormalizeReward(NormalizeObservation(envs), **options))
+
+
+@pytest.mark.parametrize("space", [BOX, Dict(a=BOX, b=Discrete(3))], ids=["box", "dict"])
+def test_it_steps_as_stable_baselines3s_own(space):
+    ours = to_sb3(scripted([2, 3], SAME_STEP, space, copy=False))
+    theirs = DummyVecEnv([lambda n=n: Monitor(Scripted(n, space)) for n in (2, 3)])
+    assert (ours.observation_space, ours.action_space) == (space, theirs.action_space)
+    results = [
+        [envs.reset(), *(envs.step(np.zeros(2, int)) for _ in range(9))] for envs in (ours, theirs)
+    ]
+    for *_, infos in results[0][1:] + results[1][1:]:
+        for info in infos:
+            info.get("episode", {}).pop("t", None)
+    assert_equal(*results)
+    assert results[0][4][3][0]["TimeLimit.truncated"]
+    assert results[0][4][1].dtype == np.float32
+
+
+def test_frame_stacks_and_their_final_ones_equal_vec_frame_stacks():
+    ours = to_sb3(FrameStack(scripted([2, 5], SAME_STEP), 3, padding="zero"))
+    theirs = VecFrameStack(to_sb3(scripted([2, 5], SAME_STEP)), 3)
+    assert_equal(ours.reset().reshape(2, 6), theirs.reset())
+    for _ in range(6):
+        (stacks, _, dones, infos), expected = (e.step(np.zeros(2, int)) for e in (ours, theirs))
+        assert_equal(stacks.reshape(2, 6), expected[0])
+        for env in np.flatnonzero(dones):
+            final = infos[env]["terminal_observation"]
+            assert_equal(final.ravel(), expected[3][env]["terminal_observation"])
+
+
+def test_episodes_are_logged_raw_and_the_stack_is_reached(tmp_path):
+    envs = VecCheckNan(normalized(scripted([2], SAME_STEP)))
+    envs.reset()
+    envs.step(np.zeros(1, int))
+    info = envs.step(np.zeros(1, int))[3][0]
+    assert (info["episode"]["r"], info["episode"]["l"]) == (7, 2)
+    final = envs.env.unwrapped.envs[0].observations[-2]
+    normalizer = vecprep.normalizer_of(envs)
+    assert_allclose(info["terminal_observation"], normalizer.normalize(final[None])[0], atol=1e-6)
+    vecprep.set_training(envs, False)
+    envs.step(np.zeros(1, int))
+    vecprep.save(envs, tmp_path / "state")
+    assert vecprep.load_normalizer(tmp_path / "state").stats.count == 4
+
+
+def test_a_monitor_around_each_env_keeps_its_say():
+    def make():
+        return gym.wrappers.ClipReward(Monitor(Scripted(1)), 0, 1)
+
+    envs = to_sb3(SyncVectorEnv([make], autoreset_mode=SAME_STEP))
+    envs.reset()
+    assert envs.step(np.zeros(1, int))[3][0]["episode"]["r"] == 2
+
+
+def test_a_simulator_gets_tensors_and_gives_arrays():
+    envs = to_sb3(NormalizeReward(simulator := ManiSkill()))
+    first = envs.reset()
+    assert "episode" not in envs.step(np.ones((3, 1), np.float32))[3][0]
+    observations, _, dones, infos = envs.step(np.ones((3, 1), np.float32))
+    assert isinstance(simulator.unwrapped.actions, torch.Tensor)
+    assert first["policy"].tolist() == [[0], [100], [200]]
+    assert observations["policy"].tolist() == [[0], [102], [202]]
+    assert dones.tolist() == [info["TimeLimit.truncated"] for info in infos] == [True, False, False]
+    assert (infos[0]["terminal_observation"], infos[0]["episode"]["r"]) == ({"policy": [2]}, 3)
+    assert envs.get_attr("max_episode_length", [0, 2]) == [99, 99]
+
+
+def test_without_final_observations_the_last_one_stands_in():
+    envs = to_sb3(Mjlab())
+    envs.reset()
+    envs.step(np.zeros((3, 1)))
+    with pytest.warns(UserWarning, match="no final observation"):
+        assert envs.step(np.zeros((3, 1)))[3][0]["terminal_observation"] == {"policy": [1]}
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_the_single_envs_are_reached(kind):
+    envs = to_sb3(NormalizeReward(scripted([2, 3], SAME_STEP, kind=kind)))
+    assert envs.get_attr("length", 1) == [3]
+    assert not envs.has_attr("action_masks")
+    envs.set_attr("length", 5)
+    assert envs.get_attr("length") == [5, 5]
+    assert len(envs.env_method("observe")) == 2
+    assert envs.env_is_wrapped(NormalizeReward) == [True, True]
+    assert envs.env_is_wrapped(FrameStack, 0) == [False]
+    envs.close()
+
+
+def test_seeds_are_those_of_its_own_envs():
+    ours, theirs = to_sb3(same_step("CartPole-v1", 3)), make_vec_env("CartPole-v1", 3)
+    for envs in ours, theirs:
+        envs.seed(5)
+        envs.set_options({"low": 0.1, "high": 0.2})
+    assert_equal(ours.reset(), theirs.reset())
+    assert_equal(ours.reset(), theirs.reset())
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"SAME_STEP, but the envs have NEXT_STEP.*SameStep"):
+        to_sb3(NormalizeObservation(gym.make_vec("CartPole-v1", 2)))
+    with pytest.raises(TypeError, match="single env"):
+        to_sb3(gym.make("CartPole-v1"))
+    with pytest.raises(TypeError, match=r"not Stable-Baselines3's DummyVecEnv.*to_sb3"):
+        NormalizeObservation(make_vec_env("CartPole-v1", 2))
+    with pytest.warns(UserWarning, match="scaled returns"):
+        to_sb3(
+            gym.wrappers.vector.RecordEpisodeStatistics(NormalizeReward(scripted([2], SAME_STEP)))
+        )
+
+
+class Reach(gym.Env):
+    """Pays for an action near a goal that is seen on a scale of thousands; never terminates."""
+
+    observation_space, action_space = Box(0, 10_000, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal = self.np_random.uniform(-0.8, 0.8)
+        return np.float32([5000 + 1000 * self.goal]), {}
+
+    def step(self, action):
+        reward = 1 - abs(float(action[0]) - self.goal)
+        return self.reset()[0], reward, False, False, {}
+
+
+@pytest.mark.slow
+def test_sac_learns_and_bootstraps_time_limits():
+    def make():
+        return gym.wrappers.TimeLimit(Reach(), 2)
+
+    envs = to_sb3(NormalizeObservation(SyncVectorEnv([make] * 8, autoreset_mode=SAME_STEP)))
+    options = {
+        "learning_rate": 3e-3,
+        "gamma": 0.75,
+        "tau": 0.1,
+        "ent_coef": 0.005,
+        "batch_size": 64,
+    }
+    model = SAC("MlpPolicy", envs, policy_kwargs={"net_arch": [32, 32]}, seed=0, **options)
+    model.learn(4000)
+    vecprep.set_training(envs, False)
+    assert evaluate_policy(model, envs, 40)[0] > 1.8  # a constant action gets 1.2
+    seen = torch.as_tensor(envs.reset())
+    value = model.critic(seen, model.actor(seen, deterministic=True))[0].mean().item()
+    assert 3.3 < value < 4.3  # 1 / (1 - gamma); taking the limit as an end gives 1.6
+
+
+@pytest.mark.slow
+def test_ppo_learns_cartpole():
+    envs = normalized(same_step("CartPole-v1", 8))
+    options = {"n_steps": 32, "batch_size": 128, "learning_rate": 1e-3, "gae_lambda": 0.8}
+    model = PPO("MlpPolicy", envs, seed=0, **options).learn(10_000)
+    assert all(episode["r"] == episode["l"] for episode in model.ep_info_buffer)
+    vecprep.set_training(envs, False)
+    assert evaluate_policy(model, envs, 8)[0] > 150  # a random policy gets 22

@@ -1,0 +1,293 @@
+import copy
+import gc
+import pickle
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from numpy.testing import assert_allclose
+
+import vecprep
+from tests.wrappers.scripted import scripted
+from tests.wrappers.simulators import (
+    Direct,
+    ManagerBased,
+    ManiSkill,
+    ManiSkillTask,
+    Mjlab,
+    OwnBox,
+    made,
+    play,
+)
+from vecprep.augment import Flip
+from vecprep.envs._qt import import_envpool
+from vecprep.replay import ReplayBuffer
+from vecprep.wrappers import (
+    AugmentObservation,
+    FrameStack,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordTransitions,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+PARTIAL = {
+    "manager-based": ManagerBased,
+    "made": partial(made, ManagerBased),
+    "mjlab": Mjlab,
+    "maniskill": ManiSkill,
+}
+ALL = {**PARTIAL, "direct": Direct, "made direct": partial(made, Direct)}
+SPELLINGS = {
+    "env_ids": lambda ids: {"env_ids": torch.tensor(ids)},
+    "list": lambda ids: {"env_ids": ids},
+    "env_idx": lambda ids: {"options": {"env_idx": torch.tensor(ids)}},
+    "reset_mask": lambda ids: {"options": {"reset_mask": np.isin(range(3), ids)}},
+    "tensor mask": lambda ids: {"options": {"reset_mask": torch.tensor(np.isin(range(3), ids))}},
+}
+
+
+def each(name, cases):
+    return pytest.mark.parametrize(name, cases.values(), ids=cases)
+
+
+def stack(simulator):
+    buffer = ReplayBuffer(3, 50, seed=0)
+    frames = FrameStack(RecordTransitions(simulator, buffer), 2)
+    return NormalizeReward(NormalizeObservation(frames), gamma=0.5), buffer
+
+
+def transitions(buffer):
+    batch = buffer.sample(400)
+    pairs = zip(*(batch[key]["policy"][:, 0].tolist() for key in ("obs", "next_obs")), strict=True)
+    return sorted(set(pairs))
+
+
+def raw(envs, observations):
+    return vecprep.normalizer_of(envs).denormalize(observations)["policy"][..., 0].round().tolist()
+
+
+@pytest.mark.parametrize("path", ["host", "device"])
+@each("make", ALL)
+def test_every_wrapper_takes_a_simulator_as_it_comes(make, path, request):
+    if path == "device":
+        device_path = vecprep.use_device_path()
+        device_path.__enter__()
+        request.addfinalizer(lambda: device_path.__exit__(None, None, None))
+    envs, buffer = stack(simulator := make(lengths=(2, 2, 2)))
+    envs.reset(seed=0)
+    assert raw(envs, play(envs, 3)[0]) == [[0, 1], [100, 101], [200, 201]]
+    observations = play(envs, 1)[0]
+    assert raw(envs, observations) == [[0, 0], [100, 100], [200, 200]]
+    assert {"policy": observations["policy"].numpy()} in envs.observation_space
+    assert envs.action_space.shape == (3, 1)
+    assert (envs.return_rms.count, envs.return_rms.mean) == (12, 1.75)  # returns 1, 2.5, 1, 2.5
+    # A time limit is a transition only where its final observation is known.
+    steps = [(0, 1), (1, 2)] if make is ManiSkill else [(0, 1)]
+    assert transitions(buffer) == [(a + i, b + i) for i in (0, 100, 200) for a, b in steps]
+    assert envs.unwrapped is simulator.unwrapped
+    assert envs.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
+
+
+@each("make", ALL)
+def test_images_of_a_simulator_are_augmented(make):
+    simulator, image = make(), torch.arange(75, dtype=torch.uint8).reshape(1, 5, 5, 3)
+    simulator.unwrapped.obs_buf["camera"] = image.repeat(3, 1, 1, 1)
+    camera = OwnBox((5, 5, 3), "uint8") if make is Mjlab else Box(0, 255, (5, 5, 3), np.uint8)
+    owner = simulator if make is ManiSkill else simulator.unwrapped
+    owner.single_observation_space.spaces["camera"] = camera
+    envs = AugmentObservation(simulator, Flip(p=1.0))
+    assert envs.single_observation_space["camera"] == Box(0, 255, (5, 5, 3), np.uint8)
+    envs.reset()
+    assert (play(envs, 1)[0]["camera"] == image.flip(2)).all()
+    assert (simulator.unwrapped.obs_buf["camera"] == image).all()
+
+
+@each("spell", SPELLINGS)
+@each("make", PARTIAL)
+def test_a_partial_reset_in_any_spelling(make, spell):
+    envs, buffer = stack(make(lengths=(99, 99, 99)))
+    envs.reset()
+    play(envs, 2)
+    assert raw(envs, envs.reset(**spell([0]))[0]) == [[0, 0], [101, 102], [201, 202]]
+    assert raw(envs, play(envs, 1)[0]) == [[0, 1], [102, 103], [202, 203]]
+    assert np.asarray(envs.normalizer.returns).tolist() == [1, 4.25, 4.25]
+    assert envs.env.obs_rms["policy"].count == 13
+    assert {after - before for before, after in transitions(buffer)} == {1}
+    assert len(buffer) == 9
+
+
+@each("make", PARTIAL)
+def test_indices_keep_their_order_and_the_options_stay_the_callers(make):
+    envs, options = stack(make())[0], {"env_idx": [2, 0]}
+    envs.reset()
+    envs.reset(options=options)
+    assert envs.unwrapped.last_ids.tolist() == [2, 0]
+    assert options == {"env_idx": [2, 0]}
+
+
+@each("spell", {name: SPELLINGS[name] for name in ("env_ids", "env_idx", "reset_mask")})
+def test_a_partial_reset_passes_gymnasiums_wrappers(spell):
+    envs = NormalizeReward(gym.vector.VectorWrapper(NormalizeObservation(Mjlab())))
+    envs.reset()
+    play(envs, 1)
+    envs.reset(**spell([1]))
+    assert envs.unwrapped.time.tolist() == [1, 0, 1]
+    assert vecprep.normalizer_of(envs).stats["policy"].count == 7
+
+
+def test_indices_reset_gymnasiums_envs_too():
+    envs = NormalizeObservation(RecordEpisodeStatistics(scripted([9, 9, 9])))
+    envs.reset()
+    envs.reset(env_ids=[1])
+    assert [env.episodes for env in envs.unwrapped.envs] == [1, 2, 1]
+    envs.reset(options={"env_idx": 7})  # theirs is an option for each single env
+    assert [env.episodes for env in envs.unwrapped.envs] == [2, 3, 2]
+    assert envs.obs_rms.count == 7
+
+
+@pytest.mark.parametrize("make", [Mjlab, ManiSkill])
+def test_a_simulator_that_is_told_not_to_reset(make):
+    envs, buffer = stack(make(auto_reset=False))
+    assert envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED
+    envs.reset()
+    for _ in range(4):
+        timed_out = play(envs, 1)[3]
+        if timed_out.any():  # its own buffer, which the reset clears
+            envs.reset(options={"reset_mask": timed_out})
+    assert transitions(buffer)[:5] == [(0, 1), (1, 2), (100, 101), (101, 102), (102, 103)]
+    assert np.asarray(envs.normalizer.returns).tolist() == [0, 1, 6.125]
+    assert envs.env.obs_rms["policy"].count == 3 + 12 + 3
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ({"env_ids": [0, 3]}, ValueError, "env_ids must be from 0 to 2, got 3"),
+        ({"env_ids": torch.tensor([-1])}, ValueError, "from 0 to 2, got -1"),
+        ({"options": {"env_idx": torch.tensor([7])}}, ValueError, "env_idx must be from 0 to 2"),
+        ({"env_ids": [0.5]}, ValueError, "integers"),
+        ({"env_ids": [[0]]}, ValueError, "integers"),
+        ({"env_ids": "all"}, TypeError, "env_ids"),
+        ({"env_ids": [0], "options": {"reset_mask": [0, 1, 0]}}, ValueError, "different envs"),
+        ({"options": {"reset_mask": [0, 2, 1]}}, ValueError, "not indices"),
+    ],
+)
+@pytest.mark.parametrize("make", [Mjlab, ManiSkill])
+def test_a_bad_partial_reset_changes_nothing(make, how, error, message):
+    envs = stack(make())[0]
+    envs.reset()
+    play(envs, 1)
+    before = vecprep.state_dict(envs)
+    with pytest.raises(error, match=message):
+        envs.reset(**how)
+    assert vecprep.state_dict(envs) == before
+    assert envs.unwrapped.time.tolist() == [1, 1, 1]
+
+
+@each("spell", SPELLINGS)
+def test_a_simulator_without_partial_resets_refuses_them(spell):
+    envs = stack(made(Direct))[0]
+    envs.reset()
+    play(envs, 1)
+    with pytest.raises(ValueError, match="Direct has no partial reset"):
+        envs.reset(**spell([0]))
+    assert envs.unwrapped.time.tolist() == [1, 1, 1]
+    envs.reset(**spell([0, 1, 2]))
+    assert envs.unwrapped.time.tolist() == [0, 0, 0]
+
+
+def test_a_partial_reset_does_not_skip_a_wrapper_that_changes_observations():
+    envs = NormalizeReward(gym.wrappers.TransformObservation(ManagerBased(), dict, None))
+    envs.reset()
+    with pytest.raises(ValueError, match="cannot pass TransformObservation"):
+        envs.reset(env_ids=[0])
+
+
+def test_gymnasiums_native_env_ignores_a_mask_and_all_its_envs_are_followed():
+    envs = NormalizeReward(NormalizeObservation(gym.make_vec("CartPole-v1", 2)))
+    envs.reset()
+    envs.step(np.zeros(2, int))
+    with pytest.raises(ValueError, match='vectorization_mode="sync"'):
+        envs.reset(env_ids=[0])
+    with pytest.warns(UserWarning, match="restarts every env") as caught:
+        envs.reset(options={"reset_mask": np.array([True, False])})
+    assert [warning.filename for warning in caught] == [__file__]
+    assert (envs.env.obs_rms.count, np.asarray(envs.normalizer.returns).tolist()) == (6, [0, 0])
+
+
+@each("make", ALL)
+def test_attributes_lead_to_the_simulator(make):
+    envs = stack(make())[0]
+    assert (str(envs.device), envs.max_episode_length, envs.num_envs) == ("cpu", 99, 3)
+    envs.unwrapped.time = torch.ones(3)
+    assert envs.time is envs.unwrapped.time
+    assert envs.render_mode is None
+    assert not hasattr(envs, "obs_buf")  # it would be raw
+    assert not hasattr(NormalizeReward(scripted([2])), "device")
+    envs.close()
+    assert envs.unwrapped.was_closed
+
+
+def test_a_wrappers_own_attributes_come_before_the_simulators():
+    class Placed:
+        device = "mixin"
+
+    class Mine(NormalizeReward, Placed):
+        pass
+
+    assert Mine(Mjlab()).device == "mixin"
+    envs = NormalizeReward(Mjlab())
+    envs.device = "own"
+    assert (envs.device, envs.unwrapped.device) == ("own", "cpu")
+
+
+def test_a_stack_on_a_simulator_is_saved_and_pickled(tmp_path):
+    envs, fresh = stack(Mjlab())[0], stack(Mjlab())[0]
+    envs.reset()
+    play(envs, 4)
+    vecprep.save(envs, tmp_path / "state")
+    vecprep.load(fresh, tmp_path / "state")
+    fresh.unwrapped.time[:] = envs.unwrapped.time
+    twin = pickle.loads(pickle.dumps(envs))
+    expected, *others = [play(each, 2) for each in (envs, fresh, twin)]
+    for other in others:
+        assert_allclose(other[0]["policy"], expected[0]["policy"])
+        assert_allclose(other[1], expected[1])
+
+
+def test_the_batched_space_of_isaac_labs_direct_envs_is_mended():
+    assert NormalizeReward(Direct()).observation_space == Dict(policy=Box(-np.inf, np.inf, (3, 1)))
+
+
+def test_a_wrapper_that_is_dropped_leaves_its_env_open():
+    env = scripted([2])
+    with pytest.raises(ValueError, match="size"):
+        FrameStack(env, 0)
+    copy.copy(NormalizeReward(env))
+    gc.collect()
+    assert not env.closed
+
+
+def test_a_single_env_is_refused_with_advice_that_works():
+    env = gym.make("CartPole-v1")
+    with pytest.raises(TypeError, match=r"SyncVectorEnv\(\[lambda: env\]\)"):
+        FrameStack(env, 2)
+    assert FrameStack(SyncVectorEnv([lambda: env]), 2).reset()[0].shape == (1, 2, 4)
+    with pytest.raises(TypeError, match="ManiSkillVectorEnv"):
+        FrameStack(ManiSkillTask(), 2)
+
+
+def test_asynchronous_pools_are_refused():
+    from ale_py.vector_env import AtariVectorEnv
+
+    pool = import_envpool().make_gymnasium("CartPole-v1", num_envs=4, batch_size=2)
+    for env in pool, gym.vector.VectorWrapper(pool), AtariVectorEnv("pong", 2, batch_size=1):
+        with pytest.raises(ValueError, match="without batch_size"):
+            NormalizeReward(env)

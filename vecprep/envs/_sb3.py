@@ -1,0 +1,30 @@
+"""The way from a stack to Stable-Baselines3, which is imported only when it is taken."""
+
+from typing import TYPE_CHECKING
+
+from vecprep._batch.checks import require
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+    from vecprep.wrappers.sb3 import AnyEnv
+
+
+def to_sb3(envs: "AnyEnv") -> "VecEnv":
+    """Give a SAME_STEP stack as a `VecEnv`, for Stable-Baselines3's algorithms to train on.
+
+    Time limits are bootstrapped from the final observation, as the stack gives it, and logged
+    returns are raw. Tensors become arrays, and actions go to the envs' device. `save`,
+    `normalizer_of` and `set_training` take the result as they take the stack.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> from vecprep.wrappers import NormalizeObservation
+        >>> envs = gym.make_vec("CartPole-v1", 4, "sync", {"autoreset_mode": "SameStep"})
+        >>> to_sb3(NormalizeObservation(envs)).reset().shape
+        (4, 4)
+    """
+    require("stable_baselines3", "sb3")
+    from vecprep.wrappers.sb3 import StackVecEnv
+
+    return StackVecEnv(envs)

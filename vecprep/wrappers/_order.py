@@ -1,0 +1,108 @@
+"""Stacks of wrappers that can only be a mistake."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium.vector import SyncVectorEnv
+
+from vecprep._batch.layers import layers_of
+from vecprep._batch.stateful import is_piece, kind_of
+from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
+
+_NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
+_CHANGERS = (*_NORMALIZERS, "FrameStack", "AugmentObservation")
+
+
+def find_mistakes(env: Any) -> list[str]:
+    """Describe what is misplaced in the outer layers, down to a wrapper that has checked itself.
+
+    Other libraries' wrappers are known by their names, and so are those around each single env.
+    """
+    layers = layers_of(env)
+    unchecked = 1 + len([*itertools.takewhile(lambda layer: not is_piece(layer), layers[1:])])
+    if isinstance(layers[-1], SyncVectorEnv):
+        layers += layers_of(layers[-1].envs[0])
+    found = (
+        mistake
+        for depth, outer in enumerate(layers[:unchecked])
+        for inner in layers[depth + 1 :]
+        for mistake in _mistakes(outer, inner)
+    )
+    return list(dict.fromkeys(found))
+
+
+def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
+    both_ours = is_piece(outer) and is_piece(inner)
+    if both_ours and outer.env is inner:
+        modes = [layer.metadata["autoreset_mode"].name for layer in (outer, inner)]
+        if modes[0] != modes[1]:
+            yield (
+                f"{_name(outer)} takes the autoreset mode as {modes[0]}, and the {_name(inner)} "
+                f"beneath it as {modes[1]}. Give autoreset_mode= to the innermost wrapper alone"
+            )
+    if both_ours and outer._paths and inner._paths and {*outer._paths}.isdisjoint(inner._paths):  # noqa: SLF001
+        return
+    match _name(outer), _name(inner):
+        case "RecordTransitions", "RecordTransitions" if both_ours and outer.buffer is inner.buffer:
+            yield "two RecordTransitions fill one buffer, which gets every step twice. Keep one"
+        case "RecordTransitions", name if name in _NORMALIZERS and _records(outer, raw=True):
+            yield (
+                f"RecordTransitions is outside {name}, so the buffer will hold data scaled by "
+                "statistics that go stale. Put it inside, and normalise each sample"
+            )
+        case name, "RecordTransitions" if name in _CHANGERS and _records(inner, raw=False):
+            yield (
+                f"{name} is outside the RecordTransitions of a rollout, which will not hold what "
+                "the policy gets. Put that RecordTransitions outermost"
+            )
+        case "RecordEpisodeStatistics", "NormalizeReward":
+            yield (
+                "RecordEpisodeStatistics is outside NormalizeReward, so it reports scaled returns. "
+                "Put it inside"
+            )
+        case name, other if name == other and name in _NORMALIZERS:
+            yield (
+                f"{name} is outside {type(inner).__module__}.{other}, so the data are normalised "
+                "twice. Keep one of them"
+            )
+        case "AugmentObservation", "NormalizeObservation" if getattr(
+            outer, "assumes_pixel_range", False
+        ):
+            yield (
+                "AugmentObservation is outside NormalizeObservation, but its transform changes "
+                "colours, and takes floats to lie from 0 to 1. Put it inside"
+            )
+        case "FrameStack", "AugmentObservation" if both_ours and _moves_each_frame(inner):
+            yield (
+                "FrameStack is outside AugmentObservation, so the frames of a stack are moved "
+                "differently, which looks like motion. Put FrameStack inside, or pass "
+                'redraw="episode"'
+            )
+        case "FrameStack", name if _stacks_frames(inner):
+            yield f"FrameStack is outside {name}, which stacks frames already. Keep one of the two"
+
+
+def _name(layer: Any) -> str:
+    return kind_of(layer) if is_piece(layer) else type(layer).__name__
+
+
+def _records(wrapper: Any, *, raw: bool) -> bool:
+    return is_piece(wrapper) and wrapper.buffer.holds_raw_data == raw
+
+
+def _moves_each_frame(wrapper: Any) -> bool:
+    def moves(transform: Any) -> bool:
+        if isinstance(transform, Compose | OneOf):
+            return any(map(moves, transform.transforms))
+        return isinstance(transform, Crop | Translate | Flip | Rotate90)
+
+    return not wrapper._per_episode and moves(wrapper.transform)  # noqa: SLF001
+
+
+def _stacks_frames(layer: Any) -> bool:
+    if _name(layer) == "AtariVectorEnv":
+        return layer.single_observation_space.shape[0] > 1
+    if type(layer).__name__.endswith("EnvPool"):
+        return layer.config.get("stack_num", 1) > 1
+    return _name(layer) in ("FrameStack", "FrameStackObservation")

@@ -183,7 +183,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise OSError(error.errno, f"could not write {path}: {error.strerror}") from error
+            raise OSError(f"could not write {path}: {error}") from error
         if target.exists():
             temporary.chmod(target.stat().st_mode)
         os.replace(temporary, target)

@@ -112,7 +112,7 @@ def torch_peers(batch: torch.Tensor) -> dict[str, Call]:
     step = TensorDict(observation=batch, batch_size=len(batch))
     return {
         "rsl_rl": lambda: (rsl_rl.update(batch), rsl_rl(batch)),
-        "TorchRL": lambda: torchrl._step(step, step),
+        "TorchRL": lambda: torchrl._step(step, step),  # noqa: SLF001
     }
 
 

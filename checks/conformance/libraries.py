@@ -155,11 +155,11 @@ class TorchRL:
         return self._call({"x": torch.tensor(batch, dtype=torch.float32)}, len(batch))["x"].numpy()
 
     def moments(self):
-        loc, scale, count = self.transform.loc, self.transform.scale, self.transform._count
+        loc, scale, count = self.transform.loc, self.transform.scale, self.transform._count  # noqa: SLF001
         return loc["x"].numpy(), scale["x"].numpy() ** 2, count["x"].item()
 
     def set_count(self, count):
-        self.transform._count["x"].fill_(count)
+        self.transform._count["x"].fill_(count)  # noqa: SLF001
 
     def normalize_nested(self):
         self.start(None, key=("robot", "joints"))
@@ -172,7 +172,7 @@ class TorchRL:
         from tensordict import TensorDict
 
         batch = TensorDict(data, [size])
-        return self.transform._step(batch, batch)
+        return self.transform._step(batch, batch)  # noqa: SLF001
 
 
 class RLlib:
@@ -186,7 +186,7 @@ class RLlib:
         connector = MeanStdFilter()
         connector.input_observation_space = space
         connector.get_state()  # builds its filters
-        self.filter = connector._filters[None]
+        self.filter = connector._filters[None]  # noqa: SLF001
 
     def feed(self, batch):
         return np.stack([self.filter(sample) for sample in batch])

@@ -109,7 +109,7 @@ def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
             raise RuntimeError(f"{operation} involves the host, so a GPU could not capture it")
         if not is_launch(operation):
             return operation(*args, **kwargs)
-        if operation._schema.is_mutable:
+        if operation._schema.is_mutable:  # noqa: SLF001
             steps.append(partial(operation, *args, **kwargs))
             return kwargs.get("out", args[0])
         result = _shaped_like(operation, args, kwargs)

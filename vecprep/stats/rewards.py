@@ -244,7 +244,7 @@ class RewardNormalizer(Stateful, Pickled):
                 f"which cannot serve {num_envs}"
             )
         sibling = RewardNormalizer(num_envs, **self.settings())
-        sibling._fill((self.stats, self._scaler.switch, sibling.returns, True))  # noqa: SLF001
+        sibling._fill((self.stats, self._scaler.switch, sibling.returns, True))
         return sibling
 
     def replace_stats(self, given: Any) -> None:

@@ -6,11 +6,13 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - tutorial.md
   - wrappers.md
   - statistics.md
   - augmentation.md
   - schedules.md
   - rllib.md
+  - rollouts.md
   - replay.md
   - demos.md
   - saving.md

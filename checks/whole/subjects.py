@@ -119,10 +119,22 @@ class Cameras(gym.Env):
         return self.show(), float(self.shown), self.steps == 3, False, {}
 
 
+class Tensors(gym.vector.VectorWrapper):
+    """Gymnasium's NumpyToTorch cannot take final observations."""
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return {key: torch.tensor(x) for key, x in obs.items()}, info
+
+    def step(self, actions):
+        obs, *flags, info = self.env.step(actions.numpy())
+        return {key: torch.tensor(x) for key, x in obs.items()}, *map(torch.tensor, flags), info
+
+
 def stack(mode, device):
     envs = gym.vector.SyncVectorEnv([Cameras] * ENVS, autoreset_mode=mode)
     if device:
-        envs = gym.wrappers.vector.NumpyToTorch(envs)
+        envs = Tensors(envs)
     envs = wrappers.RecordTransitions(envs, replay.ReplayBuffer(ENVS, 5, device=device, seed=0))
     envs = wrappers.AugmentObservation(envs, augment.Crop(1), keys="b", redraw="episode", seed=0)
     envs = wrappers.FrameStack(envs, 2)

@@ -21,8 +21,12 @@ _HEAD_START = 0.01  # seconds: a save that waits for no lock has read a small st
 _DEADLINE = 60
 
 
+def _as_json(value):
+    return value.hex() if isinstance(value, bytes) else value.tolist()
+
+
 def digest(data):
-    text = json.dumps(data, default=lambda x: x.hex() if isinstance(x, bytes) else x.tolist())
+    text = json.dumps(data, sort_keys=True, default=_as_json)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -18,7 +18,6 @@ def starpilot():
 
 
 def mujoco(task: str):
-    starpilot().close()  # loads the Qt that EnvPool needs
     import envpool
 
     return envpool.make_gymnasium(task, num_envs=NUM_ENVS, seed=0)

@@ -162,10 +162,12 @@ def play(actor: Actor, normalizer: Normalizer, episodes: int) -> dict[str, np.nd
 def write_demos(path: Path, played: dict[str, np.ndarray]) -> None:
     """Write episodes in ManiSkill's layout, which keeps each final observation."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
+    partial = path.with_name(f"{path.name}.partial")  # so that a kill leaves an earlier file whole
+    with h5py.File(partial, "w") as file:
         for name, values in played.items():
             for episode in range(values.shape[1]):
                 file[f"traj_{episode}/{name}"] = values[:, episode]
+    partial.replace(path)
 
 
 def train(options: Options) -> dict[int, float]:

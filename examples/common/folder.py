@@ -38,7 +38,8 @@ Row = dict[str, float]
 class Folder:
     """Writes a run's files. Of several processes, only the first has one."""
 
-    def __init__(self, options: RunOptions, title: str) -> None:
+    def __init__(self, options: RunOptions, title: str, history: list[Row] | None = None) -> None:
+        """A resumed run whose checkpoint holds no `history` gets that of progress.csv."""
         self.options, self.path = options, options.out
         self.history: list[Row] = []
         self.random_return: float | None = None
@@ -46,9 +47,11 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         finish_replacing(self.path)
         if options.resume:
-            self.history = self._read_progress()
+            self.history = self._read_progress() if history is None else history
         else:
             self._move_earlier_run_aside()
+            with replacing(self.path) as new:
+                (new / OPTIONS_FILE).write_text(options.to_json())
         # A killed run has logged steps beyond its checkpoint.
         self.writer = SummaryWriter(self.path / TENSORBOARD, purge_step=self.step + 1)
         self.bar = tqdm(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import vecprep
 from common import evaluation
-from common.folder import CHECKPOINT, FILM, STATISTICS, Folder
+from common.folder import CHECKPOINT, FILM, STATISTICS, Folder, Row
 from common.options import Options
 from common.ranks import Ranks
 from common.signals import StopRequest, exit_if_stopped
@@ -31,15 +31,14 @@ class Run:
         self.training = Training(options, self.ranks)
         cleanup.callback(self.training.env.close)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        if options.resume:
-            self._load()
+        history = self._load() if options.resume else []
         self.training.start()
 
         self._stop = cleanup.enter_context(StopRequest())
         self.folder = None
         if self.ranks.rank == 0:
             title = f"{options.game} on {self.ranks.device}"
-            self.folder = cleanup.enter_context(closing(Folder(options, title)))
+            self.folder = cleanup.enter_context(closing(Folder(options, title, history)))
         self._last_report = time.monotonic()
 
     def continues(self) -> bool:
@@ -82,11 +81,12 @@ class Run:
             return
         checkpoint = {**self.training.state_dict(), "recent_returns": list(self.recent_returns)}
         with self.folder.saving() as new:
-            torch.save(checkpoint, new / CHECKPOINT)
+            torch.save({**checkpoint, "history": self.folder.history}, new / CHECKPOINT)
             if statistics := self.training.statistics():
                 vecprep.save(statistics, new / STATISTICS)
 
-    def _load(self) -> None:
+    def _load(self) -> list[Row]:
+        """Take over the saved run, and give its history."""
         out = self.options.out
         try:
             checkpoint = torch.load(out / CHECKPOINT, map_location="cpu", weights_only=True)
@@ -96,6 +96,7 @@ class Run:
             raise ValueError(f"cannot resume from {out}: {error}".partition("\n")[0]) from None
         self.training.load_state_dict(checkpoint)
         self.recent_returns.extend(checkpoint["recent_returns"])
+        return checkpoint["history"]
 
     def evaluate(self) -> None:
         if self.folder is None or not self.options.eval_episodes:

@@ -67,7 +67,7 @@ def test_a_kill_during_a_save_leaves_the_old_run_or_the_new(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [1, 4, 7])
+@pytest.mark.parametrize("number", [1, 4, 6])
 def test_a_kill_while_an_earlier_run_is_moved_aside_keeps_it_whole(tmp_path, number):
     save(tmp_path, 1)
     assert killed_at(number, lambda: save(tmp_path, 2))

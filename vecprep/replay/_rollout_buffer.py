@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, Batch, takes_device_path, to_kind, to_numpy
+from vecprep._batch.backend import Array, Batch, to_kind, to_numpy
 from vecprep._batch.checks import check_flags, check_float, check_int, check_mask, check_numbers
 from vecprep._batch.stateful import (
     Commit,
@@ -20,6 +20,7 @@ from vecprep._batch.stateful import (
     check_saved_array,
 )
 from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
+from vecprep._ops import host, implementation_for
 from vecprep.pickles import Pickled
 from vecprep.replay._advantages import gae
 from vecprep.replay._column import Spec, check_device, is_host, zeros
@@ -33,7 +34,8 @@ _FLAGS = ("terminated", "truncated", "mask")
 _NAMES = (*_DEALT, "next_obs", "reward", "first", *_FLAGS)
 _UNTOLD = -1  # in place of `first`, where the observations have to be compared
 _FIRST = Schema(None, {"": Spec((), "int8")})
-_CRITIC_BYTES = 1 << 24  # of observations in one call; a CNN's activations take many times that
+# The most observations in one call of the critic, whose activations take many times their memory.
+_CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -144,7 +146,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         return self._results("returns").estimates["return"]
 
     def _filled_slots(self, wanted: str) -> Slots:
-        if self._slots is None or not self._held:
+        if self._slots is None or not (self._held or wanted in _NAMES):  # a view may be empty
             raise ValueError(f"the rollout is empty: add steps before asking for {wanted}")
         return self._slots
 
@@ -194,7 +196,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         if rewards.shape[:1] != envs:
             raise ValueError(f"reward must have shape ({envs[0]}, ...), got {tuple(rewards.shape)}")
         real = None if mask is None else check_mask("mask", mask, envs)
-        if not (takes_device_path(rewards) or takes_device_path(real)):  # free to read
+        if implementation_for(rewards, real) is host:  # free to read
             rewards = _finite_rewards(to_numpy(rewards), real)
         step = {
             "obs": obs,
@@ -261,19 +263,8 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         next_values[:-1] = values[1:]
         _evaluate(critic, slots, "next_obs", needs_value, next_values)
         mask, cut = self._flags(real), truncated | _spread(self._flags(~follows), truncated)
-        estimates = (
-            values,
-            *gae(
-                rewards,
-                values,
-                next_values,
-                terminated,
-                cut,
-                gamma=gamma,
-                lambda_=lambda_,
-                mask=mask,
-            ),
-        )
+        step = rewards, values, next_values, terminated, cut
+        estimates = values, *gae(*step, gamma=gamma, lambda_=lambda_, mask=mask)
         finished = _Finished(np.flatnonzero(real), dict(zip(_ESTIMATES, estimates, strict=True)))
         held_mask = self._view("mask")
         with self._changing():
@@ -425,7 +416,8 @@ def _for_envs(flags: Array) -> np.ndarray:
 
 
 def _rows_at_once(slots: Slots) -> int:
-    return max(slots.shape[1], _CRITIC_BYTES // max(slots.stores["obs"].schema.nbytes, 1))
+    fitting = _CRITIC_BYTES // max(slots.stores["obs"].schema.nbytes, 1)
+    return max(slots.shape[1], min(fitting, _CRITIC_ROWS))
 
 
 def _mismatches(slots: Slots, held: int) -> np.ndarray:

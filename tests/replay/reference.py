@@ -31,6 +31,11 @@ class Episode:
         self.observations.append(next_obs)
         self.terminated, self.truncated = terminated, truncated
 
+    def sequence(self, start, length):
+        """Give (obs, action, reward, next_obs, terminated, truncated) of each step."""
+        stop = min(start + length, len(self.rewards))
+        return [self.window(t, 1, 1)[:6] for t in range(start, stop)]
+
     def window(self, start, n_step, gamma):
         rewards = self.rewards[start : start + n_step]
         stop = start + len(rewards)
@@ -48,11 +53,20 @@ class Episode:
         )
 
 
-def expected_windows(episodes, n_step=1, gamma=0.5, capacity=None):
-    """Give the windows that start at one env's newest `capacity + 1` observations."""
-    slots = [(episode, t) for episode in episodes for t in range(len(episode.observations))]
-    kept = slots if capacity is None else slots[-capacity - 1 :]
-    return {e.window(t, n_step, gamma) for e, t in kept if t < len(e.rewards)}
+def held(episodes, capacity=None, depth=1):
+    """List the episode and step of each of one env's transitions whose frames are all kept.
+
+    An episode's first observation brings `depth` frames and each later one a single frame, of
+    which the newest `capacity + depth` are kept.
+    """
+    frames = [(e, t) for e in episodes for t in range(len(e.observations) + depth - 1)]
+    kept = frames if capacity is None else frames[-capacity - depth :]
+    return [(episode, t) for episode, t in kept if t < len(episode.rewards)]
+
+
+def expected_windows(episodes, n_step=1, gamma=0.5, capacity=None, depth=1):
+    """Give the windows that start at the transitions which one env holds."""
+    return {episode.window(t, n_step, gamma) for episode, t in held(episodes, capacity, depth)}
 
 
 def windows_in(batch):

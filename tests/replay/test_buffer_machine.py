@@ -6,43 +6,74 @@ import pickle
 import warnings
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
 
 import vecprep.state
-from tests.replay.reference import Episode, expected_windows, windows_in
-from vecprep.replay import ReplayBuffer
+from tests.paths import KERNELS
+from tests.replay.reference import Episode, expected_windows, held, windows_in
+from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 
 EVENTS = ["step"] * 6 + ["masked", "terminated", "truncated", "both", "reset"]
 
 
-def observe(codes):
-    """Nest unique codes, so that no single leaf tells two observations apart."""
-    codes = np.array(codes)
+def observe(histories, frames):
+    """Nest the last codes of each env, so that no single leaf tells two observations apart."""
+    codes = np.array(histories)
     low, high = (codes % 2).astype(np.uint8), (codes // 2).astype(np.float32)
-    return {"actor": np.stack([low] * 3, 1), "critic": (high,)}
+    return {
+        "actor": np.stack([low[:, -frames[0] :].repeat(2, 1)] * 3, 1),  # [env, 3, frames x 2]
+        "critic": (high[:, None, -frames[1] :],),
+    }
 
 
 def codes_of(obs):
-    return obs["actor"][:, 2] + 2 * obs["critic"][0]
+    return obs["actor"][..., 2, -1] + 2 * obs["critic"][0][..., 0, -1]
 
 
 def machine(path, file):
     class Machine(RuleBasedStateMachine):
-        @initialize(num_envs=st.integers(1, 3), capacity=st.integers(1, 7), n=st.integers(1, 9))
-        def start(self, num_envs, capacity, n):
-            self.make = lambda device: ReplayBuffer(num_envs, capacity, n_step=n, device=device)
-            self.buffer = ReplayBuffer(num_envs, capacity, n_step=n, device=path.device, seed=0)
+        @initialize(
+            num_envs=st.integers(1, 3),
+            capacity=st.integers(1, 7),
+            n=st.integers(1, 9),
+            frames=st.sampled_from([(1, 1), (1, 1), (3, 1), (3, 2)]),
+            prioritized=st.booleans(),
+            objectives=st.sampled_from([1, np.array([1, -2])]),
+        )
+        def start(self, num_envs, capacity, n, frames, prioritized, objectives):
+            options = {"n_step": n}
+            if max(frames) > 1:
+                counts = {"actor": frames[0], "critic": frames[1]}
+                options |= {"frame_stack": counts, "stack_axis": -1}
+            if prioritized:
+                options |= {"alpha": 0.5, "epsilon": 0}
+            kind = PrioritizedReplayBuffer if prioritized else ReplayBuffer
+            self.make = lambda **more: kind(num_envs, capacity, **options, **more)
+            self.buffer = self.make(device=path.device, seed=0)
             self.buffer.gamma = self.gamma = 0.5
+            self.n_step, self.frames, self.objectives = n, frames, objectives
             self.episodes = [[] for _ in range(num_envs)]
-            self.codes = itertools.count(1)
+            self.codes, self.histories = itertools.count(1), {0: (0, 0, 0)}
+            self.prioritized, self.largest = prioritized, None
+            self.priorities, self.indices = {}, {}  # by action
+
+        def new_code(self, earlier):
+            code = next(self.codes)
+            self.histories[code] = (*earlier[-2:], code)
+            return code
+
+        def observed(self, codes):
+            return observe([self.histories[code] for code in codes], self.frames)
 
         @rule(
             steps=st.lists(st.tuples(*[st.sampled_from(EVENTS)] * 3), min_size=1, max_size=4),
@@ -53,10 +84,10 @@ def machine(path, file):
                 rows = [self.advance(*pair) for pair in zip(self.episodes, events, strict=False)]
                 obs, action, reward, next_obs, ends, cuts, mask, first = zip(*rows, strict=True)
                 self.buffer.add(
-                    path.put(observe(obs)),
+                    path.put(self.observed(obs)),
                     path.put({"arm": list(action), "grip": [[-a] for a in action]}),
-                    path.put(list(reward), np.float64),
-                    path.put(observe(next_obs)),
+                    path.put(np.multiply.outer(reward, self.objectives), np.float64),
+                    path.put(self.observed(next_obs)),
                     path.put(list(ends)),
                     path.put(list(cuts)),
                     mask=None if all(mask) else path.put(list(mask)),
@@ -68,51 +99,123 @@ def machine(path, file):
                 return 0, 0, np.nan, 0, True, True, False, True
             last = episodes[-1] if episodes else None
             if event == "reset" or not last or last.terminated or last.truncated:
-                episodes.append(Episode([next(self.codes)]))
-            obs, code = episodes[-1].observations[-1], next(self.codes)
+                padding = next(self.codes), next(self.codes)  # any frames may start a stack
+                episodes.append(Episode([self.new_code(padding)]))
+            obs = episodes[-1].observations[-1]
+            code = self.new_code(self.histories[obs])
             flags = event in ("terminated", "both"), event in ("truncated", "both")
             episodes[-1].step(code + 7, code % 17 - 8, code, *flags)
+            self.priorities[code + 7] = self.largest or 1
             return obs, code + 7, code % 17 - 8, code, *flags, True, event == "reset"
+
+        def starts(self):
+            sizes = self.buffer.capacity, max(self.frames)
+            return {e.actions[t]: (e, t) for own in self.episodes for e, t in held(own, *sizes)}
 
         @rule(gamma=st.sampled_from([0.0, 0.25, 0.5, 1.0]))  # so that sums are exact
         def set_gamma(self, gamma):
             self.buffer.gamma = self.gamma = gamma
 
-        @rule(how=st.sampled_from(["file", "state_dict", "pickle", "deepcopy"]))
+        @rule(n_step=st.integers(1, 9))
+        def set_n_step(self, n_step):
+            self.buffer.n_step = self.n_step = n_step
+
+        @precondition(lambda self: self.indices)
+        @rule(changes=st.lists(st.tuples(st.integers(0, 99), st.sampled_from([-2, 0.5, 1.5]))))
+        def update_priorities(self, changes):
+            known, starts = sorted(self.indices), self.starts()  # with those long overwritten
+            chosen = [(known[~(place % len(known))], value) for place, value in changes]
+            self.buffer.update_priorities(
+                path.put([self.indices[action] for action, _ in chosen], np.int64),
+                path.put([value for _, value in chosen], np.float32),
+            )
+            for action, value in chosen:
+                if action in starts:
+                    self.priorities[action] = abs(value)
+                    self.largest = max(self.largest or 0, abs(value))
+
+        @rule(how=st.sampled_from(["file", "in place", "state_dict", "pickle", "deepcopy", "copy"]))
         def reload(self, how):
-            old, new = self.buffer, self.make(path.device)
-            if how == "file":
+            old, new = self.buffer, self.make(device=path.device)
+            if how in ("file", "in place"):
+                new = new if how == "file" else copy.deepcopy(old)
                 vecprep.state.save(old, file)
                 vecprep.state.load(new, file)
             elif how == "state_dict":
-                on_host = self.make(None)
+                on_host = self.make()
                 on_host.load_state_dict(old.state_dict())
                 new.load_state_dict(on_host.state_dict())
             else:
-                new = pickle.loads(pickle.dumps(old)) if how == "pickle" else copy.deepcopy(old)
+                new = (
+                    pickle.loads(pickle.dumps(old)) if how == "pickle" else getattr(copy, how)(old)
+                )
             if len(old):
                 np.testing.assert_equal(path.get(new.sample(9)), path.get(old.sample(9)))
             self.buffer = new
 
+        def decoded(self, batch):
+            """Check what a batch holds twice over, and reduce it to codes."""
+            assert (batch["action"]["grip"][..., 0] == -batch["action"]["arm"]).all()
+            plain = {**batch, "action": batch["action"]["arm"]}
+            for key in ("obs", "next_obs"):
+                plain[key] = codes_of(batch[key]).astype(int)
+                whole = self.observed(plain[key].ravel().tolist())
+                np.testing.assert_array_equal(batch[key]["actor"].ravel(), whole["actor"].ravel())
+                np.testing.assert_array_equal(
+                    np.ravel(batch[key]["critic"]), whole["critic"][0].flat
+                )
+            if np.ndim(self.objectives):
+                plain["reward"] = batch["reward"][..., 0]
+                assert (batch["reward"][..., 1] == -2 * plain["reward"]).all()
+            if self.prioritized:
+                actions = plain["action"].reshape(len(batch["index"]), -1)[:, 0].tolist()
+                for action, index in zip(actions, batch["index"].tolist(), strict=True):
+                    assert self.indices.setdefault(action, index) == index
+                masses = np.sqrt([self.priorities[action] for action in actions])
+                np.testing.assert_allclose(batch["weight"], (masses.min() / masses) ** 0.4, 1e-5)
+            return plain
+
+        @precondition(lambda self: self.starts())
+        @rule(length=st.integers(1, 9))
+        def sequences_match_the_lists(self, length):
+            batch = self.decoded(path.get(self.buffer.sample_sequences(6, length)))
+            names, starts = (
+                ("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+                self.starts(),
+            )
+            for row in range(6):
+                episode, start = starts[batch["action"][row, 0]]
+                steps = episode.sequence(start, length)
+                found = zip(*(batch[name][row].tolist() for name in (*names, "mask")), strict=True)
+                padding = [(0,) * 7] * (length - len(steps))
+                assert list(found) == [(*step, True) for step in steps] + padding
+
         @invariant()
         def samples_match_the_lists(self):
-            buffer, expected = self.buffer, set()
+            expected, sizes = set(), (self.buffer.capacity, max(self.frames))
             for episodes in self.episodes:
-                expected |= expected_windows(episodes, buffer.n_step, self.gamma, buffer.capacity)
-            assert len(buffer) == len(expected)
+                expected |= expected_windows(episodes, self.n_step, self.gamma, *sizes)
+            assert len(self.buffer) == len(expected)
             if expected:
-                batch = path.get(buffer.sample(30 * len(expected)))
-                assert (batch["action"]["grip"][:, 0] == -batch["action"]["arm"]).all()
-                batch.update({key: codes_of(batch[key]) for key in ("obs", "next_obs")})
-                assert windows_in({**batch, "action": batch["action"]["arm"]}) == expected
+                batch = path.get(self.buffer.sample(30 * len(expected)))
+                assert windows_in(self.decoded(batch)) == expected
 
     return Machine
 
 
-def test_samples_equal_plain_lists(path, tmp_path):
+def run(path, file, examples, steps):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "obs keeps differing")
-        run_state_machine_as_test(
-            machine(path, tmp_path / "buffer.safetensors"),
-            settings=settings(max_examples=40, stateful_step_count=25),
-        )
+        limits = settings(max_examples=examples, stateful_step_count=steps)
+        run_state_machine_as_test(machine(path, file), settings=limits)
+
+
+@pytest.mark.slow
+def test_samples_equal_plain_lists(path, tmp_path):
+    run(path, tmp_path / "buffer.safetensors", 40, 25)
+
+
+@pytest.mark.slow
+def test_the_kernels_samples_equal_plain_lists(tmp_path):
+    with KERNELS.active():
+        run(KERNELS, tmp_path / "buffer.safetensors", 5, 8)

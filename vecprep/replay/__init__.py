@@ -4,17 +4,27 @@ from vecprep.replay._advantages import gae
 from vecprep.replay._buffer import ReplayBuffer
 from vecprep.replay._mix import mix
 from vecprep.replay._phasic import PhasicBuffer
+from vecprep.replay._prioritized import PrioritizedReplayBuffer
 from vecprep.replay._rollout import flatten_rollout, unflatten_rollout
 from vecprep.replay._rollout_buffer import RolloutBuffer
-from vecprep.replay._samples import Sample
+from vecprep.replay._samples import (
+    PrioritizedSample,
+    PrioritizedSequenceSample,
+    Sample,
+    SequenceSample,
+)
 from vecprep.replay.demos import DemoBuffer
 
 __all__ = [
     "DemoBuffer",
     "PhasicBuffer",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSample",
+    "PrioritizedSequenceSample",
     "ReplayBuffer",
     "RolloutBuffer",
     "Sample",
+    "SequenceSample",
     "flatten_rollout",
     "gae",
     "mix",

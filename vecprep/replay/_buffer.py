@@ -1,25 +1,39 @@
 """The replay buffer."""
 
+import math
 import warnings
-from typing import Any, overload
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, takes_device_path, to_kind, to_numpy, to_tensor
+from vecprep._batch import tree
+from vecprep._batch.backend import Array, Batch, refuse_in_capture, to_kind, to_numpy
 from vecprep._batch.checks import check_flags, check_int, check_mask, check_numbers
-from vecprep._batch.stateful import Commit, State, check_same_settings
+from vecprep._batch.stateful import Commit, State, check_same_settings, run_whole
 from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor
-from vecprep._ops import host
+from vecprep._ops import host, implementation_for
 from vecprep._ops import ring as at
-from vecprep._ops.ring import LEFT_OUT, MISMATCHES, Step
+from vecprep._ops.ring import LEFT_OUT, MISMATCHES, REFUSED, Step
 from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
 from vecprep.replay._samples import KindT
-from vecprep.replay._store import Schema, Store
+from vecprep.replay._stacks import FrameCounts, Stacking
+from vecprep.replay._store import Schema
 from vecprep.replay._transitions import TransitionBuffer
 
 _BOOL, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
+
+
+class ReplayOptions(TypedDict, total=False):
+    """The keyword arguments of `ReplayBuffer`, but for `device`."""
+
+    n_step: int
+    gamma: float
+    seed: int | None
+    frame_stack: FrameCounts | None
+    stack_axis: int
 
 
 class ReplayBuffer(TransitionBuffer[KindT], Pickled):
@@ -31,10 +45,14 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
     Args:
         num_envs: How many envs each `add` brings.
         capacity: Steps per env.
-        n_step: The most steps that a sampled window spans.
+        n_step: The most steps that a sampled window spans, which may be set later.
         gamma: The discount, which may be set later.
         device: None stores and returns arrays; a torch device, tensors there.
         seed: Repeats the samples.
+        frame_stack: How many frames an observation stacks, or by key such as `{"camera": 3}`.
+            Stacks go in and the same stacks come out, while each frame is stored once. With
+            stacks of K, there are `capacity + K` slots and an episode takes T + K.
+        stack_axis: The axis of a batch that holds the frames, as so many equal parts.
 
     Examples:
         >>> buffer = ReplayBuffer(num_envs=1, capacity=100, n_step=2, gamma=0.5, seed=0)
@@ -49,15 +67,15 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
 
     @overload
     def __init__(
-        self: "ReplayBuffer[NDArray[Any]]", num_envs: int, capacity: int, *, n_step: int = 1,
-        gamma: float = 0.99, device: None = None, seed: int | None = None,
+        self: "ReplayBuffer[NDArray[Any]]", num_envs: int, capacity: int, *,
+        device: None = None, **options: Unpack[ReplayOptions],
     ) -> None: ...  # fmt: skip
     @overload
     def __init__(
-        self: "ReplayBuffer[Tensor]", num_envs: int, capacity: int, *, n_step: int = 1,
-        gamma: float = 0.99, device: Device, seed: int | None = None,
+        self: "ReplayBuffer[Tensor]", num_envs: int, capacity: int, *,
+        device: Device, **options: Unpack[ReplayOptions],
     ) -> None: ...  # fmt: skip
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self,
         num_envs: int,
         capacity: int,
@@ -66,12 +84,16 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         gamma: float = 0.99,
         device: Device | None = None,
         seed: int | None = None,
+        frame_stack: FrameCounts | None = None,
+        stack_axis: int = 1,
     ) -> None:
         self._num_envs = check_int("num_envs", num_envs, 1)
         self._capacity = check_int("capacity", capacity, 1)
         super().__init__(n_step, gamma, device, seed)
         self._shape, self._longest = (self._num_envs,), self._capacity
-        self._rings = Rings.empty(self._num_envs, self._capacity, self._device)
+        self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
+        self._rings = Rings.empty(self._num_envs, self._stacking, self._device)
+        self._bound: Callable[..., int] | None = None
         self._warned: set[int] = set()
 
     @property
@@ -86,8 +108,9 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
 
     def __len__(self) -> int:
         """Count the transitions held. On a GPU this waits for the device."""
+        count = super().__len__()
         self._report()
-        return super().__len__()
+        return count
 
     def add(
         self,
@@ -106,7 +129,7 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         Args:
             obs: What the actions were chosen on, [env, ...], nested or not.
             action: [env, ...], nested or not.
-            reward: [env], finite.
+            reward: [env], finite. It may have more axes, for agents or objectives.
             next_obs: What followed: at an episode's end the final observation, not the reset one.
             terminated: [env].
             truncated: [env].
@@ -114,34 +137,67 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit.
         """
-        rings, shape = self._rings, self._shape
-        if not rings.stores:
-            named = {"obs": obs, "action": action}
-            schemas = [Schema.of(name, batch, shape, self._device) for name, batch in named.items()]
-            rings = Rings.empty(self._num_envs, self._capacity, self._device, *schemas)
-        ops, (observations, actions) = self._implementation()[0], rings.stores
-        bits = Store.to_bytes if ops is host else Store.to_words
+        with self._lock:
+            try:
+                status = REFUSED
+                if self._bound is not None:
+                    status = self._bound(
+                        obs, action, reward, next_obs, terminated, truncated, mask, first
+                    )
+                if status == REFUSED:
+                    status = self._write(
+                        obs, action, reward, next_obs, terminated, truncated, mask, first
+                    )
+                self._after_write()
+            except BaseException:
+                run_whole(self._after_write)
+                raise
+        if status == at.STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
+            self._report()
+
+    def _after_write(self) -> None:
+        """Bring whatever else a subclass keeps in line with the rings."""
+
+    def _write(self, *given: Any) -> int:
+        """Check a step and write it: the route that takes anything."""
+        obs, action, reward, next_obs, terminated, truncated, mask, first = given
+        ops, shape = self._implementation()[0], self._shape
+        self._refuse_on_host(ops, "adding to")
+        rings = self._rings if self._rings.stores else self._allocate(obs, action, reward)
+        observations, actions = rings.stores
         numbers = _on_host if ops is host else self._on_device
         step = Step(
-            bits(observations, "obs", obs, shape),
-            bits(actions, "action", action, shape, converts=True),
-            numbers("reward", reward, shape, _FLOAT64, _check_rewards),
-            bits(observations, "next_obs", next_obs, shape),
+            observations.bits(ops, "obs", obs, shape),
+            actions.bits(ops, "action", action, shape, converts=True),
+            numbers("reward", reward, shape + rings.reward_shape, _FLOAT64, _check_rewards),
+            observations.bits(ops, "next_obs", next_obs, shape),
             numbers("terminated", terminated, shape, _BOOL, check_flags),
             numbers("truncated", truncated, shape, _BOOL, check_flags),
             None if mask is None else numbers("mask", mask, shape, _BOOL, check_mask),
             None if first is None else numbers("first", first, shape, _BOOL, check_mask),
         )
-        if ops is not host and not (takes_device_path(reward) or takes_device_path(mask)):
-            _require_finite(reward, mask)  # free to read
+        if ops is not host:
+            _refuse_faults(rings, obs, reward, next_obs, mask, skips=is_on_device)
         status = ops.replay.write(rings.on_host if ops is host else rings.on_device, step)
-        if status == at.REFUSED:
-            _require_finite(reward, mask)
+        if status == REFUSED:
+            _refuse_faults(rings, obs, reward, next_obs, mask, skips=lambda value: False)
         self._rings = rings
-        if status == at.STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
-            self._report()
+        if self._bound is None and self._device is None:
+            self._bound = rings.bind_write()
+        return status
 
-    def _on_device(self, name: str, value: Any, shape: tuple[int], _: Any, check: Any) -> Array:
+    def _allocate(self, obs: Batch, action: Batch, reward: Array) -> Rings:
+        refuse_in_capture("a buffer's first add", "run the same step once before the capture")
+        schemas = (
+            Schema.of("obs", obs, self._shape, self._device),
+            Schema.of("action", action, self._shape, self._device),
+        )
+        reward_shape = tuple(check_numbers("reward", reward).shape[1:])
+        if not math.prod(reward_shape):
+            raise ValueError(f"reward must hold a number for each env, got axes {reward_shape}")
+        return Rings.empty(self._num_envs, self._stacking, self._device, reward_shape, schemas)
+
+    def _on_device(self, name: str, value: Any, shape: Any, _: Any, check: Any) -> Array:
         return to_kind(check(name, value, shape), self._device)
 
     def check_room(self) -> None:
@@ -149,9 +205,15 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Tell the buffer, as `RecordTransitions` does, that these envs' episodes are over."""
-        ops, ring = self._implementation()
-        mask = to_numpy(mask) if ops is host else to_tensor(mask, self._device)
-        at.end_episodes(ring, mask, truncated=truncated)
+        with self._lock:
+            ops, ring = self._implementation()
+            mask = to_kind(mask, None if ops is host else self._device)
+            run_whole(lambda: at.end_episodes(ring, mask, truncated=truncated))
+
+    def stand_ins(self, obs: Mapping[str, Array]) -> dict[str, Array]:
+        """Give leaves that can follow `obs` where a termination has no final observation."""
+        stacks = self._stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
+        return {**obs, **{path: stack.moved_on(obs[path]) for path, stack in stacks.items()}}
 
     def _report(self) -> None:
         """Warn once of each fault that the cursors have counted."""
@@ -168,8 +230,9 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
             )
         if LEFT_OUT not in self._warned and cursors[LEFT_OUT].any():
             self._warned.add(LEFT_OUT)
+            stacks = " or a stack that had not moved on by one frame" * (self._stacking.depth > 1)
             warnings.warn(
-                f"{cursors[LEFT_OUT].sum()} steps had a non-finite reward (env "
+                f"{cursors[LEFT_OUT].sum()} steps had a non-finite reward{stacks} (env "
                 f"{cursors[LEFT_OUT].argmax()} most often) and were left out of the buffer",
                 RuntimeWarning,
                 stacklevel=3,
@@ -178,29 +241,34 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
     def _get_state(self) -> State:
         self._report()
         sizes = {"num_envs": self._num_envs, "capacity": self._capacity}
-        return {**super()._get_state(), **sizes, **self._rings.get_state()}
+        return {**super()._get_state(), **sizes, **self._rings.get_state(self._stacking)}
 
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
         load_draws = super()._prepare_load(state)
-        rings = Rings.from_state(state, self._num_envs, self._capacity, self._device)
+        rings, fill = self._rings.prepare_load(state, self._stacking)
 
         def commit() -> None:
+            self._rings, self._bound, self._seen_filled = rings, None, False
+            fill()
             load_draws()
-            self._rings, self._seen_filled = rings, False
 
         return commit
 
     def _settings(self) -> dict[str, Any]:
         sizes = {"num_envs": self._num_envs, "capacity": self._capacity, "n_step": self._n_step}
-        return {**sizes, "device": self._device, "seed": 0 if self._draws.is_seeded else None}
+        seed = 0 if self._draws.is_seeded else None
+        return {**sizes, **self._stacking.settings(), "device": self._device, "seed": seed}
 
     def _contents(self) -> State:
-        return {**ReplayBuffer._get_state(self), "place": self._draws.place}
+        nestings = [store.schema.nesting for store in self._rings.stores]  # JSON loses some keys
+        return {**self._get_state(), "place": self._draws.place, "nestings": nestings}
 
     def _fill(self, contents: State) -> None:
-        ReplayBuffer._prepare_load(self, contents)()
+        self._prepare_load(contents)()
         self._draws.place = contents.get("place", self._draws.place)
+        for store, nesting in zip(self._rings.stores, contents["nestings"], strict=True):
+            store.schema = Schema(nesting, store.schema.specs)
 
     def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
         for name in ("shape", "window", "probe", "seen_filled", "warned", "all", "none", "written"):
@@ -209,8 +277,14 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         old = {name: attributes.pop(f"_{name}") for name in names}
         stores = attributes.pop("_stores") or ()
         cursors, records, slots = map(attributes.pop, ("_cursors", "_table", "_slots"))
-        state = Rings(cursors, records, slots, stores, old["device"]).get_state()
+        state = Rings(cursors, records, slots, stores, old["device"]).get_state(None)
+        state["nestings"] = [store.schema.nesting for store in stores]
         return {"seed": 0, **{name: old[name] for name in names[:4]}}, {**old, **state}
+
+
+def is_on_device(value: Any) -> bool:
+    """Tell whether reading a value could mean waiting for a device."""
+    return implementation_for(value) is not host
 
 
 def _check_rewards(name: str, value: Any, shape: tuple[int, ...]) -> Array:
@@ -220,7 +294,7 @@ def _check_rewards(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     return rewards
 
 
-def _on_host(name: str, value: Any, shape: tuple[int], dtype: np.dtype, check: Any) -> Array:
+def _on_host(name: str, value: Any, shape: Any, dtype: np.dtype, check: Any) -> Array:
     """Give one value for each env as a plain array of `dtype`."""
     if type(value) is not np.ndarray:
         value = to_numpy(check_numbers(name, value))
@@ -229,11 +303,32 @@ def _on_host(name: str, value: Any, shape: tuple[int], dtype: np.dtype, check: A
     return check(name, value, shape).astype(dtype)
 
 
-def _require_finite(reward: Any, mask: Any) -> None:
-    rewards = to_numpy(reward)
-    bad = at.unfit_rewards(rewards) & (mask is None or to_numpy(mask) != 0)
-    if bad.any():
-        raise ValueError(
-            f"reward must be finite in float32, got {rewards[bad][0]} for env {bad.argmax()}; "
-            "nothing was stored"
-        )
+def _refuse_faults(
+    rings: Rings, obs: Batch, reward: Any, next_obs: Batch, mask: Any, skips: Callable[[Any], bool]
+) -> None:
+    """Raise for what makes a step unfit, as far as that takes no value which it `skips`."""
+    if skips(mask):
+        return
+    counts = True if mask is None else to_numpy(mask) != 0
+    if not skips(reward):
+        rewards = to_numpy(reward).reshape(len(reward), -1)
+        unfit = at.unfit_rewards(rewards)
+        if (bad := unfit.any(1) & counts).any():
+            env = bad.argmax()
+            raise ValueError(
+                f"reward must be finite in float32, got {rewards[env][unfit[env]][0]} for env "
+                f"{env}; nothing was stored"
+            )
+    for path, column in rings.stores[0].columns.items():
+        if column.stack.frames == 1:
+            continue
+        old, new = tree.flatten(obs)[path], tree.flatten(next_obs)[path]
+        if skips(old) or skips(new):
+            continue
+        if (bad := ~column.stack.follows(to_numpy(old), to_numpy(new)) & counts).any():
+            raise ValueError(
+                f"next_obs{tree.where(path)} must be obs moved on by one frame, oldest first, and "
+                f"is not for env {bad.argmax()}; nothing was stored. Check frame_stack and "
+                "stack_axis, give an episode's final observation and not the reset one, and "
+                "record before any normalisation or augmentation"
+            )

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor, to_kind, to_numpy, to_tensor
+from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
 from vecprep._batch.checks import require
 from vecprep._ops import host
+from vecprep.replay._memory import is_host, zeros
+from vecprep.replay._stacks import SINGLE, Stack
 
 BYTE = np.dtype(np.uint8)
 _WORDS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
@@ -26,20 +28,6 @@ def check_device(device: Any) -> Any:
         raise ValueError(
             f"device must be None (NumPy) or a usable torch device, got {device!r}: {reason}"
         ) from None
-
-
-def is_host(device: Any) -> bool:
-    """Tell whether kernels can see the memory of `device`."""
-    return device is None or device.type == "cpu"
-
-
-def zeros(shape: tuple[int, ...], dtype: str, device: Any) -> Array:
-    """Allocate where a buffer keeps its data. Host memory is only claimed as it is written."""
-    if is_host(device):
-        return np.zeros(shape, dtype)
-    torch = sys.modules["torch"]
-    with torch.inference_mode(False):  # or no write outside that mode could follow
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
 
 
 def as_tensor(data: Array, device: Any) -> Any:
@@ -70,46 +58,70 @@ class Column:
     """Rows of one shape and dtype, held as the bits that `ring` describes.
 
     Attributes:
+        shape: That of a row as it comes and goes. Of a stack, a row holds only the newest frame.
         data: An array on the host, for CPU tensors too, and a tensor on any other device.
         words: The same memory as a tensor, if there is a device.
     """
 
-    def __init__(self, spec: Spec, rows: int, device: Any, values: Any = None) -> None:
+    def __init__(
+        self, spec: Spec, rows: int, device: Any, values: Any = None, stack: Stack = SINGLE
+    ) -> None:
         """Make `rows` rows of zeros, or take over `values`, which lie where `zeros` would."""
-        self.spec, self.device = spec, device
-        self.shape, self.host_dtype, self.width = spec.shape, spec.host_dtype, spec.nbytes
+        self.spec, self.device, self.stack = spec, device, stack
+        self.shape, self.host_dtype = spec.shape, spec.host_dtype
+        self.held_shape, self.width = stack.frame_shape(spec.shape), spec.nbytes // stack.frames
         self._is_bfloat16 = spec.dtype == "bfloat16"
-        shape, word = (rows, math.prod(spec.shape)), _WORDS[self.host_dtype.itemsize]
+        # A frame lies in this many runs within its stack, between those of the other frames.
+        self._runs = math.prod(spec.shape[: stack.axis]) if self.width else 1
+        shape, word = (rows, math.prod(self.held_shape)), _WORDS[self.host_dtype.itemsize]
         if not is_host(device):
             self.data = self.words = zeros(shape, word, device) if values is None else values
             return
         bits = (rows, self.width)
-        self.data = np.zeros(bits, BYTE) if values is None else np.ndarray(bits, BYTE, values)
+        self.data = zeros(bits, "uint8", None) if values is None else np.ndarray(bits, BYTE, values)
         self.words = as_tensor(np.ndarray(shape, word, self.data), device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:  # from release 0.1.0
         Column.__init__(self, state["spec"], len(state["data"]), state["device"], state["data"])
 
     def values(self) -> Array:
         """View all rows in their own shape and dtype, as the kind that the buffer returns."""
-        return self.typed(self.data, (len(self.data),))
+        return self._viewed(self.data, (len(self.data), *self.held_shape))
 
-    def fetch(self, ops: Any, rows: Array) -> Array:
+    def fetch(self, ops: Any, rows: Array, padded: bool) -> Array:
         """Copy out the bits of some rows."""
-        return ops.replay.fetch(self.data if ops is host else self.words, rows)
+        frames, _, slots = self.stack
+        bits = ops.replay.fetch(
+            self.data if ops is host else self.words, rows, frames, slots, padded
+        )
+        return bits if self._runs == 1 else self.regroup(ops, bits, apart=False)
+
+    def regroup(self, ops: Any, bits: Array, *, apart: bool) -> Array:
+        """Give the bits of stacks frame by frame, or undo that."""
+        if self._runs == 1:
+            return bits
+        width = self.width if ops is host else self.words.shape[1]
+        return ops.replay.regroup(bits, self.stack.frames, self._runs, width // self._runs, apart)
 
     def typed(self, bits: Array, leading: tuple[int, ...]) -> Array:
         """View bits as values, of the kind that the buffer returns."""
-        if type(bits) is np.ndarray:
-            return self._returned(np.ndarray(leading + self.shape, self.host_dtype, bits))
-        return bits.view(getattr(sys.modules["torch"], self.spec.dtype)).view(leading + self.shape)
+        if self.device is None:
+            return np.ndarray(leading + self.shape, self.host_dtype, bits)
+        return self._viewed(bits, leading + self.shape)
 
     def halves(self, bits: Array, leading: tuple[int, ...]) -> tuple[Array, Array]:
         """View each half of some bits as values."""
         if type(bits) is not np.ndarray:
             return self.typed(bits, (2, *leading)).unbind()
         both = np.ndarray((2, *leading, *self.shape), self.host_dtype, bits)
+        if self.device is None:
+            return both[0], both[1]
         return self._returned(both[0]), self._returned(both[1])
+
+    def _viewed(self, bits: Array, shape: tuple[int, ...]) -> Array:
+        if type(bits) is np.ndarray:
+            return self._returned(np.ndarray(shape, self.host_dtype, bits))
+        return bits.view(getattr(sys.modules["torch"], self.spec.dtype)).view(shape)
 
     def _returned(self, array: np.ndarray) -> Array:
         if self.device is None:
@@ -124,7 +136,8 @@ class Column:
             return to_numpy(value).astype(self.host_dtype, copy=False)
         if not is_tensor(value) and not value.dtype.isnative:
             value = value.astype(dtype_name(value.dtype))
-        return to_kind(value, self.device).to(getattr(sys.modules["torch"], self.spec.dtype))
+        plain = value.detach() if is_tensor(value) else value
+        return to_tensor(plain, self.device, getattr(sys.modules["torch"], self.spec.dtype))
 
     def view_bytes(self, value: Any, leading: tuple[int]) -> np.ndarray | None:
         """Do what `to_bytes` does if `value` is fit as it is, or give None."""
@@ -152,4 +165,4 @@ class Column:
 
     def to_words(self, value: Array) -> Any:
         """Give checked values, [row, ...], in the form of `words`."""
-        return self.convert(value).reshape(len(value), self.words.shape[1]).view(self.words.dtype)
+        return self.convert(value).reshape(len(value), math.prod(self.shape)).view(self.words.dtype)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.seeds import check_seed, entropy_in_new_process
-from vecprep.replay._column import as_tensor, zeros
+from vecprep.replay._column import as_tensor
+from vecprep.replay._memory import zeros
 
 
 class Draws:

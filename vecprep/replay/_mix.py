@@ -9,6 +9,7 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, is_tensor
 from vecprep._batch.checks import check_float, check_int
+from vecprep.replay._prioritized import PrioritizedReplayBuffer
 from vecprep.replay._samples import KindT, Sample
 from vecprep.replay._transitions import TransitionBuffer
 
@@ -42,6 +43,11 @@ def mix(
         isinstance(b, TransitionBuffer) for b in buffers
     ):
         raise TypeError(f"buffers must be a list of ReplayBuffers and DemoBuffers, got {buffers!r}")
+    if any(isinstance(buffer, PrioritizedReplayBuffer) for buffer in buffers):
+        raise TypeError(
+            "mix has no place for the index and weight of a PrioritizedReplayBuffer: "
+            "sample it yourself, and join the batches"
+        )
     if np.shape(weights) != (len(buffers),):
         raise ValueError(f"expected one weight for each of {len(buffers)} buffers, got {weights!r}")
     shares = _shares(
@@ -82,6 +88,12 @@ def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -
             raise ValueError(
                 f"buffer {index} has device={buffers[index].device} and buffer {first} has "
                 f"device={buffers[first].device}: construct them with the same one"
+            )
+        shapes = [buffers[each].reward_shape for each in (index, first)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"a reward of buffer {index} has shape {shapes[0]}, not {shapes[1]} as in "
+                f"buffer {first}"
             )
         for name, own, other in zip(("obs", "action"), stores[first], stores[index], strict=True):
             if difference := own.schema.difference(other.schema):

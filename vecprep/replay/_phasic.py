@@ -8,7 +8,7 @@ import numpy as np
 
 from vecprep._batch.backend import Batch
 from vecprep._batch.checks import check_bool, check_int
-from vecprep._batch.stateful import Commit, State, Stateful, check_same_settings
+from vecprep._batch.stateful import Commit, State, Stateful, all_of, check_same_settings
 from vecprep._batch.types import AnyBatch, Device
 from vecprep.pickles import Pickled
 from vecprep.replay._column import check_device
@@ -184,12 +184,16 @@ class PhasicBuffer(Stateful, Pickled):
             check_saved_count(name, state[name]) for name in ("draw", "waiting", "phases")
         )
         steps, num_envs = (check_saved_count("shape", size) for size in state["shape"])
-        slots = None
+        slots, fill = None, all_of()
         if held or state["stores"]:
             shape = (self._size, check_int("steps", steps, 1), check_int("envs", num_envs, 1))
-            slots = Slots.from_state(state["stores"], _NAMES, shape, held, self._device)
+            slots, fill = Slots.prepare_load(
+                state["stores"], _NAMES, shape, held, self._device, self._slots
+            )
 
         def commit() -> None:
+            self._held = 0  # should the file fail halfway
+            fill()
             self._slots, self._draws.position = slots, draw
             self._held, self._waiting, self._phases = held, waiting, phases
 

@@ -16,6 +16,7 @@ from vecprep._batch.stateful import (
     Commit,
     State,
     Stateful,
+    all_of,
     check_same_settings,
     check_saved_array,
 )
@@ -23,8 +24,9 @@ from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevic
 from vecprep._ops import host, implementation_for
 from vecprep.pickles import Pickled
 from vecprep.replay._advantages import gae
-from vecprep.replay._column import Spec, check_device, is_host, zeros
+from vecprep.replay._column import Spec, check_device
 from vecprep.replay._draws import Draws, check_saved_count
+from vecprep.replay._memory import is_host, zeros
 from vecprep.replay._samples import KindT
 from vecprep.replay._slots import Slots, check_extras, shuffled
 from vecprep.replay._store import Schema
@@ -355,8 +357,11 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         check_same_settings(state, {"num_envs": self.num_envs, "steps": self.steps})
         held = check_saved_count("number of steps", state["held"], self.steps)
         draw, slots, finished = check_saved_count("draw", state["draw"]), None, None
+        fill = all_of()
         if held or state["stores"]:
-            slots = Slots.from_state(state["stores"], _NAMES, self._shape, held, self._device)
+            slots, fill = Slots.prepare_load(
+                state["stores"], _NAMES, self._shape, held, self._device, self._slots
+            )
             reward_axes = _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
         if held and state["estimates"] is not None:
             real = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
@@ -368,6 +373,8 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
             finished = _Finished(real.copy(), estimates)
 
         def commit() -> None:
+            self._held, self._finished = 0, None  # should the file fail halfway
+            fill()
             self._slots, self._held, self._finished = slots, held, finished
             self._draws.position = draw
 

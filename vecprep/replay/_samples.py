@@ -17,3 +17,29 @@ class Sample(TypedDict, Generic[KindT]):
     truncated: KindT
     discount: KindT
     steps: KindT
+
+
+class SequenceSample(TypedDict, Generic[KindT]):
+    """A batch of sequences, [batch, length, ...]. Where `mask` is False, all is zero."""
+
+    obs: Any
+    action: Any
+    reward: KindT
+    next_obs: Any
+    terminated: KindT
+    truncated: KindT
+    mask: KindT
+
+
+class PrioritizedSample(Sample[KindT]):
+    """A `Sample`, with each transition's index and importance weight."""
+
+    index: KindT
+    weight: KindT
+
+
+class PrioritizedSequenceSample(SequenceSample[KindT]):
+    """A `SequenceSample`, with the index and importance weight of each one's first transition."""
+
+    index: KindT
+    weight: KindT

@@ -11,10 +11,9 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, host_view, is_tensor, refuse_in_capture, to_kind
 from vecprep._batch.checks import leaves_of
-from vecprep._batch.stateful import State
-from vecprep.replay._column import is_host
+from vecprep._batch.stateful import Commit, State, all_of
 from vecprep.replay._draws import Draws
-from vecprep.replay._memory import claiming
+from vecprep.replay._memory import claiming, is_host
 from vecprep.replay._store import Schema, Store
 
 Write = tuple[Array, Array]
@@ -121,11 +120,19 @@ class Slots:
         return {name: each.get_state((1, *self.shape), held) for name, each in self.stores.items()}
 
     @classmethod
-    def from_state(
-        cls, state: State, names: Iterable[str], shape: tuple[int, ...], held: int, device: Any
-    ) -> "Slots":
-        stores = {n: Store.from_state(n, state[n], (1, *shape), held, device) for n in names}
-        return cls(stores, shape, device)
+    def prepare_load(
+        cls, state: State, names: Iterable[str], shape: tuple[int, ...], held: int, device: Any,
+        own: "Slots | None",
+    ) -> tuple["Slots", Commit]:  # fmt: skip
+        """Give slots for a state, in the memory of `own` where that fits, and what fills them."""
+        stores, fills = {}, []
+        for name in names:
+            old = None if own is None else own.stores[name]
+            stores[name], fill = Store.prepare_load(
+                name, state[name], (1, *shape), held, device, old
+            )
+            fills.append(fill)
+        return cls(stores, shape, device), all_of(*fills)
 
 
 def shuffled(rows: np.ndarray, draws: Draws) -> np.ndarray:

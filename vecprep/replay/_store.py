@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, dtype_name, to_kind, to_numpy
+from vecprep._batch.blocks import copy_saved
 from vecprep._batch.checks import leaves_of
 from vecprep._batch.nesting import from_json, to_json
-from vecprep._batch.stateful import State
+from vecprep._batch.stateful import Commit, State, all_of
 from vecprep._ops import host, implementation_for
 from vecprep.pickles import Record, keep_loadable
-from vecprep.replay._column import Column, Spec, is_host
-from vecprep.replay._memory import claiming
+from vecprep.replay._column import Column, Spec
+from vecprep.replay._memory import claiming, is_host, resize
+from vecprep.replay._stacks import SINGLE, Stack, Stacking
 
 keep_loadable(__name__, Layout=Record)
 
@@ -82,11 +85,17 @@ class Store:
     def __init__(self, schema: Schema, columns: dict[str, Column], device: Any) -> None:
         self.schema, self.columns, self.device = schema, columns, device
         self._plain = columns[""] if schema.nesting is None else None
+        self._has_stacks = any(column.stack.frames > 1 for column in columns.values())
 
     @classmethod
-    def empty(cls, schema: Schema, rows: int, device: Any) -> "Store":
+    def empty(
+        cls, schema: Schema, rows: int, device: Any, stacks: Mapping[str, Stack] | None = None
+    ) -> "Store":
         """Allocate `rows` rows."""
-        columns = {path: Column(spec, rows, device) for path, spec in schema.specs.items()}
+        columns = {
+            path: Column(spec, rows, device, stack=(stacks or {}).get(path, SINGLE))
+            for path, spec in schema.specs.items()
+        }
         return cls(schema, columns, device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,7 +107,7 @@ class Store:
     def resize(self, rows: int) -> None:
         """Change the number of rows on the host, in place. No view of them may be alive."""
         for column in self.columns.values():
-            column.data.resize((rows, column.width), refcheck=False)
+            resize(column.data, (rows, column.width))
 
     def moved(self, device: Any) -> "Store":
         """Give a NumPy store's rows on `device`; on the CPU they are not copied."""
@@ -123,17 +132,19 @@ class Store:
         ops = implementation_for(rows)
         return self.fetch(ops, to_numpy(rows) if ops is host else rows, (len(rows),))
 
-    def fetch(self, ops: Any, rows: Array, leading: tuple[int, ...]) -> Batch:
+    def fetch(self, ops: Any, rows: Array, leading: tuple[int, ...], padded: bool = False) -> Batch:
         """Copy out rows that are as `ops` takes them, into a batch that starts with `leading`."""
-        if self._plain is not None:
-            return self._plain.typed(self._plain.fetch(ops, rows), leading)
-        return self.map(lambda column: column.typed(column.fetch(ops, rows), leading))
+        if (plain := self._plain) is not None:
+            return plain.typed(plain.fetch(ops, rows, padded), leading)
+        return self.map(lambda column: column.typed(column.fetch(ops, rows, padded), leading))
 
-    def fetch_halves(self, ops: Any, rows: Array, leading: tuple[int, ...]) -> tuple[Batch, Batch]:
+    def fetch_halves(
+        self, ops: Any, rows: Array, leading: tuple[int, ...], padded: bool = False
+    ) -> tuple[Batch, Batch]:
         """Give a batch for each half of `rows`, from one allocation and one call for each leaf."""
-        if self._plain is not None:
-            return self._plain.halves(self._plain.fetch(ops, rows), leading)
-        both = {path: c.halves(c.fetch(ops, rows), leading) for path, c in self.columns.items()}
+        if (plain := self._plain) is not None:
+            return plain.halves(plain.fetch(ops, rows, padded), leading)
+        both = {p: c.halves(c.fetch(ops, rows, padded), leading) for p, c in self.columns.items()}
         first, second = ({path: pair[half] for path, pair in both.items()} for half in (0, 1))
         return self.nest(first), self.nest(second)
 
@@ -165,70 +176,111 @@ class Store:
                 )
         return [leaves[path] for path in self.columns]
 
-    def to_bytes(
-        self, name: str, batch: Batch, leading: tuple[int], *, converts: bool = False
-    ) -> list[np.ndarray]:
-        """Check a batch, and give its leaves as kernels read them."""
-        # Nearly every batch is just like the last, and seeing that is far cheaper than `check`.
-        if self._plain is not None:
-            if (view := self._plain.view_bytes(batch, leading)) is not None:
-                return [view]
-        elif len(leaves := tree.flatten(batch)) == len(self.columns):
-            views = [c.view_bytes(leaves.get(path), leading) for path, c in self.columns.items()]
-            if len(found := [view for view in views if view is not None]) == len(views):
-                return found
-        checked = self.check(name, batch, leading, converts=converts)
-        return list(map(Column.to_bytes, self.columns.values(), checked))
-
-    def to_words(
-        self, name: str, batch: Batch, leading: tuple[int], *, converts: bool = False
+    def bits(
+        self, ops: Any, name: str, batch: Batch, leading: tuple[int], converts: bool = False
     ) -> list[Array]:
-        """Check a batch, and give its leaves in the form of `words`."""
-        checked = self.check(name, batch, leading, converts=converts)
-        return list(map(Column.to_words, self.columns.values(), checked))
+        """Check a batch, and give its leaves as `ops` writes them."""
+        columns = self.columns.values()
+        found = self._view_bytes(batch, leading) if ops is host else None
+        if found is None:
+            checked = self.check(name, batch, leading, converts=converts)
+            found = list(map(Column.to_bytes if ops is host else Column.to_words, columns, checked))
+        if self._has_stacks:
+            return [c.regroup(ops, x, apart=True) for c, x in zip(columns, found, strict=True)]
+        return found
+
+    def _view_bytes(self, batch: Batch, leading: tuple[int]) -> list[Any] | None:
+        """Nearly every batch is just like the last, and seeing that is far cheaper than `check`."""
+        if self._plain is not None:
+            view = self._plain.view_bytes(batch, leading)
+            return None if view is None else [view]
+        leaves = tree.flatten(batch)
+        views = [c.view_bytes(leaves.get(path), leading) for path, c in self.columns.items()]
+        return views if len(leaves) == len(views) and all(v is not None for v in views) else None
 
     def get_state(self, groups: tuple[int, ...], used: int) -> State:
-        """Give the first `used` entries along axis 1 of the rows, taken as shape `groups`."""
+        """View the first `used` entries along axis 1 of the rows, taken as shape `groups`."""
         leaves = []
         for column in self.columns.values():
-            values = column.values().reshape(groups + column.shape)[:, :used]
-            leaves.append({"dtype": column.spec.dtype, "values": to_numpy(values)})
+            values = column.values().reshape(groups + column.held_shape)[:, :used]
+            if is_host(self.device) and column.spec.dtype != "bfloat16":
+                values = to_numpy(values)
+                values.flags.writeable = False  # or a shallow copy would take them over
+            leaves.append({"dtype": column.spec.dtype, "values": values})
         return {"nesting": to_json(self.schema.nesting), "leaves": leaves}
+
+    @classmethod
+    def prepare_load(
+        cls, name: str, state: State, groups: tuple[int, ...], used: int, device: Any,
+        own: "Store | None" = None, stacking: Stacking | None = None,
+    ) -> tuple["Store", Commit]:  # fmt: skip
+        """Check what `get_state` gave; give a store for it, and the step that fills that store.
+
+        It is `own` if that has the saved schema and as many rows. Nothing is in memory twice.
+        """
+        nesting, rows = from_json(state["nesting"]), math.prod(groups)
+        saved = _check_leaves(name, nesting, state["leaves"], (groups[0], used, *groups[2:]))
+        shapes = {path: tuple(leaf["values"].shape[len(groups) :]) for path, leaf in saved.items()}
+        stacks = dict.fromkeys(saved, SINGLE) | (
+            stacking.find(shapes, whole=False) if stacking else {}
+        )
+        specs = {
+            path: Spec(stacks[path].whole_shape(shape), _stored_dtype(saved[path]["dtype"], device))
+            for path, shape in shapes.items()
+        }
+        if own is not None and (own.rows, own.schema.specs, to_json(own.schema.nesting)) != (
+            rows, specs, to_json(nesting),
+        ):  # fmt: skip
+            own = None
+        columns, copies = {}, []
+        for path, spec in specs.items():
+            values, stack = saved[path]["values"], stacks[path]
+            is_whole = type(values) is np.ndarray and used == groups[1] and values.flags.carray
+            if own is not None:
+                columns[path] = own.columns[path]
+            elif is_whole and is_host(device) and spec.dtype != "bfloat16":
+                columns[path] = Column(spec, rows, device, values, stack)
+                continue
+            else:
+                what, size = f"the saved {name}{tree.where(path)}", spec.nbytes // stack.frames
+                with claiming(what, rows * size, device, "load it where there is more memory"):
+                    columns[path] = Column(spec, rows, device, stack=stack)
+            target = columns[path].values().reshape(groups + shapes[path])[:, :used]
+            copies.append(partial(copy_saved, target, values))
+        return own or cls(Schema(nesting, specs), columns, device), all_of(*copies)
 
     @classmethod
     def from_state(
         cls, name: str, state: State, groups: tuple[int, ...], used: int, device: Any
     ) -> "Store":
-        """Check what `get_state` gave, and build a store of it. Whole arrays are not copied."""
-        nesting = from_json(state["nesting"])
-        paths, leading = list(tree.flatten(nesting)), (groups[0], used, *groups[2:])
-        if not paths or len(paths) != len(state["leaves"]):
-            raise ValueError(f"the saved {name} is damaged: its keys and its arrays do not match")
-        rows, columns = math.prod(groups), {}
-        for path, leaf in zip(paths, state["leaves"], strict=True):
-            values, dtype = leaf["values"], leaf["dtype"]
-            if (
-                dtype not in DTYPES
-                or values.dtype != _stored_dtype(dtype, None)
-                or values.shape[: len(leading)] != leading
-            ):
-                raise ValueError(
-                    f"the saved {name}{tree.where(path)} is damaged: expected a shape that starts "
-                    f"with {leading} and dtype {dtype}, got {values.shape} and {values.dtype}"
-                )
-            spec = Spec(values.shape[len(leading) :], _stored_dtype(dtype, device))
-            whole = used == groups[1] and values.flags.carray
-            if whole and is_host(device) and spec.dtype != "bfloat16":
-                columns[path] = Column(spec, rows, device, values)
-                continue
-            what = f"the saved {name}{tree.where(path)}"
-            with claiming(what, rows * spec.nbytes, device, "load it where there is more memory"):
-                columns[path] = column = Column(spec, rows, device)
-            target = column.values().reshape(groups + spec.shape)
-            for group, part in enumerate(values):  # a device gets no second copy of the whole
-                target[group, :used] = column.convert(part)
-        specs = {path: column.spec for path, column in columns.items()}
-        return cls(Schema(nesting, specs), columns, device)
+        """Build a new store of what `get_state` gave."""
+        store, fill = cls.prepare_load(name, state, groups, used, device)
+        fill()
+        return store
+
+    @property
+    def rows(self) -> int:
+        """How many rows each column has."""
+        return len(next(iter(self.columns.values())).data)
+
+
+def _check_leaves(name: str, nesting: Batch, leaves: Any, leading: tuple[int, ...]) -> State:
+    """Require saved leaves whose shapes start with `leading`, and list them by path."""
+    paths = list(tree.flatten(nesting))
+    if not paths or len(paths) != len(leaves):
+        raise ValueError(f"the saved {name} is damaged: its keys and its arrays do not match")
+    for path, leaf in zip(paths, leaves, strict=True):
+        shape, found = tuple(leaf["values"].shape), dtype_name(leaf["values"].dtype)
+        if (
+            (dtype := leaf["dtype"]) not in DTYPES
+            or _stored_dtype(found, None) != _stored_dtype(dtype, None)
+            or shape[: len(leading)] != leading
+        ):
+            raise ValueError(
+                f"the saved {name}{tree.where(path)} is damaged: expected a shape that starts "
+                f"with {leading} and dtype {dtype}, got {shape} and {found}"
+            )
+    return dict(zip(paths, leaves, strict=True))
 
 
 def _is_convertible(given: str, stored: str) -> bool:

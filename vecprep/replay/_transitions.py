@@ -1,18 +1,22 @@
 """What live replay and demonstrations share: transitions in rings, and drawing from them."""
 
 import sys
+import warnings
 from typing import Any, Generic
 
-from vecprep._batch.backend import is_tensor
+import numpy as np
+
+from vecprep._batch.backend import Array, has_float64, is_capturing, is_tensor, refuse_in_capture
 from vecprep._batch.checks import check_float, check_int
 from vecprep._batch.stateful import Commit, State, Stateful
 from vecprep._batch.types import Device, TorchDevice
 from vecprep._ops import host, implementation_for
 from vecprep._ops.ring import HELD, Ring
-from vecprep.replay._column import check_device
+from vecprep.replay._column import as_tensor, check_device
 from vecprep.replay._draws import Draws, check_saved_count
+from vecprep.replay._memory import zeros
 from vecprep.replay._rings import Rings
-from vecprep.replay._samples import KindT, Sample
+from vecprep.replay._samples import KindT, Sample, SequenceSample
 from vecprep.replay._store import Store
 
 
@@ -24,9 +28,13 @@ class TransitionBuffer(Stateful, Generic[KindT]):
     """The most steps that any window can span."""
 
     def __init__(self, n_step: int, gamma: float, device: Device | None, seed: int | None) -> None:
-        self._n_step = check_int("n_step", n_step, 1)
-        self.gamma = gamma
+        self._n_step, self._n_step_was_set = check_int("n_step", n_step, 1), False
+        self._captured_n_step: int | None = None
         self._device = check_device(device)
+        precise = "float64" if self._device is None or has_float64(self._device) else "float32"
+        self._gamma_array = zeros((1,), precise, self._device)
+        self._gamma_tensor = as_tensor(self._gamma_array, self._device)
+        self.gamma = gamma
         self._draws = Draws(seed, self._device)
         self._seen_filled = False
 
@@ -37,20 +45,41 @@ class TransitionBuffer(Stateful, Generic[KindT]):
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
-        self._gamma = check_float("gamma", gamma, 0.0, 1.0)
+        gamma = check_float("gamma", gamma, 0.0, 1.0)
+        with self._lock:
+            self._gamma = self._gamma_array[:] = gamma
 
     @property
     def n_step(self) -> int:
-        """The most steps that a sampled window spans."""
+        """The most steps that a sampled window spans. It too may be set at any time."""
         return self._n_step
+
+    @n_step.setter
+    def n_step(self, n_step: int) -> None:
+        n_step = check_int("n_step", n_step, 1)
+        if (captured := self._captured_n_step) not in (None, n_step):
+            self._captured_n_step = None
+            warnings.warn(
+                f"a CUDA graph of sample() goes on with n_step={captured}: capture it again",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        with self._lock:
+            self._n_step, self._n_step_was_set = n_step, True
 
     @property
     def device(self) -> TorchDevice | None:
         """The torch device of the samples, or None for NumPy."""
         return self._device
 
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        """The axes of one transition's reward: none, or those of its agents or objectives."""
+        return self._rings.reward_shape
+
     def __len__(self) -> int:
         """Count the transitions held. On a GPU this waits for the device."""
+        refuse_in_capture("counting a buffer's transitions", "sample once before the capture")
         return int(self._rings.cursors[HELD].sum())
 
     def _implementation(self) -> tuple[Any, Ring]:
@@ -89,20 +118,64 @@ class TransitionBuffer(Stateful, Generic[KindT]):
             `next_obs`, `terminated` and `truncated` (bool) of its last; `reward` and `discount`
             (float32); and `steps` (int64).
         """
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = check_int("batch_size", batch_size, 1)
-        observations, actions = self.filled_stores()
+        with self._lock:
+            ops, ring, count = self._begin_draw(batch_size)
+            rows = ops.replay.pick(ring, self._draws.counter(ops is host), count)
+            return self._windows(ops, ring, rows)
+
+    def sample_sequences(self, batch_size: int, length: int) -> SequenceSample[KindT]:
+        """Draw runs of single steps, for recurrent agents and world models.
+
+        A sequence starts at any transition held, uniformly. It runs for `length` steps, or until
+        its episode's end, an outside reset or the newest step. The rest is zeros.
+
+        Args:
+            batch_size: How many to draw.
+            length: The steps in each.
+
+        Returns:
+            New arrays or tensors, [batch_size, length, ...]: `obs`, `action`, `reward`, `next_obs`,
+            `terminated`, `truncated`, and `mask`, which is False on the zeros.
+        """
+        length = check_int("length", length, 1)
+        with self._lock:
+            ops, ring, count = self._begin_draw(batch_size)
+            rows = ops.replay.pick(ring, self._draws.counter(ops is host), count)
+            return self._sequences(ops, ring, rows, length)
+
+    def _begin_draw(self, count: int) -> tuple[Any, Ring, int]:
+        """Check all that could fail, before the random numbers move on."""
+        if type(count) is not int or count < 1:
+            count = check_int("batch_size", count, 1)
+        if not self._seen_filled:
+            self.filled_stores()
         ops, ring = self._implementation()
-        rows = ops.replay.pick(ring, self._draws.counter(ops is host), batch_size)
-        n_step = min(self._n_step, self._longest)
-        obs_rows, *numbers = ops.replay.expand(ring, rows, n_step, self._gamma)
-        obs, next_obs = observations.fetch_halves(ops, obs_rows, (batch_size,))
-        if ops is host and self._device is not None:
-            numbers = list(map(sys.modules["torch"].from_numpy, numbers))
-        reward, terminated, truncated, discount, steps = numbers
+        if is_capturing():
+            self._refuse_on_host(ops, "sampling from")
+            self._captured_n_step = self._n_step
+        return ops, ring, count
+
+    def _refuse_on_host(self, ops: Any, doing: str) -> None:
+        if ops is host:
+            refuse_in_capture(f"{doing} a buffer on the host", "construct it with device='cuda'")
+
+    def _returned(self, numbers: Any) -> Any:
+        """Give what an operation made as the kind that the buffer returns."""
+        if self._device is None or type(numbers[0]) is not np.ndarray:
+            return numbers
+        return map(sys.modules["torch"].from_numpy, numbers)
+
+    def _windows(self, ops: Any, ring: Ring, rows: Array) -> Any:
+        (observations, actions), leading = self._rings.stores, (len(rows),)
+        gamma = self._gamma_array if ops is host else self._gamma_tensor
+        windows = ops.replay.expand(ring, rows, min(self._n_step, self._longest), gamma)
+        obs, next_obs = observations.fetch_halves(ops, windows[0], leading)
+        reward, terminated, truncated, discount, steps = self._returned(windows[1:])
+        if reward_shape := self._rings.reward_shape:
+            reward = reward.reshape(leading + reward_shape)
         return {
             "obs": obs,
-            "action": actions.fetch(ops, rows, (batch_size,)),
+            "action": actions.fetch(ops, rows, leading),
             "reward": reward,
             "next_obs": next_obs,
             "terminated": terminated,
@@ -111,14 +184,34 @@ class TransitionBuffer(Stateful, Generic[KindT]):
             "steps": steps,
         }
 
+    def _sequences(self, ops: Any, ring: Ring, rows: Array, length: int) -> Any:
+        (observations, actions), leading = self._rings.stores, (len(rows), length)
+        obs_rows, action_rows, *numbers = ops.replay.unroll(ring, rows, length)
+        obs, next_obs = observations.fetch_halves(ops, obs_rows, leading, padded=True)
+        reward, terminated, truncated, mask = self._returned(numbers)
+        return {
+            "obs": obs,
+            "action": actions.fetch(ops, action_rows, leading, padded=True),
+            "reward": reward.reshape(leading + self._rings.reward_shape),
+            "next_obs": next_obs,
+            "terminated": terminated.reshape(leading),
+            "truncated": truncated.reshape(leading),
+            "mask": mask.reshape(leading),
+        }
+
     def _get_state(self) -> State:
-        return {"gamma": self._gamma, "draw": self._draws.position}
+        # As the constructor gave it, n_step is a setting, and a state loads under any other.
+        changed = {"n_step": self._n_step} if self._n_step_was_set else {}
+        return {"gamma": self._gamma, "draw": self._draws.position, **changed}
 
     def _prepare_load(self, state: State) -> Commit:
         gamma = check_float("the saved gamma", state["gamma"], 0.0, 1.0)
         draw = check_saved_count("random state", state["draw"])
+        n_step = check_int("the saved n_step", state["n_step"], 1) if "n_step" in state else None
 
         def commit() -> None:
-            self._gamma, self._draws.position = gamma, draw
+            self.gamma, self._draws.position = gamma, draw
+            if n_step is not None:
+                self._n_step, self._n_step_was_set = n_step, True
 
         return commit

@@ -1,31 +1,34 @@
 """Recording the steps of a vector env in a replay buffer."""
 
+from collections.abc import Mapping
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_numpy
 from vecprep._batch.checks import check_numbers, leaves_of
 from vecprep._batch.stateful import (
     Commit,
+    Piece,
     State,
     check_saved_array,
     get_state,
     prepare_load,
 )
-from vecprep.wrappers._base import StepResult, Wrapper
-from vecprep.wrappers._episodes import Restart
+from vecprep._batch.types import Keys
+from vecprep.replay import ReplayBuffer
+from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, nest_of
+from vecprep.wrappers._episodes import Mode, Restart
 from vecprep.wrappers._finals import Finals, find_finals
 
 Leaves = dict[str, Array]
 
 
 @runtime_checkable
-class Buffer(Protocol):
-    """What the wrapper needs of a buffer, besides its state."""
+class Buffer(Piece, Protocol):
+    """What the wrapper needs of a buffer."""
 
     holds_raw_data: bool
 
@@ -49,18 +52,20 @@ BufferT = TypeVar("BufferT", bound=Buffer)
 
 
 class RecordTransitions(Wrapper, Generic[BufferT]):
-    """Adds every real transition to a `ReplayBuffer`, and changes nothing that the env returns.
+    """Adds every real transition to a buffer, and changes nothing that the env returns.
 
-    No transition leads from a final observation to a reset one, under any autoreset mode. Put it
-    inside the normalising wrappers, so that the buffer holds raw data.
+    No transition leads from a final observation to a reset one, under any autoreset mode. With a
+    `ReplayBuffer`, put it inside the normalising wrappers, so that the buffer holds raw data. With
+    a `RolloutBuffer`, put it outermost, so that the rollout holds what the policy saw.
 
     Args:
         env: A vector env that gives arrays or tensors.
         buffer: Has as many envs as `env`. Its state is saved with the wrapper's.
+        keys: The entries of a nested observation to record, such as `"camera/rgb"`; None for all.
+            They keep their nesting.
         autoreset_mode: The env's mode, if it does not say so itself.
 
     Examples:
-        >>> from vecprep.replay import ReplayBuffer
         >>> buffer = ReplayBuffer(num_envs=2, capacity=1000)
         >>> envs = RecordTransitions(gym.make_vec("CartPole-v1", num_envs=2), buffer)
         >>> _ = envs.reset(seed=0), envs.step(np.array([0, 1]))
@@ -70,12 +75,14 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
     def __init__(
         self,
-        env: VectorEnv,
+        env: AnyEnv,
         buffer: BufferT,
         *,
-        autoreset_mode: AutoresetMode | str | None = None,
+        keys: Keys | None = None,
+        autoreset_mode: Mode = None,
     ) -> None:
-        super().__init__(env, autoreset_mode, buffer=buffer)
+        self._keys = tree.check_keys(keys)
+        super().__init__(env, autoreset_mode, buffer=buffer, keys=self._keys)
         if not isinstance(buffer, Buffer):
             raise TypeError(
                 f"buffer must be a ReplayBuffer or a RolloutBuffer, got {type(buffer).__name__}"
@@ -91,6 +98,9 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         # All that is kept here is of the buffer's kind, and is replaced but never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
         self._obs: Leaves | None = None
+        self._missed_obs = False
+        if self._keys is not None:
+            tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
         self._check_stack()
 
     @property
@@ -102,34 +112,47 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         device = self._buffer.device
         mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
         self._buffer.end_episodes(mask, truncated=False)
-        fresh = self._copy("the observation", restart.whole(observations))
+        try:
+            fresh = self._copy("the observation", restart.whole(_chosen(observations, self._keys)))
+        except TypeError as error:
+            raise TypeError(f"{error}: name the entries to record with keys=") from None
         self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
+        self._missed_obs &= restart.mask is not None
         return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and record what happened."""
         if self._obs is None:
             raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
-        self._buffer.check_room()
         given = actions if self._nests_actions else check_numbers("actions", actions)
         action = _nest(given, self._copy("actions", given))  # an env may clip them in place
-        result = self.env.step(actions)
-        try:
-            with self._changing():
-                self._record(self._obs, action, *result)
-        except BaseException:  # the envs have moved on, so no window may span the lost step
-            self._buffer.end_episodes(self._all_envs, truncated=False)
-            raise
+        with self._step_lock:
+            self._buffer.check_room()
+            obs, result = self._obs, None
+            try:
+                result = self.env.step(actions)
+                with self._lock:
+                    self._record(obs, action, *result)
+            except BaseException as error:
+                if result is not None or not isinstance(error, Exception):
+                    # The envs may have moved on, so no transition or window may span this step.
+                    self._missed_obs = self._obs is obs
+                    self._buffer.end_episodes(self._all_envs, truncated=False)
+                raise
         return result
 
     def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
         observations, rewards, terminated, truncated, info = result
-        self._obs = next_obs = self._copy("the observation", observations)
         step = self._episodes.advance(terminated, truncated, self._buffer.device, halts=True)
         (ends, limits, dones, mask, _), cut = step, None
-        if self._episodes.has_finals and (is_tensor(dones) or dones.any()):
+        observations = _chosen(observations, self._keys)
+        self._obs = next_obs = self._copy("the observation", observations)
+        if self._missed_obs:
+            mask, self._missed_obs = ~self._all_envs, False
+        elif self._episodes.has_finals and (is_tensor(dones) or dones.any()):
             # With no final observation, a termination needs none, and a truncation is left out.
-            next_obs, cut = _where(dones, obs, next_obs), limits & ~ends
+            same = self._buffer.stand_ins(obs) if isinstance(self._buffer, ReplayBuffer) else obs
+            next_obs, cut = _where(dones, same, next_obs), limits & ~ends
             if finals := find_finals(info, terminated, truncated):
                 known, last = self._spread(finals, next_obs)
                 next_obs, cut = _where(known & dones, last, next_obs), cut & ~known
@@ -155,7 +178,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             known, count = np.zeros(self._shape, np.bool_), len(finals.envs)
             known[finals.envs] = True
             rows = known.cumsum() - 1
-        leaves, spread = leaves_of(f"info[{finals.key!r}]", finals.batch, (count,)), {}
+        batch = _chosen(finals.batch, self._keys)
+        leaves, spread = leaves_of(f"info[{finals.key!r}]", batch, (count,)), {}
         for path, own in like.items():
             if path not in leaves or leaves[path].shape[1:] != own.shape[1:]:
                 raise ValueError(
@@ -168,7 +192,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         return to_kind(known, device), spread
 
     def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "buffer": self._buffer}
+        return {**super()._settings(), "buffer": self._buffer, "keys": self._keys}
 
     def _contents(self) -> Any:
         return self._obs
@@ -198,6 +222,21 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 self._episodes.resume(flags == 0)
 
         return commit
+
+
+def _chosen(batch: Batch, keys: tuple[str, ...] | None, path: str = "") -> Batch:
+    """Keep the entries at or beneath `keys`, in their nesting."""
+    if keys is None or path in keys or not isinstance(batch, Mapping | tuple):
+        return batch
+    kept = {}
+    for key, child in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+        inner = tree.join(path, key)
+        if any(tree.is_under(wanted, inner) for wanted in keys):
+            kept[key] = _chosen(child, keys, inner)
+    if isinstance(batch, Mapping):
+        return kept
+    children = list(kept.values())
+    return tree.tuple_like(batch, children) if len(kept) == len(batch) else tuple(children)
 
 
 def _nest(batch: Batch, leaves: Leaves) -> Batch:

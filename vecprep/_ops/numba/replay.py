@@ -5,157 +5,82 @@ import numpy as np
 from vecprep._ops import ring as at  # as a module, so that the kernel cache watches it
 from vecprep._ops.numba import threads
 from vecprep._ops.numba.jit import inline, lean_kernel
-from vecprep._ops.numba.rows import copy_row, gather, prefetch_row, rows_differ
+from vecprep._ops.numba.rows import gather, prefetch_row, regroup
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, REWARD, SLOT, Ring, Step, Windows
+from vecprep._ops.numba.writing import after, back, bind_write, reward_fields, write
+from vecprep._ops.ring import FLAGS, HELD, SLOT, Ring, Sequences, Windows
 
-_ENVS_AHEAD, _WINDOWS_AHEAD = 4, 16
+__all__ = ["bind_write", "expand", "fetch", "pick", "regroup", "unroll", "write"]
+
+_WINDOWS_AHEAD = 16
 _BOOL, _BYTE, _INT64, _FLOAT32 = map(np.dtype, (np.bool_, np.uint8, np.int64, np.float32))
-_ABSENT = np.empty(0, _BOOL)  # flags that were not given; None would compile the kernels again
-
-
-def write(ring: Ring, step: Step) -> int:
-    """See the contract."""
-    cursors, records, notes, _, observations, actions = ring
-    olds, moves, reward, news, terminated, truncated, mask, first = step
-    notes.fill(-1)
-    if first is None:
-        for store, old in zip(observations, olds, strict=True):
-            _compare(notes, cursors, store, old)
-    mask, first = _ABSENT if mask is None else mask, _ABSENT if first is None else first
-    status = _place(notes, cursors, records, reward, terminated, truncated, mask, first)
-    for store, old, new in zip(observations, olds, news, strict=True):
-        _scatter(notes, at.OBS_ROW, store, old)
-        _scatter(notes, at.NEXT_ROW, store, new)
-    for store, move in zip(actions, moves, strict=True):
-        _scatter(notes, at.ACTION_ROW, store, move)
-    return status
 
 
 def pick(ring: Ring, counter: np.ndarray, count: int) -> np.ndarray:
     """See the contract."""
     rows = np.empty(count, _INT64)
-    _pick(rows, counter, ring.notes, ring.cursors, ring.records.shape[1])
+    _pick(rows, counter, ring.notes, ring.cursors, ring.records)
     return rows
 
 
-def expand(ring: Ring, rows: np.ndarray, n_step: int, gamma: float) -> Windows:
+def expand(ring: Ring, rows: np.ndarray, n_step: int, gamma: np.ndarray) -> Windows:
     """See the contract."""
-    count, empty = len(rows), np.empty
-    windows = Windows(
-        empty(2 * count, _INT64), empty(count, _FLOAT32), empty(count, _BOOL),
-        empty(count, _BOOL), empty(count, _FLOAT32), empty(count, _INT64),
+    count, records, empty = len(rows), ring.records, np.empty
+    windows = (
+        empty(2 * count, _INT64), empty(count * (records.shape[2] - at.FIELDS or 1), _FLOAT32),
+        empty(count, _BOOL), empty(count, _BOOL), empty(count, _FLOAT32), empty(count, _INT64),
     )  # fmt: skip
-    _expand(ring.records, ring.slots, rows, n_step, gamma, *windows)
-    return windows
+    _expand(records, ring.slots, rows, n_step, gamma, *windows)
+    return Windows._make(windows)
 
 
-def fetch(store: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def unroll(ring: Ring, rows: np.ndarray, length: int) -> Sequences:
     """See the contract."""
-    out = np.empty(size := len(rows) * store.shape[1], _BYTE)
+    count, rewards = len(rows) * length, at.reward_fields(ring.records.shape[2])[1]
+    sequences = Sequences(
+        np.full(2 * count, -1, _INT64), np.full(count, -1, _INT64),
+        np.zeros(count * rewards, _FLOAT32), *(np.zeros(count, _BOOL) for _ in range(3)),
+    )  # fmt: skip
+    _unroll(ring.records, ring.slots, rows, length, *sequences)
+    return sequences
+
+
+def fetch(store: np.ndarray, rows: np.ndarray, frames: int, slots: int, padded: bool) -> np.ndarray:
+    """See the contract."""
+    if frames > 1:
+        newest, rows = rows, np.empty(frames * len(rows), _INT64)
+        _list_frames(rows, newest, frames, slots)
+    count = len(rows)
+    out = np.empty(size := count * store.shape[1], _BYTE)
     if size < threads.MIN_BYTES_PER_THREAD:
-        gather(out, store, rows, 0, len(rows))
+        gather(out, store, rows, 0, count)
     else:
-        threads.split(gather, len(rows), size, out, store, rows)
+        threads.split(gather, count, size, out, store, rows)
     return out
 
 
 @inline
-def _after(index: int, size: int) -> int:
-    return index + 1 if index + 1 < size else 0
+def env_of(row: int, size: int) -> int:
+    """Give `row // size`: exact below 2^50, and far quicker than a division."""
+    return int((row + 0.5) * (1 / size))
 
 
 @inline
-def _back(index: int, distance: int, size: int) -> int:
-    return index - distance if index >= distance else index - distance + size
-
-
-@lean_kernel
-def _compare(notes: np.ndarray, cursors: np.ndarray, store: np.ndarray, obs: np.ndarray) -> None:
-    """Note where one leaf of `obs` is not an env's newest observation."""
-    num_envs, width = cursors.shape[1], store.shape[1]
-    slots = len(store) // num_envs
-    for env in range(num_envs):
-        later = env + _ENVS_AHEAD
-        if later < num_envs:  # each env's row lies far from the last
-            prefetch_row(store, later * slots + cursors[HEAD, later], width)
-        row = env * slots + cursors[HEAD, env]
-        if cursors[at.OPEN, env] and rows_differ(store, row, obs, env, width):
-            notes[at.DIFFERS, env] = 1
-
-
-@lean_kernel
-def _place(
-    notes: np.ndarray, cursors: np.ndarray, records: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
-) -> int:  # fmt: skip
-    """Write the records, move the cursors, and note the rows that the rest of the step takes."""
-    num_envs, capacity = records.shape[:2]
-    slots, status = capacity + 1, at.STORED
-    for env in range(num_envs):
-        if (not len(mask) or mask[env]) and not abs(reward[env]) <= at.MAX_REWARD:
-            return at.REFUSED
-    for env in range(num_envs):
-        later = env + _ENVS_AHEAD
-        if later < num_envs:
-            prefetch_row(records, later * capacity + cursors[NEXT, later], at.RECORD_BYTES)
-        if len(mask) and not mask[env]:
-            continue
-        head, position, held = cursors[HEAD, env], cursors[NEXT, env], cursors[HELD, env]
-        is_open = cursors[at.OPEN, env] != 0
-        continues = is_open and not (first[env] if len(first) else notes[at.DIFFERS, env] > 0)
-        if is_open and not len(first):
-            if cursors[MISMATCHES, env] < at.MISMATCH_LIMIT:
-                cursors[MISMATCHES, env] = 0 if continues else cursors[MISMATCHES, env] + 1
-            if cursors[MISMATCHES, env] >= at.MISMATCH_LIMIT:
-                status = at.STORED_BUT_MISMATCHING
-
-        slot = head if continues else _after(head, slots)
-        next_slot, new_slots = _after(slot, slots), 1 if continues else 2
-        while held:  # drop the transitions whose `obs` is about to be overwritten
-            oldest = records[env, _back(position, held, capacity), SLOT]
-            if _back(head, oldest, slots) + new_slots < slots:
-                break
-            held -= 1
-
-        if continues:
-            records[env, _back(position, 1, capacity), FLAGS] |= at.CONTINUED
-        else:
-            notes[at.OBS_ROW, env] = env * slots + slot
-        notes[at.NEXT_ROW, env] = env * slots + next_slot
-        notes[at.ACTION_ROW, env] = env * capacity + position
-        flags = at.TERMINATED * terminated[env] + at.TRUNCATED * truncated[env]
-        records[env, position, SLOT], records[env, position, FLAGS] = slot, flags
-        records[env, position, REWARD] = np.float32(reward[env]).view(np.int32)
-
-        cursors[HEAD, env], cursors[NEXT, env] = next_slot, _after(position, capacity)
-        cursors[HELD, env] = min(held + 1, capacity)
-        cursors[at.USED, env] = min(cursors[at.USED, env] + new_slots, slots)
-        cursors[at.OPEN, env] = flags == 0
-    return status
-
-
-@lean_kernel
-def _scatter(notes: np.ndarray, which: int, store: np.ndarray, values: np.ndarray) -> None:
-    """Write one leaf to the rows that `_place` noted."""
-    num_envs, width = notes.shape[1], store.shape[1]
-    for env in range(num_envs):
-        later = env + _ENVS_AHEAD
-        if later < num_envs and notes[which, later] >= 0:
-            prefetch_row(store, notes[which, later], width)
-        if notes[which, env] >= 0:
-            copy_row(store, notes[which, env], values, env, width)
+def _reward(records: np.ndarray, env: int, position: int, field: int) -> np.float32:
+    return np.int32(records[env, position, field]).view(np.float32)
 
 
 @lean_kernel
 def _pick(
-    rows: np.ndarray, counter: np.ndarray, notes: np.ndarray, cursors: np.ndarray, capacity: int
-) -> None:
-    num_envs, ends, total = cursors.shape[1], notes[at.ENDS], 0
+    rows: np.ndarray, counter: np.ndarray, notes: np.ndarray, cursors: np.ndarray,
+    records: np.ndarray,
+) -> None:  # fmt: skip
+    num_envs, capacity, fields = records.shape
+    ends, total, first = notes[at.ENDS], 0, counter[0]
     for env in range(num_envs):
         ends[env] = total = total + cursors[HELD, env]
     for i in range(len(rows)):
-        index = np.int64((mix(np.uint64(counter[0] + i) * STEP) >> np.uint64(1)) % np.uint64(total))
+        index = np.int64((mix(np.uint64(first + i) * STEP) >> np.uint64(1)) % np.uint64(total))
         env = min(int(index * (num_envs / total)), num_envs - 1)  # envs mostly hold about the same
         if not ends[env] - cursors[HELD, env] <= index < ends[env]:
             env, size = 0, num_envs
@@ -163,33 +88,68 @@ def _pick(
                 half = size >> 1
                 env += half * (ends[env + half - 1] <= index)
                 size -= half
-        rows[i] = env * capacity + _back(cursors[NEXT, env], ends[env] - index, capacity)
-    counter[0] += len(rows)
+        rows[i] = env * capacity + back(cursors[at.NEXT, env], ends[env] - index, capacity)
+        prefetch_row(records, rows[i], 4 * fields)
+    counter[0] = first + len(rows)
 
 
 @lean_kernel
 def _expand(
-    records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, gamma: float,
+    records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, discounting: np.ndarray,
     obs_rows: np.ndarray, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray,
     discount: np.ndarray, steps: np.ndarray,
 ) -> None:  # fmt: skip
-    capacity, count = records.shape[1], len(rows)
-    for i in range(count):
-        if i + _WINDOWS_AHEAD < count:
-            prefetch_row(records, rows[i + _WINDOWS_AHEAD], at.RECORD_BYTES)
-        env = int((rows[i] + 0.5) * (1 / capacity))  # exact, and far quicker than a division
-        position = rows[i] - env * capacity
-        obs_rows[i] = env * slots + records[env, position, SLOT]
-        total, weight, length = 0.0, 1.0, 0
-        while True:
-            total += weight * float(np.int32(records[env, position, REWARD]).view(np.float32))
-            weight *= gamma
-            length += 1
-            flags = records[env, position, FLAGS]
-            if length == n_step or not flags & at.CONTINUED:
+    (_, capacity, fields), count, gamma = records.shape, len(rows), discounting[0]
+    first_reward, rewards = reward_fields(fields)
+    for which in range(rewards):
+        for i in range(count):
+            if i + _WINDOWS_AHEAD < count:
+                prefetch_row(records, rows[i + _WINDOWS_AHEAD], 4 * fields)
+            env = env_of(rows[i], capacity)
+            position = rows[i] - env * capacity
+            obs_rows[i] = env * slots + records[env, position, SLOT]
+            total, weight, length = 0.0, 1.0, 0
+            while True:
+                total += weight * float(_reward(records, env, position, first_reward + which))
+                weight *= gamma
+                length += 1
+                flags = records[env, position, FLAGS]
+                if length == n_step or not flags & at.CONTINUED:
+                    break
+                position = after(position, capacity)
+            obs_rows[count + i] = env * slots + after(records[env, position, SLOT], slots)
+            reward[i * rewards + which], steps[i] = total, length
+            terminated[i], truncated[i] = flags & at.TERMINATED != 0, flags & at.TRUNCATED != 0
+            discount[i] = 0.0 if flags & at.TERMINATED else weight
+
+
+@lean_kernel
+def _unroll(
+    records: np.ndarray, slots: int, rows: np.ndarray, length: int,
+    obs_rows: np.ndarray, action_rows: np.ndarray, reward: np.ndarray,
+    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray,
+) -> None:  # fmt: skip
+    capacity, (first_reward, rewards) = records.shape[1], reward_fields(records.shape[2])
+    for sequence in range(len(rows)):
+        env = env_of(rows[sequence], capacity)
+        position = rows[sequence] - env * capacity
+        for i in range(sequence * length, (sequence + 1) * length):
+            slot, flags = records[env, position, SLOT], records[env, position, FLAGS]
+            obs_rows[i] = env * slots + slot
+            obs_rows[len(mask) + i] = env * slots + after(slot, slots)
+            action_rows[i], mask[i] = env * capacity + position, True
+            terminated[i], truncated[i] = flags & at.TERMINATED != 0, flags & at.TRUNCATED != 0
+            for which in range(rewards):
+                reward[i * rewards + which] = _reward(records, env, position, first_reward + which)
+            if not flags & at.CONTINUED:
                 break
-            position = _after(position, capacity)
-        obs_rows[count + i] = env * slots + _after(records[env, position, SLOT], slots)
-        reward[i], steps[i] = total, length
-        terminated[i], truncated[i] = flags & at.TERMINATED != 0, flags & at.TRUNCATED != 0
-        discount[i] = 0.0 if flags & at.TERMINATED else weight
+            position = after(position, capacity)
+
+
+@lean_kernel
+def _list_frames(rows: np.ndarray, newest: np.ndarray, frames: int, slots: int) -> None:
+    for i in range(len(newest)):
+        start = env_of(newest[i], slots) * slots
+        for frame in range(frames):
+            row = start + back(newest[i] - start, frames - 1 - frame, slots)
+            rows[i * frames + frame] = row if newest[i] >= 0 else -1

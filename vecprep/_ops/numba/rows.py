@@ -1,5 +1,6 @@
 """Moving whole rows in kernels. Rows are plain bytes, so one compiled kernel serves every dtype."""
 
+from functools import partial
 from typing import Any
 
 import numba
@@ -9,12 +10,13 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._batch.backend import CACHE_LINE
-from vecprep._ops.numba.jit import kernel
+from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import emit_prefetch
 
 _INT = ir.IntType(32)
 _PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 _BYTES_IN_FLIGHT = 2048
+_SHORT_RUN = 16
 
 
 def _row_address(context: Any, builder: Any, kind: Any, array: Any, row: Any, width: Any) -> Any:
@@ -76,14 +78,59 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
     return types.none(array, types.intp, types.intp), generate
 
 
-@kernel
+@intrinsic
+def _clear_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, _row_address(context, builder, array, *args), args[2], 0)
+
+    return types.none(array, types.intp, types.intp), generate
+
+
+@partial(kernel, _nrt=False)
 def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
-    """Copy `store[rows[i]]` to row i of `out`."""
+    """Copy `store[rows[i]]` to row i of `out`, or zeros for a row of -1."""
     width = store.shape[1]
     ahead = max(2, _BYTES_IN_FLIGHT // max(width, CACHE_LINE))
-    for i in range(start, min(start + ahead, stop)):
-        prefetch_row(store, rows[i], width)
-    for i in range(start, stop):
+    for i in range(start - ahead, stop):
         if i + ahead < stop:
-            prefetch_row(store, rows[i + ahead], width)
-        copy_row(out, i, store, rows[i], width)
+            prefetch_row(store, max(rows[i + ahead], 0), width)
+        if i < start:
+            continue
+        if rows[i] < 0:
+            _clear_row(out, i, width)
+        else:
+            copy_row(out, i, store, rows[i], width)
+
+
+def regroup(bits: np.ndarray, frames: int, runs: int, run: int, apart: bool) -> np.ndarray:
+    """See the contract."""
+    out, short = np.empty_like(bits), run if run <= _SHORT_RUN else 0
+    # A tuple's length is part of its type, and only loops of known length become shuffles.
+    if len(bits):
+        _regroup(out, bits, (0,) * frames, (0,) * short, runs, run, apart)
+    return out
+
+
+@kernel
+def _regroup(
+    out: np.ndarray, bits: np.ndarray, frames: tuple[int, ...], short: tuple[int, ...],
+    runs: int, run: int, apart: bool,
+) -> None:  # fmt: skip
+    run = len(short) if len(short) else run
+    for start in range(0, len(bits), len(frames) * runs * run):
+        if apart:
+            _move_stack(out[start:], bits[start:], len(frames), runs, run, True)
+        else:
+            _move_stack(out[start:], bits[start:], len(frames), runs, run, False)
+
+
+@inline
+def _move_stack(
+    out: np.ndarray, bits: np.ndarray, frames: int, runs: int, run: int, apart: bool
+) -> None:
+    for index in range(runs):
+        for frame in range(frames):
+            for byte in range(run):
+                mixed = np.uint64((index * frames + frame) * run + byte)
+                separate = np.uint64((frame * runs + index) * run + byte)
+                out[separate if apart else mixed] = bits[mixed if apart else separate]

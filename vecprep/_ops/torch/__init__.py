@@ -1,5 +1,5 @@
 """The reference: any device, gradients, and all that `torch.compile` sees."""
 
-from vecprep._ops.torch import advantages, frames, images, moments, replay, returns
+from vecprep._ops.torch import advantages, frames, images, moments, priorities, replay, returns
 
-__all__ = ["advantages", "frames", "images", "moments", "replay", "returns"]
+__all__ = ["advantages", "frames", "images", "moments", "priorities", "replay", "returns"]

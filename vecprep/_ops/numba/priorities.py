@@ -1,0 +1,191 @@
+"""Priorities on the host. A batch goes through the tree level by level, so its loads overlap."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from vecprep._ops import sum_tree
+from vecprep._ops.numba.jit import inline, lean_kernel
+from vecprep._ops.numba.replay import env_of
+from vecprep._ops.numba.rows import prefetch_row
+from vecprep._ops.numba.splitmix import STEP, mix
+from vecprep._ops.numba.writing import back
+from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
+from vecprep._ops.sum_tree import FAN, SumTree
+
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_NODE = ir.VectorType(ir.FloatType(), FAN)
+_NODE_BYTES = 4 * FAN
+
+
+def admit(tree: SumTree, ring: Ring) -> None:
+    """See the contract."""
+    sums, largest, admitted, _, _, first, _, _, first_mass = tree
+    capacity = ring.records.shape[1]
+    _admit(sums, largest, admitted, first, first_mass, ring.cursors, capacity, ring.slots)
+
+
+def pick(
+    tree: SumTree, ring: Ring, counter: np.ndarray, count: int, beta: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """See the contract."""
+    drawn = np.empty(count, _INT64), np.empty(count, _INT64), np.empty(count, _FLOAT32)
+    _pick(tree.sums, tree.levels, tree.first, ring.cursors, ring.records, counter, beta, *drawn)
+    return drawn
+
+
+def update(tree: SumTree, ring: Ring, index: np.ndarray, priorities: np.ndarray) -> int:
+    """See the contract."""
+    sums, largest, _, _, levels, first, alpha, epsilon, _ = tree
+    entries, capacity = np.empty(len(index), _INT64), ring.records.shape[1]
+    return _update(
+        sums, largest, levels, first, alpha, epsilon,
+        ring.cursors, capacity, index, priorities, entries,
+    )  # fmt: skip
+
+
+def _load_node(context: Any, builder: Any, kind: Any, sums: Any, node: Any) -> Any:
+    data = context.make_array(kind)(context, builder, sums).data
+    return builder.load(builder.gep(builder.bitcast(data, _NODE.as_pointer()), [node]), align=4)
+
+
+def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
+    """Take these lanes of a vector; those past its end are 0."""
+    order = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
+    return builder.shuffle_vector(vector, ir.Constant(vector.type, None), order)
+
+
+@intrinsic
+def _sum_of(typing: Any, sums: Any, node: Any) -> Any:
+    """Add up a node in float64, so that every implementation's order gives the same float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        entries, size = _load_node(context, builder, sums, *args), FAN
+        parts = builder.fpext(entries, ir.VectorType(ir.DoubleType(), FAN))
+        while size := size // 2:
+            halves = (_shuffle(builder, parts, range(start, start + size)) for start in (0, size))
+            parts = builder.fadd(*halves)
+        return builder.extract_element(parts, ir.IntType(32)(0))
+
+    return types.float64(sums, types.intp), generate
+
+
+@intrinsic
+def _choose(typing: Any, sums: Any, node: Any, fraction: Any) -> Any:
+    """Give the last entry of a node that is not empty and starts within `fraction` of its sum."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def moved_up(vector: Any, by: int) -> Any:
+            return _shuffle(builder, vector, [FAN] * by + list(range(FAN - by)))
+
+        ends = entries = _load_node(context, builder, sums, *args[:2])
+        for doubling in range(FAN.bit_length() - 1):
+            ends = builder.fadd(ends, moved_up(ends, 1 << doubling))
+        zeros, lanes = ir.Constant(_NODE, None), ir.IntType(FAN)
+        share = _shuffle(builder, builder.insert_element(zeros, args[2], lanes(0)), [0] * FAN)
+        target = builder.fmul(share, _shuffle(builder, ends, [FAN - 1] * FAN))
+        fit = builder.and_(
+            builder.fcmp_ordered(">", entries, zeros),
+            builder.fcmp_ordered("<=", moved_up(ends, 1), target),
+        )
+        above = builder.ctlz(builder.or_(builder.bitcast(fit, lanes), lanes(1)), cgutils.true_bit)
+        return builder.zext(builder.sub(lanes(FAN - 1), above), args[1].type)
+
+    return types.intp(sums, types.intp, types.float32), generate
+
+
+@inline
+def _set_mass(sums: np.ndarray, entry: int, mass: float) -> None:
+    sums[entry] = mass
+    while entry >= FAN:
+        entry = entry // FAN - 1
+        sums[entry] = _sum_of(sums, entry + 1)
+
+
+@lean_kernel
+def _admit(
+    sums: np.ndarray, largest: np.ndarray, admitted: np.ndarray, first: int, first_mass: float,
+    cursors: np.ndarray, capacity: int, slots: int,
+) -> None:  # fmt: skip
+    for env in range(len(admitted)):
+        if admitted[env] == cursors[ADDED, env]:
+            continue
+        admitted[env], start, held = cursors[ADDED, env], first + env * capacity, cursors[HELD, env]
+        for age in range(held + 1, min(held + 1 + slots - capacity, capacity) + 1):
+            entry = start + back(cursors[NEXT, env], age, capacity)
+            if sums[entry]:
+                _set_mass(sums, entry, 0.0)
+        mass = largest[0] if largest[0] else first_mass
+        _set_mass(sums, start + back(cursors[NEXT, env], 1, capacity), mass)
+
+
+@lean_kernel
+def _pick(
+    sums: np.ndarray, levels: int, first: int, cursors: np.ndarray, records: np.ndarray,
+    counter: np.ndarray, beta: float, rows: np.ndarray, index: np.ndarray, weight: np.ndarray,
+) -> None:  # fmt: skip
+    (num_envs, capacity, fields), count, nodes = records.shape, len(rows), rows
+    for i in range(count):
+        nodes[i] = 0
+    for level in range(levels):
+        draw = counter[0] + level * sum_tree.LEVEL_STRIDE
+        for i in range(count):
+            bits = mix(np.uint64(draw + i) * STEP) >> np.uint64(64 - sum_tree.FRACTION_BITS)
+            weight[i] = (np.int32(bits) + 0.5) / (1 << sum_tree.FRACTION_BITS)
+        for i in range(count):
+            nodes[i] = FAN * nodes[i] + _choose(sums, nodes[i], weight[i]) + 1
+            if level + 1 < levels:
+                prefetch_row(sums, nodes[i], _NODE_BYTES)
+    counter[0] += count
+
+    least = np.float32(np.inf)
+    for i in range(count):
+        weight[i], rows[i] = sums[nodes[i] - 1], nodes[i] - 1 - first
+        prefetch_row(records, rows[i], 4 * fields)
+        least, env = min(least, weight[i]), env_of(rows[i], capacity)
+        newer = back(cursors[NEXT, env], rows[i] - env * capacity + 1, capacity)
+        index[i] = (cursors[ADDED, env] - 1 - newer) * num_envs + env
+    for i in range(count):
+        weight[i] = (least / weight[i]) ** np.float32(beta)
+
+
+@lean_kernel
+def _update(
+    sums: np.ndarray, largest: np.ndarray, levels: int, first: int, alpha: float, epsilon: float,
+    cursors: np.ndarray, capacity: int, index: np.ndarray, priorities: np.ndarray,
+    entries: np.ndarray,
+) -> int:  # fmt: skip
+    num_envs, count = cursors.shape[1], len(index)
+    for i in range(count):
+        serial = np.int64(np.uint64(index[i]) // np.uint64(num_envs))
+        env = index[i] - serial * num_envs
+        if index[i] < 0 or serial >= cursors[ADDED, env] or not np.isfinite(priorities[i]):
+            return i
+        age, entries[i] = cursors[ADDED, env] - serial, -1
+        if age <= cursors[HELD, env]:
+            entries[i] = first + env * capacity + back(cursors[NEXT, env], age, capacity)
+            prefetch_row(sums, entries[i], 4)
+
+    most = largest[0]
+    for i in range(count):
+        if entries[i] >= 0:
+            mass = np.float32(abs(priorities[i]) + epsilon) ** np.float32(alpha)
+            mass = min(max(mass, np.float32(sum_tree.LEAST_MASS)), np.float32(sum_tree.MOST_MASS))
+            sums[entries[i]], most = mass, max(most, mass)
+    largest[0] = most
+
+    low, high = first // FAN, len(sums) // FAN  # the nodes of one level
+    for _ in range(levels - 1):
+        if high - low <= count:
+            for node in range(low, high):
+                sums[node - 1] = _sum_of(sums, node)
+        else:
+            for i in range(count):
+                if entries[i] >= 0:
+                    entries[i] = entries[i] // FAN - 1
+                    sums[entries[i]] = _sum_of(sums, entries[i] + 1)
+        low, high = (low - 1) // FAN, (high + FAN - 2) // FAN
+    return -1

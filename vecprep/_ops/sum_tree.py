@@ -1,0 +1,54 @@
+"""The tree of sums behind prioritised draws, which every implementation lays out alike.
+
+A *node* is `FAN` float32 *entries*, one cache line. Node 0 is the root, and entry e holds the sum
+of node e + 1. The entries from `first` on are the masses of the ring's rows, 0 where none is held.
+A sum is always worked out anew from its node, so no error builds up, and an empty row stays
+empty at every level. A draw takes a new random number at each level, so float32 is enough.
+
+The *index* of a transition is `serial * num_envs + env`, where `serial` counts the env's earlier
+transitions. So it tells a transition from those that take its row later.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vecprep._batch.backend import Array
+
+FAN = 16
+LEAST_MASS, MOST_MASS = 1e-30, 1e28  # all that is held can be drawn, and no sum overflows
+LEVEL_STRIDE = 1 << 56  # between the draws that the levels of one descent take
+FRACTION_BITS = 23  # of a draw, for the fraction (bits + 0.5) / 2^23
+NOT_FINITE, FOREIGN = range(2)  # the faults of an update
+FAULTS = 2
+
+
+class SumTree(NamedTuple):
+    """The memory of a tree, as arrays or as tensors, and its settings."""
+
+    sums: Array  # float32 [entry]
+    largest: Array  # float32 [1]: the largest mass given so far, or 0
+    admitted: Array  # int64 [env]: the cursor ADDED, as the last `admit` saw it
+    faults: Array  # int64 [fault]: what a device has left out
+    levels: int
+    first: int
+    alpha: float
+    epsilon: float
+    first_mass: float  # that of priority 1
+
+
+def measure(rows: int) -> tuple[int, int, int]:
+    """Give the levels of a tree over so many rows, the entry of its first row, and its entries."""
+    levels, first = 1, 0
+    while FAN**levels < rows:
+        levels, first = levels + 1, FAN * (first + 1)
+    return levels, first, first + -(-rows // FAN) * FAN
+
+
+def add_up(sums: np.ndarray, first: int) -> None:
+    """Work out every sum from the masses."""
+    start, stop = first // FAN, len(sums) // FAN  # the nodes of one level
+    while start:
+        nodes = sums[start * FAN : stop * FAN].reshape(-1, FAN)
+        sums[start - 1 : stop - 1] = nodes.sum(1, dtype=np.float64)
+        start, stop = (start - 1) // FAN, -(-(stop - 1) // FAN)

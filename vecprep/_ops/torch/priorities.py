@@ -1,0 +1,92 @@
+"""Priorities in batched operations that never read a value back."""
+
+import torch
+from torch import Tensor
+
+from vecprep._batch.backend import has_float64
+from vecprep._batch.stateful import run_whole
+from vecprep._ops import sum_tree
+from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
+from vecprep._ops.sum_tree import FAN, SumTree
+from vecprep._ops.torch.replay import random_bits
+
+
+def _entries(tree: SumTree, ring: Ring, envs: Tensor, ages: Tensor) -> Tensor:
+    """Find the masses of transitions; the newest of an env has age 1."""
+    capacity = ring.records.shape[1]
+    return tree.first + envs * capacity + (ring.cursors[NEXT][envs] - ages) % capacity
+
+
+def _set_masses(tree: SumTree, entries: Tensor, masses: Tensor) -> None:
+    """Write masses, which agree where entries repeat, and the sums above them."""
+    precise = torch.float64 if has_float64(entries.device) else torch.float32
+    tree.sums[entries] = masses
+    for _ in range(tree.levels - 1):
+        nodes = entries // FAN
+        entries = nodes - 1
+        tree.sums[entries] = tree.sums.view(-1, FAN)[nodes].sum(1, dtype=precise).float()
+
+
+def admit(tree: SumTree, ring: Ring) -> None:
+    """See the contract."""
+    (num_envs, capacity, _), held, device = ring.records.shape, ring.cursors[HELD], tree.sums.device
+    offsets = torch.arange(ring.slots - capacity + 2, device=device)[:, None]
+    ages = torch.where(offsets == 0, 1, held + offsets).clamp(max=capacity)
+    entries = _entries(tree, ring, torch.arange(num_envs, device=device), ages)
+    is_new = (ages == 1) & (tree.admitted != ring.cursors[ADDED])
+    largest = torch.where(tree.largest > 0, tree.largest, tree.first_mass)
+    masses = torch.where(is_new, largest, tree.sums[entries]) * (ages <= held)
+    _set_masses(tree, entries.flatten(), masses.flatten())
+    tree.admitted.copy_(ring.cursors[ADDED])
+
+
+def pick(
+    tree: SumTree, ring: Ring, counter: Tensor, count: int, beta: float | Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See the contract."""
+    (num_envs, capacity, _), device = ring.records.shape, counter.device
+    levels = torch.arange(tree.levels, device=device)[:, None]
+    draws = counter + levels * sum_tree.LEVEL_STRIDE + torch.arange(count, device=device)
+    bits = random_bits(draws, sum_tree.FRACTION_BITS)
+    lanes, nodes = torch.arange(FAN, device=device), torch.zeros_like(bits[0])
+    for fraction in (bits.float() + 0.5) / (1 << sum_tree.FRACTION_BITS):
+        entries = tree.sums.view(-1, FAN)[nodes]
+        ends = entries.cumsum(1)
+        fit = (entries > 0) & (ends - entries <= fraction[:, None] * ends[:, -1:])
+        nodes = FAN * nodes + (fit * lanes).amax(1) + 1
+    rows = nodes - (1 + tree.first)
+    envs = rows // capacity
+    serials = ring.cursors[ADDED][envs] - 1 - (ring.cursors[NEXT][envs] - 1 - rows) % capacity
+    counter += count
+    return rows, serials * num_envs + envs, weigh(tree.sums[nodes - 1], beta)
+
+
+def weigh(masses: Tensor, beta: float | Tensor) -> Tensor:
+    """Give the importance weights of a batch, the largest of which is 1."""
+    return (masses.min() / masses) ** beta
+
+
+def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
+    """See the contract."""
+    num_envs = len(ring.records)
+    envs = index % num_envs
+    ages = ring.cursors[ADDED][envs] - index // num_envs
+    not_finite, foreign = ~priorities.isfinite(), (index < 0) | (ages < 1)
+    counts = ~(not_finite | foreign) & (ages <= ring.cursors[HELD][envs])
+    entries = _entries(tree, ring, envs, ages)
+    given = (priorities.float().abs() + tree.epsilon) ** tree.alpha
+    given = given.clamp(sum_tree.LEAST_MASS, sum_tree.MOST_MASS)
+    # All updates of an entry write what the last one that counts does, or else what is there.
+    keys, order = (2 * entries + counts).sort(stable=True)
+    last = order[torch.searchsorted(keys, 2 * entries + 1, right=True) - 1]
+    masses = torch.where(counts, given, tree.sums[entries])[last]
+    largest = torch.maximum(tree.largest, torch.where(counts, given, 0).max())
+    faults = tree.faults + torch.stack([not_finite, foreign & ~not_finite]).sum(1)
+
+    def commit() -> None:
+        _set_masses(tree, entries, masses)
+        tree.largest.copy_(largest)
+        tree.faults.copy_(faults)
+
+    run_whole(commit)
+    return -1

@@ -26,8 +26,8 @@ quick: .venv/dev.installed
 gpu:
 	$(PYTHON) -m checks.gpu $(ARGS)
 
-compat: .venv/dev.installed
-	$(BIN)/python -m checks.compat $(ARGS)
+compat:
+	$(PYTHON) -m checks.compat $(ARGS)
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks --write

@@ -8,6 +8,7 @@ nav:
   - index.md
   - tutorial.md
   - wrappers.md
+  - simulators.md
   - statistics.md
   - augmentation.md
   - schedules.md

@@ -16,7 +16,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-TOOLS = ["hypothesis", "pytest", "pytest-xdist", "torch", "triton"]
+TOOLS = ["hypothesis", "pytest", "pytest-xdist", "safetensors", "torch", "triton"]
 CORE = ["_batch", "ops", "stats", "augment", "schedules", "replay", "wrappers", "envs", "state"]
 # What the core's tests compare with.
 PEERS = [

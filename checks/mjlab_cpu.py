@@ -1,0 +1,129 @@
+"""The real mjlab, on the CPU, under all wrappers. `python -m checks.compat mjlab` runs these."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+
+import vecprep
+from vecprep.augment import Flip
+from vecprep.replay import ReplayBuffer, RolloutBuffer
+from vecprep.wrappers import (
+    AugmentObservation,
+    FrameStack,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordTransitions,
+)
+
+COUNT, LENGTH, STEPS, GAMMA = 8, 5, 13, 0.5
+PAGE = Path(__file__).parents[1] / "docs" / "simulators.md"
+
+
+def picture(env):
+    """Stand for a camera, which would take minutes to compile."""
+    return env.episode_length_buf.view(-1, 1, 1, 1) + torch.arange(75.0).view(5, 5, 3)
+
+
+def cartpole(auto_reset):
+    from mjlab.envs import ManagerBasedRlEnv
+    from mjlab.managers import ObservationGroupCfg, ObservationTermCfg
+    from mjlab.tasks.registry import load_env_cfg
+
+    cfg = load_env_cfg("Mjlab-Cartpole-Balance")
+    cfg.scene.num_envs, cfg.auto_reset = COUNT, auto_reset
+    cfg.episode_length_s = (LENGTH - 0.5) * cfg.decimation * cfg.sim.mujoco.timestep
+    terms = {"front": ObservationTermCfg(func=picture)}
+    cfg.observations["camera"] = ObservationGroupCfg(terms, concatenate_terms=False)
+    return ManagerBasedRlEnv(cfg, device="cpu")
+
+
+class Ledger:
+    """Each env's episodes, read from the simulator's own buffers."""
+
+    def __init__(self, simulator):
+        self.simulator, self.episodes, self.returns = simulator, [[] for _ in range(COUNT)], []
+        self.running, self.transitions = np.zeros(COUNT), set()
+
+    def started(self, envs):
+        for env in envs:
+            self.episodes[env].append([self.observation(env)])
+            self.running[env] = 0
+
+    def observation(self, env):
+        return tuple(self.simulator.obs_buf["critic"][env].tolist())
+
+    def stepped(self):
+        self.running = GAMMA * self.running + self.simulator.reward_buf.numpy()
+        self.returns += self.running.tolist()
+        for env in range(COUNT):
+            if self.simulator.reset_buf[env] and self.simulator.cfg.auto_reset:
+                self.started([env])
+            else:
+                self.transitions.add((self.episodes[env][-1][-1], self.observation(env)))
+                self.episodes[env][-1].append(self.observation(env))
+
+    def stacks(self, env):
+        return [
+            pair for own in self.episodes[env] for pair in zip([own[0], *own], own, strict=False)
+        ]
+
+
+@pytest.mark.filterwarnings("error::UserWarning:vecprep", "error::UserWarning:checks")
+@pytest.mark.parametrize("auto_reset", [True, False])
+def test_all_wrappers(auto_reset):
+    simulator, replay = cartpole(auto_reset), ReplayBuffer(COUNT, 99, seed=0)
+    envs = FrameStack(RecordTransitions(simulator, replay), 2)
+    envs = AugmentObservation(envs, Flip(p=1.0), keys="camera")
+    envs = NormalizeReward(NormalizeObservation(envs, keys=["actor", "critic"]), gamma=GAMMA)
+    envs = RecordTransitions(envs, rollout := RolloutBuffer(COUNT, STEPS))
+    assert_equal((envs.unwrapped, envs.device, envs.max_episode_length), (simulator, "cpu", LENGTH))
+
+    ledger, normalizer = Ledger(simulator), vecprep.normalizer_of(envs)
+    envs.reset(seed=0)
+    ledger.started(range(COUNT))
+    resets = {
+        1: ([3, 1], {"env_ids": torch.tensor([3, 1])}),
+        2: ([6], {"options": {"reset_mask": np.arange(COUNT) == 6}}),
+    }
+    for step in range(STEPS):
+        observations, _, _, truncated, _ = envs.step(torch.as_tensor(envs.action_space.sample()))
+        ledger.stepped()
+        latest = np.float32([ledger.stacks(env)[-1] for env in range(COUNT)])
+        assert_allclose(normalizer.denormalize(observations)["critic"], latest, atol=1e-4)
+        assert_array_equal(observations["camera"]["front"][:, -1], picture(simulator).flip(2))
+        if not auto_reset and truncated.any():
+            ended = truncated.nonzero()[:, 0]
+            resets[step] = ended.tolist(), {"env_ids": ended}
+        if step in resets:
+            chosen, how = resets[step]
+            lengths = simulator.episode_length_buf.clone().index_fill_(0, torch.tensor(chosen), 0)
+            envs.reset(**how)
+            ledger.started(chosen)
+            assert_array_equal(simulator.episode_length_buf, lengths)
+    with pytest.raises(ValueError, match="from 0 to 7"):
+        envs.reset(env_ids=[COUNT])
+
+    seen = np.float64([stack for env in range(COUNT) for stack in ledger.stacks(env)])
+    stats, returns = normalizer.stats["critic"], envs.env.return_rms
+    assert_equal((stats.count, returns.count), (len(seen), COUNT * STEPS))
+    assert_allclose([stats.mean, stats.var], [seen.mean(0), seen.var(0)], rtol=1e-6, atol=1e-12)
+    assert_allclose(returns.var, np.var(ledger.returns), rtol=1e-6)
+    batch = replay.sample(4000)
+    pairs = (map(tuple, batch[key]["critic"].tolist()) for key in ("obs", "next_obs"))
+    assert_equal(set(zip(*pairs, strict=True)) ^ ledger.transitions, set())
+    assert_equal([len(replay), int(rollout.mask.sum())], [len(ledger.transitions)] * 2)
+    envs.close()
+
+
+def test_the_manuals_recipe_trains():
+    section = PAGE.read_text().split("\n## mjlab\n")[1].split("\n## ")[0]
+    code = "\n".join(re.findall(r"```py\n(.*?)```", section, re.DOTALL))
+    for written, small in ('"cuda"', '"cpu"'), ("4096", str(COUNT)), ("(500)", "(2)"):
+        code = code.replace(written, small)
+    exec(code, namespace := {})
+    # A reset by the recipe, one by mjlab's adapter, and two iterations of 32 steps.
+    assert_equal(vecprep.normalizer_of(namespace["envs"]).stats["actor"].count, COUNT * 66)

@@ -51,6 +51,7 @@ WITHOUT_EXTRAS = """
 import sys
 for name in ("torch", "ray", "h5py", "PIL", "envpool", "skimage", "matplotlib", "tqdm"):
     sys.modules[name] = None  # importing it now fails
+sys.modules["stable_baselines3"] = None
 import numpy as np, vecprep
 assert vecprep.Normalizer()([0.0, 2.0]).tolist() == [-1, 1]
 for code in sys.argv[1:]:
@@ -62,6 +63,7 @@ for code in sys.argv[1:]:
 NEEDS = {
     "import vecprep.nn": "torch",
     "import vecprep.rllib": "rllib",
+    "vecprep.envs.to_sb3(None)": "sb3",
     "vecprep.envs.make_procgen('maze', 1)": "procgen",
     "vecprep.replay.DemoBuffer('demos.hdf5')": "demos",
     "vecprep.augment.contact_sheet(np.zeros((1, 8, 8, 3), 'u1'), [vecprep.augment.Flip()])": "viz",

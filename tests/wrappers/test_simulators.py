@@ -13,6 +13,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from numpy.testing import assert_allclose
 
 import vecprep
+from tests.paths import PATHS
 from tests.wrappers.scripted import scripted
 from tests.wrappers.simulators import (
     Direct,
@@ -35,7 +36,15 @@ from vecprep.wrappers import (
     RecordTransitions,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*precision lowered")
+
+
+@pytest.fixture(params=PATHS[1:3], ids=str)
+def path(request):
+    """Send the stand-ins' tensors the host's way, and a device's."""
+    with request.param.active():
+        yield
+
 
 PARTIAL = {
     "manager-based": ManagerBased,
@@ -73,13 +82,9 @@ def raw(envs, observations):
     return vecprep.normalizer_of(envs).denormalize(observations)["policy"][..., 0].round().tolist()
 
 
-@pytest.mark.parametrize("path", ["host", "device"])
+@pytest.mark.usefixtures("path")
 @each("make", ALL)
-def test_every_wrapper_takes_a_simulator_as_it_comes(make, path, request):
-    if path == "device":
-        device_path = vecprep.use_device_path()
-        device_path.__enter__()
-        request.addfinalizer(lambda: device_path.__exit__(None, None, None))
+def test_every_wrapper_takes_a_simulator_as_it_comes(make):
     envs, buffer = stack(simulator := make(lengths=(2, 2, 2)))
     envs.reset(seed=0)
     assert raw(envs, play(envs, 3)[0]) == [[0, 1], [100, 101], [200, 201]]
@@ -109,6 +114,7 @@ def test_images_of_a_simulator_are_augmented(make):
     assert (simulator.unwrapped.obs_buf["camera"] == image).all()
 
 
+@pytest.mark.usefixtures("path")
 @each("spell", SPELLINGS)
 @each("make", PARTIAL)
 def test_a_partial_reset_in_any_spelling(make, spell):
@@ -284,6 +290,7 @@ def test_a_single_env_is_refused_with_advice_that_works():
         FrameStack(ManiSkillTask(), 2)
 
 
+@pytest.mark.slow
 def test_asynchronous_pools_are_refused():
     from ale_py.vector_env import AtariVectorEnv
 

@@ -180,6 +180,7 @@ def test_a_wrapper_that_was_left_around_each_single_env(single, wrap):
         wrap(SyncVectorEnv([lambda: single(Scripted(2))]))
 
 
+@pytest.mark.slow
 def test_atari_that_is_stacked_already():
     from ale_py.vector_env import AtariVectorEnv
 

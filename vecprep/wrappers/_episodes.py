@@ -4,6 +4,7 @@ An env whose episode ends is reset by its next step (NEXT_STEP), within the step
 (SAME_STEP), or by a partial reset that the user asks for (DISABLED).
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -103,6 +104,12 @@ class Episodes:
         self.stepped = True
         return Step(ends, cuts, ended, real, started)
 
+    def starts(self, terminated: Any, truncated: Any, device: Any) -> Array | None:
+        """Give what `advance` would as `started`, and change nothing."""
+        if not self.idles:
+            return self.advance(terminated, truncated, device).started
+        return self.waiting.read() if device is None else self.waiting.on(device)
+
     def restart(self, restart: Restart) -> None:
         """Note that a reset has been made."""
         self.waiting.clear(restart.mask)
@@ -128,7 +135,7 @@ class Resetter:
         # To these, "env_idx" is an option for their single envs, like any other.
         self._is_gymnasiums = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
         self._way: str | None = "reset_mask"
-        if "env_ids" in inspect.signature(core.reset).parameters:
+        if "env_ids" in _parameters(core.reset):
             self._way = "env_ids"
         elif _is_like_maniskill(layers[0]):
             self._way = "env_idx"
@@ -182,9 +189,9 @@ class Resetter:
         """Give the indices in the order given, on the simulator's device."""
         indices = _check_indices("env_ids", mask if given is None else given, self._count)
         device = attribute(env, "device", given.device if is_tensor(given) else None)
-        return (
-            indices if device is None or "torch" not in sys.modules else to_tensor(indices, device)
-        )
+        torch = sys.modules.get("torch")
+        is_torchs = torch is not None and isinstance(device, str | torch.device)
+        return to_tensor(indices, device) if is_torchs else indices
 
 
 def _check_whole(core: Any, mask: Array, indices: Any) -> None:
@@ -206,11 +213,17 @@ def _is_like_maniskill(env: Any) -> bool:
     return isinstance(env, VectorEnv) and (is_named or is_simulator or hasattr(env, "auto_reset"))
 
 
+def _parameters(method: Callable[..., Any]) -> set[str]:
+    with contextlib.suppress(ValueError):  # a compiled method has no signature
+        parameters = inspect.signature(method).parameters.values()
+        return {"**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters}
+    return set()
+
+
 def _reset_with_env_ids(env: Any) -> Callable[..., Any]:
     """Find the `reset` that takes `env_ids`, past single-env wrappers that add nothing to one."""
     while isinstance(env, gym.Wrapper):
-        parameters = inspect.signature(env.reset).parameters.values()
-        if any(each.name == "env_ids" or each.kind is each.VAR_KEYWORD for each in parameters):
+        if {"env_ids", "**"} & _parameters(env.reset):
             break
         is_passive = type(env).__name__ in ("OrderEnforcing", "PassiveEnvChecker", "RecordVideo")
         if not is_passive and type(env).reset is not gym.Wrapper.reset:

@@ -115,9 +115,9 @@ class FrameStack(Wrapper):
                 if finals is not None:
                     info = finals.replaced(info, self._stack_finals(frames, finals))
                 device = next(iter(frames.values())).device
-                started = episodes.advance(terminated, truncated, device).started
+                started = episodes.starts(terminated, truncated, device)
                 moves = {path: own.push(leaves[path], started) for path, own in frames.items()}
-                self._keep(frames, moves)
+                self._keep(frames, moves, (terminated, truncated, device) if episodes.idles else ())
         return _stacked(observations, moves), rewards, terminated, truncated, info
 
     def _stack_finals(self, frames: dict[str, Frames], finals: Finals) -> Batch:
@@ -163,12 +163,14 @@ class FrameStack(Wrapper):
         zero = self._padding == "zero"
         return Frames(stacks, np.asarray(create_zero_array(self._spaces[path])) if zero else None)
 
-    def _keep(self, frames: dict[str, Frames], moves: Moves) -> None:
+    def _keep(self, frames: dict[str, Frames], moves: Moves, flags: tuple[Any, ...] = ()) -> None:
         episodes, bound = self._episodes, self._bound
         if (plain := frames.get("")) and plain is not self._frames.get(""):
             bound = plain.bind(episodes.idles) if episodes.idles or episodes.has_finals else None
 
         def commit() -> None:
+            if flags:
+                episodes.advance(*flags)
             for path, (_, rows) in moves.items():
                 frames[path].rows[...] = rows
             self._frames, self._bound = frames, bound

@@ -90,7 +90,7 @@ class StackVecEnv(VecEnv):
             self._end_episodes(infos, self._finals(info, terminated, truncated))
         for own, timed_out in zip(infos, (truncated & ~terminated).tolist(), strict=True):
             own["TimeLimit.truncated"] = timed_out
-            if "r" not in own.get("episode", "r"):  # ManiSkill's, which the logger cannot read
+            if "episode" in own and not _has_summary(own):  # ManiSkill's would fail in the logger
                 del own["episode"]
         self._observations = _arrays(observations)
         return self._observations, to_numpy(rewards).astype(np.float32), dones, infos
@@ -118,7 +118,7 @@ class StackVecEnv(VecEnv):
             last = infos[env].pop("final_info", None) or {}
             self.reset_infos[env] = infos[env]
             own = infos[env] = {**infos[env], **last, "terminal_observation": final}
-            if not self._has_monitors and "r" not in own.get("episode", ()):
+            if not self._has_monitors and not _has_summary(own):
                 elapsed = round(time.time() - self._start, 6)
                 length = int(self._lengths[env])
                 own["episode"] = {"r": float(self._returns[env]), "l": length, "t": elapsed}
@@ -170,6 +170,10 @@ class StackVecEnv(VecEnv):
     def _check_all(self, indices: Any) -> None:
         if list(self._get_indices(indices)) != list(range(self.num_envs)):
             raise ValueError(f"{self._base} takes a call for all its envs: leave out indices")
+
+
+def _has_summary(info: dict[str, Any]) -> bool:
+    return isinstance(info.get("episode"), dict) and "r" in info["episode"]
 
 
 def _arrays(batch: Batch) -> Batch:

@@ -22,6 +22,15 @@ decays = st.sampled_from([None, Decay(0.9, False), Decay(0.999, True)])
 seeds = st.integers(0, 99)
 
 
+@pytest.fixture(autouse=True)
+def untried(any_path):
+    """Spare each example the trial of its kernels, which the reference here outdoes."""
+    from vecprep._ops.triton.launch import deciding
+
+    with deciding(fused=True):
+        yield
+
+
 def form_of(sample):
     return Form(math.prod(sample), sample[1], sample[2])
 

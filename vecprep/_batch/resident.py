@@ -1,6 +1,7 @@
 """An array of state that stays on whichever side last wrote to it."""
 
 import sys
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from vecprep._batch.backend import (
     CACHE_LINE,
     has_float64,
+    is_capturing,
     is_compiling,
     takes_device_path,
     to_numpy,
@@ -39,6 +41,8 @@ class Resident:
         self._tensor_is_newer = False
         self._sent: np.ndarray | None = None  # the tensor's values, while the host's may differ
         self._is_shared, self.shape = False, array.shape
+        self._changes_unseen = False  # as in a graph, or through a shared tensor
+        self._derived: tuple[Any, Hashable, Any] | None = None
         self._hold(array)
         self.writable: np.ndarray | None = self._array
 
@@ -94,7 +98,7 @@ class Resident:
             self._send()
 
     def _send(self) -> None:
-        torch = sys.modules["torch"]
+        torch, self._derived = sys.modules["torch"], None
         with torch.inference_mode(self._tensor.is_inference()):
             self._tensor.copy_(torch.from_numpy(self._array))
         self._sent = None
@@ -115,11 +119,11 @@ class Resident:
             self.on(device)
         elif self._tensor is not self._view:
             self.write()
-            self._tensor = self._sent = None
+            self._tensor = self._sent = self._derived = None
 
     def share(self, device: Any) -> Any:
         """Give a tensor that from now on is the values: updates show in it, and edits count."""
-        torch = sys.modules["torch"]
+        torch, self._changes_unseen = sys.modules["torch"], True
         if device.type != "cpu" and has_float64(device):
             return self.on(device, write=True)
         if not (self._is_shared and self._tensor is self._view):
@@ -154,8 +158,20 @@ class Resident:
             self._sent = None
         self.writable = None
         if write:
-            self._tensor_is_newer = True
+            self._tensor_is_newer, self._derived = True, None
+            self._changes_unseen = self._changes_unseen or is_compiling() or is_capturing()
         return tensor
+
+    def derive(self, device: Any, key: Hashable, compute: Callable[[Any], Any]) -> Any:
+        """Give `compute` of the tensor, which `key` names, and keep it until the values change."""
+        torch, tensor = sys.modules["torch"], self.on(device)
+        if is_compiling() or self._changes_unseen or is_capturing() or torch.jit.is_tracing():
+            return compute(tensor)
+        derived = self._derived
+        if derived is None or derived[0] is not tensor or derived[1] != key:
+            with torch.inference_mode(False):  # or autograd could not save the result
+                derived = self._derived = tensor, key, compute(tensor)
+        return derived[2]
 
     def _traced_array(self) -> Any:
         torch = sys.modules["torch"]

@@ -23,7 +23,8 @@ class Scaling(Protocol):
     center: bool
     limit: float
     dtype: str
-    packed: Any  # the terms, center and limit, as an array
+    numbers: tuple[float, ...]  # the terms, center and limit
+    packed: Any  # the same as an array
 
 
 class Step(Protocol):

@@ -8,11 +8,11 @@ import numpy as np
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy
-from vecprep._batch.checks import check_numbers
 from vecprep._ops import implementation_for
+from vecprep._ops.contract_moments import Part
 from vecprep._ops.table import FROZEN, LARGEST, Form
 from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd, leading_shape, name_features
+from vecprep.stats.running import RunningMeanStd, check_part, name_features
 
 
 class Entry:
@@ -31,12 +31,12 @@ class Entry:
         self.form = Form(math.prod(shape), math.prod(self.stats.shape), inner)
         self.stats.values_per_sample = self.form.values_per_feature
 
-    def check(self, value: Any) -> tuple[Array, tuple[int, ...]]:
-        """Require a batch of samples of this entry, and give it with its sample axes."""
-        batch = check_numbers(self.name, value)
-        if self.scaling.dtype == "bfloat16" and not is_tensor(batch):
+    def check(self, value: Any, mask: Any) -> tuple[Part, tuple[int, ...]]:
+        """Require a batch of samples of this entry. Give it with its mask, and its sample axes."""
+        part, axes = check_part(self.name, value, self.shape, mask)
+        if self.scaling.dtype == "bfloat16" and not is_tensor(value):
             raise TypeError(f"dtype bfloat16 needs tensors, but {self.name} is a NumPy array")
-        return batch, leading_shape(self.name, batch, self.shape)
+        return part, axes
 
     def check_finite(self, batch: Array, mask: Array | None) -> None:
         """Require that no value which would be learned is NaN or inf."""
@@ -54,7 +54,7 @@ class Entry:
                     "and on_nonfinite is 'raise'"
                 )
 
-    def measure(self, batch: Array, mask: Array | None = None) -> RunningMeanStd:
+    def measure(self, batch: Array, mask: Array | None) -> RunningMeanStd:
         """Give the statistics of a checked batch alone."""
         stats = RunningMeanStd(self.stats.shape)
         stats.prepare_update([(to_numpy(batch), mask)], self.form)()

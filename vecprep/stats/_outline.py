@@ -5,36 +5,58 @@ through. Shapes are lists here because a tuple is a level of nesting.
 """
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from vecprep._batch import nesting, tree
 from vecprep._batch.checks import check_numbers, check_shape
+from vecprep.stats.running import is_masked_array
 
 Outline: TypeAlias = Any
 
 
-def from_shape(shape: Any) -> Outline:
+def is_action_mask(path: str) -> bool:
+    """Tell whether an entry has the name that masks of legal actions go by."""
+    return path.rpartition("/")[2] == "action_mask"
+
+
+def choose(paths: Iterable[str], keys: Any, held: Collection[str] = ()) -> list[str]:
+    """Pick the entries at or beneath `keys`, but no action mask that is neither named nor held."""
+    return [
+        path
+        for path in tree.select(paths, keys)
+        if path in held or not is_action_mask(path) or path in (keys or ())
+    ]
+
+
+def from_shape(shape: Any, keys: tuple[str, ...] | None) -> Outline:
     """Read the `shape` argument: one shape, or dicts and tuples of shapes."""
+    outline = _read_shape(shape)
+    passing = set(filter(is_action_mask, tree.flatten(outline))) - set(keys or ())
+    return tree.map_leaves(lambda path, sizes: None if path in passing else sizes, outline)
+
+
+def _read_shape(shape: Any) -> Outline:
     if shape is None:
         return None
     if isinstance(shape, Mapping):
-        return {key: from_shape(child) for key, child in shape.items()}
+        return {key: _read_shape(child) for key, child in shape.items()}
     if isinstance(shape, tuple) and not any(isinstance(size, numbers.Number) for size in shape):
-        return tuple(from_shape(child) for child in shape) if shape else []
+        return tuple(_read_shape(child) for child in shape) if shape else []
     return list(check_shape("shape", shape))
 
 
 def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Outline:
     """Read the shapes off a batch with one sample axis."""
     leaves = tree.flatten(batch)
-    chosen = set(tree.select(leaves, keys))
+    chosen = set(choose(leaves, keys))
 
     def sample_shape(path: str, _: None) -> list[int] | None:
         if path not in chosen:
             return None
         name = f"the batch{tree.where(path)}"
-        array = check_numbers(name, leaves[path])
+        leaf = leaves[path]
+        array = check_numbers(name, leaf.data if is_masked_array(leaf) else leaf)
         if not array.ndim:
             raise ValueError(f"{name} is one number, but a first batch needs a sample axis")
         return [int(size) for size in array.shape[1:]]
@@ -51,7 +73,10 @@ def shapes(outline: Outline, keys: tuple[str, ...] | None) -> dict[str, tuple[in
     """List the shapes of the chosen entries by path."""
     known = {path: shape for path, shape in tree.flatten(outline).items() if shape is not None}
     if not known:
-        raise ValueError("there is nothing to normalise: the batch or shape has no entries")
+        raise ValueError(
+            "there is nothing to normalise: the batch or shape has no entries, "
+            "or only an action_mask that keys does not name"
+        )
     return {path: tuple(known[path]) for path in tree.select(known, keys)}
 
 

@@ -68,7 +68,7 @@ def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
     return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
 
 
-def examine(entry: Entry, batch: Any = None) -> Health:
+def examine(entry: Entry, batch: Any = None, mask: Any = None) -> Health:
     """Report on an entry's statistics, and on a checked batch if there is one."""
     stats = entry.stats
     health = Health(stats.count, stats.constant_features(), _nonfinite(stats))
@@ -77,13 +77,14 @@ def examine(entry: Entry, batch: Any = None) -> Health:
     values, scaling = to_numpy(batch), entry.scaling
     if not values.size:
         raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
-    seen = entry.measure(values)
+    seen = entry.measure(values, mask)
     unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
     scaled = host.moments.apply(values, stats.table, entry.form, unclipped, None, False)
     unit, taken = spread(stats.var, *scaling.terms), seen.feature_counts > 0
+    clipped = np.abs(scaled) > scaling.limit
     return replace(
         health,
-        clipped=float(np.mean(np.abs(scaled) > scaling.limit)),
+        clipped=float(np.mean(clipped if mask is None else clipped & mask)),
         drift=np.where(taken, (seen.mean - stats.mean) / unit, 0.0),
         std_ratio=np.where(taken, spread(seen.var, *scaling.terms) / unit, 1.0),
         batch_nonfinite=_nonfinite(seen),

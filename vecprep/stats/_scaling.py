@@ -30,7 +30,8 @@ class Scaling:
         self.dtype = _check_dtype(dtype)
         self.limit = self.clip or math.inf
         self.terms = tuple(self.epsilon * (mode == epsilon_mode) for mode in _EPSILON_MODES)
-        self.packed = np.array([*self.terms, self.center, self.limit])
+        self.numbers = (*self.terms, float(self.center), self.limit)
+        self.packed = np.array(self.numbers)
 
 
 def _check_dtype(dtype: Any) -> str:

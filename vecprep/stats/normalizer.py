@@ -1,8 +1,10 @@
 """Normalising observations, plain or nested."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args, overload
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._batch import nesting, tree
@@ -18,10 +20,12 @@ from vecprep._batch.stateful import (
     get_state,
     prepare_load,
     reporting_damage,
+    run_whole,
 )
 from vecprep._batch.types import AnyBatch, ArrayLike, ArrayT, DType, Keys, Nest, NestT, Numbers
 from vecprep._ops import implementation_for
 from vecprep._ops.contract_moments import Part
+from vecprep._ops.table import WEIGHT
 from vecprep.pickles import Pickled
 from vecprep.stats import _outline
 from vecprep.stats._entry import Entries, Entry, pick_features
@@ -29,7 +33,7 @@ from vecprep.stats._outline import Outline
 from vecprep.stats._report import Report, examine
 from vecprep.stats._scaling import EpsilonMode, Scaling
 from vecprep.stats._step import BoundStep, run_jobs
-from vecprep.stats.running import DecayPer, RunningMeanStd, check_mask_of, check_saved_size
+from vecprep.stats.running import DecayPer, RunningMeanStd, check_saved_size, is_masked_array
 
 Shape: TypeAlias = int | list[int] | Nest
 OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
@@ -67,6 +71,7 @@ class Normalizer(Stateful, Pickled):
 
     A batch is an array, a tensor on any device, or dicts and tuples of them, and comes back as the
     same kind. NaN and inf never enter the statistics; in the output NaN stays and inf is clipped.
+    Nor do the masked values of a masked array, whose result has the same mask.
 
     Args:
         shape: The shape of one sample, or dicts and tuples of shapes. None takes it from the first
@@ -82,7 +87,7 @@ class Normalizer(Stateful, Pickled):
         decay: See `RunningMeanStd`.
         decay_per: See `RunningMeanStd`.
         keys: The entries of a nested batch to normalise, such as `"robot/joints"`. The rest pass
-            through untouched.
+            through untouched, and so does an entry named `action_mask` that is not listed here.
         update_first: False normalises a batch with the statistics from before it.
         on_nonfinite: What learning from NaN or inf does: `"warn"` once for each key, `"raise"`
             before anything changes, or `"ignore"`.
@@ -129,7 +134,7 @@ class Normalizer(Stateful, Pickled):
         self._frozen = False
         self._hold(None, {}, self._keys)
         if shape is not None:
-            self._build(_outline.from_shape(shape))
+            self._build(_outline.from_shape(shape, self._keys))
 
     @overload
     def __call__(
@@ -167,13 +172,15 @@ class Normalizer(Stateful, Pickled):
         """Turn normalised values back, with no clipping."""
         _, entries, parts = self._check(batch, None, False)
         results = {path: entries[path].apply(x, inverse=True) for path, (x, _) in parts.items()}
-        return tree.replace_leaves(batch, results)
+        return _nest_like(batch, results)
 
     def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
         """Learn from a batch, or from where `mask` is True."""
-        checked = self._check(batch, mask, not self._frozen)
-        if not self._frozen:
-            self._learn(*checked)
+        outline, entries, parts = self._check(batch, mask, not self._frozen)
+        if not self._frozen and self._is_first(parts):
+            self._start(outline, entries, lambda: self._learn(parts))
+        elif not self._frozen:
+            self._learn(parts)
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning, altogether or for some features. Several calls add up.
@@ -187,16 +194,11 @@ class Normalizer(Stateful, Pickled):
             return
         if not self._entries:
             raise ValueError("features can be frozen once the shape is known: pass shape= first")
-        with self._lock:
-            for entry, flags in pick_features(self._entries, features):
-                entry.stats.set_frozen(flags)
+        self._set_frozen(pick_features(self._entries, features), self._frozen)
 
     def unfreeze(self) -> None:
         """Learn all features again."""
-        with self._lock:
-            self._frozen = False
-            for entry in self._entries.values():
-                entry.stats.set_frozen(None)
+        self._set_frozen([(entry, None) for entry in self._entries.values()], False)
 
     @property
     def frozen(self) -> bool:
@@ -220,7 +222,7 @@ class Normalizer(Stateful, Pickled):
         if not self._entries:
             raise ValueError("there is nothing to report: this normaliser has seen no batch")
         parts = {} if batch is None else self._check(batch, None, False)[2]
-        return Report({p: examine(e, *parts.get(p, ())[:1]) for p, e in self._entries.items()})
+        return Report({p: examine(e, *parts.get(p, ())) for p, e in self._entries.items()})
 
     def run(self, batch: Batch, learn: bool, mask: Array | None = None, out: Any = None) -> Batch:
         """Internal: normalise a batch, and learn from it if `learn` and not frozen."""
@@ -240,13 +242,17 @@ class Normalizer(Stateful, Pickled):
         step = self._step if self._learns_unchecked else None
         if step and (both := step.run_with_finals(batch, finals, mask)):
             return both
-        checked = *self._check(batch, None, True), self._check(finals, mask, True)[2]
+        checked = self._check(batch, None, True)[2], self._check(finals, mask, True)[2]
         if self._update_first:
             self._learn(*checked)
         results = self.run(batch, False), self.run(finals, False)
         if not self._update_first:
             self._learn(*checked)
         return results
+
+    def choose(self, paths: Iterable[str]) -> list[str]:
+        """Internal: pick those of a batch's paths that are to be normalised."""
+        return _outline.choose(paths, self._keys, self._entries)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Internal: give the shape of a sample by path; nothing before the first batch."""
@@ -305,21 +311,20 @@ class Normalizer(Stateful, Pickled):
 
     def _run_checked(self, batch: Batch, learn: bool, mask: Array | None, out: Any) -> Batch:
         outline, entries, parts = self._check(batch, mask, learn)
-        if mask is None and out is None and (self._learns_unchecked or not learn):
-            if learn:
-                self._keep(outline, entries, parts)
-            if self._bind(batch):
-                return self.run(batch, learn)
+        if learn and self._is_first(parts):
+            return self._start(outline, entries, lambda: self.run(batch, learn, mask, out))
+        if mask is None and out is None and self._bind(batch):
+            return self.run(batch, learn)
         outs = {}
         if out is not None:
             dtype = self.scaling.dtype
             outs = check_outs(out, {p: (x, tuple(x.shape), dtype) for p, (x, _) in parts.items()})
         if learn and self._update_first:
-            self._learn(outline, entries, parts)
+            self._learn(parts)
         results = {path: entries[path].apply(x, outs.get(path)) for path, (x, _) in parts.items()}
         if learn and not self._update_first:
-            self._learn(outline, entries, parts)
-        return tree.replace_leaves(batch, results)
+            self._learn(parts)
+        return _nest_like(batch, results) if out is None else tree.replace_leaves(batch, results)
 
     def _check(
         self, batch: Batch, mask: Array | None, learn: bool
@@ -330,18 +335,18 @@ class Normalizer(Stateful, Pickled):
             outline = _outline.from_batch(batch, self._keys)
             entries = self._make_entries(outline, self._keys)
         leaves = tree.flatten(batch)
-        chosen = leaves if self._keys is None else tree.select(leaves, self._keys)
+        chosen = _outline.choose(leaves, self._keys, entries)
         if len(chosen) != len(entries) or any(path not in entries for path in chosen):
             expected, found = _outline.describe(entries), _outline.describe(chosen)
             raise ValueError(f"expected {expected}, got {found}")
         parts, sample_axes = {}, None
         for path, entry in entries.items():
-            array, axes = entry.check(leaves[path])
+            parts[path], axes = entry.check(leaves[path], mask)
             if sample_axes is not None and axes != sample_axes:
                 raise ValueError(
                     f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
                 )
-            parts[path], sample_axes = (array, check_mask_of(array, axes, mask)), axes
+            sample_axes = axes
         if learn and self._on_nonfinite == "raise":
             for path, entry in entries.items():
                 entry.check_finite(*parts[path])
@@ -358,24 +363,41 @@ class Normalizer(Stateful, Pickled):
         self._step = BoundStep(kind, self._entries, leaves, self._lock)
         return True
 
-    def _keep(self, outline: Outline, entries: Entries, parts: dict[str, Part]) -> None:
-        """Keep the entries of a first batch, unless it is empty."""
-        if not self._entries and any(0 not in x.shape for x, _ in parts.values()):
-            self._hold(outline, entries, self._keys)
+    def _set_frozen(self, picks: list[tuple[Entry, Any]], frozen: bool) -> None:
+        def commit() -> None:
+            self._frozen = frozen
+            for entry, flags in picks:
+                entry.stats.set_frozen(flags)
 
-    def _learn(self, outline: Outline, entries: Entries, *batches: dict[str, Part]) -> None:
+        with self._lock:
+            run_whole(commit)
+
+    def _is_first(self, parts: dict[str, Part]) -> bool:
+        return not self._entries and any(0 not in x.shape for x, _ in parts.values())
+
+    def _start(self, outline: Outline, entries: Entries, step: Callable[[], Any]) -> Any:
+        """Keep a first batch's entries, unless its step fails before anything is learned."""
+        with self._changing():
+            try:
+                self._hold(outline, entries, self._keys)
+                return step()
+            except BaseException:
+                if not any(entry.stats.table.read()[WEIGHT, -1] for entry in entries.values()):
+                    self._hold(None, {}, self._keys)
+                raise
+
+    def _learn(self, *batches: dict[str, Part]) -> None:
         """Make one update from checked batches."""
         with self._changing():
-            self._keep(outline, entries, batches[0])
             jobs = [
                 entry.stats.prepare_update([parts[path] for parts in batches], entry.form)
-                for path, entry in entries.items()
+                for path, entry in self._entries.items()
             ]
             if is_compiling():
                 for job in jobs:
                     job()
             else:
-                run_jobs(jobs, entries)
+                run_jobs(jobs, self._entries)
 
     def _make_entries(self, outline: Outline, keys: tuple[str, ...] | None) -> Entries:
         entries = {}
@@ -388,7 +410,8 @@ class Normalizer(Stateful, Pickled):
     def _build(self, outline: Outline, keys: tuple[str, ...] | None = None) -> None:
         """Fix the shapes, and with `keys` which entries to take."""
         keys = keys or self._keys
-        if keys is None and None in tree.flatten(outline).values():
+        passing = [path for path, shape in tree.flatten(outline).items() if shape is None]
+        if keys is None and not all(map(_outline.is_action_mask, passing)):
             keys = tuple(_outline.shapes(outline, None))
         self._hold(outline, self._make_entries(outline, keys), keys)
 
@@ -439,6 +462,13 @@ class Normalizer(Stateful, Pickled):
                 check_saved_size(shape if axis is None else (shape[axis],), saved[path], path)
             entries = entries or self._make_entries(outline, self._keys or keys)
             expected = {path: entry.shape for path, entry in entries.items()}
+            for path in filter(_outline.is_action_mask, shapes.keys() - expected.keys()):
+                del shapes[path]
+                warnings.warn(
+                    f"the saved statistics for {path!r} are left out, since an action mask passes "
+                    "through. For a policy that was trained on it normalised, name it in keys=",
+                    stacklevel=4,
+                )
             if shapes != expected:
                 raise ValueError(
                     f"the state is for samples of shape {shapes.get('', shapes)}, "
@@ -453,3 +483,11 @@ class Normalizer(Stateful, Pickled):
             self._frozen = self._frozen or frozen
 
         return commit
+
+
+def _nest_like(batch: Batch, results: dict[str, Array]) -> Batch:
+    """Put results in the place of a batch's entries, with the masks of masked arrays."""
+    for path, leaf in tree.flatten(batch).items():
+        if path in results and is_masked_array(leaf):
+            results[path] = np.ma.MaskedArray(results[path], leaf.mask.copy())
+    return tree.replace_leaves(batch, results)

@@ -9,8 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, to_numpy
-from vecprep._batch.checks import check_choice, check_float, check_mask, check_numbers, check_shape
+from vecprep._batch.backend import to_numpy
+from vecprep._batch.checks import (
+    check_choice,
+    check_float,
+    check_mask,
+    check_numbers,
+    check_one_device,
+    check_shape,
+)
 from vecprep._batch.resident import Resident
 from vecprep._batch.stateful import (
     Commit,
@@ -145,11 +152,13 @@ class RunningMeanStd(Stateful, Pickled):
         return self._decay
 
     def update(self, batch: ArrayLike, mask: ArrayLike | None = None) -> None:
-        """Learn from a batch, or from where `mask` is True. No samples, no change."""
-        array = check_numbers("the batch", batch)
-        flags = check_mask_of(array, leading_shape("the batch", array, self._shape), mask)
+        """Learn from a batch, or from where `mask` is True. No samples, no change.
+
+        A mask has the batch's sample axes, and perhaps its next axes too, such as one of agents.
+        """
+        part, _ = check_part("the batch", batch, self._shape, mask)
         with self._changing():
-            self.prepare_update([(array, flags)], Form(self._features, self._features))()
+            self.prepare_update([part], Form(self._features, self._features))()
 
     def update_from_moments(self, mean: ArrayLike, var: ArrayLike, count: ArrayLike) -> None:
         """Learn from `count` samples with the given mean and population variance."""
@@ -366,23 +375,35 @@ def check_saved_size(shape: tuple[int, ...], state: State, path: str = "") -> tu
     return shape
 
 
-def check_mask_of(batch: Array, sample_axes: tuple[int, ...], mask: Any) -> Array | None:
-    """Require a mask with a batch's sample axes, and perhaps its next axes too."""
-    if mask is None:
-        return None
-    mask = check_numbers("mask", mask)
-    axes = tuple(batch.shape[: max(mask.ndim, len(sample_axes))])
-    return check_mask("mask", mask, axes if mask.shape == axes else sample_axes)
-
-
-def leading_shape(name: str, batch: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Require that a batch ends in the shape of a sample, and give its sample axes."""
+def check_part(
+    name: str, value: Any, shape: tuple[int, ...], mask: Any
+) -> tuple[Part, tuple[int, ...]]:
+    """Require samples of a shape and a mask for them. Give both, and the sample axes."""
+    is_masked = is_masked_array(value)
+    batch = check_numbers(name, value.data if is_masked else value)
     cut = batch.ndim - len(shape)
     if cut < 0 or batch.shape[cut:] != shape:
         raise ValueError(
             f"{name} must hold samples of shape {shape}, got shape {tuple(batch.shape)}"
         )
-    return tuple(batch.shape[:cut])
+    axes = tuple(batch.shape[:cut])
+    if mask is not None:
+        mask = check_numbers("mask", mask.filled(False) if is_masked_array(mask) else mask)
+        if mask.ndim < cut or mask.shape != batch.shape[: mask.ndim]:
+            more = f", or more axes of {name}, {tuple(batch.shape)}" if shape else ""
+            raise ValueError(f"mask must have shape {axes}{more}, got {tuple(mask.shape)}")
+        check_one_device({name: batch, "mask": mask})
+        mask = check_mask("mask", mask, mask.shape)
+    if is_masked and np.ma.is_masked(value):
+        mask = ~value.mask if mask is None else (~value.mask.T & to_numpy(mask).T).T
+    return (batch, mask), axes
+
+
+def is_masked_array(value: object) -> bool:
+    """Tell whether a value is of NumPy's class, whose import a plain array does not cause."""
+    if type(value) is np.ndarray or not isinstance(value, np.ndarray):
+        return False
+    return isinstance(value, np.ma.MaskedArray)
 
 
 def list_features(flags: np.ndarray, shape: tuple[int, ...]) -> list[Any]:

@@ -4,14 +4,13 @@ from typing import Any, Unpack
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
 from vecprep._batch.types import BatchT
 from vecprep.stats import Normalizer
 from vecprep.stats.normalizer import OptionsButEpsilon
-from vecprep.wrappers._base import StepResult, map_space, nest_of
+from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Restart
 from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
@@ -22,12 +21,13 @@ class NormalizeObservation(LearningWrapper):
 
     Every observation that the env produces counts once, final ones included, under all three
     autoreset modes and after partial resets. Without `keys`, the Box entries of a Dict or Tuple
-    space are normalised and the rest pass through.
+    space are normalised and the rest pass through, as does one named `action_mask`.
 
     Args:
         env: A vector env that gives arrays or tensors.
         epsilon: Keeps the denominator above 0.
         normalizer: One to use, and so to share with whoever else uses it.
+        update_running_mean: False starts without learning, as for evaluation.
         autoreset_mode: The env's mode, if it does not say so itself.
         **normalizer_options: Those of `Normalizer`, for a new one.
 
@@ -42,15 +42,21 @@ class NormalizeObservation(LearningWrapper):
 
     def __init__(
         self,
-        env: VectorEnv,
+        env: AnyEnv,
         epsilon: float = DEFAULT_EPSILON,
         *,
         normalizer: Normalizer | None = None,
+        update_running_mean: bool = True,
         autoreset_mode: Mode = None,
         **normalizer_options: Unpack[OptionsButEpsilon],
     ) -> None:
         super().__init__(
-            env, autoreset_mode, epsilon=epsilon, normalizer=normalizer, **normalizer_options
+            env,
+            autoreset_mode,
+            epsilon=epsilon,
+            normalizer=normalizer,
+            update_running_mean=update_running_mean,
+            **normalizer_options,
         )
         options: dict[str, Any] = {**normalizer_options}
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
@@ -111,7 +117,7 @@ def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
     """Give the normaliser the space's shapes, or check its own, and give the output's space."""
     nest = nest_of(space)
     leaves, keys = tree.flatten(nest), normalizer.settings()["keys"]
-    named, wanted = tree.select(leaves, keys), set(keys or ())
+    named, wanted = normalizer.choose(leaves), set(keys or ())
     # A key that names a whole group means its Boxes; one that names a leaf means that leaf.
     chosen = [path for path in named if isinstance(leaves[path], gym.spaces.Box) or path in wanted]
     if not chosen:

@@ -118,6 +118,18 @@ def mean_and_spread(table: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     return table[MEAN, :-1] * float(scaling.center), spread
 
 
+def _terms(
+    table: Tensor, scaling: Scaling, device: torch.device, work: torch.dtype, inverse: bool
+) -> list[Tensor]:
+    """Give `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`."""
+    mean, scale = mean_and_spread(table, scaling)
+    shift, offset = mean.to(work), mean
+    if not inverse:
+        scale = scale.reciprocal().clamp(max=torch.finfo(work).max)
+        offset = (shift - mean) * scale  # the part of the mean that float32 cannot hold
+    return [term.to(work).to(device)[:, None] for term in (shift, scale, offset)]
+
+
 def apply(
     x: Tensor, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
 ) -> Tensor:
@@ -127,20 +139,11 @@ def apply(
         return x.to(dtype, copy=True) if out is None else out
     narrow = (x.dtype == torch.float32 or x.dtype.itemsize <= 2) and dtype != torch.float64
     work = torch.float32 if narrow else widest_float(x.device)
-    mean, spread = mean_and_spread(table.on(x.device), scaling)
+    settings = scaling, x.device, work, inverse
+    shift, scale, offset = table.derive(x.device, settings, lambda t: _terms(t, *settings))
     values = _as_samples(x, form).to(work)
-
-    def term(values: Tensor) -> Tensor:
-        return values.to(work).to(x.device)[:, None]
-
-    if inverse:
-        result = torch.addcmul(term(mean), values, term(spread))
-    else:
-        scale = spread.reciprocal().clamp(max=torch.finfo(work).max)
-        # In float32 the offset carries the part of the mean that the subtraction cannot hold.
-        offset = (mean.to(work).to(torch.float64) - mean) * scale
-        result = (values - term(mean)).mul_(term(scale)).add_(term(offset))
-        if scaling.limit < math.inf:
-            result = result.clamp(-scaling.limit, scaling.limit)
+    result = torch.addcmul(offset, values if inverse else values - shift, scale)
+    if scaling.limit < math.inf and not inverse:
+        result = result.clamp(-scaling.limit, scaling.limit)
     result = result.to(dtype).reshape(x.shape)
     return result if out is None else out.copy_(result)

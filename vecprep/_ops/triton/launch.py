@@ -19,14 +19,43 @@ _reported: set[tuple[torch.device, str]] = set()
 _on_trial: ContextVar[bool | None] = ContextVar("vecprep_trial", default=None)
 
 
-def launch(kernel: Any, programs: tuple[int, ...], *args: Any, **constants: Any) -> None:
+def launch(kernel: Any, programs: tuple[int, ...], *args: Any, **constants: Any) -> Any:
     """Run a kernel on the device of its first argument, which need not be the current one."""
     if 0 in programs:
-        return
+        return None
     constants.setdefault("enable_fp_fusion", True)  # Triton's own default changes with 3.10
     # The interpreter computes in NumPy, which would warn of NaN in lanes that are masked off.
     with torch.cuda.device(args[0].device) if args[0].is_cuda else np.errstate(all="ignore"):
-        kernel[programs](*args, **constants)
+        return kernel[programs](*args, **constants)
+
+
+class Launcher:
+    """Launches a kernel again and again on tensors of the same dtypes, sizes and device.
+
+    After the first time it calls the compiled code, and spares Triton the search for it.
+    """
+
+    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int) -> None:
+        """`fixed` has all the arguments that follow the tensors, constants included."""
+        self._kernel, self._programs, self._fixed, self._warps = kernel, programs, fixed, warps
+        self._compiled: Any = None
+
+    def __call__(self, *tensors: Any) -> None:
+        addresses = 0
+        for tensor in tensors:
+            addresses |= 0 if tensor is None else tensor.data_ptr()
+        is_usual = (  # Triton compiles other code for memory that is not aligned
+            tensors[0].is_cuda
+            and addresses % 16 == 0
+            and tensors[0].get_device() == torch.cuda.current_device()
+        )
+        if is_usual and self._compiled:
+            self._compiled(*tensors, *self._fixed)
+            return
+        grid = self._programs, 1, 1
+        compiled = launch(self._kernel, grid, *tensors, *self._fixed, num_warps=self._warps)
+        if is_usual and compiled is not None:
+            self._compiled = compiled[grid]
 
 
 def trusted(name: str, device: torch.device, variant: Hashable, trial: Trial) -> bool:

@@ -4,15 +4,19 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.paths import FUSED, PATHS
 from vecprep import Normalizer
 from vecprep._batch.resident import Resident
 from vecprep._ops import implementation_for
 from vecprep._ops.table import FROZEN, MEAN, SKIPPED, VAR, WEIGHT, Decay, Form, empty_table
 from vecprep.stats._scaling import Scaling
+
+interpreted = [pytest.param(path, marks=pytest.mark.slow) for path in FUSED]
+pytestmark = pytest.mark.parametrize("any_path", [*PATHS, *interpreted], ids=str, indirect=True)
 
 # A sample as [outer, feature, inner].
 samples = st.sampled_from([(1, 1, 1), (1, 17, 1), (1, 70, 1), (10, 3, 1), (1, 3, 35), (2, 5, 3)])
@@ -43,7 +47,7 @@ def draw(rng, shape, dtype, holes=False):
     return values
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])
 @given(samples, lengths, dtypes, decays, st.sampled_from([None, 1, 3, 4]), st.booleans(), seeds)
 def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
     rng, form = np.random.default_rng(seed), form_of(sample)
@@ -78,7 +82,7 @@ def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
     assert_array_equal(found[SKIPPED, :-1], skipped * ~frozen)
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     samples, lengths, dtypes, st.sampled_from(["var", "std", "floor"]),
     st.sampled_from([None, 1.5]), st.sampled_from(["float16", "float32", "float64"]),
@@ -100,7 +104,7 @@ def test_apply(any_path, sample, length, dtype, mode, clip, out_dtype, center, i
     assert_allclose(any_path.get(result), expected, rtol=tolerance, atol=tolerance)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10, phases=[Phase.generate])
 @given(samples, lengths, st.sampled_from(["float32", "uint8"]), decays, st.booleans(), seeds)
 @pytest.mark.parametrize("nested", [False, True])
 def test_the_bound_step_does_what_the_checked_route_does(

@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import vecprep
+from checks.gpu.watching import is_launch, recording, torch_operations
 from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
 from vecprep._batch import resident
 from vecprep._ops.torch import moments
@@ -153,3 +154,54 @@ def test_an_edit_that_could_not_reach_the_device_is_refused():
         normalizer.stats.mean[:] = 0
     normalizer.stats.mean = [0, 0]
     assert normalizer.normalize(torch.zeros(2, requires_grad=True)).tolist() == [0, 0]
+
+
+def test_a_frozen_step_keeps_its_constants_until_the_statistics_change():
+    normalizer, x, launches = Normalizer(1), torch.tensor([[3.0]]), []
+
+    def note(operation, args, kwargs):
+        launches.extend([operation] * is_launch(operation))
+        return operation(*args, **kwargs)
+
+    def edit():
+        normalizer.stats.mean[:] = 2
+
+    changes = [
+        (lambda: normalizer.update([[0.0], [2.0]]), 2),
+        (edit, 1),
+        (lambda: normalizer.update(torch.tensor([[1.0], [3.0]])), 1),
+        (lambda: normalizer.update(torch.tensor([[2.0]] * 12)), 2),
+        (lambda: setattr(normalizer.stats, "mean", [0]), 6),
+    ]
+    with vecprep.use_device_path():
+        for change, expected in changes:
+            change()
+            assert_allclose(normalizer.normalize(x), [[expected]], rtol=1e-6)
+        with torch_operations(note):
+            normalizer.normalize(x)
+        assert len(launches) == 3
+        normalizer.stats.table.share(x.device).data[1] = 1
+        assert_allclose(normalizer.normalize(x), [[4]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_reading_and_assigning_leave_a_captured_graph_its_statistics(learn):
+    normalizer, x = Normalizer(()), torch.tensor([0.0, 2.0])
+    with vecprep.use_device_path():
+        normalizer.run(x, learn)
+        assert normalizer.stats.mean == learn
+        with recording(steps := []):
+            result = normalizer.run(x, learn)
+        assert normalizer.stats.var == 1
+        normalizer.stats.update_from_moments(1.0, 1.0, 1e12)
+        normalizer.stats.var = 4.0
+        for step in steps:
+            step()
+    assert_allclose(result, [-0.5, 0.5], rtol=1e-6)
+
+
+def test_tensors_on_two_devices_are_refused():
+    with torch._subclasses.FakeTensorMode():
+        x, mask = torch.ones(2, device="meta"), torch.ones(2, dtype=torch.bool, device="mps")
+        with pytest.raises(ValueError, match="the batch is on meta, but mask is on mps"):
+            Normalizer(())(x, mask)

@@ -401,3 +401,12 @@ def test_report_finds_what_differs(path):
     assert "arm: 1000 samples; constant: 0; had NaN or inf: 2" in str(report)
     assert "25.0% clipped" in str(report)
     assert normalizer.state_dict() == before
+
+
+def test_keys_and_named_tuples_survive_a_load():
+    point = collections.namedtuple("point", "x y")
+    trained, loaded = Normalizer(), Normalizer()
+    trained({np.int64(7): normal(3, 2), (1, 2): point(normal(3), normal(3)), None: normal(3)})
+    loaded.load_state_dict(trained.state_dict())
+    assert list(loaded.stats) == [7, (1, 2), None]
+    assert loaded.stats[1, 2].y.count == 3

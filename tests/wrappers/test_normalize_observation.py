@@ -315,3 +315,16 @@ def test_an_env_that_names_no_mode():
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_wrapper_may_start_without_learning():
+    envs = NormalizeObservation(gym.make_vec("CartPole-v1", 2), update_running_mean=False)
+    envs.reset(seed=0)
+    envs.step(envs.action_space.sample())
+    assert (envs.update_running_mean, envs.obs_rms.count) == (False, 0)
+
+
+@pytest.mark.parametrize("error", [gym.error.InvalidBound, ValueError])
+def test_a_bad_epsilon_is_also_gymnasiums_error(error):
+    with pytest.raises(error, match="epsilon"):
+        NormalizeObservation(gym.make_vec("CartPole-v1", 2), epsilon=0)

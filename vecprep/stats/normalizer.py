@@ -243,6 +243,8 @@ class Normalizer(Stateful, Pickled):
         if step and (both := step.run_with_finals(batch, finals, mask)):
             return both
         checked = self._check(batch, None, True)[2], self._check(finals, mask, True)[2]
+        if self._bind(batch):
+            return self.run_with_finals(batch, learn, finals, mask)
         if self._update_first:
             self._learn(*checked)
         results = self.run(batch, False), self.run(finals, False)

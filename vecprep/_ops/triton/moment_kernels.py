@@ -87,14 +87,14 @@ def measure(
     )
     stride: tl.constexpr = FEATURES + 1
     wanted = columns < FEATURES
-    own = notes + (TABLE_ROWS + (first + piece) * MOMENT_ROWS) * stride + columns
+    own = notes + ((first + piece) * MOMENT_ROWS + TABLE_ROWS) * stride + columns
     tl.store(own + WEIGHT * stride, weight, wanted)
     tl.store(own + MEAN * stride, mean, wanted)
     tl.store(own + VAR * stride, var, wanted)
     tl.store(own + SKIPPED * stride, tl.sum(offered - weights, 0).to(tl.float64), wanted)
     if first + piece == 0:
         for row in tl.static_range(TABLE_ROWS):
-            places = row * stride + columns
+            places = columns + row * stride
             tl.store(notes + places, tl.load(table + places, wanted), wanted)
             if tl.program_id(0) == 0:
                 last = row * stride + FEATURES
@@ -109,7 +109,7 @@ def _merge(
     """Add the noted pieces to the table as it was, and give its mean and variance."""
     stride: tl.constexpr = FEATURES + 1
     wanted, pieces = columns < FEATURES, tl.arange(0, PIECES)
-    places = notes + ((TABLE_ROWS + pieces * MOMENT_ROWS) * stride)[:, None] + columns[None, :]
+    places = notes + ((pieces * MOMENT_ROWS + TABLE_ROWS) * stride)[:, None] + columns[None, :]
     inside = (pieces < noted)[:, None] & wanted[None, :]
     weights = tl.load(places + WEIGHT * stride, inside, other=0.0)
     means = tl.load(places + MEAN * stride, inside, other=0.0)

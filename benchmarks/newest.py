@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 
-from benchmarks import normalizers
+from benchmarks import rewards
 from benchmarks.harness import Contest, Row
 
 
@@ -16,6 +16,6 @@ def _against_gymnasium(row: Row) -> Contest:
 def rows(device: str) -> list[Row]:
     return [
         replace(row, build=lambda row=row: _against_gymnasium(row))
-        for row in normalizers.rows(device)
+        for row in rewards.rows(device)
         if row.name.startswith("rewards, ")
     ]

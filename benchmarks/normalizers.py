@@ -92,6 +92,20 @@ def numpy_by_channel(batch: np.ndarray, channel_axis: int) -> Call:
     return step
 
 
+def bare(rows: int, width: int) -> Contest:
+    """rlox takes and gives flat float64, and neither clips nor leaves out NaN."""
+    from rlox import RunningStatsVec
+
+    batch, theirs = floats(rows, width).astype(np.float64), RunningStatsVec(width)
+    flat, ours = batch.ravel(), vecprep.Normalizer(width)
+
+    def step():
+        theirs.batch_update(flat, rows)
+        return theirs.normalize_batch(flat, rows)
+
+    return Contest(lambda: ours(batch), {"rlox": step}, copier(batch))
+
+
 def tensor_observations(shape: tuple[int, int], device: str) -> Contest:
     batch = floats(*shape)
     tensor = torch.from_numpy(batch).to(device)
@@ -156,6 +170,8 @@ def rows(device: str) -> list[Row]:
         row("64 x 376, SAME_STEP, 4 end", lambda: floats(64, 376), ending=4),
         row("4096 x 235, SAME_STEP, 40 end", lambda: floats(4096, 235), ending=40),
         row("64 x 376, frozen", lambda: floats(64, 376), learning=False),
+        Row("bare Normalizer, 8 x 17", partial(bare, 8, 17)),
+        Row("bare Normalizer, 64 x 376", partial(bare, 64, 376)),
         *on_tensors,
     ]
 

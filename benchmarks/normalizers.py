@@ -93,7 +93,7 @@ def numpy_by_channel(batch: np.ndarray, channel_axis: int) -> Call:
 
 
 def bare(rows: int, width: int) -> Contest:
-    """rlox takes and gives flat float64, and neither clips nor leaves out NaN."""
+    """The peer takes and gives flat float64, and neither clips nor leaves out NaN."""
     from rlox import RunningStatsVec
 
     batch, theirs = floats(rows, width).astype(np.float64), RunningStatsVec(width)

@@ -87,6 +87,36 @@ def demos(seed=0):
         return replay.DemoBuffer(f"{folder}/demos.hdf5", gamma=0.5, seed=seed, progress=False)
 
 
+def stack_frames(env):
+    env.reset()
+    return env.step(np.zeros(2, int))[0]
+
+
+def add_stacks(buffer):
+    """Stacks of two frames, of which each shows its step's number."""
+    for step in range(3):
+        obs, next_obs = (np.tile([time, time + 1], (2, 1)) for time in (step, step + 1))
+        buffer.add(obs, np.zeros(2), np.ones(2), next_obs, np.zeros(2, bool), np.zeros(2, bool))
+    return buffer.sample(16)
+
+
+def prioritise(buffer):
+    batch = add_and_sample(buffer)
+    buffer.update_priorities(batch["index"], np.where(batch["action"] == 2, 8.0, 1.0))
+    return batch
+
+
+def roll_out(buffer):
+    if buffer.full:
+        batches = list(buffer.minibatches(1))
+        buffer.clear()
+        return batches
+    buffer.add(SAMPLES, np.zeros(2), np.array([1.0, 2.0]), SAMPLES + 1, [True, False], [False] * 2)
+    if buffer.full:
+        buffer.finish(lambda obs: obs[:, 0], gamma=0.5)
+    return None
+
+
 def fill_phase(buffer):
     if buffer.add(FRAMES[None], SAMPLES[:1]):
         batches = list(buffer.minibatches(1))
@@ -119,6 +149,14 @@ PIECES = {
     "transform": Piece(lambda: augment.Crop(2, seed=0), lambda crop: crop(FRAMES)),
     "stack": Piece(stack, play),
     "replay": Piece(lambda: replay.ReplayBuffer(2, 8, n_step=2, gamma=0.5, seed=0), add_and_sample),
+    "stacked": Piece(lambda: replay.ReplayBuffer(2, 8, frame_stack=2, seed=0), add_stacks),
+    "prioritised": Piece(
+        lambda: replay.PrioritizedReplayBuffer(2, 8, alpha=1.0, seed=0), prioritise
+    ),
+    "rollout": Piece(lambda: replay.RolloutBuffer(2, 1, seed=0), roll_out),
+    "frames": Piece(
+        lambda: wrappers.FrameStack(gym.vector.SyncVectorEnv([Counter] * 2), 3), stack_frames
+    ),
     "recorder": Piece(recorder, record),
     "demos": Piece(demos, lambda buffer: buffer.sample(16)),
     "phasic": Piece(lambda: replay.PhasicBuffer(2, seed=0), fill_phase),

@@ -101,6 +101,7 @@ def test_state_moves_between_paths(path, file):
     assert (resumed.stats.mean, resumed.stats.var, resumed.stats.count) == (4, 4, 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*normalised twice")
 def test_pieces_are_named_by_key_and_kind():
     twice = NormalizeObservation(inner := NormalizeObservation(cartpole()))
     pieces = pieces_of({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})

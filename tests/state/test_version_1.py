@@ -99,3 +99,27 @@ def test_phasic():
     assert buffer.add(255 - FRAMES[None], np.ones((1, 2), np.float32))
     np.testing.assert_array_equal(buffer.obs[:, 0], [FRAMES, 255 - FRAMES])
     assert buffer.value_targets.tolist() == [[[0, 1]], [[1, 1]]]
+
+
+def test_stacked_replay():
+    batch = loaded("stacked").sample(100)
+    stacks = np.hstack([batch["obs"], batch["next_obs"]]).tolist()
+    assert set(map(tuple, stacks)) == {(0, 1, 1, 2), (1, 2, 2, 3), (2, 3, 3, 4)}
+
+
+def test_priorities():
+    batch = loaded("prioritised").sample(100, beta=1.0)
+    expected = np.where(batch["action"] == 2, 1 / 8, 1)
+    np.testing.assert_allclose(batch["weight"], expected, rtol=1e-5)
+
+
+def test_rollout():
+    buffer = loaded("rollout")
+    assert buffer.returns.tolist() == [[1, 2 + 0.5 * 11]]
+    assert buffer.advantages.tolist() == [[1 - 0, 7.5 - 10]]
+
+
+def test_frame_stack():
+    env = loaded("frames")  # saved one step into an episode
+    env.unwrapped.reset()
+    assert env.step(np.zeros(2, int))[0][0, :, 0, 0, 0].tolist() == [0, 1, 1]

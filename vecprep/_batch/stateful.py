@@ -4,9 +4,9 @@ A *state* is a nest of dicts (with string keys) and lists over JSON values and N
 `state_dict` is the same with each array packed as bytes, because `torch.load(weights_only=True)`
 refuses NumPy arrays and the core must work without torch.
 
-Large arrays stand as `{"dtype": name, "values": array}`. A piece gives any view or tensor there,
-on any device. What it gets back has only `shape` and `dtype` (float32 for bfloat16), and is read
-by `blocks.copy_saved` in the commit.
+Large arrays stand as `{"dtype": name, "values": array}`, or as a replay buffer's `table`. A piece
+gives any view or tensor there, on any device. What it gets back may still be in its file: it has
+only `shape`, `dtype` (float32 for bfloat16) and `blocks`, and `copy_saved` reads it in the commit.
 """
 
 import math
@@ -151,10 +151,11 @@ def load_whole(prepare: Callable[[], Commit]) -> None:
     holding_still(lambda: run_whole(prepare()), changes=True)
 
 
-def is_large(state: Any) -> bool:
-    """Tell whether a part of a state stands for a large array."""
-    keys = state.keys() if isinstance(state, Mapping) else ()
-    return keys == {"dtype", "values"} and isinstance(state["dtype"], str)
+def large_key(state: Mapping[str, Any]) -> str | None:
+    """Name the entry that is a large array in a part of a state, if it has one."""
+    if state.keys() == {"dtype", "values"} and isinstance(state["dtype"], str):
+        return "values"
+    return "table" if "cursors" in state and isinstance(state.get("kind"), str) else None
 
 
 def check_version(version: Any, what: str) -> None:
@@ -221,14 +222,15 @@ def _pack(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _unpack(value: Any) -> Any:
+def _unpack(value: Any, copy: bool = True) -> Any:
     if isinstance(value, list | tuple):
         return [_unpack(child) for child in value]
     if not isinstance(value, Mapping):
         return value
     if "__array__" not in value:
-        return {key: _unpack(child) for key, child in value.items()}
+        large = large_key(value)
+        return {key: _unpack(child, key != large) for key, child in value.items()}
     data, dtype, shape = value["__array__"] or b"", np.dtype(value["dtype"]), value["shape"]
     if dtype.kind not in "biuf" or len(data) != math.prod(shape) * dtype.itemsize:
         raise TypeError(f"{len(data)} bytes are no array of shape {shape} and dtype {dtype}")
-    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=copy)

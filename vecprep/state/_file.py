@@ -13,7 +13,13 @@ import numpy as np
 
 from vecprep._batch.backend import is_tensor
 from vecprep._batch.locks import holding_still
-from vecprep._batch.stateful import FORMAT_VERSION, State, check_version, is_large, reporting_damage
+from vecprep._batch.stateful import (
+    FORMAT_VERSION,
+    State,
+    check_version,
+    large_key,
+    reporting_damage,
+)
 from vecprep._batch.tree import join
 from vecprep._batch.types import FilePath
 from vecprep.state import _container
@@ -57,8 +63,11 @@ def _fingerprint(value: Any, crc: int = 0) -> int:
     if isinstance(value, np.ndarray) or is_tensor(value):
         for block in _container.bytes_in(value):
             crc = zlib.crc32(block, crc)
-    elif isinstance(value, Mapping | list | tuple) and not is_large(value):
-        for child in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        large = large_key(value)
+        crc = _fingerprint([child for key, child in value.items() if key != large], crc)
+    elif isinstance(value, list | tuple):
+        for child in value:
             crc = _fingerprint(child, crc)
     return crc
 
@@ -156,7 +165,7 @@ def _take_arrays(value: Any, path: str, arrays: dict[str, Any], depth: int) -> A
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int) -> Any:
+def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int, read: bool = True) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError("its settings are nested too deeply")
     if isinstance(value, list):
@@ -164,8 +173,10 @@ def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int) -> Any:
     if not isinstance(value, dict):
         return value
     if _ARRAY in value:
-        return arrays.pop(value[_ARRAY])[...]  # no two owners for one array
-    return {key: _put_arrays(child, arrays, depth + 1) for key, child in value.items()}
+        stored = arrays.pop(value[_ARRAY])  # no two owners for one array
+        return stored[...] if read else stored
+    large = large_key(value)
+    return {k: _put_arrays(child, arrays, depth + 1, k != large) for k, child in value.items()}
 
 
 @contextlib.contextmanager

@@ -1,0 +1,59 @@
+"""A checkpoint makes no second copy of a buffer, at any fill."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import vecprep
+from vecprep import replay
+
+ENVS, STEPS = 4, 200
+FRAMES, NO = np.ones((ENVS, 4, 64, 64), np.uint8), np.zeros(ENVS, bool)
+SIZE = STEPS * FRAMES.nbytes
+
+
+def add(buffer, steps):
+    for _ in range(steps):
+        buffer.add(FRAMES, NO, np.ones(ENVS), FRAMES, NO, NO)
+
+
+def add_rollouts(buffer, steps):
+    for _ in range(steps // 20):
+        buffer.add(np.broadcast_to(FRAMES, (20, *FRAMES.shape)), np.ones((20, ENVS)))
+
+
+BUFFERS = {
+    "replay": (lambda **options: replay.ReplayBuffer(ENVS, STEPS, **options), add),
+    "prioritised": (lambda **options: replay.PrioritizedReplayBuffer(ENVS, STEPS, **options), add),
+    "rollout": (lambda **options: replay.RolloutBuffer(ENVS, STEPS, **options), add),
+    "phasic": (lambda **options: replay.PhasicBuffer(STEPS // 20, **options), add_rollouts),
+}
+
+
+def peak(call, *args):
+    """Give the most that a call allocates, touched or not, over the size of a buffer's frames."""
+    tracemalloc.start()
+    try:
+        call(*args)
+        return tracemalloc.get_traced_memory()[1] / SIZE
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("fill", "device"), [(0.5, None), (0.95, "cpu"), (1, None)])
+@pytest.mark.parametrize("name", BUFFERS)
+def test_saving_and_loading_add_less_than_a_tenth(tmp_path, name, fill, device):
+    make, fill_up = BUFFERS[name]
+    buffer, fresh, file = make(device=device), make(device=device), tmp_path / "state"
+    own_size = peak(fill_up, buffer, int(fill * STEPS))
+    assert peak(vecprep.save, buffer, file) < 0.1
+    assert peak(vecprep.load, buffer, file) < 0.1
+    assert peak(vecprep.load, fresh, file) < own_size + 0.1
+    assert peak(vecprep.load_state_dict, fresh, vecprep.state_dict(buffer)) < 0.1
+
+
+def test_a_normaliser_is_read_without_the_buffer_beside_it(tmp_path):
+    add(buffer := replay.ReplayBuffer(ENVS, STEPS), STEPS)
+    vecprep.save({"buffer": buffer, "normalizer": vecprep.Normalizer(2)}, tmp_path / "state")
+    assert peak(vecprep.load_normalizer, tmp_path / "state") < 0.1

@@ -160,6 +160,19 @@ def test_it_holds_what_the_policy_saw_with_no_warning():
     assert sum(asked[1:]) <= 2
 
 
+def test_it_holds_the_rows_that_a_partial_reset_normalised_anew_and_their_sums_go_on(path):
+    scripts = [(2, True)], [(9, True)]
+    envs, rollout = recorded(path, AutoresetMode.DISABLED, 3, *scripts, wrap=NormalizeObservation)
+    envs.step(np.zeros(2, int))
+    stepped = envs.step(np.zeros(2, int))[0]
+    seen, _ = envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step(np.zeros(2, int))
+    rollout.finish(lambda obs: 0 * obs, gamma=1, lambda_=1)
+    assert stepped[1] != seen[1]
+    assert_array_equal(path.get(rollout.obs)[2], seen)
+    assert path.get(rollout.returns).T.tolist() == [[2, 1, 1], [3, 2, 1]]
+
+
 def add_steps(rollout, path, *pairs, **options):
     for obs, next_obs in pairs:
         obs, next_obs = np.full((2, 2), [[obs], [next_obs]], np.float32)

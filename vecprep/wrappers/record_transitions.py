@@ -41,7 +41,7 @@ class Buffer(Piece, Protocol):
         """Raise if no step can be added."""
 
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
-            truncated: Any, *, mask: Any = None) -> None:  # fmt: skip
+            truncated: Any, *, mask: Any = None, first: Any = None) -> None:  # fmt: skip
         """Store one step of the envs in `mask`."""
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
@@ -98,7 +98,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         # All that is kept here is of the buffer's kind, and is replaced but never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
         self._obs: Leaves | None = None
-        self._missed_obs = False
+        self._missed_obs = self._shown_anew = False
         if self._keys is not None:
             tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
         self._check_stack()
@@ -112,11 +112,15 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         device = self._buffer.device
         mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
         self._buffer.end_episodes(mask, truncated=False)
+        chosen = _chosen(observations, self._keys)
         try:
-            fresh = self._copy("the observation", restart.whole(_chosen(observations, self._keys)))
+            fresh = self._copy("the observation", restart.whole(chosen))
         except TypeError as error:
             raise TypeError(f"{error}: name the entries to record with keys=") from None
-        self._obs = fresh if self._obs is None else _where(mask, fresh, self._obs)
+        # A partial reset normalises the other envs' rows anew, and the policy acts on those.
+        as_seen = not self._buffer.holds_raw_data and restart.listed(chosen) is None
+        self._obs = fresh if self._obs is None or as_seen else _where(mask, fresh, self._obs)
+        self._shown_anew |= as_seen
         self._missed_obs &= restart.mask is not None
         return observations
 
@@ -158,7 +162,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 next_obs, cut = _where(known & dones, last, next_obs), cut & ~known
             mask = ~cut
         batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
-        self._buffer.add(*batches, ends, limits, mask=mask)
+        first, self._shown_anew = ~self._all_envs if self._shown_anew else None, False
+        self._buffer.add(*batches, ends, limits, mask=mask, first=first)
         if cut is not None:
             self._buffer.end_episodes(cut, truncated=True)
 
@@ -217,6 +222,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
         def commit() -> None:
             load_buffer()
+            self._shown_anew = False
             if self._obs is None:  # after a reset, the envs are where they are, not where they were
                 self._obs = obs
                 self._episodes.resume(flags == 0)

@@ -49,7 +49,7 @@ class Options(RunOptions):
     """Processes that play; 0 plays in this one. It may change on --resume."""
     batch_size: int = 2048
     augment: bool = False
-    """Train on randomly cropped frames. This biases PPO's probability ratio."""
+    """Learn to keep the outputs under random crops, by DrAC's consistency loss."""
     random_episodes: int = 512
     """Episodes that a random policy plays first, for comparison."""
 
@@ -64,7 +64,8 @@ def make_config(options: Options, seed: int) -> PPOConfig:
         AdaptiveDiscountCallback.of(),
     ]
     if options.augment:
-        callbacks.append(AugmentCallback.of(Crop(4, fill="edge", seed=options.seed)))
+        crop = Crop(4, fill="edge", seed=options.seed)
+        callbacks.append(AugmentCallback.of(crop, consistency=0.1))
     network = DefaultModelConfig(
         conv_filters=[[16, 4, 4, "valid"], [32, 2, 2, "valid"], [32, 3, 2, "same"]],
         conv_kernel_initializer="orthogonal_",

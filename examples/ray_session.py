@@ -22,6 +22,16 @@ def ray_session(**local_options: Any) -> Iterator[None]:
         with ray.init():
             yield
         return
+    with local_guard() as environment:
+        with mock.patch.dict(os.environ, environment):
+            context = _start(local_options)
+        with context:
+            yield
+
+
+@contextmanager
+def local_guard() -> Iterator[dict[str, str]]:
+    """Keep Ray on this machine, and give the variables under which to start each of its nodes."""
     # Even with its dashboard and usage statistics off, Ray asks the cloud providers' metadata
     # services where it runs, unless a cluster file in the home folder tells it. So its processes
     # get a home of their own, and their token, which Ray would keep there, by the environment.
@@ -29,10 +39,7 @@ def ray_session(**local_options: Any) -> Iterator[None]:
     AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier session's
     with tempfile.TemporaryDirectory(prefix="ray-home-") as home, _loopback_only():
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
-            context = _start(local_options)
-        with context:
-            yield
+        yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
 
 def _start(options: dict[str, Any], retries: int = 2) -> Any:

@@ -19,6 +19,7 @@ def local_cluster():
         "GLOO_SOCKET_IFNAME": "lo",
         "RAY_worker_register_timeout_seconds": "600",
         "RAY_health_check_timeout_ms": "60000",
+        "RAY_health_check_period_ms": "1000",
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
@@ -26,6 +27,7 @@ def local_cluster():
         tempfile.TemporaryDirectory() as results,
         mock.patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", results),
         mock.patch.dict(os.environ, settings),
-        ray_session(num_cpus=8, object_store_memory=200_000_000),  # its CPUs are only slots
+        # Its CPUs are only slots, and its one seat lets a test place a runner on this node.
+        ray_session(num_cpus=8, resources={"seat": 1}, object_store_memory=200_000_000),
     ):
         yield

@@ -1,21 +1,28 @@
 """Small envs and configs, and ways to see what an algorithm really does."""
 
+import contextlib
 import copy
 import os
+import time
 import uuid
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
+import ray
 import torch
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.learner.training_data import TrainingData
-from ray.rllib.env.multi_agent_env import make_multi_agent
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.multi_agent_env import MultiAgentEnv, make_multi_agent
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from vecprep.schedules import Piecewise
@@ -31,6 +38,12 @@ CONFIGS = {
     "SAC": SACConfig,
 }
 IMAGE = gym.spaces.Box(0, 255, (10, 10, 3), np.float32)
+# Each agent's module, episode length, reward and offset
+TEAM = {
+    "late": ("left", 4, 1.0, 100),
+    "early": ("left", 2, 3.0, 90),
+    "rich": ("right", 4, 50.0, -7),
+}
 
 
 class Scripted(gym.Env):
@@ -42,7 +55,7 @@ class Scripted(gym.Env):
 
     def __init__(self, config=None):
         config = {} if config is None else config
-        self.runner = getattr(config, "worker_index", 0)
+        self.runner = getattr(config, "worker_index", 0) or 0
         self.episodes = config.get(f"episodes_{self.runner}", config.get("episodes", [(4, 1.0)]))
         self.offset = config.get("offset", 100.0) * (self.runner + 1)
         self.observation_space = config.get("space", gym.spaces.Box(-np.inf, np.inf, (3,)))
@@ -84,9 +97,91 @@ class Scripted(gym.Env):
 ManyScripted = make_multi_agent(lambda config: Scripted(dict(config)))
 
 
+class Team(MultiAgentEnv):
+    """Three scripted agents for two modules. `early` leaves after two steps of the four.
+
+    With a `log` folder, each module's observations are written down in a folder of its name.
+    """
+
+    def __init__(self, config):
+        super().__init__()
+        self.players = {}
+        for agent, (module, length, reward, offset) in TEAM.items():
+            own = {"episodes": [(length, reward)], "offset": offset + config.get("shift", 0)}
+            own["space"] = gym.spaces.Box(-np.inf if module == "left" else 0, np.inf, (3,))
+            if config.get("log"):
+                own["log"] = Path(config["log"], module)
+                own["log"].mkdir(exist_ok=True)
+            own |= config.get(agent, {})
+            self.players[agent] = Scripted(EnvContext(own, getattr(config, "worker_index", 0)))
+        self.possible_agents = list(TEAM)
+        self.observation_spaces = {a: env.observation_space for a, env in self.players.items()}
+        self.action_spaces = {agent: env.action_space for agent, env in self.players.items()}
+
+    def reset(self, *, seed=None, options=None):
+        self.agents = list(TEAM)
+        seeds = {agent: seed if seed is None else seed + 99 * i for i, agent in enumerate(TEAM)}
+        return self.by_agent(
+            {agent: self.players[agent].reset(seed=seeds[agent]) for agent in TEAM}
+        )
+
+    def step(self, actions):
+        steps = self.by_agent({agent: self.players[agent].step(0) for agent in self.agents})
+        self.agents = [agent for agent in self.agents if not steps[2][agent]]
+        steps[2]["__all__"] = not self.agents
+        return steps
+
+    @staticmethod
+    def by_agent(results):
+        return tuple(
+            dict(zip(results, part, strict=True)) for part in zip(*results.values(), strict=True)
+        )
+
+
+def with_team(config, **env_config):
+    return config.environment(Team, env_config=env_config).multi_agent(
+        policies={"left", "right"}, policy_mapping_fn=lambda agent, *_, **__: TEAM[agent][0]
+    )
+
+
+class KeepSamples(RLlibCallback):
+    def on_sample_end(self, *, env_runner, samples, **kwargs):
+        env_runner.kept = samples
+
+
 def logged(folder):
     """Give the observations that each env has produced."""
     return {file.name: np.fromfile(file).reshape(-1, 3) for file in Path(folder).glob("*.log")}
+
+
+def normalized(raw, stats):
+    return ((raw - stats.mean) / np.sqrt(stats.var + 1e-8)).clip(-10, 10)
+
+
+def assert_normalized_by(normalizer, episode, tolerance=1e-6):
+    raw = np.stack([info["raw"] for info in episode.get_infos()])
+    expected = normalized(raw, normalizer.stats)
+    np.testing.assert_allclose(episode.get_observations(), expected, atol=tolerance)
+
+
+def restart_unnoticed(actor):
+    """Kill a runner and wait for its replacement, behind RLlib's back."""
+    old_process = ray.get(actor.apply.remote(lambda _: os.getpid()))
+    ray.kill(actor, no_restart=False)
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            if ray.get(actor.apply.remote(lambda _: os.getpid())) != old_process:
+                return
+        time.sleep(0.2)
+    pytest.fail("Ray did not restart the runner")
+
+
+@contextlib.contextmanager
+def no_warning(words):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", f".*{words}")
+        yield
 
 
 def assert_pooled(stats, logs):

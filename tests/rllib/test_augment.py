@@ -7,17 +7,19 @@ from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from tests.rllib.support import (
+    BATCH,
     IMAGE,
     MODULE,
     batch_of,
     loss_of,
+    no_warning,
     on_learner,
     spy_on_batches,
     tiny,
     with_two_agents,
 )
-from vecprep.augment import Cutout
-from vecprep.rllib import AugmentCallback
+from vecprep.augment import ColorJitter, Crop, Cutout
+from vecprep.rllib import AugmentCallback, NormalizeCallback
 from vecprep.rllib._augment import AugmentBatch
 
 NETWORK = {"conv_filters": [[4, 3, 2]], "head_fcnet_hiddens": [8], "fcnet_hiddens": [8]}
@@ -126,3 +128,141 @@ def test_only_the_chosen_keys_change_and_on_their_device(device):
         assert result[column]["camera"].device.type == device
         if device == "cpu":
             boxes(obs["camera"], result[column]["camera"])
+
+
+def darken(images):
+    return images.mul(0.5)  # a method of tensors alone
+
+
+def test_a_plain_function_gets_the_batch_as_tensors(build):
+    algorithm = build(on_images("DQN", AugmentCallback.of(darken)))
+    before, after = spy_on_batches(algorithm, -1), spy_on_batches(algorithm)
+    algorithm.train()
+    for column in ("obs", "new_obs"):
+        assert torch.equal(after.seen[MODULE][column], before.seen[MODULE][column] / 2)
+    with pytest.raises(ValueError, match=r"cannot augment Box.*shape"):
+        build(on_images("DQN", AugmentCallback.of(lambda images: images[:, 1:])))
+
+
+def test_seeded_draws_are_those_of_the_release(build):
+    """0.1.0 seeded each learner with the transform's state, the step and the learner's index."""
+    algorithm = build(on_images("PPO", blackout(seed=7)))
+    before, after = spy_on_batches(algorithm, -1), spy_on_batches(algorithm)
+    for steps in (0, BATCH):
+        algorithm.train()
+        same = Cutout(3, 3, color=0, seed=7)
+        state = same.state_dict()
+        start = np.random.SeedSequence([state["random"], steps, 0]).generate_state(1, np.uint64)
+        same.load_state_dict(state | {"random": int(start[0])})
+        assert torch.equal(after.seen[MODULE]["obs"], same(before.seen[MODULE]["obs"]))
+
+
+@pytest.mark.parametrize("family", ["PPO", "APPO", "IMPALA"])
+def test_consistency_adds_its_term_to_the_loss_on_clean_frames(build, family):
+    space = gym.spaces.Box(0, 9, IMAGE.shape)
+    plain, steady = (
+        build(on_images(family, *callbacks).environment(env_config={"space": space}))
+        for callbacks in ([], [AugmentCallback.of(darken, consistency=3.0)])
+    )
+    steady.learner_group.set_weights(plain.learner_group.get_weights())
+    episodes = plain.env_runner.sample()
+
+    def by_hand(learner):
+        batch, module = batch_of(learner, episodes)[MODULE], learner.module[MODULE]
+        clean, dark = ({"obs": batch["obs"][batch["loss_mask"]] * scale} for scale in (1, 0.5))
+        p, q = (
+            module.forward_train(each)["action_dist_inputs"].softmax(-1) for each in (clean, dark)
+        )
+        p, target = p.detach(), module.compute_values(clean).detach()
+        term = (
+            (p * (p / q).log()).sum(-1) + (module.compute_values(dark) - target) ** 2 / 2
+        ).mean()
+        return term.item(), gradient(term, module)
+
+    def total(learner):
+        batch = batch_of(learner, episodes)
+        loss = learner.compute_losses(fwd_out=learner.module.forward_train(batch), batch=batch)
+        return loss[MODULE].item(), gradient(loss[MODULE], learner.module[MODULE])
+
+    def gradient(loss, module):
+        parameters = [each for name, each in module.named_parameters() if "old" not in name]
+        parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    term, pull = on_learner(plain, by_hand)
+    (without, before), (having, after) = on_learner(plain, total), on_learner(steady, total)
+    assert term > 1e-4
+    assert having - without == pytest.approx(3 * term, rel=1e-2)
+    torch.testing.assert_close(after - before, 3 * pull, atol=1e-4, rtol=1e-3)
+    results = [steady.train().get("learners", {}).get(MODULE, {}) for _ in range(3)]
+    assert results[-1]["consistency_loss"] > 0
+
+
+def test_with_consistency_the_ratio_is_1_before_the_first_update(build):
+    def ratios(learner):
+        batch = batch_of(learner, episodes)[MODULE]
+        logits = learner.module[MODULE].forward_train(batch)["action_dist_inputs"]
+        logp = torch.distributions.Categorical(logits=logits).log_prob(batch["actions"])
+        return (logp - batch["action_logp"]).exp()[batch["loss_mask"]].detach().numpy()
+
+    errors = []
+    for consistency in (0.1, None):
+        algorithm = build(toy_task(consistency, use_kl_loss=False))
+        episodes = algorithm.env_runner.sample()
+        errors.append(np.abs(on_learner(algorithm, ratios) - 1).max())
+    assert errors[0] < 1e-6  # the rounding of float32
+    assert errors[1] > 1e-3
+
+
+class Corner(gym.Env):
+    """Pays for naming the side of an 8 x 8 frame whose edge is lit, which a crop can hide."""
+
+    observation_space = gym.spaces.Box(0, 1, (8, 8, 1))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, config):
+        pass
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = float(action == self.side)
+        return self.show(), reward, self.steps == 16, False, {}
+
+    def show(self):
+        self.side, frame = self.np_random.integers(2), np.zeros((8, 8, 1), np.float32)
+        frame[:, -self.side] = 1
+        return frame
+
+
+def toy_task(consistency, use_kl_loss=True):
+    callback = AugmentCallback.of(Crop(2, channel_axis=-1, seed=0), consistency=consistency)
+    config = on_images("PPO", callback).environment(Corner)
+    config.env_runners(num_envs_per_env_runner=8, rollout_fragment_length=16)
+    config.training(train_batch_size_per_learner=128, minibatch_size=64, num_epochs=2, gamma=0.0)
+    return config.training(lr=0.01, use_kl_loss=use_kl_loss)
+
+
+def test_with_consistency_the_kl_coefficient_stays_bounded(build):
+    with pytest.warns(UserWarning, match="consistency=0.1.*use_kl_loss=False"):
+        biased = build(toy_task(None))
+    with no_warning("use_kl_loss"):
+        steady = build(toy_task(0.1))
+    results = [[algorithm.train() for _ in range(25)] for algorithm in (biased, steady)]
+    grows, stays = ([each["learners"][MODULE]["curr_kl_coeff"] for each in run] for run in results)
+    assert max(stays) < 5 < 50 < grows[-1]
+    assert results[1][-1]["env_runners"]["episode_return_mean"] > 14  # of 16; 8 by chance
+
+
+def test_colours_beside_normalised_frames_get_a_warning(build):
+    jitter, by_channel = AugmentCallback.of(ColorJitter()), {"channel_axis": -1}
+    with pytest.warns(UserWarning, match=r"ColorJitter.* from 0 to 1, but .* normalised"):
+        build(on_images("PPO", jitter, NormalizeCallback.of(observations=by_channel)))
+    with no_warning("from 0 to 1"):
+        build(on_images("PPO", blackout(), NormalizeCallback.of(observations=by_channel)))
+        build(on_images("PPO", jitter, NormalizeCallback.of(observations=False)))
+        build(on_images("DQN", jitter, NormalizeCallback.of(on_replay=True)))

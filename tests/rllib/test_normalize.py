@@ -1,45 +1,41 @@
 import contextlib
-import os
 import time
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import ray
+from gymnasium.wrappers.vector import TransformObservation, TransformReward
 from ray.experimental.internal_kv import _internal_kv_list
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.envs.classes.action_mask_env import ActionMaskEnv
+from ray.rllib.examples.rl_modules.classes.action_masking_rlm import ActionMaskingTorchRLModule
 
 from tests.rllib.support import (
     BATCH,
     PATIENCE,
+    KeepSamples,
+    assert_normalized_by,
     assert_pooled,
     logged,
+    moved,
+    restart_unnoticed,
     scale_of,
     switching,
     tiny,
+    weights,
 )
 from vecprep import Normalizer
-from vecprep.rllib import NormalizeCallback, ScheduleCallback, normalizer_of
-
-
-def assert_normalized_by(normalizer, episode, tolerance=1e-6):
-    raw = np.stack([info["raw"] for info in episode.get_infos()])
-    expected = (raw - normalizer.stats.mean) / np.sqrt(normalizer.stats.var + 1e-8)
-    np.testing.assert_allclose(episode.get_observations(), expected.clip(-10, 10), atol=tolerance)
-
-
-def restart_unnoticed(actor):
-    """Kill a runner and wait for its replacement, behind RLlib's back."""
-    old_process = ray.get(actor.apply.remote(lambda _: os.getpid()))
-    ray.kill(actor, no_restart=False)
-    deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline:
-        with contextlib.suppress(ray.exceptions.RayActorError):
-            if ray.get(actor.apply.remote(lambda _: os.getpid())) != old_process:
-                return
-        time.sleep(0.2)
-    pytest.fail("Ray did not restart the runner")
+from vecprep.rllib import (
+    AdaptiveDiscountCallback,
+    NormalizeCallback,
+    ScheduleCallback,
+    normalizer_of,
+)
 
 
 def test_two_runners_merge_exactly_through_silent_and_noticed_deaths(build, tmp_path):
@@ -108,11 +104,6 @@ def test_statistics_outlive_an_env_that_is_made_anew(build, tmp_path):
     (episode,) = algorithm.env_runner.sample(num_timesteps=4)
     returns = [1, 1.5] + [1, 1.5, 1.75, 1.875] * 9
     assert episode.get_rewards(-1) == pytest.approx(1 / np.std(returns))
-
-
-class KeepSamples(RLlibCallback):
-    def on_sample_end(self, *, env_runner, samples, **kwargs):
-        env_runner.kept = samples
 
 
 @pytest.mark.parametrize(
@@ -205,3 +196,84 @@ def test_decayed_statistics_are_those_of_one_unbroken_stream(build, tmp_path):
     stats = normalizer_of(algorithm).stats
     np.testing.assert_allclose(stats.mean, mean, rtol=1e-9)
     np.testing.assert_allclose(stats.var, np.average((data - mean) ** 2, 0, weights), rtol=1e-9)
+
+
+def test_rllibs_example_of_action_masks_trains(build):
+    spaces = {
+        "action_space": gym.spaces.Discrete(20),
+        "observation_space": gym.spaces.Box(5, 6, (3,)),
+    }
+    config = tiny("PPO", NormalizeCallback).environment(ActionMaskEnv, env_config=spaces)
+    algorithm = build(config.rl_module(rl_module_spec=RLModuleSpec(ActionMaskingTorchRLModule)))
+    start = weights(algorithm)
+    for _ in range(2):  # the env raises on an action that is masked
+        assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+    assert moved(start, weights(algorithm))
+    assert list(normalizer_of(algorithm).statistics()) == ["observations"]
+
+
+class WrapsTheEnv(RLlibCallback):
+    def on_environment_created(self, *, env_runner, **kwargs):
+        negated = TransformObservation(env_runner.env, np.negative)
+        env_runner.env = TransformReward(negated, lambda rewards: 10 * rewards)
+
+
+def test_an_env_that_another_callback_has_wrapped_is_normalised_as_wrapped(build, tmp_path):
+    config = tiny("PPO", WrapsTheEnv, NormalizeCallback, KeepSamples, log=str(tmp_path))
+    algorithm = build(config.env_runners(num_envs_per_env_runner=2, rollout_fragment_length=8))
+    assert algorithm.train()["env_runners"]["raw_episode_return_mean"] == 40
+    negated = {name: -data for name, data in logged(tmp_path).items()}
+    assert_pooled(normalizer_of(algorithm).stats, negated)
+    info = algorithm.env_runner.kept[0].get_infos(1)
+    assert (info["raw_reward"], info["raw"].shape) == (10, (3,))
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_a_subclass_may_override_any_hook(build, tmp_path, calls_super):
+    hooks = "algorithm_init environment_created episode_created episode_start episode_end"
+    hooks, called = [f"on_{name}" for name in (*hooks.split(), "train_result")], set()
+
+    def overriding(base):
+        def override(name):
+            def hook(self, **kwargs):
+                called.add(name)
+                if calls_super:
+                    getattr(base, name)(self, **kwargs)
+
+            return hook
+
+        return type("Own", (base,), {name: override(name) for name in hooks})
+
+    discount = overriding(AdaptiveDiscountCallback).of(momentum=0)
+    algorithm = build(tiny("PPO", overriding(NormalizeCallback), discount, log=str(tmp_path)))
+    result = algorithm.train()
+    assert called == set(hooks)
+    assert result["vecprep"]["gamma"] == 0.75
+    assert result["env_runners"]["raw_episode_return_max"] == 4
+    assert (
+        len(algorithm.get_state()["vecprep"]["callbacks"]["AdaptiveDiscountCallback"]["episodes"])
+        == 4
+    )
+    assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+
+
+def test_an_algorithm_of_ones_own_is_normalised_in_its_runners(tmp_path):
+    class Homemade(Algorithm):
+        get_default_config = PPO.get_default_config
+
+        def training_step(self):
+            self.episodes = self.env_runner.sample()
+            self.metrics.aggregate([self.env_runner.get_metrics()], key="env_runners")
+
+    with contextlib.ExitStack() as stack:
+        algorithm = Homemade(tiny("PPO", NormalizeCallback, log=str(tmp_path)))
+        stack.callback(algorithm.stop)
+        assert algorithm.train()["env_runners"]["raw_episode_return_mean"] == 4
+        assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+        assert np.abs(algorithm.episodes[-1].get_observations()).max() < 5
+
+
+def test_recording_normalised_data_gets_a_warning(build, tmp_path):
+    config = tiny("PPO", NormalizeCallback).offline_data(output=str(tmp_path))
+    with pytest.warns(UserWarning, match="will record normalised observations"):
+        build(config.env_runners(batch_mode="complete_episodes"))

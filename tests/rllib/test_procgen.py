@@ -99,3 +99,12 @@ def test_a_config_that_cannot_take_procgen_is_refused(build):
         procgen(with_two_agents(PPOConfig()), "starpilot")
     with pytest.raises(TypeError, match="must be an AlgorithmConfig"):
         procgen("starpilot", PPOConfig())
+
+
+def test_a_spec_that_is_set_afterwards_says_what_to_do(build):
+    spec = RLModuleSpec(model_config=NETWORK)
+    with pytest.raises(ValueError, match=r"pass config.rl_module\(rl_module_spec=...\) to procgen"):
+        build(starpilot().rl_module(rl_module_spec=spec))
+    floats = starpilot("PPO", NormalizeCallback.of(observations={"channel_axis": -1}))
+    build(floats.rl_module(rl_module_spec=spec)).train()
+    build(procgen(starpilot().rl_module(rl_module_spec=spec), "starpilot")).train()

@@ -1,14 +1,18 @@
 """What cannot work fails by the time the algorithm is built, and says what to do."""
 
+import inspect
+
 import gymnasium as gym
 import pytest
+import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.env_to_module import FlattenObservations
 
-from tests.rllib.support import IMAGE, tiny, with_two_agents
+from tests.rllib.support import IMAGE, tiny, with_team, with_two_agents
 from vecprep.augment import Crop
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
@@ -17,7 +21,11 @@ from vecprep.rllib import (
     ScheduleCallback,
     _ray,
 )
-from vecprep.schedules import Linear, Piecewise
+from vecprep.rllib._discount import DiscountOptions
+from vecprep.rllib._normalize import ObservationOptions, RewardWrapperOptions
+from vecprep.schedules import AdaptiveDiscount, Linear, Piecewise
+from vecprep.stats import Normalizer, RewardNormalizer
+from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 schedule, adapt, normalize = ScheduleCallback.of, AdaptiveDiscountCallback.of, NormalizeCallback.of
 RLLIB_SCHEDULE = [[0, 0.01], [100, 0.0]]
@@ -72,7 +80,25 @@ REFUSED = {
     ),
     "need RLlib's new API stack": old_stack(NormalizeCallback),
     "lists NormalizeCallback twice": tiny("PPO", normalize(), normalize(rewards=False)),
-    "does not work with multi-agent envs": with_two_agents(tiny("PPO", normalize())),
+    "'late' and 'early' share module 'left'.*separate modules": with_team(
+        tiny("PPO", normalize()), early={"space": gym.spaces.Box(0, 1, (5,))}
+    ),
+    "targets of PPO's critic, which this APPO lacks": tiny("APPO", normalize(values=True)),
+    "which this PPO lacks": tiny("PPO", normalize(values=True)).training(use_critic=False),
+    "PPO has no replay buffer": tiny("PPO", normalize(on_replay=True)),
+    "FlattenObservations changes their space": tiny(
+        "DQN", normalize(on_replay=True), space=gym.spaces.Dict(a=gym.spaces.Box(0, 1, (2,)))
+    ).env_runners(env_to_module_connector=lambda *_: FlattenObservations()),
+    "consistency is for PPO, APPO and IMPALA": tiny(
+        "DQN", AugmentCallback.of(Crop(1), consistency=0.1)
+    ),
+    "PPO does not use tau": tiny("PPO", schedule(tau=0.1)),
+    "DQN does not use vf_loss_coeff": tiny("DQN", schedule(vf_loss_coeff=0.1)),
+    "grad_clip at step 0 must be finite and above 0": tiny("PPO", schedule(grad_clip=0)),
+    "multiplies config.grad_clip, which is None": tiny("PPO", schedule(relative=True, grad_clip=2)),
+    "times the config's 0.99, must be .* at most 1": tiny(
+        "PPO", schedule(relative=True, gamma=Linear(1, 2, 1e9))
+    ),
     "no entry has the key 'camera'": tiny(
         "PPO", normalize(observations={"keys": "camera"}), runners=1
     ),
@@ -107,6 +133,14 @@ def test_building_fails(build, message):
         (lambda: normalize(rewards="yes"), TypeError, "True, False or a dict"),
         (lambda: normalize(observations=False, rewards=False), ValueError, "nothing is norm"),
         (lambda: normalize(rewards={"per_env": True}), ValueError, "share one scale"),
+        (lambda: adapt(horizon_multipler=3), TypeError, "no option 'horizon_multipler'; it has"),
+        (lambda: normalize(observations={"clp": 3}), TypeError, "no option 'clp'; it has clip"),
+        (lambda: normalize(rewards={"keys": "a"}), TypeError, "rewards has no option 'keys'"),
+        (lambda: normalize(values={"decai": 0.9}), TypeError, "values has no option 'decai'"),
+        (lambda: normalize(values={"min_var": 0}), ValueError, "min_var must be"),
+        (lambda: normalize(on_replay="yes"), TypeError, "on_replay must be True or False"),
+        (lambda: schedule(relative=1, lr=1), TypeError, "relative must be True or False"),
+        (lambda: AugmentCallback.of(Crop(1), consistency=-1), ValueError, "consistency must be"),
         (lambda: AugmentCallback.of(Crop), TypeError, "needs a transform"),
     ],
 )
@@ -133,13 +167,39 @@ class FutureLearner(PPOTorchLearner):
 def test_a_missing_hook_names_the_supported_versions(build, learners):
     config = tiny("PPO", schedule(entropy_coeff=0.1))
     config.learners(num_learners=learners, learner_class=FutureLearner)
-    with pytest.raises(RuntimeError, match=r"lacks \w+.entropy_coeff.*ray\[rllib\]>=2.61"):
+    with pytest.raises(RuntimeError, match=r"lacks \w+.entropy_coeff.*ray\[rllib\]>=2.55"):
         build(config)
 
 
 def test_a_missing_event_or_class_names_the_supported_versions(build, monkeypatch):
-    with pytest.raises(ImportError, match=r"lacks ray.rllib.gone.Away.*ray\[rllib\]>=2.61"):
+    with pytest.raises(ImportError, match=r"lacks ray.rllib.gone.Away.*ray\[rllib\]>=2.55"):
         _ray._import("rllib.gone", "Away")
     monkeypatch.delattr(RLlibCallback, "on_evaluate_start")
     with pytest.raises(RuntimeError, match=r"lacks RLlibCallback.on_evaluate_start"):
         build(tiny("PPO", normalize()))
+
+
+def test_observations_with_nothing_to_normalise_say_what_to_pass(build):
+    config = tiny("PPO", normalize()).environment("FrozenLake-v1")
+    with pytest.raises(TypeError, match=r"Discrete\(16\): pass .*observations=False"):
+        build(config)
+
+
+def test_a_newer_ray_gets_one_warning(build, monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.100.0")
+    with pytest.warns(UserWarning, match="Ray 2.100.0 is newer than 2.61") as caught:
+        build(tiny("PPO", normalize(), schedule(lr=0), adapt()))
+    assert sum("is newer" in str(warning.message) for warning in caught) == 1
+
+
+def test_every_option_of_the_wrappers_is_known():
+    for known, *owners in [
+        (ObservationOptions, NormalizeObservation, Normalizer),
+        (RewardWrapperOptions, NormalizeReward, RewardNormalizer),
+        (DiscountOptions, AdaptiveDiscount),
+    ]:
+        parameters = [
+            p for owner in owners for p in inspect.signature(owner.__init__).parameters.values()
+        ]
+        names = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
+        assert names - {"self", "env", "num_envs"} == known.__annotations__.keys()

@@ -26,6 +26,10 @@ def test_a_released_checkpoint_carries_on(build, tmp_path, way):
         algorithm = build(stored.config())
         algorithm.restore_from_path(tmp_path)
     spy = spy_on_batches(algorithm)
+    with pytest.warns(UserWarning, match="did not save the reward scaler's options"):
+        rewards = normalizer_from_checkpoint(tmp_path, name="rewards").stats
+    assert rewards.count == stored.ITERATIONS * BATCH
+    assert normalizer_of(algorithm, name="rewards").stats.var == rewards.var
     saved = normalizer_from_checkpoint(tmp_path).stats
     assert saved.count > stored.ITERATIONS * BATCH
     np.testing.assert_allclose(saved.mean, 127.5, atol=10)  # of pixels uniform from 0 to 255

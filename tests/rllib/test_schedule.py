@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from tests.rllib.support import (
     BATCH,
     MODULE,
+    gamma_in_targets,
     loss_of,
     moved,
+    no_warning,
     on_learner,
     spy_on_batches,
     switching,
@@ -15,15 +19,17 @@ from tests.rllib.support import (
     weights,
     with_two_agents,
 )
-from vecprep.rllib import ScheduleCallback
+from vecprep.rllib import AdaptiveDiscountCallback, ScheduleCallback
 from vecprep.schedules import Linear
 
 OLD = {"gamma": 0.99, "lambda_": 1.0, "entropy_coeff": 0.0, "clip_param": 0.4}
+OLD["vf_loss_coeff"] = 1.0
 NEW = {"gamma": 0.5, "lambda_": 0.25, "entropy_coeff": 0.3, "clip_param": 0.05}
+NEW["vf_loss_coeff"] = 0.25
 IN_THE_LOSS = {
-    "PPO": ["gamma", "lambda_", "entropy_coeff", "clip_param"],
-    "APPO": ["gamma", "entropy_coeff", "clip_param"],
-    "IMPALA": ["gamma", "entropy_coeff"],
+    "PPO": ["gamma", "lambda_", "entropy_coeff", "clip_param", "vf_loss_coeff"],
+    "APPO": ["gamma", "entropy_coeff", "clip_param", "vf_loss_coeff"],
+    "IMPALA": ["gamma", "entropy_coeff", "vf_loss_coeff"],
     "DQN": ["gamma"],
     "SAC": ["gamma"],
 }
@@ -146,3 +152,107 @@ def test_every_module_follows_even_one_with_overrides_or_added_later(build):
     assert not moved(trained, weights(algorithm))
     for module in ("left", "late"):  # the entropy is near log 2, and outweighs all else
         assert result["learners"][module]["total_loss"] < -300
+
+
+@pytest.mark.parametrize("family", IN_THE_LOSS)
+def test_gradients_are_clipped_by_the_schedule(build, family):
+    config = tiny(family, ScheduleCallback.of(grad_clip=switching(2.0, 0.125)))
+    algorithm = build(config.training(grad_clip_by="value"))
+
+    def largest(learner):
+        ones = {ref: torch.full_like(value, 9.0) for ref, value in learner._params.items()}
+        return max(each.max().item() for each in learner.postprocess_gradients(ones).values())
+
+    assert on_learner(algorithm, largest) == 2
+    algorithm.train()
+    assert on_learner(algorithm, largest) == 0.125
+
+
+@pytest.mark.parametrize("family", ["DQN", "SAC", "APPO"])
+def test_target_networks_follow_by_the_scheduled_tau(build, family):
+    algorithm = build(tiny(family, ScheduleCallback.of(tau=0.25)))
+
+    def follow(learner):
+        main, target = learner.module[MODULE].unwrapped().get_target_network_pairs()[0]
+        next(main.parameters()).data.fill_(8)
+        next(target.parameters()).data.zero_()
+        late = dict.fromkeys(
+            ["num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime"], 10**9
+        )
+        learner.after_gradient_based_update(timesteps=late)
+        return next(target.parameters()).unique().tolist()
+
+    assert on_learner(algorithm, follow) == [2]
+
+
+def rates(algorithm):
+    optimizers = on_learner(algorithm, lambda learner: learner._named_optimizers)
+    return {name: each.param_groups[0]["lr"] for name, each in optimizers.items()}
+
+
+def test_a_relative_schedule_multiplies_each_modules_own_value(build):
+    halving = switching(1, 0.5)
+    config = with_two_agents(
+        tiny("PPO", ScheduleCallback.of(relative=True, lr=halving, entropy_coeff=halving), offset=0)
+    )
+    config.training(lr=0.004, entropy_coeff=1000.0, vf_loss_coeff=0)
+    own = {"left": {"lr": 0.002, "entropy_coeff": 100.0}}
+    algorithm = build(config.multi_agent(algorithm_config_overrides_per_module=own))
+    for _ in range(2):
+        result = algorithm.train()
+        assert result["vecprep"] == {"lr": 0.002, "entropy_coeff": 500}
+    for module, coefficient in (("left", 50), ("right", 500)):
+        losses = result["learners"][module]
+        assert losses["total_loss"] == pytest.approx(-coefficient * losses["entropy"], abs=1)
+    algorithm.add_module("late", RLModuleSpec.from_module(algorithm.get_module("right")))
+    expected = {"left": 0.001, "right": 0.002, "late": 0.002}
+    assert rates(algorithm) == {f"{name}_default_optimizer": lr for name, lr in expected.items()}
+
+
+def test_a_relative_rate_keeps_sacs_optimizers_apart(build):
+    config = tiny("SAC", ScheduleCallback.of(relative=True, lr=0.5))
+    algorithm = build(config.training(actor_lr=0.002, critic_lr=0.004, alpha_lr=0.008))
+    assert algorithm.train()["vecprep"] == {
+        "actor_lr": 0.001,
+        "critic_lr": 0.002,
+        "alpha_lr": 0.004,
+    }
+    expected = {"policy": 0.001, "qf": 0.002, "qf_twin": 0.002, "alpha": 0.004}
+    assert rates(algorithm) == {f"{MODULE}_{name}": lr for name, lr in expected.items()}
+
+
+def test_a_restore_multiplies_the_new_configs_values_once(build, tmp_path):
+    def config(lr, gamma):
+        schedules = ScheduleCallback.of(relative=True, lr=switching(1, 0.5), gamma=0.5)
+        return tiny("PPO", schedules).training(lr=lr, gamma=gamma)
+
+    with no_warning("relative"):
+        first = build(config(0.004, 0.8))
+    assert first.train()["config"]["gamma"] == 0.8
+    same, changed = build(Algorithm, first.save_to_path(tmp_path)), build(config(0.02, 0.5))
+    changed.restore_from_path(tmp_path)
+    for algorithm, lr, gamma in ((first, 0.002, 0.4), (same, 0.002, 0.4), (changed, 0.01, 0.25)):
+        assert list(rates(algorithm).values()) == [lr]
+        assert gamma_in_targets(algorithm) == pytest.approx(gamma)
+
+
+def test_a_value_that_has_no_effect_gets_a_warning(build):
+    falling = ScheduleCallback.of(lr=Linear(0.01, 0, 100))
+    with pytest.warns(UserWarning, match=r"overrules config.lr=0.02.*relative=True"):
+        build(tiny("PPO", falling).training(lr=0.02))
+    with pytest.warns(UserWarning, match=r"overrules config.gamma=0.5.*relative=True"):
+        build(tiny("PPO", AdaptiveDiscountCallback.of(gamma=0.9)).training(gamma=0.5))
+    with pytest.warns(UserWarning, match="entropy_coeff, which is 0.0, so the schedule changes"):
+        build(tiny("PPO", ScheduleCallback.of(relative=True, entropy_coeff=2)))
+    with no_warning("relative"):
+        build(tiny("PPO", falling))
+        build(tiny("PPO", falling, AdaptiveDiscountCallback).training(lr=0.01, gamma=0.5))
+
+
+def test_the_adaptive_discount_goes_on_from_a_gamma_that_was_changed(build):
+    discount = AdaptiveDiscountCallback.of(momentum=0.5)
+    first, second = (build(tiny("PPO", discount).training(gamma=gamma)) for gamma in (0.25, 0.95))
+    first.train()
+    with pytest.warns(UserWarning, match=r"gamma is 0.95, and was 0.25.*relative=True"):
+        second.set_state(first.get_state())
+    assert gamma_in_targets(second) == pytest.approx(0.95)

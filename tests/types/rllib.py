@@ -3,7 +3,7 @@ from typing import assert_type
 import numpy as np
 import torch
 
-from vecprep import Normalizer
+from vecprep import Normalizer, RewardNormalizer
 from vecprep.augment import Crop
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
@@ -27,5 +27,10 @@ assert_type(AdaptiveDiscountCallback.of(momentum=0.5), type[AdaptiveDiscountCall
 AdaptiveDiscountCallback.of(horizon_multipler=3)  # type: ignore[call-arg]
 
 assert_type(NormalizeCallback.of(observations={"clip": 5.0}), type[NormalizeCallback])
+NormalizeCallback.of(rewards={"gamma": 0.9}, values={"decay": None}, on_replay=False)
+NormalizeCallback.of(observations={"clp": 3})  # type: ignore[arg-type]
+AugmentCallback.of(lambda images: images.flip(2), consistency=0.1)
+assert_type(normalizer_from_checkpoint("run", "left", name="rewards"), RewardNormalizer)
+normalizer_from_checkpoint("run", name="reward")  # type: ignore[call-overload]
 assert_type(AugmentCallback.of(Crop(4), keys="camera"), type[AugmentCallback])
 assert_type(normalizer_from_checkpoint("checkpoint"), Normalizer)

@@ -6,6 +6,7 @@ _require("ray", "rllib")
 _require("torch", "rllib")
 
 from vecprep.rllib._augment import AugmentCallback  # noqa: E402
+from vecprep.rllib._connectors import NormalizeEpisodes as NormalizeEpisodes  # noqa: E402
 from vecprep.rllib._discount import AdaptiveDiscountCallback  # noqa: E402
 from vecprep.rllib._normalize import NormalizeCallback  # noqa: E402
 from vecprep.rllib._procgen import procgen  # noqa: E402

@@ -1,107 +1,212 @@
-"""Augmenting the batch that a learner trains on."""
+"""Augmenting what a learner trains on: its batch, or a term of its loss."""
 
-import copy
 import uuid
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+import torch
 from gymnasium.vector.utils import create_empty_array
 
 from vecprep._batch import tree
-from vecprep.augment import Transform
+from vecprep._batch.checks import check_float
+from vecprep._batch.types import Keys
+from vecprep.augment import Compose, Transform
 from vecprep.rllib import _ray
+from vecprep.rllib._connectors import NormalizeBatch
+from vecprep.rllib._ray import Columns
 from vecprep.rllib._run import Callback, Run
+
+Augmentation = Transform | Callable[[torch.Tensor], torch.Tensor]
 
 
 class AugmentCallback(Callback):
-    """Augment each train batch on the learner's device, for PPO, DQN and SAC.
+    """Train on augmented frames, on the learner's device. Runners and evaluation see clean ones.
 
-    Env runners, evaluation and PPO's advantages see clean frames. `obs` and `next_obs` share a
-    draw. PPO's probability ratio is biased: it compares the policy on augmented frames with the
-    one that acted on clean ones.
+    With `consistency`, for PPO, APPO and IMPALA, the algorithm's loss sees clean frames too, and
+    gains DrAC's term, which is logged as `consistency_loss`:
+
+        KL(policy(clean) || policy(augmented)) + (value(augmented) - value(clean))^2 / 2
+
+    Without it, for DQN, SAC and PPO, the train batch is augmented, with one draw for `obs` and
+    `next_obs`. That biases PPO's probability ratio, whose denominator is for clean frames.
 
     Examples:
-        >>> from ray.rllib.algorithms.dqn import DQNConfig
+        >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> from vecprep.augment import Crop
-        >>> config = DQNConfig().callbacks(AugmentCallback.of(Crop(4, fill="edge")))
+        >>> config = PPOConfig().callbacks(AugmentCallback.of(Crop(4), consistency=0.1))
     """
 
-    def __init__(self, transform: Transform | None = None, keys: Any = None) -> None:
+    def __init__(
+        self,
+        transform: Augmentation | None = None,
+        keys: Keys | None = None,
+        consistency: float | None = None,
+    ) -> None:
         super().__init__()
-        if not isinstance(transform, Transform):
+        if isinstance(transform, type) or not callable(transform):
             raise TypeError(
-                "AugmentCallback needs a transform from vecprep.augment, as in "
-                f"AugmentCallback.of(Crop(4)), got {transform!r}"
+                "AugmentCallback needs a transform from vecprep.augment or a function of images, "
+                f"as in AugmentCallback.of(Crop(4)), got {transform!r}"
             )
         self._transform, self._keys = transform, tree.check_keys(keys)
+        self._weight = None if consistency is None else check_float("consistency", consistency, 0)
         self._name = uuid.uuid4().hex
 
     @classmethod
-    def of(cls, transform: Transform, keys: Any = None) -> type[Self]:
+    def of(
+        cls, transform: Augmentation, keys: Keys | None = None, consistency: float | None = None
+    ) -> type[Self]:
         """Give what `config.callbacks` takes.
 
         Args:
-            transform: It must keep the images' shape. With a seed, a run repeats its draws, and
-                they still differ between learners and go on changing after a restore.
+            transform: A transform, or a function of a tensor of images. It must keep their shape.
+                With a seed, a run repeats its draws, and they still differ between learners and go
+                on changing after a restore.
             keys: The images of a nested observation; None finds them as the transform does.
+            consistency: The weight of DrAC's term, such as 0.1. None augments the batch itself.
         """
-        return cls._with(transform, keys)
+        return cls._with(transform, keys, *([] if consistency is None else [consistency]))
 
     def _start(self, run: Run) -> None:
-        if run.family in ("APPO", "IMPALA"):
-            raise ValueError(
-                f"{run.family} works out its advantages inside the loss, so they cannot come from "
-                "clean frames: remove AugmentCallback, or use it with PPO, DQN or SAC"
+        self._check(run.family("AugmentCallback"), run.algorithm.config)
+        augment = partial(_join, self._transform, self._keys, self._name, self._weight)
+        if any(_ray.on_learners(run.algorithm, augment)):
+            warnings.warn(
+                f"{self._transform} takes floats as colours from 0 to 1, but these observations "
+                "are normalised, so the loss would get inputs of another range than the policy "
+                "acts on. Use a geometric transform or Cutout(color=0), or leave the images raw: "
+                "NormalizeCallback.of(observations=False)",
+                stacklevel=2,
             )
-        connector = AugmentBatch(copy.deepcopy(self._transform), self._keys, self._name)
-        _ray.on_learners(run.algorithm, connector.join)
+
+    def _check(self, family: str, config: Any) -> None:
+        if self._weight is not None and family in ("DQN", "SAC"):
+            raise ValueError(
+                f"consistency is for PPO, APPO and IMPALA; {family} learns from augmented batches "
+                "with no bias: remove it"
+            )
+        if self._weight is None and family in ("APPO", "IMPALA"):
+            raise ValueError(
+                f"{family} works out its advantages inside the loss, so they cannot come from "
+                "clean frames if the batch is augmented: pass consistency=0.1"
+            )
+        if self._weight is None and family == "PPO" and config.use_kl_loss:
+            warnings.warn(
+                "PPO's KL term compares the policy on augmented frames with that on clean ones, so "
+                "it can stay over its target while its coefficient grows without bound. Pass "
+                "AugmentCallback.of(..., consistency=0.1), or set use_kl_loss=False",
+                stacklevel=3,
+            )
+        if self._weight == 0:  # no error, since it may be one trial of a search
+            warnings.warn(
+                "with consistency=0 the term is logged, and teaches nothing", stacklevel=3
+            )
 
     def _send(self) -> None:
-        stream, algorithm = self._transform.random_stream, self._run.algorithm
-        seed = [stream.get_state(), _ray.lifetime_steps(algorithm)] if stream.is_seeded else None
+        algorithm, seed = self._run.algorithm, None
+        if isinstance(self._transform, Transform) and self._transform.random_stream.is_seeded:
+            seed = [self._transform.random_stream.get_state(), _ray.lifetime_steps(algorithm)]
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
 
 
 class AugmentBatch(_ray.ConnectorV2):
-    """The last connector of a learner."""
+    """Augments each module's part of a batch of tensors."""
 
-    def __init__(self, transform: Transform, keys: tuple[str, ...] | None, name: str) -> None:
+    def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None, name: str) -> None:
         super().__init__()
-        self.transform, self.keys, self.name = transform, keys, name
+        self.transform, self.keys, self.name = Compose(transform, seed=0), keys, name
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         for columns in batch.values():
-            params = self.transform.sample(columns["obs"], keys=self.keys)
-            for column in columns.keys() & {"obs", _ray.NEXT_OBS}:
+            params = self.transform.sample(columns[Columns.OBS], keys=self.keys)
+            for column in columns.keys() & {Columns.OBS, Columns.NEXT_OBS}:
                 columns[column] = self.transform.apply(columns[column], params, keys=self.keys)
         return batch
 
-    def join(self, learner: Any) -> None:
-        """Check the transform on what each module observes, and follow the learner's connectors."""
-        for module_id, module in learner.module.items():
-            space = module.unwrapped().observation_space
-            images = create_empty_array(space, 1)
-            try:
-                result = self.transform.center(images, keys=self.keys)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"{self.transform} cannot augment {space}, which module {module_id!r} "
-                    f"observes: {error}"
-                ) from None
-            if _shapes(result) != _shapes(images):
-                raise ValueError(
-                    f"{self.transform} turns images of shape {_shapes(images)} into "
-                    f"{_shapes(result)}, but the module also acts on the env's own: choose a "
-                    "transform that keeps the size, such as Crop(4)"
-                )
-        _ray.learner_pipeline(learner).append(self)
+    def try_on(self, module_id: str, space: Any, device: Any) -> bool:
+        """Require that the transform fits a space. Tell whether it would mistake its range."""
+        (given,) = self.transform.transforms
+        zeros = create_empty_array(space, 2)
+        images = tree.map_leaves(lambda _, leaf: torch.as_tensor(leaf, device=device), zeros)
+        try:
+            result = self(batch={module_id: {Columns.OBS: images}})[module_id][Columns.OBS]
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{given} cannot augment {space}, which module {module_id!r} observes: {error}"
+            ) from None
+        if _shapes(result) != _shapes(images):
+            raise ValueError(
+                f"{given} turns images of shape {_shapes(images)} into {_shapes(result)}, but the "
+                "module also acts on the env's own: choose a transform that keeps the size, such "
+                "as Crop(4)"
+            )
+        spaces, before = tree.flatten(_ray.nest_of(space)), tree.flatten(images)
+        changed = [path for path, leaf in tree.flatten(result).items() if leaf is not before[path]]
+        return self.transform.assumes_pixel_range and any(
+            (spaces[path].low < 0).any() for path in changed
+        )
 
 
 def _shapes(batch: Any) -> Any:
     return tree.map_leaves(lambda _, leaf: list(leaf.shape[1:]), batch)
 
 
+def _join(transform: Any, keys: Any, name: str, weight: float | None, learner: Any) -> bool:
+    """Put a transform into a learner. Tell whether it would mistake the range of any images."""
+    augment = AugmentBatch(transform, keys, name)
+    mistakes = [
+        augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
+        for module_id, module in learner.module.items()
+    ]
+    vars(learner).setdefault("vecprep_augmentations", []).append(augment)
+    if weight is not None:
+        _ray.surround(learner, "compute_losses", partial(_with_term, learner, augment, weight))
+    elif (pipeline := _ray.learner_pipeline(learner))[NormalizeBatch]:
+        pipeline.insert_before(NormalizeBatch, augment)  # so that it gets raw frames
+    else:
+        pipeline.append(augment)
+    return any(mistakes)
+
+
 def _reseed(learner: Any, name: str, seed: list[int] | None) -> None:
-    for connector in _ray.learner_pipeline(learner)[AugmentBatch]:
-        if connector.name == name:
-            connector.transform.random_stream.restart(seed and [*seed, _ray.learner_index(learner)])
+    for augment in learner.vecprep_augmentations:
+        if augment.name == name:
+            augment.transform.random_stream.restart(seed and [*seed, _ray.learner_index(learner)])
+
+
+def _with_term(
+    learner: Any,
+    augment: AugmentBatch,
+    weight: float,
+    compute_losses: Callable[..., Any],
+    *,
+    fwd_out: Any,
+    batch: Any,
+) -> Any:
+    """Give each module's loss with DrAC's term added."""
+    losses = compute_losses(fwd_out=fwd_out, batch=batch)
+    for module_id, outputs in fwd_out.items():
+        if module_id in losses and Columns.ACTION_DIST_INPUTS in outputs:
+            clean = batch[module_id]
+            augmented = augment(batch={module_id: dict(clean)})[module_id]
+            term = _consistency(learner.module[module_id].unwrapped(), clean, outputs, augmented)
+            learner.metrics.log_value((module_id, "consistency_loss"), term.detach(), window=1)
+            losses[module_id] = losses[module_id] + weight * term
+    return losses
+
+
+def _consistency(module: Any, clean: Any, clean_outputs: Any, augmented: Any) -> torch.Tensor:
+    policy_of, outputs = (
+        module.get_train_action_dist_cls().from_logits,
+        module.forward_train(augmented),
+    )
+    with torch.no_grad():  # the clean outputs are the targets
+        target_policy = policy_of(clean_outputs[Columns.ACTION_DIST_INPUTS].detach())
+        target = module.compute_values(clean, embeddings=clean_outputs.get(Columns.EMBEDDINGS))
+    value = module.compute_values(augmented, embeddings=outputs.get(Columns.EMBEDDINGS))
+    gaps = target_policy.kl(policy_of(outputs[Columns.ACTION_DIST_INPUTS]))
+    gaps = gaps + (value - target).square() / 2
+    mask = clean.get(Columns.LOSS_MASK)
+    return gaps.mean() if mask is None else gaps[mask.bool()].mean()

@@ -1,5 +1,6 @@
 """A discount that follows the length of the episodes."""
 
+import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
@@ -8,7 +9,8 @@ import numpy as np
 
 from vecprep._batch.checks import check_bool, check_float, check_int
 from vecprep._batch.stateful import Commit, from_state_dict, prepare_load
-from vecprep.rllib._run import Callback, Run
+from vecprep.rllib._hyperparameters import Value
+from vecprep.rllib._run import Callback, Run, always, check_names
 from vecprep.rllib._runner import raw_return
 from vecprep.schedules import AdaptiveDiscount
 
@@ -48,6 +50,7 @@ class AdaptiveDiscountCallback(Callback):
         self._quantile = check_float("quantile", quantile, 0, 1)
         self._best_only = check_bool("best_only", best_only)
         self._episodes: deque[tuple[float, float]] = deque(maxlen=check_int("window", window, 1))
+        check_names("AdaptiveDiscountCallback", options, DiscountOptions)
         self._options = options
 
     @classmethod
@@ -70,6 +73,7 @@ class AdaptiveDiscountCallback(Callback):
         """
         return cls._with(window=window, quantile=quantile, best_only=best_only, **options)
 
+    @always
     def on_episode_end(
         self,
         *,
@@ -94,6 +98,7 @@ class AdaptiveDiscountCallback(Callback):
         run.claim("gamma", self)
         options: DiscountOptions = {"gamma": run.algorithm.config.gamma, **self._options}
         self._discount = AdaptiveDiscount(**options)
+        run.warn_if_chosen("gamma", self._discount.gamma)
 
     def _learn(self, result: dict[str, Any]) -> None:
         records = np.reshape(result.get("env_runners", {}).pop(_EPISODES, ()), (-1, 3))
@@ -108,15 +113,26 @@ class AdaptiveDiscountCallback(Callback):
         self._discount.update(horizon)
         result.setdefault("vecprep", {})["horizon"] = horizon
 
-    def _values(self, steps: int) -> dict[str, float]:
-        return {"gamma": self._discount.gamma}
+    def _values(self, steps: int) -> dict[str, Value]:
+        return {"gamma": Value(self._discount.gamma)}
 
     def _get_state(self) -> dict[str, Any]:
         episodes = [list(episode) for episode in self._episodes]
-        return {"discount": self._discount.state_dict(), "episodes": episodes}
+        configured = float(self._run.configured["gamma"])
+        return {"discount": self._discount.state_dict(), "episodes": episodes, "config": configured}
 
     def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
-        load_discount = prepare_load(self._discount, from_state_dict(state["discount"]))
+        saved, configured = from_state_dict(state["discount"]), self._run.configured["gamma"]
+        is_new = configured not in (state.get("config", configured), saved["gamma"])
+        if is_new and "gamma" not in self._options:  # as when PBT has changed it
+            warnings.warn(
+                f"config.gamma is {configured}, and was {state['config']} in the checkpoint. The "
+                "adaptive discount goes on from the new value, and will pull it back; to keep it, "
+                "use ScheduleCallback.of(relative=True, gamma=...) in its place",
+                stacklevel=2,
+            )
+            saved["gamma"] = configured
+        load_discount = prepare_load(self._discount, saved)
         episodes = [
             (check_float("a saved episode's length", length, 0), float(earned))
             for length, earned in state["episodes"]

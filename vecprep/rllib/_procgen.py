@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from gymnasium.vector import VectorWrapper
 
 from vecprep._batch.checks import check_int
 from vecprep.envs import make_procgen
+from vecprep.rllib import _ray
 from vecprep.rllib._ray import AlgorithmConfig, RLModuleSpec, TorchCNN
 
 Config = TypeVar("Config")
@@ -67,11 +69,31 @@ def procgen(
     if seed is not None:
         config.debugging(seed=seed)
     spec = config.rl_module_spec
-    if isinstance(spec, RLModuleSpec) and spec.module_class.__module__.startswith("ray.rllib."):
+    if isinstance(spec, RLModuleSpec) and _is_rllibs(spec.module_class):
         spec.module_class = _taking_bytes(spec.module_class)
         config.rl_module(rl_module_spec=spec)
+    others = config.callbacks_on_algorithm_init or []
+    others = [others] if callable(others) else others
+    config.callbacks(on_algorithm_init=list(dict.fromkeys([check_module, *others])))
     config.env_runners(gym_env_vectorize_mode="vector_entry_point")
     return config.environment(ProcgenForRunner, env_config=options)
+
+
+def check_module(*, algorithm: Any, **kwargs: Any) -> None:
+    """Refuse a module of RLlib's that would get bytes. Checkpoints name this function."""
+    config, (space, _) = algorithm.config, algorithm.spaces[_ray.DEFAULT_MODULE]
+    module_class = getattr(config.rl_module_spec, "module_class", None)
+    gets_bytes = space.dtype == np.uint8 and not _ray.has_own_connectors(algorithm)
+    if gets_bytes and _is_rllibs(module_class):
+        algorithm.cleanup()
+        raise ValueError(
+            f"{module_class.__name__} cannot take Procgen's uint8 frames. procgen() adapts it, but "
+            "rl_module_spec was set later: pass config.rl_module(rl_module_spec=...) to procgen"
+        )
+
+
+def _is_rllibs(module_class: Any) -> bool:
+    return getattr(module_class, "__module__", "").startswith("ray.rllib.")
 
 
 class ProcgenForRunner(VectorWrapper):

@@ -1,35 +1,29 @@
-"""Every use of Ray's and RLlib's private parts. A new Ray version should need changes only here."""
+"""RLlib's hooks and private parts. A new Ray should need changes here and in `_hyperparameters`."""
 
 # ruff: noqa: SLF001
 
 import importlib
 import pickle
+import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import ray
 
-SUPPORTED_RAY = ">=2.61,<2.62"
+OLDEST_RAY, NEWEST_TESTED_RAY = "2.55", "2.61"
 STATE_KEY = "vecprep"
-
-# What each algorithm's loss reads. APPO's config has a lambda_ too, which nothing uses.
-# A subclass comes before its base.
-HYPERPARAMETERS = {
-    "PPO": ("lr", "gamma", "lambda_", "entropy_coeff", "clip_param"),
-    "APPO": ("lr", "gamma", "entropy_coeff", "clip_param"),
-    "IMPALA": ("lr", "gamma", "entropy_coeff"),
-    "SAC": ("lr", "gamma", "actor_lr", "critic_lr", "alpha_lr"),
-    "DQN": ("lr", "gamma"),
-}
-SAC_OPTIMIZERS = {"actor_lr": ("policy",), "critic_lr": ("qf", "qf_twin"), "alpha_lr": ("alpha",)}
+DEFAULT_MODULE = "default_policy"
+PIPELINE = "env_to_module_connector"
+FAMILIES = ("PPO", "APPO", "IMPALA", "SAC", "DQN")  # a subclass comes before its base
 
 
 def _unsupported(what: str) -> str:
     return (
-        f"Ray {ray.__version__} lacks {what}, which vecprep needs; install a supported version: "
-        f"pip install 'ray[rllib]{SUPPORTED_RAY}'"
+        f"Ray {ray.__version__} lacks {what}, which vecprep needs; install a tested version: "
+        f"pip install 'ray[rllib]>={OLDEST_RAY},<={NEWEST_TESTED_RAY}'"
     )
 
 
@@ -45,10 +39,14 @@ ConnectorV2 = _import("rllib.connectors.connector_v2", "ConnectorV2")
 Algorithm = _import("rllib.algorithms.algorithm", "Algorithm")
 AlgorithmConfig = _import("rllib.algorithms.algorithm_config", "AlgorithmConfig")
 RLModuleSpec = _import("rllib.core.rl_module.rl_module", "RLModuleSpec")
+ValueFunctionAPI = _import("rllib.core.rl_module.apis", "ValueFunctionAPI")
 TorchCNN = _import("rllib.core.models.torch.primitives", "TorchCNN")
-NEXT_OBS = _import("rllib.core.columns", "Columns").NEXT_OBS
-_Advantages = _import("rllib.connectors.learner", "GeneralAdvantageEstimation")
-_Scheduler = _import("rllib.utils.schedules.scheduler", "Scheduler")
+Columns = _import("rllib.core.columns", "Columns")
+Advantages = _import("rllib.connectors.learner", "GeneralAdvantageEstimation")
+AgentsToModules = _import("rllib.connectors.env_to_module", "AgentToModuleMapping")
+MultiAgentEpisode = _import("rllib.env.multi_agent_episode", "MultiAgentEpisode")
+Scheduler = _import("rllib.utils.schedules.scheduler", "Scheduler")
+nest_of = _import("rllib.utils.spaces.space_utils", "get_base_struct_from_space")
 _store_get = _import("experimental.internal_kv", "_internal_kv_get")
 _store_put = _import("experimental.internal_kv", "_internal_kv_put")
 _store_delete = _import("experimental.internal_kv", "_internal_kv_del")
@@ -62,30 +60,44 @@ def need(owner: Any, *names: str) -> None:
             raise RuntimeError(_unsupported(f"{kind.__name__}.{name}"))
 
 
+def surround(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls of one object's method to `wrapper(method, ...)`."""
+    need(owner, name)
+    method = getattr(owner, name)
+    setattr(owner, name, wraps(method)(partial(wrapper, method)))
+
+
 # The algorithm
 
 
-def check_algorithm(algorithm: Any) -> str:
-    """Require an algorithm that the callbacks can act on, and name its family."""
+def check_algorithm(algorithm: Any) -> str | None:
+    """Require an algorithm that callbacks can act on, and name its family if it has a known one."""
     config = algorithm.config
     if not (config.enable_rl_module_and_learner and config.enable_env_runner_and_connector_v2):
         raise ValueError(
             "vecprep's callbacks need RLlib's new API stack: call config.api_stack("
             "enable_rl_module_and_learner=True, enable_env_runner_and_connector_v2=True)"
         )
-    bases = {base.__name__ for base in type(algorithm).__mro__}
-    family = next((name for name in HYPERPARAMETERS if name in bases), None)
-    if family is None or config.is_offline:
+    if config.is_offline:
         raise ValueError(
-            f"vecprep's callbacks work with online {', '.join(HYPERPARAMETERS)} and their "
-            f"subclasses, got {'offline ' * config.is_offline}{type(algorithm).__name__}"
+            f"vecprep's callbacks need online training, got offline {type(algorithm).__name__}"
         )
-    need(algorithm, "get_state", "set_state", "restore_from_path", "_check_component", "cleanup")
     need(algorithm, "metrics", "learner_group", "env_runner_group", "eval_env_runner_group")
-    need(RLlibCallback, "on_train_result", "on_evaluate_start", "on_evaluate_end")
-    need(RLlibCallback, "on_environment_created", "on_episode_created", "on_episode_start")
-    need(RLlibCallback, "on_episode_end")
-    return family
+    need(algorithm, "_check_component", PIPELINE)
+    need(RLlibCallback, "on_evaluate_start", "on_evaluate_end", "on_environment_created")
+    need(RLlibCallback, "on_episode_created", "on_episode_start", "on_episode_end")
+    if _release(ray.__version__) > _release(NEWEST_TESTED_RAY):
+        warnings.warn(
+            f"Ray {ray.__version__} is newer than {NEWEST_TESTED_RAY}, the last that vecprep's "
+            "callbacks were tested on. They use private parts of RLlib: check their effect",
+            stacklevel=2,
+        )
+    bases = {base.__name__ for base in type(algorithm).__mro__}
+    return next((name for name in FAMILIES if name in bases), None)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def lifetime_steps(algorithm: Any) -> int:
@@ -93,21 +105,26 @@ def lifetime_steps(algorithm: Any) -> int:
     return int(algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0))
 
 
-def has_torch_lr_schedulers(config: Any) -> bool:
-    """Tell whether torch's own schedulers drive the learning rate."""
-    need(config, "_torch_lr_scheduler_classes")
-    return bool(config._torch_lr_scheduler_classes)
-
-
-def surround(algorithm: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Send calls of one algorithm's method to `wrapper(method, ...)`."""
-    method = getattr(algorithm, name)
-    setattr(algorithm, name, wraps(method)(partial(wrapper, method)))
-
-
 def wants_our_state(algorithm: Any, components: Any, not_components: Any) -> bool:
     """Tell whether a call of `get_state` asks for vecprep's part."""
     return algorithm._check_component(STATE_KEY, components, not_components)
+
+
+def runner_groups(algorithm: Any) -> list[Any]:
+    """List the groups of runners, for training and for evaluation."""
+    groups = (algorithm.env_runner_group, algorithm.eval_env_runner_group)
+    return [group for group in groups if group is not None]
+
+
+def paths_loaded_at_build(config: Any) -> dict[str, str]:
+    """Give the folders that specs' `load_state_path` took weights from, by component."""
+    spec, modules = config._rl_module_spec, "learner_group/learner/rl_module"
+    specs = getattr(spec, "rl_module_specs", None) or dict.fromkeys(config.policies, spec)
+    paths = {name: getattr(each, "load_state_path", None) for name, each in specs.items()}
+    if hasattr(spec, "rl_module_specs") and (shared := getattr(spec, "load_state_path", None)):
+        names = spec.modules_to_load or config.policies
+        paths |= {name: f"{shared}/{name}" for name in names if not paths.get(name)}
+    return {f"{modules}/{name}": path for name, path in paths.items() if path}
 
 
 # Learners
@@ -122,58 +139,6 @@ def on_learners(algorithm: Any, function: Callable[[Any], Any]) -> list[Any]:
     return [result.get() for result in results]
 
 
-def set_hyperparameters(algorithm: Any, family: str, values: Mapping[str, float]) -> None:
-    """Put values where the algorithm reads them."""
-    on_learners(algorithm, partial(_set_on_learner, family=family, values=values))
-    if "gamma" in values:  # n-step replay reads it from the frozen config
-        object.__setattr__(algorithm.config, "gamma", values["gamma"])
-
-
-def _set_on_learner(learner: Any, family: str, values: Mapping[str, float]) -> None:
-    module_ids = list(learner.module.keys())
-    configs = [learner.config, *map(learner.config.get_config_for_module, module_ids)]
-    for name, value in values.items():
-        # Losses read gamma and clip_param from these, and modules added later start from them.
-        for config in configs:
-            for field in SAC_OPTIMIZERS if (family, name) == ("SAC", "lr") else (name,):
-                need(config, field)
-                object.__setattr__(config, field, value)
-        if name == "lr" or name in SAC_OPTIMIZERS:
-            need(learner, "_optimizer_lr_schedules", "_set_optimizer_lr", "_named_optimizers")
-            for optimizer in _optimizers(learner, name):
-                learner._optimizer_lr_schedules[optimizer] = _Scheduler(value)
-                learner._set_optimizer_lr(optimizer, value)
-        elif name == "entropy_coeff":
-            need(learner, "entropy_coeff_schedulers_per_module")
-            for module_id in module_ids:
-                learner.entropy_coeff_schedulers_per_module[module_id] = _Scheduler(value)
-        elif family == "PPO" and name in ("gamma", "lambda_"):
-            for estimator in _advantage_estimators(learner, name):
-                need(estimator, name)
-                setattr(estimator, name, value)
-
-
-def _optimizers(learner: Any, name: str) -> list[Any]:
-    endings = tuple(f"_{role}" for role in SAC_OPTIMIZERS.get(name, ())) or ""
-    found = [value for key, value in learner._named_optimizers.items() if key.endswith(endings)]
-    if not found:
-        raise ValueError(
-            f"{name} drives none of this learner's optimizers, {list(learner._named_optimizers)}; "
-            "schedule lr, which drives them all"
-        )
-    return found
-
-
-def _advantage_estimators(learner: Any, name: str) -> list[Any]:
-    found = learner_pipeline(learner)[_Advantages]
-    if not found:
-        raise ValueError(
-            f"PPO's {name} acts in the learner's GeneralAdvantageEstimation connector, and this "
-            "learner has none: add one, or keep add_default_connectors_to_learner_pipeline=True"
-        )
-    return found
-
-
 def learner_pipeline(learner: Any) -> Any:
     """Give the connectors that make a learner's batch. The last sees tensors on its device."""
     need(learner, "_learner_connector")
@@ -185,6 +150,17 @@ def learner_pipeline(learner: Any) -> Any:
     return learner._learner_connector
 
 
+def advantage_estimators(learner: Any, option: str) -> list[Any]:
+    """Give the connectors that work out PPO's advantages, which an option needs."""
+    found = learner_pipeline(learner)[Advantages]
+    if not found:
+        raise ValueError(
+            f"PPO's {option} acts in the learner's GeneralAdvantageEstimation connector, and this "
+            "learner has none: add one, or keep add_default_connectors_to_learner_pipeline=True"
+        )
+    return found
+
+
 def learner_index(learner: Any) -> int:
     """Give a learner's place in its group."""
     need(learner, "_learner_index")
@@ -194,11 +170,32 @@ def learner_index(learner: Any) -> int:
 # Env runners
 
 
-def wrap_env(env_runner: Any, wrap: Callable[[Any], Any]) -> None:
-    """Wrap a runner's vector env beneath the wrapper that turns its info into a list."""
-    if type(env_runner.env).__name__ != "DictInfoToList":
-        raise RuntimeError(_unsupported(f"DictInfoToList around a {type(env_runner).__name__}"))
-    env_runner.env.env = wrap(env_runner.env.env)
+def runner_pipeline(env_runner: Any) -> Any:
+    """Give the connectors that make the input of a runner's module."""
+    need(env_runner, "_env_to_module")
+    return env_runner._env_to_module
+
+
+def driver_pipeline(algorithm: Any) -> Any:
+    """Give the runners' connectors as the driver holds them, which is what a checkpoint gets."""
+    runner = algorithm.env_runner
+    return getattr(algorithm, PIPELINE) if runner is None else runner_pipeline(runner)
+
+
+def has_own_connectors(algorithm: Any) -> bool:
+    """Tell whether anything but RLlib's default connectors makes the input of a runner's module."""
+    connectors = driver_pipeline(algorithm).connectors
+    return not all(type(each).__module__.startswith("ray.rllib.") for each in connectors)
+
+
+def ongoing_episodes(env_runner: Any) -> list[Any]:
+    """Give the episode that each of a runner's envs is in, or is about to begin."""
+    return env_runner._ongoing_episodes
+
+
+def is_routine_sync(components: Any) -> bool:
+    """Tell whether a runner's `get_state` is RLlib's own, for merging its connectors' states."""
+    return components == [PIPELINE, "module_to_env_connector"]
 
 
 class Mailbox:
@@ -211,8 +208,7 @@ class Mailbox:
     _NAMESPACE = "vecprep"
 
     def __init__(self, algorithm: Any) -> None:
-        groups = (algorithm.env_runner_group, algorithm.eval_env_runner_group)
-        self._groups = [group for group in groups if group is not None]
+        self._groups = runner_groups(algorithm)
         self._key = uuid.uuid4().hex
         self._actor_ids: set[str] = set()
         for group in self._groups:

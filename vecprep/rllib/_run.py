@@ -4,17 +4,37 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial, wraps
 from typing import Any, ClassVar, Self
 
-from vecprep._batch.stateful import (
-    FORMAT_VERSION,
-    Commit,
-    all_of,
-    check_version,
-    reporting_damage,
-)
+from vecprep._batch.checks import listing
+from vecprep._batch.stateful import FORMAT_VERSION, Commit, all_of, reporting_damage, run_whole
 from vecprep.pickles import BoundInit
-from vecprep.rllib import _ray
+from vecprep.rllib import _hyperparameters, _ray
+from vecprep.rllib._checkpoints import saved_states
+from vecprep.rllib._hyperparameters import Value
+
+Hook = Callable[..., None]
+
+
+def always(hook: Hook) -> Hook:
+    """Mark a hook that runs even if a subclass overrides it and does not call `super()`."""
+
+    @wraps(hook)
+    def marked(callback: "Callback", **kwargs: Any) -> None:
+        callback._have_run.add(hook.__name__)
+        hook(callback, **kwargs)
+
+    vars(marked)["runs_always"] = True
+    return marked
+
+
+def check_names(owner: str, options: Mapping[str, Any], known: type) -> None:
+    """Require that options have the names of a `TypedDict`'s."""
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(
+            f"{owner} has no option {listing(unknown)}; it has {', '.join(known.__annotations__)}"
+        )
 
 
 class Callback(_ray.RLlibCallback):
@@ -26,6 +46,22 @@ class Callback(_ray.RLlibCallback):
 
     _state_name: ClassVar[str | None] = None
     """Where a checkpoint holds this callback's state, if it has any."""
+    _have_run: set[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        callback = super().__new__(cls)
+        callback._have_run = set()
+        for base in cls.__mro__:
+            for name, hook in vars(base).items():
+                if getattr(hook, "runs_always", False) and getattr(cls, name) is not hook:
+                    _ray.surround(callback, name, partial(callback._run_both, hook))
+        return callback
+
+    def _run_both(self, hook: Hook, override: Hook, **kwargs: Any) -> None:
+        self._have_run.discard(hook.__name__)
+        override(**kwargs)
+        if hook.__name__ not in self._have_run:
+            hook(self, **kwargs)
 
     @classmethod
     def _with(cls, *args: Any, **kwargs: Any) -> type[Self]:
@@ -34,17 +70,14 @@ class Callback(_ray.RLlibCallback):
         members = {"__init__": BoundInit(cls, args, kwargs), "__module__": cls.__module__}
         return type(cls.__name__, (cls,), members)
 
+    @always
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         try:
-            self._run = Run.of(algorithm) or Run(algorithm)
+            self._run: Run = getattr(algorithm, "vecprep_run", None) or Run(algorithm)
             self._run.add(self)
         except Exception:
             algorithm.cleanup()  # the caller never gets the algorithm, so cannot stop its actors
             raise
-
-    def on_train_result(self, *, result: dict[str, Any], **kwargs: Any) -> None:
-        if self is self._run.callbacks[0]:
-            self._run.finish_iteration(result)
 
     def _start(self, run: "Run") -> None:
         """Refuse what cannot work, and set up the rest."""
@@ -52,12 +85,12 @@ class Callback(_ray.RLlibCallback):
     def _learn(self, result: dict[str, Any]) -> None:
         """Take in an iteration."""
 
-    def _values(self, steps: int) -> dict[str, float]:
+    def _values(self, steps: int) -> dict[str, Value]:
         """Give the hyperparameters that this callback drives."""
         return {}
 
     def _send(self) -> None:
-        """Tell the env runners, now that the hyperparameters are set."""
+        """Tell the env runners and learners, now that the hyperparameters are set."""
 
     def _get_state(self) -> dict[str, Any]:
         """Give plain data for a checkpoint."""
@@ -69,72 +102,125 @@ class Callback(_ray.RLlibCallback):
 
 
 class Run:
-    """One algorithm and its vecprep callbacks, on the driver."""
+    """One algorithm and its vecprep callbacks, on the driver.
+
+    Attributes:
+        configured: What the user's config says for each value that a callback drives.
+        values: The values in force.
+    """
 
     def __init__(self, algorithm: Any) -> None:
-        self.family = _ray.check_algorithm(algorithm)
+        self._family = _ray.check_algorithm(algorithm)
         self.algorithm = algorithm
-        self.callbacks: list[Callback] = []
+        self.configured: dict[str, Any] = {}
+        self.values: dict[str, Value] = {}
+        self._callbacks: list[Callback] = []
         self._drivers: dict[str, Callback] = {}
         self._restored: set[str] = set()
         algorithm.vecprep_run = self
         # Callbacks have no hook for saving, and the one for loading misses most ways to load.
-        _ray.surround(algorithm, "get_state", self._get_state)
-        _ray.surround(algorithm, "set_state", self._set_state)
-        _ray.surround(algorithm, "restore_from_path", self._restore_from_path)
+        saving = (self._get_state, self._get_ctor_args_and_kwargs)
+        loading = (self._set_state, self._restore_from_path)
+        for wrapper in (*saving, *loading, self._log_result, self._add_module):
+            _ray.surround(algorithm, wrapper.__name__.removeprefix("_"), wrapper)
 
-    @staticmethod
-    def of(algorithm: Any) -> "Run | None":
-        """Give an algorithm's run, if it has a vecprep callback."""
-        return getattr(algorithm, "vecprep_run", None)
+    def family(self, what: str) -> str:
+        """Name the algorithm's family, for something that acts inside its learner."""
+        if self._family is None:
+            raise ValueError(
+                f"{what} can only work with online {', '.join(_ray.FAMILIES)} and their "
+                f"subclasses, got {type(self.algorithm).__name__}: remove it"
+            )
+        return self._family
 
     def add(self, callback: Callback) -> None:
         """Start a callback, and put its first values in force."""
         callback._start(self)
         if callback._state_name in self._stateful():
             raise ValueError(f"the config lists {type(callback).__name__} twice: keep one")
-        self.callbacks.append(callback)
+        self._callbacks.append(callback)
         self._apply()
 
-    def claim(self, name: str, callback: Callback) -> None:
-        """Make a callback the only driver of a hyperparameter."""
-        config, offered = self.algorithm.config, _ray.HYPERPARAMETERS[self.family]
+    def claim(self, name: str, callback: Callback, *, relative: bool = False) -> tuple[str, ...]:
+        """Make a callback the only driver of a hyperparameter, and name its config entries."""
+        family = self.family(type(callback).__name__)
+        config, offered = self.algorithm.config, _hyperparameters.USED_BY[family]
         if name not in offered:
             raise ValueError(
-                f"{self.family} does not use {name}, so scheduling it would change nothing: "
-                f"remove it; {self.family} has {', '.join(offered)}"
+                f"{family} does not use {name}, so scheduling it would change nothing: "
+                f"remove it; {family} has {', '.join(offered)}"
             )
-        all_rates = (self.family, name) == ("SAC", "lr")
-        for field in _ray.SAC_OPTIMIZERS if all_rates else (name,):
+        fields = _hyperparameters.fields_of(family, name)
+        for field in fields:
             if field in self._drivers:
                 raise ValueError(
                     f"{field} is driven twice, by {type(self._drivers[field]).__name__} and by "
                     f"{type(callback).__name__}: keep one"
                     + " (SAC's lr drives all three rates)"
-                    * (field in _ray.SAC_OPTIMIZERS)
+                    * field.endswith("_lr")
                 )
-            _check_unscheduled(config, field)
-            self._drivers[field] = callback
+            _hyperparameters.check_free(config, field, relative)
+            self._drivers[field], self.configured[field] = callback, getattr(config, field)
+        return fields
+
+    def warn_if_chosen(self, field: str, start: float) -> None:
+        """Warn if a callback overrules a value that the user, or a search, seems to have chosen."""
+        own, default = self.configured[field], getattr(self.algorithm.get_default_config(), field)
+        in_tune = self.algorithm.trial_id != "default"
+        if own != default and (own != start or in_tune):
+            warnings.warn(
+                f"{type(self._drivers[field]).__name__} overrules config.{field}={own}, so a "
+                "search over it, by Tune or PBT, would train every trial alike. "
+                f"ScheduleCallback.of(relative=True, {field}=...) multiplies it instead",
+                stacklevel=2,
+            )
+
+    def gamma_of(self, module_id: str) -> float:
+        """Give the discount in force for a module."""
+        config = self.algorithm.config
+        own = _hyperparameters.module_values(config, "gamma").get(module_id)
+        return self.values.get("gamma", Value(config.gamma, 1.0)).scaled(own)
 
     def finish_iteration(self, result: dict[str, Any]) -> None:
         """Learn from an iteration, and set and report the values for the next."""
-        for callback in self.callbacks:
+        for callback in self._callbacks:
             callback._learn(result)
-        result.setdefault("vecprep", {}).update(self._apply())
+        self._apply()
+        numbers = {name: value.number for name, value in self.values.items()}
+        result.setdefault("vecprep", {}).update(numbers)
+        if "gamma" in self.configured and isinstance(result.get("config"), dict):
+            result["config"]["gamma"] = self.configured["gamma"]  # Tune reads a trial's config here
 
-    def _apply(self) -> dict[str, float]:
+    def _log_result(self, log_result: Callable[..., Any], result: dict[str, Any]) -> None:
+        self.finish_iteration(result)  # before any on_train_result, which a subclass may override
+        log_result(result)
+
+    def _apply(self) -> None:
         steps = _ray.lifetime_steps(self.algorithm)
-        values: dict[str, float] = {}
-        for callback in self.callbacks:
-            values |= callback._values(steps)
-        if values:
-            _ray.set_hyperparameters(self.algorithm, self.family, values)
-        for callback in self.callbacks:
+        for callback in self._callbacks:
+            self.values |= callback._values(steps)
+        if self.values:
+            _hyperparameters.put_in_force(self.algorithm, self.family("a schedule"), self.values)
+        for callback in self._callbacks:
             callback._send()
-        return values
+
+    def _add_module(self, add_module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        specs = add_module(*args, **kwargs)
+        if self.values:
+            _hyperparameters.put_in_force(self.algorithm, self.family("a schedule"), self.values)
+        return specs
 
     def _stateful(self) -> dict[str, Callback]:
-        return {each._state_name: each for each in self.callbacks if each._state_name}
+        return {each._state_name: each for each in self._callbacks if each._state_name}
+
+    def _get_ctor_args_and_kwargs(self, get_arguments: Callable[[], Any]) -> Any:
+        """Save the config with the user's gamma, which a relative schedule starts from again."""
+        config, moved = self.algorithm.config, self.algorithm.config.gamma
+        try:
+            _hyperparameters.set_field(config, "gamma", self.configured.get("gamma", moved))
+            return get_arguments()
+        finally:
+            _hyperparameters.set_field(config, "gamma", moved)
 
     def _get_state(
         self,
@@ -159,48 +245,19 @@ class Run:
                 f"the checkpoint was trained with {name}, which this config lacks", stacklevel=2
             )
         set_state(state)
-        commit()
+        run_whole(commit)
         self._restored = set(saved)
         self._apply()
 
     def _restore_from_path(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._restored = set()
-        restore(*args, **kwargs)
-        if kwargs.get("component") is not None:  # no set_state, yet it may bring an old rate
+        try:
+            restore(*args, **kwargs)
+        finally:  # a part, or a restore that failed halfway, may have brought an old rate
             self._apply()
-            return
-        for name in self._stateful().keys() - self._restored:
-            warnings.warn(
-                f"the checkpoint was trained without {name}, whose state stays as it is",
-                stacklevel=2,
-            )
-
-
-def saved_states(algorithm_state: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick the callbacks' states, by name, out of an algorithm's."""
-    what = "vecprep's part of the checkpoint"
-    with reporting_damage(what):
-        if _ray.STATE_KEY not in algorithm_state:
-            return {}
-        ours = algorithm_state[_ray.STATE_KEY]
-        check_version(ours["format_version"], what)
-        return {**ours["callbacks"]}
-
-
-def _check_unscheduled(config: Any, name: str) -> None:
-    if isinstance(getattr(config, name), list | tuple):
-        raise ValueError(
-            f"config.{name} is already a schedule of RLlib's, {getattr(config, name)}: "
-            "set it to one number, or leave it to RLlib"
-        )
-    if name.endswith("lr") and _ray.has_torch_lr_schedulers(config):
-        raise ValueError(
-            "the config's _torch_lr_scheduler_classes already drive the learning rate: "
-            f"remove them, or the schedule for {name}"
-        )
-    for module_id, overrides in config.algorithm_config_overrides_per_module.items():
-        if name in overrides or name.rstrip("_") in overrides:
-            raise ValueError(
-                f"module {module_id!r} has a {name} of its own, and the callback would replace "
-                "it: remove it from algorithm_config_overrides_per_module"
-            )
+        if kwargs.get("component") is None:
+            for name in self._stateful().keys() - self._restored:
+                warnings.warn(
+                    f"the checkpoint was trained without {name}, whose state stays as it is",
+                    stacklevel=2,
+                )

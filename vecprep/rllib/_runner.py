@@ -1,111 +1,64 @@
-"""Normalisation inside one env runner: its wrappers, and its side of sharing statistics."""
+"""One env runner's side of normalising: its set-up, its state, and sharing its statistics."""
 
-import copy
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
-
-from vecprep.rllib._ray import Mailbox, wrap_env
-from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
-from vecprep.stats.pooling import adopt, mark_shared, news
-from vecprep.wrappers import NormalizeObservation, NormalizeReward
-
-Options = dict[str, Any] | None
-"""A wrapper's arguments, or None for no wrapper."""
-
-
-@dataclass
-class Normalizers:
-    """What a runner learns. The driver has a copy, which holds the merged statistics."""
-
-    observations: Normalizer | None = None
-    rewards: RewardNormalizer | None = None
-
-    def statistics(self) -> dict[tuple[str, str], RunningMeanStd]:
-        """List the statistics by normaliser and path."""
-        return {
-            (name, path): stats
-            for name, normalizer in vars(self).items()
-            if normalizer is not None
-            for path, stats in normalizer.statistics().items()
-        }
-
-
-@dataclass
-class Update:
-    """What the driver tells every runner."""
-
-    snapshots: dict[tuple[str, str], np.ndarray]
-    gamma: float | None
-    """For the reward scaler; None if the user fixed it."""
-
-
-class RawReturns(VectorWrapper):
-    """Sums each env's rewards before they are scaled."""
-
-    def __init__(self, env: VectorEnv) -> None:
-        super().__init__(env)
-        self.sums = np.zeros(env.num_envs)
-
-    def step(self, actions: Any) -> Any:
-        step = self.env.step(actions)
-        self.sums += step[1]
-        return step
-
-
-class PlainRawRewards(VectorWrapper):
-    """Gives `raw_reward` as Python floats, which pickle far faster. Episodes keep every info."""
-
-    def step(self, actions: Any) -> Any:
-        step = self.env.step(actions)
-        step[4]["raw_reward"] = step[4]["raw_reward"].astype(object)
-        return step
+from vecprep._batch.stateful import reporting_damage, run_whole
+from vecprep.rllib import _ray
+from vecprep.rllib._connectors import NormalizeBatch, normalize_when_rebuilt
+from vecprep.rllib._envs import MultiAgentEnvs, SingleAgentEnvs, count_slots
+from vecprep.rllib._normalizers import OF_ENVS, News, Normalizers, Options
 
 
 class RunnerNormalization:
-    """One runner's wrappers. Their statistics outlive its env, which is made anew if it fails."""
+    """One runner's normalisers. They outlive its env, which is made anew if it fails."""
 
-    def __init__(self, env_runner: Any, observations: Options, rewards: Options) -> None:
-        # Runners in one process get the same options, which may hold a normaliser to start from.
-        self._observation_options, self._reward_options = copy.deepcopy((observations, rewards))
-        self._gamma = env_runner.config.gamma
+    envs: SingleAgentEnvs | MultiAgentEnvs
+
+    def __init__(self, env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
+        self.normalizers, self._runner, self._keeps_raw = normalizers, env_runner, keeps_raw
         self._learning = not env_runner.config.in_evaluation
-        self._wrappers: list[Any] = []
-        self.normalizers = Normalizers()
         self.has_sampled = False
-        wrap_env(env_runner, self.wrap)
-        for stats in self.normalizers.statistics().values():
-            mark_shared(stats)  # what a given normaliser brings is no news of each runner's
 
-    def wrap(self, env: VectorEnv) -> VectorEnv:
-        """Put the wrappers around an env."""
-        env = self.returns = RawReturns(env)
-        self._wrappers, known = [], self.normalizers
-        if self._observation_options is not None:
-            again = known.observations is not None
-            options = {"normalizer": known.observations} if again else self._observation_options
-            env = observed = NormalizeObservation(env, **options)
-            known.observations = observed.normalizer
-            self._wrappers.append(observed)
-        if self._reward_options is not None:
-            if known.rewards is not None:
-                options = {"normalizer": known.rewards}
-            else:
-                options = {"gamma": self._gamma, **self._reward_options}
-            scaled = NormalizeReward(env, **options)
-            env = PlainRawRewards(scaled)
-            known.rewards = scaled.normalizer
-            self._wrappers.append(scaled)
-        self.set_learning(self._learning)
-        return env
+    def wrap_env(self) -> None:
+        """Normalise the env that the runner has just made."""
+        kind = MultiAgentEnvs if self._runner.config.is_multi_agent else SingleAgentEnvs
+        self.envs = kind(self._runner, self.normalizers, self._keeps_raw)
+        self.envs.set_learning(self._learning)
 
     def set_learning(self, learning: bool) -> None:
         """Say whether what the env produces enters the statistics."""
         self._learning = learning
-        for wrapper in self._wrappers:
-            wrapper.update_running_mean = learning
+        if self._runner.env is not None:
+            self.envs.set_learning(learning)
+
+    def join_pipeline(self) -> None:
+        """Have the statistics go wherever the runner's state and its connectors go."""
+        runner, pipeline = self._runner, _ray.runner_pipeline(self._runner)
+        if self._keeps_raw:
+            pipeline.append(NormalizeBatch(self.normalizers, runner.config.is_multi_agent))
+        normalize_when_rebuilt(pipeline, self.normalizers, self._keeps_raw)
+        _ray.surround(runner, "get_state", self._get_state)
+        _ray.surround(pipeline, "set_state", self._set_state)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Go on from other statistics, and their gamma."""
+        with reporting_damage("vecprep's part of the runner's state"):
+            commit = self.normalizers.prepare_load(state)
+        run_whole(commit)
+
+    def _get_state(
+        self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any
+    ) -> Any:
+        state = get_state(components, **kwargs)
+        if _ray.PIPELINE in state and not _ray.is_routine_sync(components):
+            state[_ray.PIPELINE][_ray.STATE_KEY] = self.normalizers.get_state(OF_ENVS)
+        return state
+
+    def _set_state(self, set_state: Callable[..., Any], state: Mapping[str, Any]) -> None:
+        if _ray.STATE_KEY in state:
+            self.load(state[_ray.STATE_KEY])
+        set_state(state)
 
 
 def normalization_of(env_runner: Any) -> Any:
@@ -113,20 +66,37 @@ def normalization_of(env_runner: Any) -> Any:
     return getattr(env_runner, "vecprep_normalization", None)
 
 
-def install(env_runner: Any, observations: Options, rewards: Options) -> None:
-    """Wrap a runner's new env."""
+def install(env_runner: Any, options: Options, keeps_raw: bool) -> None:
+    """Normalise a runner's new env."""
     if isinstance(existing := normalization_of(env_runner), RunnerNormalization):
-        wrap_env(env_runner, existing.wrap)
+        existing.wrap_env()
         return
     try:
-        env_runner.vecprep_normalization = RunnerNormalization(env_runner, observations, rewards)
+        normalizers = Normalizers(options, env_runner.config.gamma, count_slots(env_runner))
+        normalization = RunnerNormalization(env_runner, normalizers, keeps_raw)
+        normalization.wrap_env()
     except (TypeError, ValueError, RuntimeError) as error:
         if not env_runner.worker_index:
             raise
         # RLlib would only log a remote runner's error, and restart it for ever. The driver asks.
         env_runner.vecprep_normalization = error
-    else:
-        catch_up(env_runner)
+        return
+    env_runner.vecprep_normalization = normalization
+
+    def make_module_once(make_module: Callable[[], None]) -> None:
+        env_runner.make_module = make_module
+        normalization.join_pipeline()
+        make_module()
+
+    # A runner makes its env, then its pipeline, then its module.
+    _ray.surround(env_runner, "make_module", make_module_once)
+    catch_up(env_runner)
+
+
+def install_without_env(env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
+    """Give statistics to a local runner that only holds the state of the remote ones."""
+    env_runner.vecprep_normalization = RunnerNormalization(env_runner, normalizers, keeps_raw)
+    env_runner.vecprep_normalization.join_pipeline()
 
 
 def describe(env_runner: Any) -> Normalizers | Exception | None:
@@ -145,33 +115,23 @@ def describe(env_runner: Any) -> Normalizers | Exception | None:
 
 def catch_up(env_runner: Any) -> None:
     """Take the latest update, if this runner replaces one that died."""
-    if (update := Mailbox.fetch(env_runner)) is not None:
-        deliver(env_runner, update)
+    if (state := _ray.Mailbox.fetch(env_runner)) is not None:
+        deliver(env_runner, state)
 
 
-def take_news(env_runner: Any) -> dict[tuple[str, str], np.ndarray] | None:
-    """Give what a runner has seen since it was last asked, so that nothing is given twice."""
-    if (normalization := normalization_of(env_runner)) is None:
+def take_news(env_runner: Any) -> News | None:
+    """Give what a runner has seen since it was last asked."""
+    if env_runner.env is None:
         return None
-    taken = {}
-    for key, stats in normalization.normalizers.statistics().items():
-        taken[key] = news(stats)
-        mark_shared(stats)
-    return taken
+    return normalization_of(env_runner).normalizers.take_news(OF_ENVS)
 
 
-def deliver(env_runner: Any, update: Update) -> None:
+def deliver(env_runner: Any, state: Mapping[str, Any]) -> None:
     """Have a runner go on from the merged statistics and the present gamma."""
-    if (normalization := normalization_of(env_runner)) is None:
-        return
-    normalizers = normalization.normalizers
-    for key, stats in normalizers.statistics().items():
-        adopt(stats, update.snapshots[key])
-    if update.gamma is not None:
-        normalizers.rewards.gamma = update.gamma
+    normalization_of(env_runner).load(state)
 
 
 def raw_return(env_runner: Any, env_index: int) -> float | None:
     """Give the unscaled return so far in one of a runner's envs; None if nothing scales it."""
     normalization = normalization_of(env_runner)
-    return None if normalization is None else float(normalization.returns.sums[env_index])
+    return normalization and sum(normalization.envs.raw_returns(env_index).values())

@@ -2,10 +2,12 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Self, SupportsFloat, TypeAlias, TypedDict, Unpack
 
-from vecprep._batch.checks import check_float, unwrap_scalar
+from vecprep._batch.checks import check_bool, check_float, unwrap_scalar
+from vecprep.rllib._hyperparameters import Value, module_values
 from vecprep.rllib._run import Callback, Run
 from vecprep.schedules import Constant, Cosine, Exponential, Linear, Piecewise
 
@@ -21,6 +23,9 @@ class Schedules(TypedDict, total=False):
     lambda_: Setting
     entropy_coeff: Setting
     clip_param: Setting
+    vf_loss_coeff: Setting
+    grad_clip: Setting
+    tau: Setting
     actor_lr: Setting
     critic_lr: Setting
     alpha_lr: Setting
@@ -41,9 +46,11 @@ class ScheduleCallback(Callback):
         >>> config = PPOConfig().callbacks(ScheduleCallback.of(lr=Linear(5e-4, 0, 1_000_000)))
     """
 
-    def __init__(self, **schedules: Unpack[Schedules]) -> None:
+    def __init__(self, *, relative: bool = False, **schedules: Unpack[Schedules]) -> None:
         super().__init__()
+        self._relative = check_bool("relative", relative)
         self._schedules: dict[str, Schedule] = {}
+        self._fields: dict[str, tuple[str, ...]] = {}
         for name, schedule in schedules.items():
             if name not in _NAMES:
                 raise TypeError(f"ScheduleCallback drives {', '.join(_NAMES)}, got {name!r}")
@@ -60,31 +67,64 @@ class ScheduleCallback(Callback):
             )
 
     @classmethod
-    def of(cls, **schedules: Unpack[Schedules]) -> type[Self]:
+    def of(cls, *, relative: bool = False, **schedules: Unpack[Schedules]) -> type[Self]:
         """Give what `config.callbacks` takes.
 
         Args:
-            **schedules: For `lr`, `gamma`, `lambda_`, `entropy_coeff` or `clip_param`: any
-                function from a step to a value, or a number. `lr` drives every optimizer; SAC's
-                can also be driven apart, as `actor_lr`, `critic_lr` and `alpha_lr`.
+            relative: Multiply the config's own value, that of each optimizer and module, by the
+                schedule. Tune can then search that value, and PBT can change it.
+            **schedules: For `lr`, `gamma`, `lambda_`, `entropy_coeff`, `clip_param`,
+                `vf_loss_coeff`, `grad_clip` or `tau`: any function from a step to a value, or a
+                number. `lr` drives every optimizer; SAC's can also be driven apart, as
+                `actor_lr`, `critic_lr` and `alpha_lr`.
         """
-        return cls._with(**schedules)
+        return cls._with(relative=relative, **schedules)
 
     def _start(self, run: Run) -> None:
         for name, schedule in self._schedules.items():
-            run.claim(name, self)
+            fields = self._fields[name] = run.claim(name, self, relative=self._relative)
+            for field in fields if self._relative else ():
+                _check_multipliable(field, run.configured[field])
             for step in _turning_points(schedule):
-                self._value(name, step, f"the end or a point of the schedule for {name}")
+                self._at(name, step, f"the end or a point of the schedule for {name}")
+            if not self._relative:
+                start = self._at(name, 0, f"the schedule for {name} at step 0")[name]
+                for field in fields:
+                    run.warn_if_chosen(field, start.number)
 
-    def _values(self, steps: int) -> dict[str, float]:
-        return {
-            name: self._value(name, steps, f"the schedule for {name} at step {steps}")
-            for name in self._schedules
-        }
+    def _values(self, steps: int) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        for name in self._schedules:
+            values |= self._at(name, steps, f"the schedule for {name} at step {steps}")
+        return values
 
-    def _value(self, name: str, step: Any, what: str) -> float:
-        high = 1 if name in ("gamma", "lambda_") else math.inf
-        return check_float(what, unwrap_scalar(self._schedules[name](step)), 0, high)
+    def _at(self, name: str, step: Any, what: str) -> dict[str, Value]:
+        """Give what one schedule sets at a step, checked."""
+        number = unwrap_scalar(self._schedules[name](step))
+        if not self._relative:
+            return {name: Value(_check_range(name, number, what))}
+        factor, values = check_float(what, number, 0), {}
+        for field in self._fields[name]:
+            configured = self._run.configured[field]
+            for own in (configured, *module_values(self._run.algorithm.config, field).values()):
+                if own is not None:
+                    _check_range(field, own * factor, f"{what}, times the config's {own},")
+            values[field] = Value(configured * factor, factor)
+        return values
+
+
+def _check_range(name: str, number: Any, what: str) -> float:
+    high = 1 if name in ("gamma", "lambda_", "tau") else math.inf
+    return check_float(what, number, 0, high, above=name == "grad_clip")  # RLlib takes 0 as no step
+
+
+def _check_multipliable(name: str, configured: float | None) -> None:
+    what = f"relative=True multiplies config.{name}, which is {configured}"
+    advice = "set it in config.training(...), or drive it by a ScheduleCallback that is absolute"
+    if configured is None:
+        raise ValueError(f"{what}: {advice}")
+    if configured == 0:  # no error, since it may be one trial of a search
+        warnings.warn(f"{what}, so the schedule changes nothing: {advice}", stacklevel=2)
 
 
 def _turning_points(schedule: Schedule) -> list[float]:

@@ -6,6 +6,7 @@ import math
 from contextlib import ExitStack
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 
 from benchmarks.free_env import FreeEnv
@@ -14,6 +15,7 @@ from vecprep.schedules import Linear
 from vecprep.wrappers import NormalizeObservation
 
 ENVS, FEATURES, BATCH, EPISODE_STEPS = 64, 17, 2048, 200
+AGENTS, MODULES, TEAM_STEPS = 8, 2, 100  # as many agents in all as there are ENVS
 
 # Ray and the algorithms of the row being timed. The next row's `build` ends them.
 _running = ExitStack()
@@ -38,7 +40,31 @@ def _observations(features: int) -> np.ndarray:
     return np.random.default_rng(0).normal(size=(ENVS, features)).astype(np.float32)
 
 
-def _algorithms(runners: int):
+def _free_team(agents: int):
+    """Give a multi-agent env whose step costs nothing."""
+    from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+    class FreeTeam(MultiAgentEnv):
+        def __init__(self, config: dict) -> None:
+            super().__init__()
+            self.agents = self.possible_agents = list(range(agents))
+            box = gym.spaces.Box(-np.inf, np.inf, (FEATURES,))
+            self.observation_spaces = dict.fromkeys(self.agents, box)
+            self.action_spaces = dict.fromkeys(self.agents, gym.spaces.Discrete(2))
+            self.seen = dict(zip(self.agents, _observations(FEATURES), strict=False))
+            self.rewards, self.clock = dict.fromkeys(self.agents, 1.0), 0
+
+        def reset(self, *, seed=None, options=None):
+            return self.seen, {}
+
+        def step(self, actions):
+            self.clock += 1
+            return self.seen, self.rewards, {"__all__": self.clock % TEAM_STEPS == 0}, {}, {}
+
+    return FreeTeam
+
+
+def _algorithms(runners: int, agents: int):
     """Build PPO with and without the callbacks. A light update makes their share a large one."""
     from ray.rllib.algorithms.ppo import PPOConfig
 
@@ -52,57 +78,60 @@ def _algorithms(runners: int):
         gamma=Linear(0.99, 0.999, 1e8),
         entropy_coeff=Linear(0, 0.01, 1e8),
     )
-    for callbacks in ([NormalizeCallback, schedules], None):
-        algorithm = (
-            PPOConfig()
-            .environment(FreeEpisodes)
-            .env_runners(
-                num_env_runners=runners,
-                num_envs_per_env_runner=ENVS,
-                gym_env_vectorize_mode="vector_entry_point",
-            )
-            .training(train_batch_size_per_learner=BATCH, minibatch_size=256, num_epochs=4)
-            .debugging(seed=0)
-            .callbacks(callbacks)
-            .build_algo()
+    config = PPOConfig().env_runners(num_env_runners=runners).debugging(seed=0)
+    config.training(train_batch_size_per_learner=BATCH // agents, minibatch_size=256, num_epochs=4)
+    if agents == 1:
+        config.environment(FreeEpisodes).env_runners(
+            num_envs_per_env_runner=ENVS, gym_env_vectorize_mode="vector_entry_point"
         )
+    else:
+        config.environment(_free_team(agents)).env_runners(num_envs_per_env_runner=ENVS // agents)
+        config.multi_agent(
+            policies={f"module_{index}" for index in range(MODULES)},
+            policy_mapping_fn=lambda agent, *_, **__: f"module_{agent % MODULES}",
+        )
+    for callbacks in ([NormalizeCallback, schedules], None):
+        algorithm = config.copy().callbacks(callbacks).build_algo()
         _running.callback(algorithm.stop)
         algorithm.train()
         yield algorithm
 
 
-def _iteration(runners: int) -> Contest:
-    with_callbacks, plain = _algorithms(runners)
+def _iteration(runners: int, agents: int) -> Contest:
+    with_callbacks, plain = _algorithms(runners, agents)
     return Contest(with_callbacks.train, floor=plain.train)
 
 
-def _added_work(runners: int) -> Contest:
+def _added_work(runners: int, agents: int) -> Contest:
     """Time all that the callbacks do in an iteration, apart from the iteration's own noise.
 
     It errs against them: the env's own step and the listing of its info count too, and the
     runners' shares count one after the other.
     """
+    from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
     from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-    algorithm, plain = _algorithms(runners)
-    runner = SingleAgentEnvRunner(config=algorithm.config)
-    runner.env.reset()
+    algorithm, plain = _algorithms(runners, agents)
+    runner = (SingleAgentEnvRunner if agents == 1 else MultiAgentEnvRunner)(config=algorithm.config)
+    episode = runner.sample(num_timesteps=runner.num_envs)[0]
     callbacks = [make() for make in algorithm.config.callbacks_class]
     arguments = {"env_runner": runner, "metrics_logger": runner.metrics, "env_index": 0}
-    arguments |= dict.fromkeys(("episode", "env", "rl_module"))
-    events = ["on_episode_step"] * BATCH
-    episodes = math.ceil(BATCH / EPISODE_STEPS)
-    events += ["on_episode_created", "on_episode_start", "on_episode_end"] * episodes
+    arguments |= {"episode": episode, "env": None, "rl_module": None}
+    episodes = math.ceil(BATCH / agents / (EPISODE_STEPS if agents == 1 else TEAM_STEPS))
+    events = ["on_episode_step"] * (BATCH // agents)
+    events += ["on_episode_end"] * episodes + ["on_episode_created", "on_episode_start"] * episodes
     hooks = [getattr(callback, event) for event in events for callback in callbacks]
+    actions = [{}] * runner.num_envs
+    if agents > 1:
+        runner.env.copy = False  # RLlib's deep copy of each step is no work of the callbacks
 
     def work() -> None:
         for _ in range(BATCH // ENVS):
-            runner.env.step(None)
+            runner.env.step(actions)
         for hook in hooks:
             hook(**arguments)
         runner.metrics.reduce()
-        for callback in algorithm.callbacks:
-            callback.on_train_result(algorithm=algorithm, result={})
+        algorithm.vecprep_run.finish_iteration({})
 
     return Contest(work, floor=plain.train)
 
@@ -126,17 +155,19 @@ def rows(device: str) -> list[Row]:
     """The filter's rows come last, since they also shut Ray down."""
     if device != "cpu":
         return []
+    setups = {f"{runners} remote runners": (runners, 1) for runners in (0, 2)}
+    setups[f"{AGENTS} agents in {MODULES} modules"] = (0, AGENTS)
     kinds = [
         ("with normalisation and schedules, against one without", _iteration, 305),
         ("the callbacks' work alone, as a share of one without", _added_work, 45),
     ]
     return [
         Row(
-            f"RLlib iteration, {runners} remote runners: {name}",
-            partial(build, runners),
+            f"RLlib iteration, {setup}: {name}",
+            partial(build, *setups[setup]),
             rounds=rounds,
         )
-        for runners, (name, build, rounds) in itertools.product((0, 2), kinds)
+        for setup, (name, build, rounds) in itertools.product(setups, kinds)
     ] + [
         Row(f"RLlib observations {ENVS} x {size}", partial(_against_filter, size))
         for size in (FEATURES, 376)

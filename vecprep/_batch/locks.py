@@ -26,7 +26,10 @@ class _Holding:
     def __init__(self, patience: float, changes: bool, outer: "_Holding | None") -> None:
         self.patience, self.changes = patience, changes
         self.taken: set[Any] = set()
-        self.borrowed = outer.taken | outer.borrowed if outer and not outer.changes else set()
+        # A save within a save of this thread, as from a signal handler, may use its locks.
+        self.borrowed: set[Any] = (
+            outer.taken | outer.borrowed if outer and not outer.changes else set()
+        )
 
     def take(self, lock: Lock, timeout: float) -> None:
         self.taken.add(lock)  # first, so that no interrupt comes between taking and noting it
@@ -76,7 +79,7 @@ def hold(piece: object) -> None:
     for name, lock in list(vars(piece).items()):
         if type(lock) is not Lock or lock in holding.taken or lock in holding.borrowed:
             continue
-        if not lock._is_owned():  # noqa: SLF001
+        if not lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
             holding.take(lock, holding.patience)
         elif name == "_lock":
             raise RuntimeError(

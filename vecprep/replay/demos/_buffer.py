@@ -82,8 +82,6 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         (5, (8, 7))
     """
 
-    _is_corrected = False
-
     @overload
     def __init__(
         self: "DemoBuffer[NDArray[Any]]", paths: FilePath | Iterable[FilePath], *,
@@ -165,10 +163,13 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
 
     def _settings(self) -> dict[str, Any]:
         seed = 0 if self._draws.is_seeded else None
-        return {"n_step": self._n_step, "gamma": self._gamma, "device": self._device, "seed": seed}
+        sampling = {"n_step": self._n_step, "gamma": self._gamma, "device": self._device}
+        return {**sampling, "seed": seed, "corrected": self._is_corrected}
 
     def _construct(self, settings: dict[str, Any]) -> None:
-        TransitionBuffer.__init__(self, **settings)
+        sampling = dict(settings)
+        self._is_corrected = sampling.pop("corrected", False)
+        TransitionBuffer.__init__(self, **sampling)
         vars(self).update(dict.fromkeys(("_rings", "_longest", "_num_episodes", "_fingerprint")))
 
     def _contents(self) -> Any:
@@ -177,7 +178,7 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
     def _fill(self, contents: Any) -> None:
         table, saved, self._draws.place = contents
         stores = [Store.from_state("data", state, (1, rows), rows, None) for state, rows in saved]
-        self._take(np.require(table, requirements="CW"), *stores)
+        self._take(np.require(table, requirements=["C", "W"]), *stores)
 
     def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         settings = {name: attributes.pop(f"_{name}") for name in ("n_step", "gamma", "device")}

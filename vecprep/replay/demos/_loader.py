@@ -158,7 +158,7 @@ def _plan(root: Any, stretch: Stretch, time_limit: int | None) -> _Steps:
 
     steps = _Steps(reward.astype(np.float32), terminated, last, np.ones(stretch.steps, bool))
     if stretch.obs_after_action:  # each observation goes with the following step
-        return _Steps(*(np.roll(each, -1) for each in steps[:3]), kept=~last)
+        return _Steps(*(np.roll(each, -1) for each in steps))._replace(kept=~last)
     if stretch.next_obs is None and not stretch.form.has_final_obs:
         steps.kept[:] = terminated | ~last  # a time limit's step has no known successor
         last[:-1] |= ~steps.kept[1:]

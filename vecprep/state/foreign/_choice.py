@@ -64,12 +64,12 @@ def _role(name: str, found: Found) -> _Role:
 
 def _is_copy(one: Found, other: Found) -> bool:
     """rl_games may save the same statistics in its model and beside it."""
-    nodes = one.node, other.node
     if not one.library == other.library == "rl_games" or one.node.key != other.node.key:
         return False
     with reporting_damage(repr(one.node.path)):
         return all(
-            all(node.has(key) for node in nodes)
-            and np.array_equal(*(numbers(node, key) for node in nodes))
+            one.node.has(key)
+            and other.node.has(key)
+            and np.array_equal(numbers(one.node, key), numbers(other.node, key))
             for key in ("running_mean", "running_var")
         )

@@ -57,7 +57,8 @@ class Stateful(ABC):
         piece = super().__new__(cls)
         # Here, since unpickling calls no __init__. What torch.compile builds gets its holder's.
         if not is_compiling():
-            vars(piece)["_lock"] = Lock()
+            # A dict of its own: after `vars(piece)`, the usual kind triples each attribute's cost.
+            piece.__dict__ = {"_lock": Lock()}
         return piece
 
     def _changing(self) -> AbstractContextManager[Any]:

@@ -70,3 +70,13 @@ def test_outputs_stay_put_when_a_warning_is_an_error():
     with pytest.raises(RuntimeWarning, match="NaN"):
         head.update(torch.tensor([100.0, 300.0, torch.nan]))
     torch.testing.assert_close(head.denormalize(head(x)), before, rtol=0, atol=1e-4)
+
+
+def test_a_mask_for_each_agent(path):
+    head, x = PopArt(2, 3, decay=None).to(path.device), torch.ones(1, 2, device=path.device)
+    before, weight = head.denormalize(head(x)), head.weight.clone()
+    targets = np.array([[[1.0, 10, np.nan]], [[5, 999, np.nan]], [[3, 30, np.nan]]])
+    head.update(path.put(targets), path.put(targets < 999))
+    assert (head.stats.mean.tolist(), head.stats.skipped) == ([3, 20, 0], 0)
+    assert torch.equal(head.weight[2], weight[2])
+    torch.testing.assert_close(head.denormalize(head(x)), before, rtol=0, atol=1e-5)

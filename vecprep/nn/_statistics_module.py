@@ -1,16 +1,22 @@
 """A torch module that holds running statistics."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
 
-from vecprep._batch.backend import has_float64, to_numpy
-from vecprep._batch.stateful import all_of, get_state, prepare_load
+from vecprep._batch.backend import has_float64, is_capturing, is_compiling, to_numpy
+from vecprep._batch.stateful import all_of, get_state, prepare_load, run_whole
 from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table
-from vecprep.stats import RunningMeanStd
+from vecprep.nn import _torchscript
+from vecprep.stats import Normalizer, RunningMeanStd
+
+# Looking at a device's statistics waits for it, so each module is looked at once.
+_examined: "WeakSet[StatisticsModule]" = WeakSet()
 
 
 class StatisticsModule(torch.nn.Module):
@@ -22,9 +28,44 @@ class StatisticsModule(torch.nn.Module):
 
     _probe = torch.empty(0)  # takes every move and cast, to show what they were
 
+    def _held(self) -> Normalizer:
+        raise NotImplementedError
+
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
-        raise NotImplementedError
+        return self._held().statistics()
+
+    def _output_dtype(self) -> torch.dtype:
+        return getattr(torch, self._held().scaling.dtype)
+
+    def _note_use(self) -> None:
+        """Warn once of a use in `eval()` that has no statistics behind it."""
+        if self.training:
+            return
+        if not is_compiling():
+            _examine(self)
+        else:
+            from vecprep._batch.exporting import untraced
+
+            untraced(_examine, self)
+
+    def _traced(self, x: torch.Tensor, path: str, inverse: bool) -> torch.Tensor:
+        """Give `torch.jit.trace` today's statistics, and none of the checks."""
+        normalizer = self._held()
+        terms, limit = _torchscript.terms_of(normalizer)[path], normalizer.scaling.limit
+        return _torchscript.apply(x, terms, limit, self._output_dtype(), inverse)
+
+    def __prepare_scriptable__(self) -> Self:
+        # Torch puts the result in this module's place, also in the model that it was given.
+        self._note_use()
+        normalizer = self._held()
+        terms, device = _torchscript.terms_of(normalizer), self._probe.device
+        self._terms = {p: x.to(device) if has_float64(device) else x for p, x in terms.items()}
+        self._limit, self._dtype = normalizer.scaling.limit, self._output_dtype()
+        return self
+
+    def _scripted(self, x: torch.Tensor, path: str, inverse: bool) -> torch.Tensor:
+        return _torchscript.apply(x, self._terms[path], self._limit, self._dtype, inverse)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._probe = fn(self._probe)
@@ -32,17 +73,19 @@ class StatisticsModule(torch.nn.Module):
             stats.table.move_to(self._probe.device)
         return super()._apply(fn, recurse)
 
-    def _like_module(self, values: Any) -> Any:
-        """Follow `.half()` or `.double()`, so that the next layer can take the output."""
-        dtype = self._probe.dtype
-        return values.to(dtype) if dtype != torch.float32 and torch.is_tensor(values) else values
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         device = self._probe.device if has_float64(self._probe.device) else "cpu"
         for path, stats in self.statistics().items():
-            for name, values in _to_arrays(stats).items():
-                destination[_key(prefix, path, name)] = torch.tensor(values, device=device)
+            state = get_state(stats)
+            shared = _empty_table(stats) if state["shared"] is None else state["shared"]
+            ledger = torch.tensor(np.stack([state["table"], shared]), device=device)
+            for name, view in _views(stats.table.share(self._probe.device), stats.shape).items():
+                # A storage for each, since libraries that save models drop tensors that share one.
+                destination[_key(prefix, path, name)] = (
+                    view if view.is_meta else torch.from_dlpack(view)
+                )
+            destination[_key(prefix, path, "ledger")] = ledger
 
     def _load_from_state_dict(
         self,
@@ -58,47 +101,61 @@ class StatisticsModule(torch.nn.Module):
         for path, stats in self.statistics().items():
             keys = {name: _key(prefix, path, name) for name in _NAMES}
             found = {name: to_numpy(rest.pop(key)) for name, key in keys.items() if key in rest}
-            missing_keys += [key for name, key in keys.items() if name not in found]
+            missing_keys += [keys[name] for name in _NAMES[:-1] if name not in found]
             if found.keys() >= {"mean", "var", "count"}:
                 try:
                     commits.append(prepare_load(stats, _from_arrays(stats, found)))
                 except ValueError as error:
                     error_msgs.append(f"{keys['mean']}: {error}")
         if len(error_msgs) == errors:
-            all_of(*commits)()
+            run_whole(all_of(*commits))
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
 
-_NAMES = ("mean", "var", "count", "ledger")
+_NAMES = ("mean", "var", "count", "ledger", "feature_counts")  # release 0.1.0 lacks the last
+
+
+def _examine(module: StatisticsModule) -> None:
+    if module in _examined or is_capturing() or module._probe.is_meta:  # noqa: SLF001
+        return
+    _examined.add(module)
+    if all(stats.is_blank() for stats in module.statistics().values()):
+        warnings.warn(
+            f"this {type(module).__name__} is used in eval() but has never seen data, so it has "
+            "mean 0 and variance 1. If it is a copy, give it the statistics with load_state_dict: "
+            "they are not among parameters() or buffers()",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _key(prefix: str, path: str, name: str) -> str:
     return f"{prefix}{path}.{name}" if path else f"{prefix}{name}"
 
 
-def _to_arrays(stats: RunningMeanStd) -> dict[str, np.ndarray]:
-    """Give the three values that people look for, and the two whole tables as the ledger."""
-    state = get_state(stats)
-    table, shared = state["table"], state["shared"]
+def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+    """View the parts of a table that people look for. The ledger has two whole tables."""
     return {
-        "mean": table[MEAN, :-1].reshape(stats.shape),
-        "var": table[VAR, :-1].reshape(stats.shape),
-        "count": np.array(table[WEIGHT, -1]),
-        "ledger": np.stack([table, _empty_table(stats) if shared is None else shared]),
+        "mean": table[MEAN, :-1].reshape(shape),
+        "var": table[VAR, :-1].reshape(shape),
+        "count": table[WEIGHT, -1:].reshape(()),
+        "feature_counts": table[WEIGHT, :-1].reshape(shape),
     }
 
 
 def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    blank = np.stack([_empty_table(stats)] * 2)
-    arrays, ledger = {"ledger": blank, **arrays}, blank.shape
-    for name, shape in zip(_NAMES, (stats.shape, stats.shape, (), ledger), strict=True):
-        if arrays[name].shape != shape:
-            raise ValueError(f"the saved {name} has shape {arrays[name].shape}, expected {shape}")
-    table, shared = arrays["ledger"].astype(np.float64)
-    table[MEAN, :-1], table[VAR, :-1] = arrays["mean"].ravel(), arrays["var"].ravel()
-    if arrays["count"] != table[WEIGHT, -1]:
+    ledger = np.stack([_empty_table(stats)] * 2)
+    (table, shared), recounted = ledger, False
+    for name, place in {"ledger": ledger, **_views(table, stats.shape)}.items():
+        values = arrays.get(name, place)
+        if values.shape != place.shape:
+            raise ValueError(f"the saved {name} has shape {values.shape}, expected {place.shape}")
+        if name in ("count", "feature_counts") and (values != place).any():
+            recounted = name == "count"  # alone, so it was set by hand
+        place[...] = values
+    if recounted:
         table[WEIGHT] = stats.weights_for(arrays["count"])
     return get_state(stats) | {"table": table, "shared": shared if shared[WEIGHT].any() else None}
 

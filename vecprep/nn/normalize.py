@@ -1,8 +1,10 @@
 """A normaliser as a layer of the model."""
 
+import warnings
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
+from torch import Tensor
 
 from vecprep._batch import tree
 from vecprep._batch.backend import Batch
@@ -18,7 +20,7 @@ class Normalize(StatisticsModule):
 
     Its statistics are in the model's `state_dict()`, follow `.to(device)`, and stay float64 under
     `.half()` and autocast. Each rank of DistributedDataParallel keeps its own until `vecprep.sync`.
-    In `eval()` it exports through `torch.export` and ONNX.
+    In `eval()` it exports through `torch.export`, ONNX and TorchScript.
 
     Args:
         shape: The shape of one sample, or dicts and tuples of shapes.
@@ -51,14 +53,22 @@ class Normalize(StatisticsModule):
     if TYPE_CHECKING:
 
         def __call__(self, x: BatchT, update: bool = True) -> BatchT: ...  # noqa: D102
+        def forward(self, x: BatchT, update: bool = True) -> BatchT: ...  # noqa: D102
+        def denormalize(self, x: BatchT) -> BatchT: ...  # noqa: D102
 
-    def forward(self, x: BatchT, update: bool = True) -> BatchT:
-        """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
-        return self._output(self.normalizer.run(x, self.training and update))
+    else:  # TorchScript reads these annotations, and only the branch that is meant for it
 
-    def denormalize(self, x: BatchT) -> BatchT:
-        """Turn normalised values back, with no clipping."""
-        return self._output(self.normalizer.denormalize(x))
+        def forward(self, x: Tensor, update: bool = True) -> Tensor:
+            """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
+            if torch.jit.is_scripting():
+                return self._scripted(x, "", False)
+            return self._run(x, self.training and update, False)
+
+        def denormalize(self, x: Tensor) -> Tensor:
+            """Turn normalised values back, with no clipping."""
+            if torch.jit.is_scripting():
+                return self._scripted(x, "", True)
+            return self._run(x, False, True)
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning even in `train()`; see `Normalizer.freeze`."""
@@ -73,15 +83,61 @@ class Normalize(StatisticsModule):
         shapes = self.normalizer.shapes()
         return str(shapes.get("", shapes))
 
-    def _output(self, batch: Batch) -> Batch:
-        if self._probe.dtype.itemsize == 4 or self.normalizer.scaling.dtype != "float32":
-            return batch
-        entries = self.normalizer.shapes()
-        return tree.map_leaves(lambda p, x: self._like_module(x) if p in entries else x, batch)
+    def _held(self) -> Normalizer:
+        return self.normalizer
 
-    def statistics(self) -> dict[str, RunningMeanStd]:
-        """Internal: give the statistics by path."""
-        return self.normalizer.statistics()
+    def _output_dtype(self) -> torch.dtype:
+        """Follow `.half()` or `.double()`, so that the next layer can take the output."""
+        own = super()._output_dtype()
+        return self._probe.dtype if own is torch.float32 else own
+
+    def _run(self, x: Batch, learn: bool, inverse: bool) -> Batch:
+        normalizer = self.normalizer
+        self._note_use()
+        if torch.jit.is_tracing():
+            self._warn_if_learning(learn)
+            return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)
+        x = normalizer.denormalize(x) if inverse else normalizer.run(x, learn)
+        if self._probe.dtype is torch.float32:
+            return x
+        dtype = self._output_dtype()
+        return self._map(lambda _, leaf: leaf.to(dtype) if torch.is_tensor(leaf) else leaf, x)
+
+    def _map(self, function: Any, batch: Batch) -> Batch:
+        """Change the entries that are normalised."""
+        paths = self.normalizer.shapes()
+        return tree.map_leaves(lambda p, leaf: function(p, leaf) if p in paths else leaf, batch)
+
+    def _warn_if_learning(self, learn: bool) -> None:
+        if learn and not self.normalizer.frozen:
+            warnings.warn(
+                "TorchScript keeps today's statistics and never learns, but this Normalize is in "
+                "train(): call eval() first",
+                stacklevel=3,
+            )
+
+    def __prepare_scriptable__(self) -> Self:
+        stats = self.normalizer.stats
+        if not isinstance(stats, RunningMeanStd):
+            if not isinstance(stats, dict) or stats != self.statistics():
+                raise TypeError(
+                    "torch.jit.script takes a Normalize of one tensor or of a flat dict with "
+                    "string keys; export other nestings with torch.jit.trace or torch.export"
+                )
+            # TorchScript gives `forward` one signature, and looks it up on the instance.
+            self._takes_dicts = True  # or it would reuse what it compiled for tensors
+            if type(self).forward is Normalize.forward:
+                vars(self)["forward"] = self._forward_dict
+        self._warn_if_learning(self.training)
+        return super().__prepare_scriptable__()
+
+    def _forward_dict(self, x: dict[str, Tensor], update: bool = True) -> dict[str, Tensor]:
+        if not torch.jit.is_scripting():
+            return self._run(x, self.training and update, False)
+        result = x.copy()
+        for key in self._terms:
+            result[key] = self._scripted(x[key], key, False)
+        return result
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

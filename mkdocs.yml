@@ -10,6 +10,7 @@ nav:
   - wrappers.md
   - simulators.md
   - statistics.md
+  - rewards.md
   - augmentation.md
   - schedules.md
   - rllib.md

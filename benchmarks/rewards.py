@@ -1,14 +1,24 @@
 """Reward scaling: a whole wrapper step."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import torch
 
 from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Contest, Row
+from benchmarks.harness import Call, Contest, Row
 from benchmarks.normalizers import copier, floats, sb3_stepper, stepper
 from vecprep.wrappers import NormalizeReward
+
+
+def rlox_stepper(env: FreeEnv) -> Call:
+    from rlox.vec_normalize import VecNormalize
+
+    _, rewards, terminated, truncated, _ = env.result
+    step = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
+    inner = SimpleNamespace(num_envs=lambda: env.num_envs, step_all=lambda _: step.copy())
+    return partial(VecNormalize(inner, norm_obs=False, obs_dim=1).step_all, None)
 
 
 def rewards(num_envs: int, device: str | None = None) -> Contest:
@@ -17,6 +27,7 @@ def rewards(num_envs: int, device: str | None = None) -> Contest:
     theirs = gym.wrappers.vector.NormalizeReward(FreeEnv(batch))
     if device is None:
         peers = {"Gymnasium": stepper(theirs), "SB3": sb3_stepper(env, norm_obs=False)}
+        peers["rlox"] = rlox_stepper(env)
     else:
         peers = {"Gymnasium": stepper(gym.wrappers.vector.NumpyToTorch(theirs, device))}
     floor = env.result[1].float if device else copier(env.result[1])

@@ -1,7 +1,8 @@
 """The operations on rewards, on every implementation, against loops over plain numbers."""
 
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -52,7 +53,8 @@ def test_advance(any_path, steps, envs, seed):
     for turn in range(2):
         rewards, *flags = drawn = draw([seed, turn], (steps, envs), "float32")
         expected, running = plain_returns(rewards, *flags, 0.9999, running)
-        sums = any_path.get(operations(any_path).advance(scaler, *any_path.put(drawn)))
+        sums, keep = operations(any_path).advance(scaler, *any_path.put(drawn))
+        sums, _ = any_path.get(sums), keep()
         assert_allclose(sums, np.where(np.isfinite(rewards), expected, np.nan), atol=1e-12)
         assert_allclose(scaler.returns.read(), running, atol=1e-12)
 
@@ -67,43 +69,107 @@ def test_scale(any_path, features, samples):
         assert_allclose(any_path.get(scaled), expected, rtol=1e-14)
 
 
+def numbers_of(normalizer):
+    table = normalizer.stats.table.read()
+    # The count's column has no variance.
+    return [*normalizer.returns.flat, *np.delete(table, (VAR + 1) * table.shape[1] - 1)]
+
+
+def check_steps(path, envs, axes, dtype, per_env, restarts, decay, skips, seed):
+    """Compare the bound step, the checked one, and rollouts of one step on the host."""
+    options = {"shape": axes, "gamma": 0.9, "clip": 2.0, "per_env": per_env}
+    bound, checked, host = scalers = [
+        RewardNormalizer(envs, reset_on_done=restarts, **options) for _ in range(3)
+    ]
+    for scaler in scalers if decay else []:
+        scaler.replace_stats(RunningMeanStd(bound.stats.shape, decay=0.99, decay_per=decay))
+    idle = [Resident(np.zeros(envs, bool)) if skips == "idle" else None for _ in range(2)]
+    shape, ended = (envs, *axes), np.zeros(envs, bool)
+    step = bound.bind_step(path.put(np.zeros(shape, dtype)), idle[0])
+    for turn in range(4):
+        rewards, _, _, each = draw([seed, turn], shape, dtype)
+        _, ends, cuts, real = draw([turn, seed, 1], envs)
+        real = {None: None, "idle": ~ended, "real": real, "each": each}[skips]
+        learn, ended = turn != 2, ends | cuts
+        host.unfreeze() if learn else host.freeze()
+        expected = host.rollout(
+            rewards[None], ended[None], mask=real if real is None else real[None]
+        )
+        arguments, mask = path.put((rewards, ends, cuts)), None
+        if skips in ("real", "each"):
+            mask = path.put(real)
+        results = {checked: checked.take_step(*arguments, idle[1] or mask, learn)}
+        if mask is None and (stepped := step(*arguments, learn)):
+            results[bound] = stepped
+        elif mask is None and path.name != "device":
+            assert path.device != "cuda"
+            assert path.name != "fused"
+            assert per_env or axes or decay
+        for scaler, result in results.items():
+            scaled, raw, present = path.get(result)
+            assert_allclose(scaled, expected[0], rtol=1e-6)
+            assert_array_equal(raw, rewards, strict=True)
+            assert_array_equal(present, np.ones(envs, bool), strict=True)
+            assert_allclose(numbers_of(scaler), numbers_of(host), rtol=1e-11, atol=1e-12)
+            assert skips != "idle" or (idle[scaler is checked].read() == ended).all()
+
+
+@settings(max_examples=15)
 @given(
     envs=st.sampled_from([1, 16, 37]),
+    axes=st.sampled_from([(), (), (1,), (3,), (2, 5)]),
     dtype=st.sampled_from(["float32", "float64"]),
     per_env=st.booleans(),
     restarts=st.booleans(),
     decay=st.sampled_from([None, None, "update", "sample"]),
-    skips=st.sampled_from([None, "idle", "real"]),
+    skips=st.sampled_from([None, "idle", "real", "each"]),
     seed=st.integers(0, 99),
 )
-def test_the_bound_step_does_what_the_checked_route_does(
-    any_path, envs, dtype, per_env, restarts, decay, skips, seed
+@pytest.mark.slow
+def test_steps_do_what_a_rollout_does(
+    any_path, envs, axes, dtype, per_env, restarts, decay, skips, seed
 ):
-    bound, checked = pair = [
-        RewardNormalizer(envs, gamma=0.9, clip=2.0, per_env=per_env, reset_on_done=restarts)
-        for _ in range(2)
-    ]
-    for normalizer in pair if decay else []:
-        normalizer.replace_stats(RunningMeanStd(bound.stats.shape, decay=0.9, decay_per=decay))
-    idle = Resident(np.zeros(envs, bool)) if skips == "idle" else None
-    step, ended = bound.bind_step(any_path.put(np.zeros(envs, dtype)), idle), np.zeros(envs, bool)
-    width = bound.stats.table.read().shape[1]
-    for turn in range(4):
-        rewards, ends, cuts, real = draw([seed, turn], envs, dtype)
-        real, learn = {None: None, "idle": ~ended, "real": real}[skips], turn != 2
-        mask = any_path.put(real) if skips == "real" else None
-        stepped = step(*any_path.put((rewards, ends, cuts)), mask, learn)
-        if stepped is None:
-            assert any_path.name == "device" or any_path.name == "fused" or per_env or decay
-            return
-        ended, (scaled, raw, present) = ends | cuts, any_path.get(stepped)
-        assert_allclose(scaled, checked.take_step(rewards, ended, real, learn), rtol=1e-6)
-        assert_array_equal(raw, rewards, strict=True)
-        assert_array_equal(present, np.ones(envs, bool), strict=True)
-        assert_allclose(bound.returns, checked.returns, atol=1e-12)
-        found, expected = (np.delete(x.stats.table.read(), (VAR + 1) * width - 1) for x in pair)
-        assert_allclose(found, expected, atol=1e-12)  # the count's column has no variance
-        assert idle is None or (idle.read() == ended).all()
+    check_steps(any_path, envs, axes, dtype, per_env, restarts, decay, skips, seed)
+
+
+@pytest.mark.parametrize(
+    ("envs", "axes", "per_env", "skips"),
+    [
+        (37, (), False, "idle"),
+        pytest.param(2100, (), False, None, marks=pytest.mark.slow),
+        pytest.param(8200, (), False, "idle", marks=pytest.mark.slow),
+        pytest.param(600, (9,), False, "each", marks=pytest.mark.slow),
+        pytest.param(100, (3,), True, "idle", marks=pytest.mark.slow),
+    ],
+)
+def test_steps_of_one_tile_and_of_many(any_path, envs, axes, per_env, skips):
+    check_steps(
+        any_path, envs, axes, "float32", per_env, True, "sample" if axes else None, skips, 0
+    )
+
+
+@pytest.mark.parametrize("axes", [(), (2,)])
+def test_equal_returns_have_no_variance_however_large(any_path, axes):
+    scaler, rewards = RewardNormalizer(37, clip=None), np.full((37, *axes), 1e15 / 3)
+    scaled = scaler(*any_path.put((rewards, np.zeros(37, bool))))
+    assert_array_equal(any_path.get(scaled), rewards.astype(np.float32))
+    assert not scaler.stats.var.any()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16"])
+def test_rewards_and_flags_of_any_dtype_and_stride(any_path, dtype):
+    scaler, rewards = RewardNormalizer(3), any_path.put([1, 9, 0, 9, 1, 9], dtype)[::2]
+    for _ in range(2):
+        scaled = scaler(rewards, any_path.put([2.0, 1.0, 0.5]))
+        assert_allclose(any_path.get(scaled), np.array([1, 0, 1]) / np.std([1, 0, 1]), rtol=1e-6)
+
+
+def test_frozen_features_stay(any_path):
+    scaler = RewardNormalizer(2)
+    scaler.stats.set_frozen(np.ones(1))
+    scaled = scaler(*any_path.put(([1.0, 9.0], [False, False])))
+    assert_allclose(any_path.get(scaled), [1, 9])
+    assert (scaler.stats.var, scaler.stats.feature_counts) == (1, 0)
 
 
 def test_the_bound_step_leaves_what_does_not_suit_it(any_path):
@@ -114,7 +180,9 @@ def test_the_bound_step_leaves_what_does_not_suit_it(any_path):
         (rewards, flags[:2], flags),
         (rewards, flags, flags[:, None]),
         (rewards.astype(complex), flags, flags),
+        (rewards, flags, flags.astype(complex)),
     ]:
-        assert step(*any_path.put(unsuited), None, True) is None
-    assert step([1.0] * 3, None, "no", None, True) is None
+        assert step(*any_path.put(unsuited), True) is None
+    assert step(8, 8, 8, True) is None
+    assert step([1.0] * 3, None, "no", True) is None
     assert normalizer.state_dict() == before

@@ -1,5 +1,9 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -181,3 +185,92 @@ def test_bad_input_changes_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(scaler)
     assert scaler.state_dict() == before
+
+
+@pytest.mark.parametrize("per_env", [False, True])
+@pytest.mark.parametrize("agents", [1, 3])
+def test_each_agent_is_scaled_as_if_alone(path, agents, per_env):
+    rng = np.random.default_rng(0)
+    rewards = rng.normal(1, 3, (6, 4, agents)) * 10.0 ** np.arange(agents)
+    dones, alive = rng.random((6, 4)) < 0.3, rng.random(rewards.shape) < 0.8
+    stepped, whole = (RewardNormalizer(4, gamma=0.5, per_env=per_env) for _ in range(2))
+    for step in zip(rewards, dones, alive, strict=True):
+        last = path.get(stepped(*path.put(step)))
+    given_rewards, given_dones, mask = (path.put(x.swapaxes(0, 1)) for x in (rewards, dones, alive))
+    scaled = path.get(whole.rollout(given_rewards, given_dones, mask=mask, time_axis=1))
+    assert scaled.shape == (4, 6, agents)
+    for agent in range(agents):
+        history, running = plain_returns(rewards[..., agent], dones, alive[..., agent], 0.5)
+        expected = plain_scaled(rewards[..., agent], history[-1], per_env)
+        assert_allclose(scaled[..., agent].T, expected, rtol=1e-6)
+        assert_allclose(last[:, agent], expected[-1], rtol=1e-6)
+        assert_allclose([stepped.returns[:, agent], whole.returns[:, agent]], [running] * 2)
+    assert_allclose(path.get(whole.normalize(path.put(rewards[-1]))), last, rtol=1e-6)
+
+
+def test_agents_end_and_reset_apart_or_together(path):
+    scaler = RewardNormalizer(2, gamma=1.0)
+    scaler(path.put(np.ones((2, 2))), path.put([[True, False], [False, False]]))
+    assert scaler.returns.tolist() == [[0, 1], [1, 1]]
+    scaler.reset(path.put([False, True]))
+    assert scaler.returns.tolist() == [[0, 1], [0, 0]]
+    scaler.reset(path.put([[False, True], [False, False]]))
+    assert not scaler.returns.any()
+
+
+def test_a_state_brings_its_agents_along():
+    scaler, rewards, dones = RewardNormalizer(2), np.array([[1.0, 10], [3, 70]]), np.zeros(2, bool)
+    blank = scaler.state_dict()
+    scaler(rewards, dones)
+    loaded, wider, copied = RewardNormalizer(2), RewardNormalizer(3), copy.deepcopy(scaler)
+    loaded.load_state_dict(scaler.state_dict()), wider.load_state_dict(scaler.state_dict())
+    assert (wider.stats.var.tolist(), wider.returns.shape) == ([1, 900], (3, 2))
+    expected = scaler(rewards, dones)
+    assert_array_equal([loaded(rewards, dones), copied(rewards, dones)], [expected] * 2)
+    with pytest.raises(ValueError, match=r"shape \(2,\), expected \(\)"):
+        RewardNormalizer(2, shape=()).load_state_dict(scaler.state_dict())
+    scaler.load_state_dict(blank)
+    assert (scaler.stats.count, scaler.returns.tolist()) == (0, [[0, 0], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: s(np.ones((2, 3)), [False] * 3), r"dones must have shape \(2,\)"),
+        (lambda s: s(np.ones((2, 3)), [False] * 2, np.ones((2, 2), bool)), "mask"),
+        (lambda s: s(np.ones((2, 0)), [False] * 2), "rewards"),
+        (lambda s: s.rollout(np.ones((2, 2, 3)), time_axis=-1), "0 or 1"),
+        (lambda s: RewardNormalizer(2, shape=3)([1.0, 1.0], [False] * 2), r"shape \(2, 3\)"),
+        (lambda s: RewardNormalizer(2, shape=3).normalize([1.0]), "agent or objective"),
+        (lambda s: RewardNormalizer(2, shape=0), "shape"),
+    ],
+)
+def test_a_refused_first_step_fixes_no_shape(call, message):
+    scaler = RewardNormalizer(2)
+    with pytest.raises(ValueError, match=message):
+        call(scaler)
+    assert scaler([1.0, 3.0], [False] * 2).tolist() == [1, 3]
+
+
+def test_gradients_reach_the_rewards():
+    rewards = torch.tensor([0.0, 4.0], requires_grad=True)
+    RewardNormalizer(2)(rewards, [False, False]).sum().backward()
+    assert rewards.grad.tolist() == [0.5, 0.5]
+
+
+def test_a_scaler_that_arrives_in_read_only_memory():
+    scaler, buffers, step = RewardNormalizer(2), [], (np.array([1.0, 5.0]), np.zeros(2, bool))
+    scaler(*step)
+    data = pickle.dumps(scaler, 5, buffer_callback=buffers.append)
+    arrived = pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+    assert_array_equal(arrived(*step), scaler(*step))
+
+
+def test_masked_rewards_are_no_steps_and_stay_masked():
+    rewards = np.ma.masked_equal([[1.0, 999], [999, 3], [5, 7]], 999)
+    stepped, whole = RewardNormalizer(2, gamma=0.5), RewardNormalizer(2, gamma=0.5)
+    results = np.ma.stack([stepped(step, [False, False]) for step in rewards])
+    for scaled in (results, whole.rollout(rewards), whole.normalize(rewards)):
+        assert_array_equal(scaled.mask, rewards.mask)
+    for scaler in (stepped, whole):
+        assert_took(scaler.stats, [1, 3, 5.5, 8.5])

@@ -169,3 +169,60 @@ def test_loading_does_not_switch_an_evaluation_env_back_on():
     evaluation.load_state_dict(training.state_dict())
     run(evaluation, 3)
     assert evaluation.return_rms.count == 4
+
+
+class Objectives(VectorWrapper):
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, rewards[:, None] * [1, 100], *rest
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_objective_has_its_scale(any_path, mode):
+    envs = NormalizeReward(OnPath(Objectives(scripted([2, 3], mode)), any_path), gamma=0.5)
+    sharer = NormalizeReward(Objectives(scripted([4])), update_running_mean=False)
+    sharer.return_rms = envs.return_rms  # before any reward has shown its shape
+    _, scaled, *_, info = run(envs, 5, any_path.put)[-1]
+    returns, raw = returns_of(envs, 0.5), any_path.get(info["raw_reward"])
+    assert envs.return_rms.count == len(returns)
+    assert_allclose(envs.return_rms.std, np.std(returns) * np.array([1, 100]))
+    assert_allclose(any_path.get(scaled), raw[:, [0, 0]] / np.std(returns), rtol=1e-6)
+    assert any_path.get(info["_raw_reward"]).tolist() == [True, True]
+    assert_allclose(run(sharer, 1)[0][1], [[5 / np.std(returns)] * 2], rtol=1e-6)
+    assert envs.return_rms.count == len(returns)
+
+
+def test_accumulated_reward_reads_and_assigns_as_in_gymnasium():
+    ours = NormalizeReward(scripted([50, 60]), gamma=0.5)
+    theirs = gym.wrappers.vector.NormalizeReward(scripted([50, 60]), gamma=0.5)
+    for envs in (ours, theirs):
+        run(envs, 2)
+        kept = envs.accumulated_reward
+        envs.step(np.zeros(2, int))
+        envs.accumulated_reward[0] = 0
+        envs.step(np.zeros(2, int))
+        envs.accumulated_reward = envs.accumulated_reward + kept
+        envs.step(np.zeros(2, int))
+    assert_allclose(ours.accumulated_reward, theirs.accumulated_reward)
+    for bad in (np.zeros(3), [0, np.nan]):
+        with pytest.raises(ValueError, match=r"finite and have shape \(2,\)"):
+            ours.accumulated_reward = bad
+
+
+@pytest.mark.parametrize("kind", [gym.error.InvalidBound, ValueError])
+@pytest.mark.parametrize("options", [{"gamma": 1.01}, {"gamma": -0.1}, {"epsilon": 0.0}])
+def test_bounds_raise_gymnasiums_error_too(kind, options):
+    with pytest.raises(kind, match=next(iter(options))):
+        NormalizeReward(scripted([2]), **options)
+
+
+def test_flags_on_another_device_are_refused():
+    class Elsewhere(torch.Tensor):
+        device = torch.device("cuda:1")
+
+    def move(values):
+        tensor = torch.from_numpy(values).to("meta")
+        return tensor.as_subclass(Elsewhere) if values.dtype == bool else tensor
+
+    with pytest.raises(ValueError, match="rewards is on meta, but terminated is on cuda:1"):
+        run(NormalizeReward(Odd(scripted([2, 3]), move)), 1)

@@ -4,13 +4,14 @@ from typing import Any, Protocol
 
 from vecprep._batch.backend import Array
 from vecprep._batch.resident import Resident
-from vecprep._ops.scaler import BoundStep, Scaler
+from vecprep._ops.contract_moments import Job
+from vecprep._ops.scaler import BoundStep, Scaler, Stepped
 
 
 class Returns(Protocol):
     """Time-reversed returns, and rewards scaled by their spread.
 
-    Results are of the kind of `rewards`. Flags are of any kind and have its shape, or are None.
+    Results are of the kind of `rewards`. Flags, of any kind, have its leading axes or are None.
     """
 
     def accumulate(self, rewards: Array, firsts: Array, gamma: float, start: Any) -> Array:
@@ -19,8 +20,10 @@ class Returns(Protocol):
         A reward that is not finite adds nothing.
         """
 
-    def advance(self, scaler: Scaler, rewards: Array, firsts: Any, dones: Any, real: Any) -> Array:
-        """Run the scaler's returns through `[time, ...]`; give `R`, NaN where a reward is no use.
+    def advance(
+        self, scaler: Scaler, rewards: Array, firsts: Any, dones: Any, real: Any
+    ) -> tuple[Array, Job]:
+        """Give `R` for `[time, ...]`, NaN where a reward is no use, and the job that keeps its end.
 
         `R` also restarts after `dones`. A step that is not `real` neither adds nor discounts.
         """
@@ -28,8 +31,13 @@ class Returns(Protocol):
     def scale(self, scaler: Scaler, rewards: Array, inverse: bool) -> Array:
         """Divide by `sqrt(var + epsilon)` where `var > epsilon` and clip, or multiply back."""
 
-    def bind_step(self, scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundStep:
-        """Give what advances, learns and scales one step of such rewards at once, or `unbound`.
+    def step(
+        self, scaler: Scaler, rewards: Array, ends: Array, cuts: Array, skips: Any, learn: bool
+    ) -> Stepped:
+        """Advance by one checked step, learn and scale, as one change.
 
-        `idle` stands in for `real`: it flags the envs to skip, and then takes those that ended.
+        `skips` is `real`, or a `Resident` that flags the idle envs and then takes those that ended.
         """
+
+    def bind_step(self, scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundStep:
+        """Give a quicker `step` for rewards like these, or `unbound`."""

@@ -4,10 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from vecprep._batch.backend import Array
 from vecprep._batch.resident import Resident
+from vecprep._ops.table import Decay
 
-GAMMA, EPSILON, LIMIT, RESTARTS = range(4)
+GAMMA, EPSILON, LIMIT, RESTARTS, DECAY, PER_SAMPLE = range(6)
+
+
+def pack_settings(
+    gamma: float, epsilon: float, limit: float, restarts: bool, decay: Decay | None
+) -> np.ndarray:
+    """Put the settings in an array. On a device, a captured graph then sees them change."""
+    return np.array([gamma, epsilon, limit, restarts, *(decay or (1, False))], np.float64)
 
 
 @dataclass(slots=True)
@@ -15,24 +25,23 @@ class Scaler:
     """What a step reads and changes."""
 
     stats: Any
-    """Has a `table` and a `decay`."""
-    switch: Any
-    """Has `frozen`. Scalers that share statistics share it too."""
+    """Has a `shape`, a `table` and its `fading`. Rewards end in that shape."""
+    switch: dict[str, bool]
+    """Holds `"frozen"`. Scalers that share statistics share it too."""
     returns: Resident
     settings: Resident
-    """From `GAMMA` on, as an array, so that a captured graph sees them change."""
     dtype: str
 
 
 Stepped: TypeAlias = tuple[Array, Array, Array]
 """The scaled rewards, a copy of the raw ones, and True for each env."""
 
-BoundStep: TypeAlias = Callable[[Any, Any, Any, Array | None, bool], Stepped | None]
-"""Takes unchecked rewards, terminations and truncations, checked `real`, and whether to learn.
+BoundStep: TypeAlias = Callable[[Any, Any, Any, bool], Stepped | None]
+"""Takes unchecked rewards, terminations and truncations, and whether to learn.
 
 If they are not like those that it was bound to, it changes nothing and gives None.
 """
 
 
-def unbound(rewards: Any, terminated: Any, truncated: Any, real: Any, learn: bool) -> None:
+def unbound(rewards: Any, terminated: Any, truncated: Any, learn: bool) -> None:
     """Suit no step."""

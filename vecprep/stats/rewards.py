@@ -1,12 +1,12 @@
 """Scaling rewards by the spread of time-reversed returns."""
 
-from types import SimpleNamespace
+import math
 from typing import Any, Self, TypedDict, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array
+from vecprep._batch.backend import Array, is_compiling
 from vecprep._batch.checks import (
     check_bool,
     check_choice,
@@ -15,6 +15,7 @@ from vecprep._batch.checks import (
     check_int,
     check_mask,
     check_numbers,
+    check_one_device,
 )
 from vecprep._batch.resident import Resident
 from vecprep._batch.stateful import (
@@ -26,14 +27,17 @@ from vecprep._batch.stateful import (
     get_state,
     prepare_load,
     reporting_damage,
+    run_whole,
 )
 from vecprep._batch.types import ArrayLike, ArrayT, DType, Numbers
 from vecprep._ops import implementation_for
-from vecprep._ops.scaler import BoundStep, Scaler, unbound
-from vecprep.pickles import Pickled, keep_loadable
+from vecprep._ops.scaler import BoundStep, Scaler, Stepped, pack_settings, unbound
+from vecprep._ops.table import Form
+from vecprep.pickles import Lock, Pickled, Record, keep_loadable
 from vecprep.stats._returns import move_axis
 from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd
+from vecprep.stats._step import run_jobs
+from vecprep.stats.running import RunningMeanStd, check_part, is_masked_array
 
 _Listed = Numbers | tuple[Any, ...]
 _Flags = ArrayLike | None
@@ -42,6 +46,7 @@ _Flags = ArrayLike | None
 class RewardOptions(TypedDict, total=False):
     """The options of `RewardNormalizer` that `NormalizeReward` passes on."""
 
+    shape: int | tuple[int, ...] | None
     clip: float | None
     per_env: bool
     reset_on_done: bool
@@ -62,6 +67,8 @@ class RewardNormalizer(Stateful, Pickled):
 
     Args:
         num_envs: The number of envs.
+        shape: The shape of one env's reward. Each of its agents or objectives gets its own scale.
+            None takes it from the first rewards.
         gamma: The learner's discount.
         clip: The bound on the output, or None.
         epsilon: Keeps the denominator above 0.
@@ -81,6 +88,7 @@ class RewardNormalizer(Stateful, Pickled):
         self,
         num_envs: int,
         *,
+        shape: int | tuple[int, ...] | None = None,
         gamma: float = 0.99,
         clip: float | None = 10.0,
         epsilon: float = 1e-8,
@@ -92,16 +100,22 @@ class RewardNormalizer(Stateful, Pickled):
         self._scaling = Scaling(clip, epsilon, "var", False, dtype)
         self._per_env = check_bool("per_env", per_env)
         self._reset_on_done = check_bool("reset_on_done", reset_on_done)
+        self._gamma = check_float("gamma", gamma, 0, 1)
+        sizes = shape if isinstance(shape, tuple | list) else () if shape is None else (shape,)
+        axes = tuple(check_int("each size in shape", size, 1) for size in sizes)
+        self._fixed_shape = None if shape is None else axes
+        self._env_axis = (self._num_envs,) if per_env else ()  # of the statistics
         self._scaler = Scaler(
-            stats=RunningMeanStd(self._num_envs if per_env else ()),
-            switch=SimpleNamespace(frozen=False),
-            returns=Resident(np.zeros(self._num_envs)),
-            settings=Resident(np.zeros(4)),
+            stats=RunningMeanStd(self._env_axis + axes),
+            switch={"frozen": False},
+            returns=Resident(np.zeros((self._num_envs, *axes))),
+            settings=Resident(pack_settings(0, 0, 0, False, None)),
             dtype=check_choice("dtype", self._scaling.dtype, ("float32", "float64")),
         )
+        self._hold(self.stats)
         self._bound: BoundStep = unbound
+        self.step_lock = Lock()  # internal: its wrapper's too, which so takes only one in a step
         self._wrapped = False  # whether a wrapper already keeps its running returns here
-        self.gamma = gamma
 
     @property
     def gamma(self) -> float:
@@ -110,9 +124,10 @@ class RewardNormalizer(Stateful, Pickled):
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._gamma, scaling = check_float("gamma", value, 0, 1), self._scaling
-        settings = [self._gamma, scaling.epsilon, scaling.limit, self._reset_on_done]
-        self._scaler.settings.assign(np.array(settings))
+        gamma = check_float("gamma", value, 0, 1)
+        with self._lock:
+            self._gamma = gamma
+            run_whole(lambda: self._hold(self.stats))
 
     @property
     def stats(self) -> RunningMeanStd:
@@ -122,12 +137,12 @@ class RewardNormalizer(Stateful, Pickled):
     @property
     def returns(self) -> NDArray[np.float64]:
         """A copy of each env's running return."""
-        return self._scaler.returns.read().copy()
+        return self.running().read().copy()
 
     @property
     def frozen(self) -> bool:
         """Whether `freeze()` has stopped learning."""
-        return self._scaler.switch.frozen
+        return self._scaler.switch["frozen"]
 
     @overload
     def __call__(self, rewards: ArrayT, dones: ArrayLike, mask: _Flags = ...) -> ArrayT: ...
@@ -137,17 +152,13 @@ class RewardNormalizer(Stateful, Pickled):
         """Learn from one step and scale its rewards.
 
         Args:
-            rewards: One for each env.
+            rewards: `[env]`, and then any axes of agents or objectives. Flags may have those too.
             dones: True where this step ends an episode, by termination or truncation.
             mask: False where this step is no transition, as after an end under NEXT_STEP.
         """
-        rewards = self.check_step(rewards)
-        dones = check_flags("dones", dones, rewards.shape)
-        mask = None if mask is None else check_mask("mask", mask, rewards.shape)
-        if (stepped := self._bound(rewards, dones, dones, mask, True)) is None:
-            self._bound = self.bind_step(rewards, None)
-            stepped = self._bound(rewards, dones, dones, mask, True)
-        return stepped[0] if stepped else self.take_step(rewards, dones, mask, True)
+        with self._changing():
+            stepped = mask is None and self._bound(rewards, dones, dones, True)
+            return stepped[0] if stepped else self._checked_step(rewards, dones, mask)
 
     @overload
     def rollout(
@@ -181,40 +192,61 @@ class RewardNormalizer(Stateful, Pickled):
         """Learn from a whole rollout in one update, and scale all of it by the result.
 
         Args:
-            rewards: `[time, env]`, or `[env, time]` with `time_axis=1`.
+            rewards: `[time, env]`, or `[env, time]` with `time_axis=1`; then any axes of agents or
+                objectives. Flags may have those too.
             dones: True where a step ends an episode. With neither this nor `firsts`, none ends.
             firsts: Instead of `dones`: True where a step begins an episode.
             mask: False where a step is no transition.
-            time_axis: The axis of time.
+            time_axis: Which of the first two axes is time.
         """
         if dones is not None and firsts is not None:
             raise ValueError("pass either dones or firsts, not both")
         axis = check_choice("time_axis", check_int("time_axis", time_axis), (0, 1, -1, -2)) % 2
-        rewards = check_numbers("rewards", rewards)
-        if rewards.ndim != 2 or rewards.shape[1 - axis] != self._num_envs:
-            expected = f"({self._num_envs}, time)" if axis else f"(time, {self._num_envs})"
-            raise ValueError(f"rewards must have shape {expected}, got {tuple(rewards.shape)}")
-        firsts, dones, mask = (
-            None if value is None else move_axis(check(name, value, rewards.shape), axis, 0)
-            for name, value, check in [
-                ("firsts", firsts, check_flags),
-                ("dones", dones, check_flags),
-                ("mask", mask, check_mask),
-            ]
-        )
-        return move_axis(self._run(move_axis(rewards, axis, 0), firsts, dones, mask, True), 0, axis)
+        given, rewards = rewards, _unmasked(rewards)
+        envs = rewards.shape[1 - axis] if rewards.ndim > 1 else None
+        if envs != self._num_envs or not self._may_take(rewards.shape[2:]):
+            leading = [self._num_envs, "time"] if axis else ["time", self._num_envs]
+            expected = ", ".join(map(str, [*leading, *self._shape()]))
+            raise ValueError(f"rewards must have shape ({expected}), got {tuple(rewards.shape)}")
+        if time_axis < 0 and rewards.ndim > 2:
+            raise ValueError("with axes of agents or objectives, time_axis must be 0 or 1")
+        flags = {
+            "firsts": _check_beside(check_flags, "firsts", firsts, rewards, 2),
+            "dones": _check_beside(check_flags, "dones", dones, rewards, 2),
+            "mask": check_part("rewards", given, tuple(rewards.shape[2:]), mask)[0][1],
+        }
+        check_one_device({"rewards": rewards, **flags})
+        firsts, dones, mask = (None if x is None else move_axis(x, axis, 0) for x in flags.values())
+        if not self._reset_on_done:
+            firsts = dones = None
+        steps, operations = move_axis(rewards, axis, 0), implementation_for(rewards).returns
+        with self._changing():
+            self._take_shape(rewards.shape[2:])
+            if len(steps):
+                returns, keep = operations.advance(self._scaler, steps, firsts, dones, mask)
+                form = Form(*[math.prod(self.stats.shape)] * 2)
+                learned = [] if self.frozen else [(returns, mask)]
+                learn = self.stats.prepare_update(learned, form)
+                if is_compiling():
+                    keep(), learn()
+                else:
+                    run_jobs([keep, learn], {})
+        return _masked_like(given, move_axis(operations.scale(self._scaler, steps, False), 0, axis))
 
     def reset(self, mask: _Flags = None) -> None:
         """Restart the running returns, of all envs or where `mask` is True. Statistics stay."""
-        flags = None if mask is None else check_mask("mask", mask, (self._num_envs,))
-        self._scaler.returns.clear(flags)
+        with self._changing():
+            running = self.running()
+            flags = _check_beside(check_mask, "mask", mask, running, 1)
+            axes = 0 if flags is None else len(running.shape) - flags.ndim
+            running.clear(flags if flags is None or not axes else flags[(...,) + (None,) * axes])
 
     @overload
     def normalize(self, rewards: ArrayT) -> ArrayT: ...
     @overload
     def normalize(self, rewards: _Listed) -> NDArray[Any]: ...
     def normalize(self, rewards: Any) -> Any:
-        """Scale rewards of any shape without learning; with `per_env` the last axis is the env."""
+        """Scale rewards without learning. They end in `stats.shape`, after any other axes."""
         return self._scale(rewards, inverse=False)
 
     @overload
@@ -227,11 +259,11 @@ class RewardNormalizer(Stateful, Pickled):
 
     def freeze(self) -> None:
         """Stop learning. The running returns go on, ready for `unfreeze`."""
-        self._scaler.switch.frozen = True
+        self._scaler.switch["frozen"] = True
 
     def unfreeze(self) -> None:
         """Learn again."""
-        self._scaler.switch.frozen = False
+        self._scaler.switch["frozen"] = False
 
     def claim(self, num_envs: int) -> "RewardNormalizer":
         """Internal: give a wrapper this normaliser or, if it is taken, one with its statistics."""
@@ -243,57 +275,103 @@ class RewardNormalizer(Stateful, Pickled):
                 f"the normalizer has a scale for each of {self._num_envs} envs, "
                 f"which cannot serve {num_envs}"
             )
-        sibling = RewardNormalizer(num_envs, **self.settings())
+        sibling = RewardNormalizer(num_envs, shape=self._fixed_shape, **self.settings())
         sibling._fill((self.stats, self._scaler.switch, sibling.returns, True))
         return sibling
 
     def replace_stats(self, given: Any) -> None:
         """Internal: share vecprep's statistics from now on, or copy another library's."""
-        self._scaler.stats, fill = self.stats.replaced_by(given)
-        fill()
+        with self._lock:
+            if isinstance(given, RunningMeanStd) and (axes := self._axes_in(given.shape)):
+                self._take_shape(axes)
+            held, fill = self.stats.replaced_by(given)
+            run_whole(lambda: self._hold(held))
+            fill()
+
+    def running(self) -> Resident:
+        """Internal: give the running returns, in the shape that a sharer may have fixed."""
+        if self._scaler.returns.shape[1:] != (axes := self._shape()):
+            self._scaler.returns = Resident(np.zeros((self._num_envs, *axes)))
+        return self._scaler.returns
 
     def check_step(self, rewards: Any) -> Array:
         """Internal: require the rewards of one step."""
-        rewards, shape = check_numbers("rewards", rewards), (self._num_envs,)
-        if rewards.shape != shape:
+        rewards = check_numbers("rewards", rewards)
+        if rewards.shape[:1] != (self._num_envs,) or not self._may_take(rewards.shape[1:]):
+            shape = (self._num_envs, *self._shape())
             raise ValueError(f"rewards must have shape {shape}, got {tuple(rewards.shape)}")
         return rewards
 
     def bind_step(self, rewards: Array, idle: Resident | None) -> BoundStep:
         """Internal: give the quick step for rewards like these checked ones."""
+        with self._changing():
+            self._take_shape(rewards.shape[1:])
         return implementation_for(rewards).returns.bind_step(self._scaler, rewards, idle)
 
-    def take_step(self, rewards: Array, dones: Array, real: Array | None, learn: bool) -> Array:
-        """Internal: take any checked step, as a rollout of one."""
-        real = None if real is None else real[None]
-        return self._run(rewards[None], None, dones[None], real, learn)[0]
+    def take_step(self, rewards: Array, ends: Any, cuts: Any, skips: Any, learn: bool) -> Stepped:
+        """Internal: take any checked step; see `Returns.step`."""
+        step = implementation_for(rewards).returns.step
+        with self._changing():
+            self._take_shape(rewards.shape[1:])
+            return step(self._scaler, rewards, ends, cuts, skips, learn and not self.frozen)
 
-    def _run(self, rewards: Array, firsts: Any, dones: Any, real: Any, learn: bool) -> Array:
-        """Advance the returns through checked `[time, env]`, learn in one update, and scale."""
-        operations = implementation_for(rewards).returns
-        if not self._reset_on_done:
-            firsts = dones = None
-        if len(rewards):
-            returns = operations.advance(self._scaler, rewards, firsts, dones, real)
-            if learn and not self.frozen:
-                self.stats.update(returns, real)
-        return operations.scale(self._scaler, rewards, False)
+    def _checked_step(self, given: Any, dones: Any, mask: Any) -> Array:
+        shape = self.check_step(_unmasked(given)).shape
+        (rewards, mask), _ = check_part("rewards", given, tuple(shape[1:]), mask)
+        dones = _check_beside(check_flags, "dones", check_numbers("dones", dones), rewards, 1)
+        check_one_device({"rewards": rewards, "dones": dones})
+        if mask is None:
+            self._bound = self.bind_step(rewards, None)
+        stepped = mask is None and self._bound(rewards, dones, dones, True)
+        return _masked_like(
+            given, (stepped or self.take_step(rewards, dones, dones, mask, True))[0]
+        )
 
-    def _scale(self, rewards: Any, *, inverse: bool) -> Array:
-        rewards = check_numbers("rewards", rewards)
-        if self._per_env and rewards.shape[-1:] != (self._num_envs,):
+    def _hold(self, stats: RunningMeanStd) -> None:
+        """Use these statistics and their lock, and bring the settings up to date."""
+        scaler, scaling = self._scaler, self._scaling
+        scaler.stats, self._lock = stats, stats.lock
+        settings = self._gamma, scaling.epsilon, scaling.limit, self._reset_on_done, stats.fading
+        scaler.settings.assign(pack_settings(*settings))
+
+    def _shape(self) -> tuple[int, ...]:
+        """Give the shape of one env's reward."""
+        return self._scaler.stats.shape[len(self._env_axis) :]
+
+    def _may_take(self, axes: tuple[int, ...]) -> bool:
+        """Tell whether a reward may have this shape: its own, or any while nothing has fixed it."""
+        if axes == (own := self._shape()):
+            return True
+        is_open = not own and self._fixed_shape is None and 0 not in axes
+        return is_open and self.stats.is_blank() and not self.returns.any()
+
+    def _axes_in(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Give the shape of a reward under statistics of this shape, if they may be taken."""
+        axes = shape[len(self._env_axis) :]
+        return axes if shape == self._env_axis + axes and self._may_take(axes) else None
+
+    def _take_shape(self, axes: tuple[int, ...]) -> None:
+        if axes != self._shape():
+            self.stats.take_shape(self._env_axis + tuple(axes))
+        self.running()
+
+    def _scale(self, given: Any, *, inverse: bool) -> Array:
+        rewards, shape = _unmasked(given), self.stats.shape
+        if shape and rewards.shape[-len(shape) :] != shape:
+            scales = "env, with per_env" if self._per_env else "agent or objective"
             raise ValueError(
-                f"with per_env, the last axis of rewards must have the {self._num_envs} envs, "
+                f"rewards must end in shape {shape}, since there is a scale for each {scales}; "
                 f"got shape {tuple(rewards.shape)}"
             )
-        return implementation_for(rewards).returns.scale(self._scaler, rewards, inverse)
+        scaled = implementation_for(rewards).returns.scale(self._scaler, rewards, inverse)
+        return _masked_like(given, scaled)
 
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
         return {"": self.stats}
 
     def settings(self) -> dict[str, Any]:
-        """Internal: give the constructor's keyword arguments."""
+        """Internal: give the constructor's keyword arguments but `shape`."""
         return {
             "gamma": self._gamma,
             "clip": self._scaling.clip,
@@ -304,21 +382,22 @@ class RewardNormalizer(Stateful, Pickled):
         }
 
     def _settings(self) -> dict[str, Any]:
-        return {"num_envs": self._num_envs, **self.settings()}
+        return {"num_envs": self._num_envs, "shape": self._fixed_shape, **self.settings()}
 
     def _contents(self) -> Any:
         return self.stats, self._scaler.switch, self.returns, self._wrapped
 
     def _fill(self, contents: Any) -> None:
-        self._scaler.stats, self._scaler.switch, returns, self._wrapped = contents
-        self._scaler.returns.assign(returns)
+        stats, self._scaler.switch, returns, self._wrapped = contents
+        self._scaler.returns = Resident(returns)
+        self._hold(stats)
 
     def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         del attributes["_dtype"], attributes["_packed"]
         scaling, pop = attributes.pop("_scaling"), attributes.pop
         own = {name: pop(f"_{name}") for name in ("num_envs", "gamma", "per_env", "reset_on_done")}
         own |= {"clip": scaling.clip, "epsilon": scaling.epsilon, "dtype": scaling.dtype}
-        return own, (pop("_stats"), pop("_switch"), pop("_returns").read(), pop("_wrapped"))
+        return own, (pop("_stats"), vars(pop("_switch")), pop("_returns").read(), pop("_wrapped"))
 
     def _get_state(self) -> State:
         return {
@@ -334,7 +413,9 @@ class RewardNormalizer(Stateful, Pickled):
         check_same_settings(state["settings"], defining)
         gamma = check_float("the saved gamma", state["settings"]["gamma"], 0, 1)
         frozen, envs = check_bool("frozen", state["frozen"]), len(state["returns"])
-        returns = check_saved_array("returns", state["returns"], (envs,), np.float64)
+        saved = RunningMeanStd.from_state(state["stats"])
+        axes = saved.shape[len(self._env_axis) :]
+        returns = check_saved_array("returns", state["returns"], (envs, *axes), np.float64)
         if not np.isfinite(returns).all():
             raise ValueError("the saved returns are damaged: they are not finite")
         if self._per_env and envs != self._num_envs:
@@ -342,13 +423,20 @@ class RewardNormalizer(Stateful, Pickled):
                 f"the state has a scale for each of {envs} envs, which cannot serve "
                 f"{self._num_envs}: with per_env, load it with the same number of envs"
             )
-        load_stats = prepare_load(self.stats, state["stats"])
+        stats = state["stats"]
+        if not axes and self._shape() and saved.is_blank():  # saved before the first step
+            axes, envs, stats = self._shape(), 0, get_state(RunningMeanStd(self.stats.shape))
+        elif self._axes_in(saved.shape) is None:
+            raise ValueError(
+                f"the saved statistics have shape {saved.shape}, expected {self.stats.shape}"
+            )
 
         def commit() -> None:
-            load_stats()
-            self.gamma, self._scaler.switch.frozen = gamma, self.frozen or frozen
-            same = envs == self._num_envs
-            self._scaler.returns.assign(returns if same else np.zeros(self._num_envs))
+            self._take_shape(axes)
+            prepare_load(self.stats, stats)()
+            self.gamma, self._scaler.switch["frozen"] = gamma, self.frozen or frozen
+            running = self.running()
+            running.assign(returns if envs == self._num_envs else np.zeros(running.shape))
 
         return commit
 
@@ -361,4 +449,21 @@ class RewardNormalizer(Stateful, Pickled):
         return normalizer
 
 
-keep_loadable(__name__, _Switch=SimpleNamespace)
+def _unmasked(rewards: Any) -> Array:
+    return check_numbers("rewards", rewards.data if is_masked_array(rewards) else rewards)
+
+
+def _masked_like(given: Any, scaled: Array) -> Array:
+    return np.ma.MaskedArray(scaled, given.mask.copy()) if is_masked_array(given) else scaled
+
+
+def _check_beside(check: Any, name: str, value: Any, rewards: Any, axes: int) -> Array | None:
+    """Check flags, if given, that have the first `axes` of rewards and perhaps their next ones."""
+    if value is None:
+        return None
+    flags = check_numbers(name, value)
+    longer = tuple(rewards.shape[: max(flags.ndim, axes)])
+    return check(name, flags, longer if flags.shape == longer else tuple(rewards.shape[:axes]))
+
+
+keep_loadable(__name__, _Switch=Record)

@@ -3,16 +3,18 @@
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vecprep._batch.backend import Batch, is_tensor
-from vecprep._batch.checks import check_flags
+from vecprep._batch.backend import Batch, to_numpy
+from vecprep._batch.checks import check_flags, check_numbers, check_one_device
 from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
+from vecprep._batch.types import ArrayLike
 from vecprep._ops.scaler import BoundStep, Stepped, unbound
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.stats.rewards import RewardOptions
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode, Restart
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, check_bound, is_setting
 
 _DEFAULT_GAMMA = 0.99
 
@@ -28,6 +30,7 @@ class NormalizeReward(LearningWrapper):
         gamma: The learner's discount.
         epsilon: Keeps the denominator above 0.
         normalizer: One to use. If another wrapper has it, only the statistics are shared.
+        update_running_mean: False scales rewards without learning from them.
         autoreset_mode: The env's mode, if it does not say so itself.
         **options: Those of `RewardNormalizer`, for a new one.
 
@@ -49,22 +52,30 @@ class NormalizeReward(LearningWrapper):
         epsilon: float = DEFAULT_EPSILON,
         *,
         normalizer: RewardNormalizer | None = None,
+        update_running_mean: bool = True,
         autoreset_mode: Mode = None,
         **options: Unpack[RewardOptions],
     ) -> None:
         super().__init__(
-            env, autoreset_mode, gamma=gamma, epsilon=epsilon, normalizer=normalizer, **options
+            env,
+            autoreset_mode,
+            gamma=gamma,
+            epsilon=epsilon,
+            normalizer=normalizer,
+            update_running_mean=update_running_mean,
+            **options,
         )
         settings: dict[str, Any] = dict(options)
         if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
             settings["epsilon"] = epsilon
         if is_setting(gamma, _DEFAULT_GAMMA, normalizer, "gamma"):
-            settings["gamma"] = gamma
+            settings["gamma"] = check_bound("gamma", gamma, 0, 1)
         if normalizer is None:
             normalizer = RewardNormalizer(self._num_envs, **settings)
         else:
             self._check_given(normalizer, RewardNormalizer, settings)
         self._normalizer = normalizer.claim(self._num_envs)
+        self._step_lock = self._normalizer.step_lock
         self._bound: BoundStep = unbound
         self._check_stack()
 
@@ -80,7 +91,7 @@ class NormalizeReward(LearningWrapper):
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._normalizer.gamma = value
+        self._normalizer.gamma = check_bound("gamma", value, 0, 1)
 
     @property
     def return_rms(self) -> RunningMeanStd:
@@ -91,30 +102,55 @@ class NormalizeReward(LearningWrapper):
     def return_rms(self, stats: Any) -> None:
         self._normalizer.replace_stats(stats)
 
+    @property
+    def accumulated_reward(self) -> NDArray[np.float64]:
+        """Each env's running return, under Gymnasium's name. It may be assigned."""
+        return self._normalizer.running().lend()
+
+    @accumulated_reward.setter
+    def accumulated_reward(self, returns: ArrayLike) -> None:
+        running = self._normalizer.running()
+        values = to_numpy(check_numbers("accumulated_reward", returns)).astype(np.float64)
+        if values.shape not in ((), running.shape) or not np.isfinite(values).all():
+            raise ValueError(
+                f"accumulated_reward must be finite and have shape {running.shape}, got {values}"
+            )
+        with self._step_lock:
+            running.assign(np.broadcast_to(values, running.shape))
+
     def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
         self._normalizer.reset(restart.mask)
         return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
-        stepped = self._bound(rewards, terminated, truncated, None, self._learning)
-        scaled, raw, present = stepped or self._checked_step(rewards, terminated, truncated)
+        with self._step_lock:
+            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            bound = self._bound  # quicker than calling it as a method
+            stepped = bound(rewards, terminated, truncated, self._learning)
+            scaled, raw, present = stepped or self._checked_step(rewards, terminated, truncated)
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
     def _checked_step(self, rewards: Any, terminated: Any, truncated: Any) -> Stepped:
         normalizer, episodes = self._normalizer, self._episodes
         rewards = normalizer.check_step(rewards)
-        terminated = check_flags("terminated", terminated, episodes.shape)
-        truncated = check_flags("truncated", truncated, episodes.shape)
-        self._bound = normalizer.bind_step(rewards, episodes.waiting if episodes.idles else None)
-        if stepped := self._bound(rewards, terminated, truncated, None, self._learning):
-            return stepped
-        device = rewards.device if is_tensor(rewards) else None
-        step = episodes.advance(terminated, truncated, device)
-        scaled = normalizer.take_step(rewards, step.ended, step.real, self._learning)
-        return scaled, rewards.copy() if device is None else rewards.clone(), step.ended | True
+        if rewards.ndim > 1 and (shape := check_numbers("terminated", terminated).shape)[1:]:
+            raise ValueError(
+                f"rewards must have shape {episodes.shape} or more axes after that, and terminated "
+                f"a flag for each env alone; got {tuple(rewards.shape)} and {tuple(shape)}"
+            )
+        ends = check_flags("terminated", terminated, episodes.shape)
+        cuts = check_flags("truncated", truncated, episodes.shape)
+        check_one_device({"rewards": rewards, "terminated": ends, "truncated": cuts})
+        idle = episodes.waiting if episodes.idles else None
+        self._bound = normalizer.bind_step(rewards, idle)
+        stepped = self._bound(rewards, ends, cuts, self._learning)
+        return stepped or normalizer.take_step(rewards, ends, cuts, idle, self._learning)
+
+    def _fill(self, contents: Any) -> None:
+        super()._fill(contents)
+        self._step_lock = self._normalizer.step_lock
 
     def _get_state(self) -> State:
         return {**super()._get_state(), "idle": self._episodes.waiting.read()}

@@ -4,14 +4,25 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
 from vecprep._ops.numba.jit import inline, kernel, lean_kernel
-from vecprep._ops.numba.moment_kernels import is_usable
+from vecprep._ops.numba.moment_kernels import absorb, is_usable
 from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, store, total, where
-from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS
-from vecprep._ops.table import LARGEST, MEAN, SKIPPED, VAR, WEIGHT, combine, spread
+from vecprep._ops.scaler import DECAY, EPSILON, GAMMA, LIMIT, PER_SAMPLE, RESTARTS
+from vecprep._ops.table import (
+    FROZEN,
+    LARGEST,
+    MEAN,
+    MOMENT_ROWS,
+    SKIPPED,
+    VAR,
+    WEIGHT,
+    combine,
+    spread,
+)
 
+LEARNS, IDLES = 1, 2  # bits, since one integer is quicker to pass than two booleans
 _AHEAD = 64  # envs
 _ONES = np.ones(LANES, np.uint8)
 
@@ -70,39 +81,101 @@ def scale(rewards: Any, out: Any, table: Any, settings: Any, inverse: bool) -> N
         _scale_lanes(rewards, out, index, rewards.size - index, factor, limit)
 
 
-def _step(*arguments: Any) -> Any:
+@kernel
+def step_features(rewards, ended, idle, returns, table, out, settings, learns, idles):  # type: ignore[no-untyped-def]
+    """Do any step of flat rewards. Equal runs of them share a flag of `ended`, and of `idle`."""
+    size, features = rewards.size, table.shape[1] - 1
+    # Unsigned, so that the divisions are quick.
+    per_end, per_idle = np.uint32(size // ended.size), np.uint32(size // idle.size)
+    moments, pivots = np.zeros((MOMENT_ROWS, features + 1)), np.zeros(features)
+    for first in range(0, size, features):
+        offered = False
+        for feature in range(features):
+            index = np.uint32(first + feature)
+            running, reward = returns[index], np.float64(rewards[index])
+            if not idle[index // per_idle]:
+                offered, running = True, running * settings[GAMMA]
+                if is_usable(reward):
+                    running += reward
+                    if moments[WEIGHT, feature] == 0.0:
+                        pivots[feature] = running  # sums about it cancel nothing
+                    moments[WEIGHT, feature] += 1.0
+                    moments[MEAN, feature] += running - pivots[feature]
+                    moments[VAR, feature] += (running - pivots[feature]) ** 2
+                else:
+                    moments[SKIPPED, feature] += 1.0
+            returns[index] = 0.0 if settings[RESTARTS] and ended[index // per_end] else running
+        moments[WEIGHT, features] += offered
+    for env in range(idle.size if idles else 0):
+        idle[env] = ended[env]
+    if learns:
+        fades = np.ones(features + 1)
+        for feature in range(features + 1):
+            weight = moments[WEIGHT, feature]
+            if weight > 0.0 and feature < features:
+                shift = moments[MEAN, feature] / weight
+                moments[MEAN, feature] = pivots[feature] + shift
+                moments[VAR, feature] = max(moments[VAR, feature] / weight - shift * shift, 0.0)
+            samples = weight + moments[SKIPPED, feature]
+            if samples > 0.0 and settings[DECAY] < 1.0:
+                fades[feature] = settings[DECAY] ** (samples if settings[PER_SAMPLE] else 1.0)
+        absorb(table, moments, fades)
+    scale(rewards, out, table, settings, np.bool_(False))
+
+
+def _step(rewards: Any, ends: Any, cuts: Any, raw: Any, rest: Any) -> Any:
     """Call `_take_step` if the arrays' types suit it, and otherwise give False."""
 
 
-@overload(_step)
-def _choose_step(rewards, ends, cuts, *rest):  # type: ignore[no-untyped-def]
-    def is_row(array: Any, *dtypes: Any) -> bool:
-        return array.ndim == 1 and array.layout == "C" and array.aligned and array.dtype in dtypes
+@intrinsic
+def _array_at(typing: Any, address: Any, like: Any) -> Any:
+    """View the memory at an address as an array like another."""
 
-    flags = is_row(ends, types.boolean) and is_row(cuts, types.boolean)
-    if flags and is_row(rewards, types.float32, types.float64):
-        return lambda rewards, ends, cuts, *rest: _take_step(rewards, ends, cuts, rest)
-    return lambda rewards, ends, cuts, *rest: False
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(like)(context, builder, args[1])
+        array.data = builder.inttoptr(args[0], array.data.type)
+        return array._getvalue()  # noqa: SLF001
+
+    return like(address, like), generate
+
+
+@overload(_step)
+def _choose_step(rewards, ends, cuts, raw, rest):  # type: ignore[no-untyped-def]
+    def is_row(array: Any, dtype: Any) -> bool:
+        return array.ndim == 1 and array.layout == "C" and array.aligned and array.dtype == dtype
+
+    def at_addresses(rewards, ends, cuts, raw, rest):  # type: ignore[no-untyped-def]
+        flags = _array_at(ends, rest[0]), _array_at(cuts, rest[0])
+        return _take_step(_array_at(rewards, raw), flags[0], flags[1], raw, rest)
+
+    if isinstance(rewards, types.Integer):
+        return at_addresses
+    if is_row(rewards, raw.dtype) and is_row(ends, types.boolean) and is_row(cuts, types.boolean):
+        return lambda rewards, ends, cuts, raw, rest: _take_step(rewards, ends, cuts, raw, rest)
+    return lambda rewards, ends, cuts, raw, rest: False
 
 
 @lean_kernel
-def step(rewards, ends, cuts, idle, returns, table, out, raw, settings, learns, idles):  # type: ignore[no-untyped-def]
+def step(rewards, ends, cuts, idle, returns, table, out, raw, settings, mode):  # type: ignore[no-untyped-def]
     """Do one step with a shared scale, or give False and do nothing if the arrays do not suit.
 
     The first three may be any arrays of numbers: checking them here costs less than in Python.
-    `idle` flags the envs whose step is no transition, and with `idles` takes those that ended.
+    Or they are addresses, and the caller has checked what lies there.
+    `idle` flags the envs whose step is no transition, and in `mode` `IDLES` takes those that ended.
     """
-    return _step(rewards, ends, cuts, idle, returns, table, out, raw, settings, learns, idles)
+    return _step(rewards, ends, cuts, raw, (idle, returns, table, out, settings, mode))
 
 
 @inline
-def _take_step(rewards: Any, terminated: Any, truncated: Any, rest: Any) -> bool:
-    idle, returns, table, out, raw, settings, learns, keeps_ends = rest
+def _take_step(rewards: Any, terminated: Any, truncated: Any, raw: Any, rest: Any) -> bool:
+    idle, returns, table, out, settings, mode = rest
     envs = returns.size
     if not (rewards.size == terminated.size == truncated.size == envs):
         return False
+    if table.shape[1] != 2 or table[FROZEN, 0] or settings[DECAY] < 1.0:
+        return False
     gamma, epsilon, limit = settings[GAMMA], settings[EPSILON], out.dtype.type(settings[LIMIT])
-    restarts, idles = 255 * (settings[RESTARTS] > 0), 255 * keeps_ends
+    restarts, idles = 255 * (settings[RESTARTS] > 0), 255 * (mode & IDLES > 0)
     pivot = 0.0  # one of the returns, so that the sums about it cancel nothing
     for env in range(envs):
         if not idle[env] and abs(rewards[env]) <= LARGEST:
@@ -116,7 +189,7 @@ def _take_step(rewards: Any, terminated: Any, truncated: Any, rest: Any) -> bool
     if whole < envs:
         sums = _step_lanes(arrays, whole, envs - whole, scalars, (restarts, idles), sums)
     offered, skipped, shifts, squares = sums
-    if learns:
+    if mode & LEARNS:
         samples, left_out = total(cast(offered, np.float64)), total(cast(skipped, np.float64))
         weight = samples - left_out
         table[WEIGHT, 1] += samples

@@ -1,15 +1,17 @@
 """The operations on rewards."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import to_tensor
+from vecprep._batch.backend import is_compiling, to_tensor
 from vecprep._batch.resident import Resident
-from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, BoundStep, Scaler, unbound
-from vecprep._ops.table import VAR
-from vecprep._ops.torch.moments import is_usable, widest_float
+from vecprep._batch.stateful import Commit, all_of, run_whole
+from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS, BoundStep, Scaler, Stepped, unbound
+from vecprep._ops.table import VAR, Form
+from vecprep._ops.torch.moments import is_usable, update, widest_float
 from vecprep._ops.torch.scan import linear_scan
 
 
@@ -18,14 +20,26 @@ def accumulate(rewards: Tensor, firsts: Any, gamma: float, start: Any) -> Tensor
     return _scan(rewards, firsts, None, None, gamma, start)[0]
 
 
-def advance(scaler: Scaler, rewards: Tensor, firsts: Any, dones: Any, real: Any) -> Tensor:
+def advance(
+    scaler: Scaler, rewards: Tensor, firsts: Any, dones: Any, real: Any
+) -> tuple[Tensor, Commit]:
     """See the contract."""
     device = rewards.device
     running, gamma = scaler.returns.on(device, write=True), scaler.settings.on(device)[GAMMA]
-    dones = None if dones is None else to_tensor(dones, device)
+    dones = None if dones is None else _beside(rewards, dones)
     sums, usable = _scan(rewards.detach(), firsts, dones, real, to_tensor(gamma, device), running)
-    running.copy_((sums[-1] if dones is None else sums[-1] * ~dones[-1]).to(running.device))
-    return torch.where(usable, sums, torch.nan)
+    last = sums[-1] if dones is None else sums[-1].masked_fill(dones[-1], 0)
+    return torch.where(usable, sums, torch.nan), lambda: _write(running, last)
+
+
+def _write(state: Tensor, values: Tensor) -> None:
+    state.copy_(values.to(state.device))
+
+
+def _beside(rewards: Tensor, flags: Any) -> Tensor:
+    """Give flags on the device of rewards, and with as many axes."""
+    flags = to_tensor(flags, rewards.device)
+    return flags.reshape(flags.shape + (1,) * (rewards.ndim - flags.ndim))
 
 
 def _scan(
@@ -37,7 +51,7 @@ def _scan(
     terms = torch.where(usable, rewards.to(work), 0.0)
     carry = torch.ones_like(terms) * gamma  # full_like would compile anew for each gamma
     if real is not None:
-        real = to_tensor(real, device)
+        real = _beside(rewards, real)
         terms, carry = terms * real, torch.where(real, carry, 1.0)
     if firsts is not None:
         carry = carry * ~to_tensor(firsts, device)
@@ -56,6 +70,29 @@ def scale(scaler: Scaler, rewards: Tensor, inverse: bool) -> Tensor:
     limit, values = to_tensor(settings[LIMIT], device, work), rewards.to(work)
     scaled = values * divisor if inverse else (values / divisor).clamp(-limit, limit)
     return scaled.to(getattr(torch, scaler.dtype))
+
+
+def step(scaler: Scaler, rewards: Tensor, ends: Any, cuts: Any, skips: Any, learn: bool) -> Stepped:
+    """See the contract."""
+    device, stats = rewards.device, scaler.stats
+    jobs: list[Any] = []
+    ended = to_tensor(ends, device) | to_tensor(cuts, device)
+    if isinstance(skips, Resident):
+        idle = skips.on(device, write=True)
+        skips = ~idle.to(device)
+        jobs.append(lambda: _write(idle, ended))
+    restarts = ended & to_tensor(scaler.settings.on(device)[RESTARTS] > 0, device)
+    real = None if skips is None else skips[None]
+    returns, keep = advance(scaler, rewards[None], None, restarts[None], real)
+    if learn:
+        features = math.prod(stats.shape)
+        jobs.append(update(stats.table, [(returns, real)], Form(features, features), stats.fading))
+    commit = all_of(keep, *jobs)
+    if is_compiling():
+        commit()
+    else:
+        run_whole(commit)
+    return scale(scaler, rewards, False), rewards.clone(), ended.new_ones(len(rewards))
 
 
 def bind_step(scaler: Scaler, rewards: Tensor, idle: Resident | None) -> BoundStep:

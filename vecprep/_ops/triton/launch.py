@@ -35,9 +35,10 @@ class Launcher:
     After the first time it calls the compiled code, and spares Triton the search for it.
     """
 
-    def __init__(self, kernel: Any, programs: int, fixed: tuple[Any, ...], warps: int) -> None:
-        """`fixed` has all the arguments that follow the tensors, constants included."""
-        self._kernel, self._programs, self._fixed, self._warps = kernel, programs, fixed, warps
+    def __init__(self, kernel: Any, programs: Any, fixed: tuple[Any, ...], warps: int) -> None:
+        """`programs` is a count or a pair. `fixed` follows the tensors, constants included."""
+        self._kernel, self._fixed, self._warps = kernel, fixed, warps
+        self._grid = (programs, 1, 1) if isinstance(programs, int) else (*programs, 1)
         self._compiled: Any = None
 
     def __call__(self, *tensors: Any) -> None:
@@ -52,7 +53,7 @@ class Launcher:
         if is_usual and self._compiled:
             self._compiled(*tensors, *self._fixed)
             return
-        grid = self._programs, 1, 1
+        grid = self._grid
         compiled = launch(self._kernel, grid, *tensors, *self._fixed, num_warps=self._warps)
         if is_usual and compiled is not None:
             self._compiled = compiled[grid]

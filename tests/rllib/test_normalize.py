@@ -80,6 +80,9 @@ def test_runners_that_sample_ahead_merge_exactly_with_no_local_runner(build, tmp
     for _ in range(4):
         algorithm.train()
         assert_pooled(normalizer_of(algorithm).stats, logged(tmp_path))
+    actor = algorithm.env_runner_group._worker_manager.actors()[1]
+    _, state, _ = ray.get(actor.sample_get_state_and_metrics.remote())
+    assert state["env_to_module_connector"] == {}  # no statistics travel with each sample
 
 
 @pytest.mark.parametrize("family", ["PPO", "IMPALA", "DQN", "SAC"])

@@ -193,9 +193,10 @@ def ongoing_episodes(env_runner: Any) -> list[Any]:
     return env_runner._ongoing_episodes
 
 
-def is_routine_sync(components: Any) -> bool:
+def is_routine_sync(env_runner: Any, components: Any, not_components: Any) -> bool:
     """Tell whether a runner's `get_state` is RLlib's own, for merging its connectors' states."""
-    return components == [PIPELINE, "module_to_env_connector"]
+    with_each_sample = bool(env_runner.worker_index) and not_components == "rl_module"  # IMPALA
+    return with_each_sample or components == [PIPELINE, "module_to_env_connector"]
 
 
 class Mailbox:

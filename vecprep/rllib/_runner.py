@@ -51,7 +51,8 @@ class RunnerNormalization:
         self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any
     ) -> Any:
         state = get_state(components, **kwargs)
-        if _ray.PIPELINE in state and not _ray.is_routine_sync(components):
+        is_sync = _ray.is_routine_sync(self._runner, components, kwargs.get("not_components"))
+        if _ray.PIPELINE in state and not is_sync:
             state[_ray.PIPELINE][_ray.STATE_KEY] = self.normalizers.get_state(OF_ENVS)
         return state
 

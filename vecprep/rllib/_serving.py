@@ -14,7 +14,9 @@ from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
 
-_Observations, _Rewards, _Values = Literal["observations"], Literal["rewards"], Literal["values"]
+_Observations = Literal["observations"]
+_Rewards = Literal["rewards"]
+_Values = Literal["values"]
 
 
 @overload

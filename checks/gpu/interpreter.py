@@ -6,6 +6,7 @@ a GPU could run in either order must not touch the same byte unless both only re
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -106,6 +107,7 @@ def checked_accesses() -> Iterator[None]:
         builder.create_masked_load,
         builder.create_masked_store,
     )
+    slow_call = InterpretedFunction.__call__
     launches: list[_Launch] = []
 
     def checked_run(kernel: Any, *args: Any, **constants: Any) -> None:
@@ -121,12 +123,17 @@ def checked_accesses() -> Iterator[None]:
         launches[0].note(builder.grid_idx, pointers, mask, writes=True)
         return store(pointers, value, mask, *more)
 
+    def call(function: Any, *args: Any, **constants: Any) -> Any:
+        # Triton would patch its language anew for each helper, which doubles a test's time.
+        is_own = function.fn.__module__.startswith("vecprep.")
+        return (function.rewrite() if is_own else partial(slow_call, function))(*args, **constants)
+
     def barrier() -> None:
         launches[0].programs.setdefault(builder.grid_idx, []).append([])
 
     accesses = {"create_masked_load": checked_load, "create_masked_store": checked_store}
     with (
-        mock.patch.object(InterpretedFunction, "run", checked_run),
+        mock.patch.multiple(InterpretedFunction, run=checked_run, __call__=call),
         mock.patch.multiple(builder, create_barrier=barrier, **accesses),
     ):
         yield

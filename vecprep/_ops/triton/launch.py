@@ -35,9 +35,11 @@ class Launcher:
     After the first time it calls the compiled code, and spares Triton the search for it.
     """
 
-    def __init__(self, kernel: Any, programs: Any, fixed: tuple[Any, ...], warps: int) -> None:
+    def __init__(
+        self, kernel: Any, programs: Any, fixed: tuple[Any, ...], warps: int = 4, **options: Any
+    ) -> None:
         """`programs` is a count or a pair. `fixed` follows the tensors, constants included."""
-        self._kernel, self._fixed, self._warps = kernel, fixed, warps
+        self._kernel, self._fixed, self._options = kernel, fixed, {"num_warps": warps, **options}
         self._grid = (programs, 1, 1) if isinstance(programs, int) else (*programs, 1)
         self._compiled: Any = None
 
@@ -54,7 +56,7 @@ class Launcher:
             self._compiled(*tensors, *self._fixed)
             return
         grid = self._grid
-        compiled = launch(self._kernel, grid, *tensors, *self._fixed, num_warps=self._warps)
+        compiled = launch(self._kernel, grid, *tensors, *self._fixed, **self._options)
         if is_usual and compiled is not None:
             self._compiled = compiled[grid]
 

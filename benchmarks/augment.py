@@ -28,8 +28,9 @@ TRANSFORMS = {
     "Grayscale": augment.Grayscale,
     "ColorJitter": augment.ColorJitter,
     "RandomConv": augment.RandomConv,
-    "Compose": lambda: augment.Compose(augment.Crop(PAD), augment.Cutout()),
-    "OneOf": lambda: augment.OneOf(augment.Crop(PAD), augment.Cutout(), augment.Identity()),
+    "Intensity": augment.Intensity,
+    "Compose": partial(augment.Compose, augment.Crop(PAD), augment.Cutout()),
+    "OneOf": partial(augment.OneOf, augment.Crop(PAD), augment.Cutout(), augment.Identity()),
 }
 
 
@@ -44,7 +45,7 @@ def _floor(name: str, frames) -> Call:
     return frames.copy
 
 
-def _kornia(name: str, frames: np.ndarray, device: str) -> dict[str, Call]:
+def kornia_peers(name: str, frames: np.ndarray, device: str) -> dict[str, Call]:
     import kornia.augmentation as ka
 
     images = (torch.from_numpy(frames).to(device).permute(0, 3, 1, 2) / 255).contiguous()
@@ -64,6 +65,7 @@ def _kornia(name: str, frames: np.ndarray, device: str) -> dict[str, Call]:
         "Rotate90": partial(ka.RandomRotation90, (0, 3), resample="nearest", p=1.0),
         "Grayscale": partial(ka.RandomGrayscale, p=0.5),
         "ColorJitter": partial(ka.ColorJitter, 0.4, 0.4, 0.4, 0.5),
+        "Intensity": partial(ka.ColorJitter, 0.1),
         "Compose": lambda: torch.nn.Sequential(crop(), cutout()),
     }  # it has no choice for each sample
     return {"kornia": partial(makers[name]().to(device), images)} if name in makers else {}
@@ -107,6 +109,7 @@ def _albumentations(name: str, frames: np.ndarray) -> dict[str, Call]:
         "Rotate90": partial(al.RandomRotate90, p=1),
         "Grayscale": partial(al.ToGray, p=0.5),
         "ColorJitter": partial(al.ColorJitter, 0.4, 0.4, 0.4, 0.5, p=1),
+        "Intensity": partial(al.MultiplicativeNoise, (0.9, 1.1), p=1),
         "Compose": lambda: al.Sequential([crop(), cutout()], p=1),
         "OneOf": lambda: al.OneOf([crop(), cutout(), al.NoOp(p=1)], p=1),
     }
@@ -181,7 +184,9 @@ def _wrapper_step(name: str, count: int, **options) -> Contest:
 
 def _against_libraries(name: str, count: int, channels_first: bool = False) -> Contest:
     frames = _frames(count)
-    peers = _kornia(name, frames, "cpu") | _albumentations(name, frames)  # each in its own layout
+    peers = kornia_peers(name, frames, "cpu") | _albumentations(
+        name, frames
+    )  # each in its own layout
     if channels_first:
         frames = frames.transpose(0, 3, 1, 2).copy()
     return Contest(partial(TRANSFORMS[name](), frames), peers, _floor(name, frames))
@@ -201,7 +206,7 @@ def _on_device(name: str, count: int, device: str) -> Contest:
         with vecprep.use_device_path():
             return transform(images)
 
-    return Contest(ours, _kornia(name, frames, device), images.clone)
+    return Contest(ours, kornia_peers(name, frames, device), images.clone)
 
 
 def _two_threads(name: str, count: int) -> Contest:

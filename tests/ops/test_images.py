@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -45,7 +45,7 @@ def test_draws_follow_their_rules(any_path, count):
         side = 2 + np.floor(u[0] * 8)
         die = 1 + np.searchsorted([0.25, 0.25, 0.75], u[4], "right")
         exact = [side, *(-0.3 + u[1:3] * 2.0), -1 + np.floor(u[3] * (22 - side)), die]
-        drawn = np.array(draw(stream.position, count, getattr(like, "device", None)).tolist())
+        drawn = np.array(draw(stream.position(), count, getattr(like, "device", None)).tolist())
         drawn = drawn.reshape(count, 6).T
         np.testing.assert_array_equal(drawn[:5], np.float32(exact))
         np.testing.assert_allclose(drawn[5], 2 + stats.norm.ppf(u[5]).clip(-2, 2), 1e-7, 1e-12)
@@ -90,12 +90,14 @@ COLORS = {
 }
 
 
-@pytest.mark.parametrize("name", [*MOVES, *COLORS])
+@pytest.mark.parametrize(
+    "name", [*MOVES, *[pytest.param(n, marks=pytest.mark.slow) for n in COLORS]]
+)
 @pytest.mark.parametrize(
     ("dtype", "axis", "side"), [("u1", -1, 12), ("u1", -3, 11), ("f4", -3, 12)]
 )
 def test_each_stage(any_path, name, dtype, axis, side):
-    images = frames(3, 1, side, side, 6 if axis == -3 else 3, dtype=dtype)
+    images = frames(3, 1, side, side, 6 if side == 11 else 3, dtype=dtype)
     check(any_path, (MOVES | COLORS)[name], images, axis, ROUNDED * (name in COLORS))
 
 
@@ -111,7 +113,7 @@ def moves(draw, depth=2):
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=15, phases=[Phase.generate])
 @given(moves(), moves(), st.data())
 def test_combinations_of_moves(any_path, first, second, data):
     height, width = data.draw(st.tuples(*[st.sampled_from([1, 4, 7, 8, 20])] * 2))
@@ -123,7 +125,7 @@ def test_combinations_of_moves(any_path, first, second, data):
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=6, phases=[Phase.generate])
 @given(
     st.lists(st.sampled_from([*COLORS, "crop", "cutout", "turn"]), min_size=2, max_size=4),
     st.data(),

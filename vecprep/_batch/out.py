@@ -1,5 +1,6 @@
-"""Checks of the `out` argument."""
+"""Writing into memory that exists already, as the `out` argument asks."""
 
+import sys
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, dtype_name, is_compiling, is_tensor
+from vecprep._batch.backend import Array, Batch, dtype_name, is_compiling, is_tensor, to_tensor
 
 Result = tuple[Array, tuple[int, ...], str]
 """An input, and the shape and the dtype's name of its result."""
@@ -27,6 +28,14 @@ def check_outs(out: Batch, results: Mapping[str, Result]) -> dict[str, Array]:
                 raise ValueError(f"{name} overlaps {what}: pass separate memory, or no out")
         taken.append((outs[path], f"the out for {path!r}"))
     return outs
+
+
+def overwritten(old: Array, new: Array) -> Array:
+    """Give `new`, in the memory of `old` if that is a tensor which can take it."""
+    if not is_tensor(old) or old.is_meta or (is_tensor(new) and new.device != old.device):
+        return new
+    with sys.modules["torch"].inference_mode(old.is_inference()):
+        return old.copy_(to_tensor(new, old.device))
 
 
 def _check_fits(name: str, out: Any, batch: Array, shape: tuple[int, ...], dtype: str) -> None:

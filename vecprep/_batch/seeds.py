@@ -32,24 +32,54 @@ def entropy_in_new_process(position: int, is_seeded: bool, last_process: int) ->
     return np.random.SeedSequence().entropy if is_child and not is_seeded else None  # type: ignore[return-value]
 
 
+def _note_process() -> None:
+    global _process
+    _process = os.getpid()
+
+
+_process = os.getpid()  # kept, since asking costs a system call
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_process)
+
+_COPIES = 128  # of a position: each program of a GPU kernel reads and moves its own
+
+
 class Stream:
     """A position in SplitMix64's sequence, which kernels draw from and move on."""
 
     def __init__(self, seed: int | Sequence[int] | None) -> None:
-        self.position = Resident(np.zeros(1, np.int64))
+        self._position = Resident(np.zeros(_COPIES, np.int64))
         self.restart(seed)
 
     def restart(self, seed: int | Sequence[int] | None) -> None:
         """Begin anew from a seed, or from fresh entropy."""
-        self.fill(
-            (int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]), seed is not None)
-        )
+        self.fill((_first_state(seed), seed is not None, _process))
+
+    def position(self) -> Resident:
+        """Give the position for a draw in this process."""
+        if self._process != _process:
+            entropy = entropy_in_new_process(
+                state := self.get_state(), self.is_seeded, self._process
+            )
+            self._position = Resident(np.zeros(_COPIES, np.int64))
+            self.set_state(state if entropy is None else _first_state(entropy))
+        return self._position
 
     def get_state(self) -> int:
-        return int(self.position.read()[0]) % 2**64
+        try:
+            return int(self._position.read()[0]) % 2**64
+        except RuntimeError:
+            if self._process == _process:
+                raise
+            return self._last_set  # a forked process cannot read its parent's GPU
 
     def set_state(self, state: int) -> None:
-        self.position.assign(np.full(1, state % 2**64, np.uint64).view(np.int64))
+        self._position.assign(np.full(_COPIES, state % 2**64, np.uint64).view(np.int64))
+        self._last_set, self._process = state % 2**64, _process
+
+    def mark(self) -> int:
+        """Give the state from which this process's next draw starts."""
+        return self.position().read().item(0) % 2**64
 
     def prepare_load(self, state: Any) -> Commit:
         if type(state) is not int or not 0 <= state < 2**64:
@@ -58,13 +88,17 @@ class Stream:
 
     def contents(self) -> tuple[Any, ...]:
         """Give what a pickle keeps, for `fill`."""
-        return self.get_state(), self.is_seeded
+        return self.get_state(), self.is_seeded, self._process
 
     def fill(self, contents: tuple[Any, ...]) -> None:
-        state, self.is_seeded = contents
-        self.set_state(state)
+        self.set_state(contents[0])
+        _, self.is_seeded, self._process = contents
 
     @staticmethod
     def released(record: Any) -> tuple[Any, ...]:
         """Give the contents of a stream that 0.1.0 pickled."""
-        return int(record.state[0]), record.is_seeded
+        return int(record.state[0]), record.is_seeded, _process
+
+
+def _first_state(seed: int | Sequence[int] | None) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])

@@ -62,7 +62,7 @@ class Plan:
         draw = self._draws.get(ops)
         if draw is None:
             draw = self._draws[ops] = ops.images.bind_draw(make_rules(self.fields))
-        return draw(stream.position, images.shape[0], device)
+        return draw(stream.position(), images.shape[0], device)
 
     def run(self, images: Array, drawn: Array, out: Array | None = None) -> Array:
         """Transform a batch. All three arguments have been checked."""
@@ -132,7 +132,7 @@ def pick(samples: Array, new: Array, old: Array) -> Array:
 
 def skip(stream: Stream, values: int) -> int:
     """Move a stream on, or back, by some values, and give where it was."""
-    state = stream.get_state()
+    state = stream.mark()
     stream.set_state(state + values * int(STEP))
     return state
 
@@ -157,6 +157,11 @@ class Jobs:
                 f"the entries {list(self.plans)} must be equally long, got {counts} samples"
             )
         check_one_device({f"the entry {path!r}": x for path, x in self.images.items()})
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the host's kernels serve, so that reading the draws keeps no device waiting."""
+        return implementation_for(*self.images.values()) is _HOST
 
     def check_out(self, out: Batch | None) -> dict[str, Array]:
         """Require memory of its own for each result, and give it by path."""

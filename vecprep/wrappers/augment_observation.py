@@ -10,8 +10,9 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
 from vecprep._batch.checks import check_bool, check_choice, check_int
+from vecprep._batch.out import overwritten
 from vecprep._batch.seeds import Stream, check_seed
-from vecprep._batch.stateful import Commit, State, check_saved_array
+from vecprep._batch.stateful import Commit, State, check_saved_array, run_whole
 from vecprep._batch.types import Keys
 from vecprep.augment import Compose, Draws, Jobs, Transform, TransformLike
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
@@ -110,9 +111,10 @@ class AugmentObservation(Wrapper):
             self._redraw(jobs, restart.mask)
             return self._apply(jobs, self._draws)
         draws = jobs.draw(self._stream) if self._enabled or self._per_episode else {}
-        for key in draws.keys() & self._draws.keys():
-            self._draws[key] = to_numpy(self._draws[key]).copy()
-            self._draws[key][envs] = to_numpy(draws[key])
+        kept = {key: to_numpy(drawn).copy() for key, drawn in self._draws.items()}
+        for key in draws.keys() & kept.keys():
+            kept[key][envs] = to_numpy(draws[key])
+        self._keep(kept)
         return self._apply(jobs, draws)
 
     def step(self, actions: Any) -> StepResult:
@@ -128,29 +130,58 @@ class AugmentObservation(Wrapper):
                 and type(observations) is np.ndarray
                 and (observations.shape, observations.dtype) == self._plain
             ):
-                plan = self._plans[""]
-                drawn = self._draws[plan.key] = plan.draw(self._stream, observations)
+                plan, before = self._plans[""], self._stream.mark()
+                try:
+                    drawn = self._draws[plan.key] = plan.draw(self._stream, observations)
+                except BaseException:
+                    self._stream.set_state(before)
+                    raise
                 return plan.run(observations, drawn), rewards, terminated, truncated, info
 
             jobs = self._find_jobs(observations, self._num_envs)
             with self._changing():
-                started, device = None, terminated.device if is_tensor(terminated) else None
-                if self._per_episode:
-                    started = self._episodes.advance(terminated, truncated, device).started
-                if finals is not None:
-                    info = finals.replaced(info, self._transform_finals(finals))
-                if started is not None or not (self._per_episode and self._draws):
-                    self._redraw(jobs, started)
+                device = terminated.device if is_tensor(terminated) else None
+                undo = self._undoing() if jobs.on_host else None
+                try:
+                    started = None
+                    if self._per_episode:
+                        started = self._episodes.advance(terminated, truncated, device).started
+                    if finals is not None:
+                        info = finals.replaced(info, self._transform_finals(finals))
+                    if started is not None or not (self._per_episode and self._draws):
+                        self._redraw(jobs, started)
+                except BaseException:
+                    if undo:
+                        run_whole(undo)
+                    raise
             return self._apply(jobs, self._draws), rewards, terminated, truncated, info
+
+    def _undoing(self) -> Commit:
+        """Give what takes back the part of a step that Ctrl-C or an error cuts short."""
+        state, draws = self._stream.mark(), self._draws
+        waiting = self._episodes.waiting.read().copy() if self._episodes.stepped else None
+
+        def undo() -> None:
+            self._stream.set_state(state)
+            self._draws = draws
+            self._episodes.resume(waiting)
+
+        return undo
 
     def _redraw(self, jobs: Jobs, envs: Array | None) -> None:
         """Draw anew for some envs, or for all."""
         if not (self._enabled or self._per_episode):
             self._draws = {}
         elif envs is not None and self._draws:
-            self._draws = jobs.redraw(self._stream, self._draws, envs)
+            self._keep(jobs.redraw(self._stream, self._draws, envs))
         else:
-            self._draws = jobs.draw(self._stream)
+            self._keep(jobs.draw(self._stream))
+
+    def _keep(self, draws: Draws) -> None:
+        """Put draws in force. An episode's stay in the memory that a captured graph reads."""
+        if self._per_episode:
+            draws = {key: overwritten(self._draws.get(key), new) for key, new in draws.items()}
+        self._draws = draws
 
     def _transform_finals(self, finals: Finals) -> Batch:
         count = self._num_envs if finals.envs is None else len(finals.envs)
@@ -243,7 +274,7 @@ class AugmentObservation(Wrapper):
             load_stream()
             self._enabled = self._enabled and enabled  # an evaluation env stays one
             if count == self._num_envs:  # otherwise the saved episodes are not these
-                self._draws = draws
+                self._keep(draws)
                 self._episodes.resume(ended)
 
         return commit

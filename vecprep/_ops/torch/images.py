@@ -8,14 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import Array, to_tensor
+from vecprep._batch.backend import Array, refuse_in_capture, to_tensor
+from vecprep._batch.resident import Resident
 from vecprep._ops.contract_images import BLUE_WEIGHT, RED_WEIGHT, Apply, Draw, Stage
 from vecprep._ops.numba import images as on_host
 
 
 def bind_draw(rules: np.ndarray) -> Draw:
     draw = on_host.bind_draw(rules)  # one copy, where SplitMix64 would take twenty operations
-    return lambda position, count, device: to_tensor(draw(position, count, device), device)
+
+    def on_device(position: Resident, count: int, device: torch.device) -> Tensor:
+        if len(rules):
+            advice = (
+                "the fused kernels do not serve here, so call sample() before it and apply() in it"
+            )
+            refuse_in_capture("a draw on the host", advice)
+            return to_tensor(draw(position, count, device), device)
+        return torch.empty((count, 0), dtype=torch.float32, device=device)
+
+    return on_device
 
 
 def bind(stage: Stage) -> Apply:
@@ -33,6 +44,8 @@ def _apply(stage: Stage, images: Tensor, table: Array, out: Tensor | None) -> Te
     else:
         planes = images.reshape(count, layout.planes, layout.height, layout.width, layout.depth)
         table = to_tensor(table, images.device)
+        if images.requires_grad:  # autograd keeps it, while a wrapper goes on writing to its own
+            table = table.clone()
         if layout.dtype in ("uint16", "uint32", "uint64"):  # few torch operations take these
             signed = planes.view(getattr(torch, layout.dtype[1:]))
             result = _run(stage, signed, table).view(images.dtype)

@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import vecprep
+from checks.gpu.moments import RslFormula
 from checks.gpu.watching import is_launch, recording, torch_operations
 from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
 from vecprep._batch import resident
@@ -57,6 +58,7 @@ def test_nothing_is_read_back(name):
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.slow
 def test_compiles_to_one_graph_that_learns(name):
     make, use = USES[name]
     eager, traced = make(), make()
@@ -125,6 +127,7 @@ def test_a_device_without_float64_keeps_the_statistics_right(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["plain", "rewards"])
+@pytest.mark.slow
 def test_a_compiled_call_in_inference_mode_and_eager_ones_after(name):
     make, use = USES[name]
     host, traced = make(), make()
@@ -137,6 +140,7 @@ def test_a_compiled_call_in_inference_mode_and_eager_ones_after(name):
         assert_allclose(use(traced, *batch(1)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_moving_gamma_does_not_compile_again_and_again():
     eager, traced = RewardNormalizer(4), RewardNormalizer(4)
     torch.compiler.reset()
@@ -205,3 +209,12 @@ def test_tensors_on_two_devices_are_refused():
         x, mask = torch.ones(2, device="meta"), torch.ones(2, dtype=torch.bool, device="mps")
         with pytest.raises(ValueError, match="the batch is on meta, but mask is on mps"):
             Normalizer(())(x, mask)
+
+
+def test_the_gpu_checks_peer_is_rsl_rls_formula():
+    from rsl_rl.modules import EmpiricalNormalization
+
+    theirs, copied = EmpiricalNormalization(5), RslFormula(torch.ones(1, 5))
+    for seed in range(3):
+        theirs.update(x := batch(seed)[0][:, 0, 0] + seed)
+        assert_allclose(copied(x, True), theirs(x), atol=1e-6)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy
+from vecprep._batch.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
 from vecprep._ops import implementation_for
 from vecprep._ops.contract_moments import Part
 from vecprep._ops.table import FROZEN, LARGEST, Form
@@ -43,6 +43,7 @@ class Entry:
         if 0 in batch.shape or (is_tensor(batch) and batch.is_meta):
             return
         if dtype_name(batch.dtype).startswith(("float", "bfloat")):
+            refuse_in_capture("on_nonfinite='raise'", "use 'warn', which reads nothing back")
             values = batch.detach() if is_tensor(batch) else batch
             if float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST:
                 return

@@ -29,6 +29,8 @@ class Health:
         batch_nonfinite: How many NaN or inf the batch holds, for each feature that has any.
     """
 
+    __module__ = "vecprep.stats"  # which pickles name
+
     count: float
     constant: list[Any]
     nonfinite: dict[Any, int]
@@ -58,6 +60,8 @@ class Health:
 
 class Report(dict[str, Health]):
     """A `Health` for each key; that of a plain array is under `""`. It prints a line a key."""
+
+    __module__ = "vecprep.stats"
 
     def __str__(self) -> str:
         return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())

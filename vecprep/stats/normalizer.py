@@ -150,6 +150,10 @@ class Normalizer(Stateful, Pickled):
     ) -> NestT: ...
     def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
         """Learn from a batch, or from where `mask` is True, and normalise all of it."""
+        if mask is None and out is None and (step := self._step) and self._learns_unchecked:
+            result = step.run(batch, not self._frozen)  # as in `run`, less a tenth of the time
+            if result is not None:
+                return result
         return self.run(batch, True, mask, out)
 
     @overload
@@ -268,7 +272,7 @@ class Normalizer(Stateful, Pickled):
         """Internal: hold these statistics, of the right shapes, and share them and their lock."""
         for path, entry in self._entries.items():
             if entry.stats is not statistics[path]:
-                entry.stats, self._lock = statistics[path], statistics[path].lock
+                entry.stats, self._lock = statistics[path], statistics[path].table_lock
         self._hold(self._outline, self._entries, self._keys)
 
     def settings(self) -> dict[str, Any]:
@@ -296,7 +300,7 @@ class Normalizer(Stateful, Pickled):
         """Internal: take another normaliser's `outline`, before the first batch."""
         self._build(_outline.from_json(outline["layout"]), tree.check_keys(outline["keys"]))
 
-    def fit(self, shapes: Outline, keys: tuple[str, ...] | None) -> None:
+    def take_shapes(self, shapes: Outline, keys: tuple[str, ...] | None) -> None:
         """Internal: take an env's shapes if there are none yet, and keep to `keys` if given."""
         if self._entries:
             self._hold(self._outline, self._entries, keys or self._keys)
@@ -419,7 +423,7 @@ class Normalizer(Stateful, Pickled):
 
     def _hold(self, outline: Outline, entries: Entries, keys: tuple[str, ...] | None) -> None:
         for entry in entries.values():
-            entry.stats.lock = self._lock
+            entry.stats.table_lock = self._lock
         self._step = None
         self._outline, self._entries, self._keys = outline, entries, keys
 

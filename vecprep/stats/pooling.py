@@ -86,7 +86,7 @@ def adopt(stats: RunningMeanStd, table: np.ndarray) -> None:
         stats.shared, stats.inherited = table, None
         stats.table.assign(table)
 
-    with stats.lock:
+    with stats.table_lock:
         run_whole(commit)
 
 

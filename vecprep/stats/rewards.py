@@ -330,7 +330,7 @@ class RewardNormalizer(Stateful, Pickled):
     def _hold(self, stats: RunningMeanStd) -> None:
         """Use these statistics and their lock, and bring the settings up to date."""
         scaler, scaling = self._scaler, self._scaling
-        scaler.stats, self._lock = stats, stats.lock
+        scaler.stats, self._lock = stats, stats.table_lock
         settings = self._gamma, scaling.epsilon, scaling.limit, self._reset_on_done, stats.fading
         scaler.settings.assign(pack_settings(*settings))
 

@@ -83,11 +83,11 @@ class RunningMeanStd(Stateful, Pickled):
         decay_per: DecayPer = "update",
     ) -> None:
         self._shape = check_shape("shape", shape)
-        self._decay = None if decay is None else check_float("decay", decay, 0, 1, above=True)
+        # Undocumented attributes are internal.
+        self.decay = None if decay is None else check_float("decay", decay, 0, 1, above=True)
         self._decay_per = check_choice("decay_per", decay_per, get_args(DecayPer))
         self._features = math.prod(self._shape)
-        # These are internal.
-        self.fading = None if self._decay is None else Decay(self._decay, decay_per == "sample")
+        self.fading = None if self.decay is None else Decay(self.decay, decay_per == "sample")
         self.table = Resident(empty_table(self._features))
         self.values_per_sample = 1  # more where a feature is a channel of an image
         # For merging between processes: the table that they last agreed on, and the table that
@@ -146,11 +146,6 @@ class RunningMeanStd(Stateful, Pickled):
         """How many non-finite values were left out."""
         return int(self.warn_of_skipped()[SKIPPED].sum())
 
-    @property
-    def decay(self) -> float | None:
-        """The factor on the old weight, or None."""
-        return self._decay
-
     def update(self, batch: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Learn from a batch, or from where `mask` is True. No samples, no change.
 
@@ -177,12 +172,12 @@ class RunningMeanStd(Stateful, Pickled):
         self._absorb(other.table.read()[:MOMENT_ROWS].copy(), None)
 
     @property
-    def lock(self) -> Lock:
+    def table_lock(self) -> Lock:
         """Internal: is held while the table changes. A normaliser and its statistics share one."""
         return self._lock
 
-    @lock.setter
-    def lock(self, lock: Lock) -> None:
+    @table_lock.setter
+    def table_lock(self, lock: Lock) -> None:
         self._lock = lock
 
     def prepare_update(self, parts: Sequence[Part], form: Form) -> Job:
@@ -195,7 +190,7 @@ class RunningMeanStd(Stateful, Pickled):
 
     def settings(self) -> dict[str, Any]:
         """Internal: give the constructor's keyword arguments."""
-        return {"shape": self._shape, "decay": self._decay, "decay_per": self._decay_per}
+        return {"shape": self._shape, "decay": self.decay, "decay_per": self._decay_per}
 
     def statistics(self) -> dict[str, "RunningMeanStd"]:
         """Internal: give the statistics by path."""
@@ -251,9 +246,9 @@ class RunningMeanStd(Stateful, Pickled):
             return self, lambda: self._assign(rows)
         if given.shape != self._shape:
             raise ValueError(f"the statistics must have shape {self._shape}, got {given.shape}")
-        if self._decay is not None and given.decay is None:
+        if self.decay is not None and given.decay is None:
             raise ValueError(
-                f"the wrapper has decay={self._decay}, but the given statistics have none"
+                f"the wrapper has decay={self.decay}, but the given statistics have none"
             )
 
         def keep_warning() -> None:

@@ -134,7 +134,7 @@ def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
         shapes = own
     elif not own or own == shapes:  # which has not met the discrete entries before
         outline = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
-        normalizer.fit(outline, None if len(chosen) == len(named) else tuple(chosen))
+        normalizer.take_shapes(outline, None if len(chosen) == len(named) else tuple(chosen))
     else:
         raise ValueError(
             f"the normalizer takes samples of shape {own.get('', own)}, "

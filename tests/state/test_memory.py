@@ -41,7 +41,13 @@ def peak(call, *args):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("fill", "device"), [(0.5, None), (0.95, "cpu"), (1, None)])
+@pytest.mark.parametrize(
+    ("fill", "device"),
+    [
+        (0.95, None),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0.5, "cpu"), (1, None)]),
+    ],
+)
 @pytest.mark.parametrize("name", BUFFERS)
 def test_saving_and_loading_add_less_than_a_tenth(tmp_path, name, fill, device):
     make, fill_up = BUFFERS[name]

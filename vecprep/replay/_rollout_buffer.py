@@ -22,6 +22,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._ops import host, implementation_for
+from vecprep._ops.ring import unfit_rewards
 from vecprep.pickles import Pickled
 from vecprep.replay._advantages import gae
 from vecprep.replay._column import Spec, check_device
@@ -38,7 +39,6 @@ _UNTOLD = -1  # in place of `first`, where the observations have to be compared
 _FIRST = Schema(None, {"": Spec((), "int8")})
 # The most observations in one call of the critic, whose activations take many times their memory.
 _CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class _Finished(NamedTuple):
@@ -394,15 +394,14 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
 
 def _finite_rewards(rewards: np.ndarray, mask: Array | None) -> np.ndarray:
     """Give rewards as float32, in which those of transitions must be finite."""
-    fit = np.isfinite(rewards) if rewards.itemsize <= 4 else abs(rewards) <= _LARGEST
-    if np.count_nonzero(fit) < fit.size:
-        bad = ~fit if mask is None else ~fit & _spread(to_numpy(mask), fit)
+    if np.count_nonzero(unfit := unfit_rewards(rewards)):
+        bad = unfit if mask is None else unfit & _spread(to_numpy(mask), unfit)
         if bad.any():
             raise ValueError(
                 f"reward must be finite in float32, got {rewards[bad][0]} for env "
                 f"{bad.nonzero()[0][0]}; nothing was stored"
             )
-        rewards = np.where(fit, rewards, 0)
+        rewards = np.where(unfit, 0, rewards)
     return rewards.astype(np.float32, copy=False)
 
 

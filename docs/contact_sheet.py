@@ -19,6 +19,7 @@ TRANSFORMS = {
     "Grayscale()": augment.Grayscale(seed=6),
     "ColorJitter()": augment.ColorJitter(seed=7),
     "RandomConv()": augment.RandomConv(seed=8),
+    "Intensity(0.25)": augment.Intensity(0.25, seed=9),
 }
 LABEL_WIDTH, DPI = 184, 100
 

@@ -275,6 +275,11 @@ def test_a_function_gets_the_whole_batch_as_it_came(path):
     assert_array_equal(seen, [images])
 
 
+def test_a_functions_view_comes_back_as_ordinary_memory():
+    result = Compose(np.fliplr)(frames())
+    assert torch.from_numpy(result).equal(torch.from_numpy(frames()).flip(1))
+
+
 class InApply(Crop):
     def apply(self, images, params, out=None, *, keys=None):
         return 255 - super().apply(images, params)

@@ -133,6 +133,14 @@ def test_unread_parameters_stay_in_bounds(kernels, name):
     assert plan.run(images, kernels.put(drawn)).shape == (len(values), *plan.result.shape)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "uint64", "float16", "bfloat16"])
+def test_the_first_use_trusts_the_kernels_in_rare_dtypes(dtype):
+    images = torch.ones(1, 2, 2, dtype=getattr(torch, dtype), device=KERNELS.device)
+    with KERNELS.active():  # which fails on the warning
+        result = Crop(1).apply(images, {"top": [0], "left": [1]})
+    assert result.tolist() == [[[0, 0], [1, 1]]]
+
+
 def test_draws_go_on_from_one_side_to_the_other_and_through_a_save(kernels):
     moving, staying, images = Crop(seed=0), Crop(seed=0), frames(2, 8, 8)
     for given in (kernels.put(images), images, kernels.put(images), kernels.put(images)):

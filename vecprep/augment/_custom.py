@@ -33,8 +33,10 @@ def call(
     expected, found = _describe(images, (images.shape[0], *shape)), f"a {type(result).__name__}"
     if is_tensor(result) or isinstance(result, np.ndarray):
         found = _describe(result, tuple(result.shape))
+    if found == expected and is_tensor(result):
+        return result.contiguous() if images.is_contiguous() else result
     if found == expected:
-        return result
+        return np.require(result, images.dtype, ["C", "W"] if images.flags.c_contiguous else ["W"])
     if found.partition(" of shape")[0] == expected.partition(" of shape")[0]:
         raise ValueError(
             f"{name} must give {expected}, got {found}. A Transform's output_size can change that"
@@ -72,7 +74,7 @@ def on_frames(
         frames = call(f"{name}.{method}", lambda x: methods[method](x, params), frames, shape)
         frames = (move(frames, -3, -1) if moved else frames).reshape(-1, *result.shape)
         if not is_tensor(frames):
-            return np.require(frames, requirements=["C", "W"])
+            return np.ascontiguousarray(frames)
         if image.is_transposed_in(images):
             axis, other = image.channel_sides
             return frames.movedim(axis, other).contiguous().movedim(other, axis)

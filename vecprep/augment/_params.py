@@ -17,7 +17,6 @@ from vecprep._batch.checks import (
     check_choice,
     check_float,
     check_numbers,
-    check_one_device,
     check_shape,
 )
 from vecprep._batch.layout import Size
@@ -183,7 +182,6 @@ def from_params(params: Any, fields: Sequence[Param], size: Size, images: Array)
     columns = _check_columns(params, fields, size, count)
     on_accelerator = is_tensor(images) and not images.is_cpu
     if is_compiling() or (on_accelerator and any(is_tensor(c) and not c.is_cpu for c in columns)):
-        check_one_device({"images": images, **{f"params[{k!r}]": params[k] for k in params}})
         torch = sys.modules["torch"]
         tensors = [to_tensor(values, images.device, torch.float32) for values in columns]
         return torch.cat([images.new_zeros((count, 0), dtype=torch.float32), *tensors], 1)

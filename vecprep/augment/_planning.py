@@ -20,7 +20,7 @@ from vecprep._batch.backend import (
     to_numpy,
     to_tensor,
 )
-from vecprep._batch.checks import check_numbers, check_one_device
+from vecprep._batch.checks import check_numbers
 from vecprep._batch.out import check_outs
 from vecprep._batch.seeds import Stream
 from vecprep._ops import implementation_for
@@ -156,7 +156,6 @@ class Jobs:
             raise ValueError(
                 f"the entries {list(self.plans)} must be equally long, got {counts} samples"
             )
-        check_one_device({f"the entry {path!r}": x for path, x in self.images.items()})
 
     @property
     def on_host(self) -> bool:

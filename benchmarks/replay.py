@@ -1,13 +1,15 @@
-"""Sampling 3-step transitions and adding steps, beside Stable-Baselines3 and TorchRL.
+"""Sampling transitions and adding steps.
 
-All buffers hold the same data, and are full. TorchRL works out n-step returns as it stores, so its
-`sample` is a plain gather and its `add` bears that cost. Both peers return tensors.
+All buffers hold the same data, and are full. The 3-step rows stand beside Stable-Baselines3 and
+TorchRL, which return tensors. TorchRL works out n-step returns as it stores, so its `sample` is a
+plain gather and its `add` bears that cost. rlox and cpprb have no n-step returns over several envs,
+so their rows are 1-step; they return arrays, and store each observation twice.
 """
 
 import itertools
 import tracemalloc
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -15,11 +17,14 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Call, Contest, Row
-from vecprep.replay import ReplayBuffer
+from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
+from vecprep.wrappers import RecordTransitions
 
 N_STEP, GAMMA = 3, 0.99
 CYCLE = 32  # steps, which then repeat
 END_RATE = 1 / 200
+ALPHA, BETA = 0.6, 0.4
+ATARI_ENVS, ATARI_STEPS, FRAME_BYTES = 8, 1000, 84 * 84
 
 
 class Task(NamedTuple):
@@ -62,9 +67,11 @@ def _steps(task: Task, cycle: int = CYCLE) -> list[Step]:
     ]
 
 
-def _ours(task: Task, steps: list[Step], device: str | None) -> tuple[ReplayBuffer, Call]:
+def _ours(
+    task: Task, steps: list[Step], device: str | None, kind=ReplayBuffer, n_step=N_STEP
+) -> tuple[ReplayBuffer, Call]:
     """Give a buffer, and a call that adds the next step to it. The peers below do the same."""
-    buffer = ReplayBuffer(task.num_envs, task.capacity, n_step=N_STEP, gamma=GAMMA, device=device)
+    buffer = kind(task.num_envs, task.capacity, n_step=n_step, gamma=GAMMA, device=device)
     if device not in (None, "cpu"):
         steps = [Step(*(torch.from_numpy(part).to(device) for part in step)) for step in steps]
     stream = itertools.cycle(steps)
@@ -125,6 +132,38 @@ def _torchrl_add(task: Task, steps: list[Step], device: str) -> Call:
     return lambda: buffer.extend(next(stream))
 
 
+def _rlox(task: Task, steps: list[Step], prioritized: bool):
+    import rlox
+
+    sizes = task.num_envs * task.capacity, *task.obs_shape, task.action_size
+    if prioritized:  # which takes one transition at a time
+        buffer = rlox.PrioritizedReplayBuffer(*sizes, alpha=ALPHA, beta=BETA)
+        rows = itertools.cycle([list(zip(*step, strict=True)) for step in steps])
+
+        def add() -> None:
+            for obs, action, reward, next_obs, ends, cuts in next(rows):
+                buffer.push(obs, action, float(reward), bool(ends), bool(cuts), next_obs)
+
+        return buffer, add
+    buffer = rlox.ReplayBuffer(*sizes)
+    parts = [(s.obs, s.next_obs, s.action, s.reward, s.terminated, s.truncated) for s in steps]
+    stream = itertools.cycle([[x.astype(np.float32).ravel() for x in step] for step in parts])
+    return buffer, lambda: buffer.push_batch(*next(stream))
+
+
+def _cpprb(task: Task, steps: list[Step], prioritized: bool):
+    import cpprb
+
+    obs, flag = {"shape": task.obs_shape, "dtype": task.obs_dtype}, {"dtype": bool}
+    fields = Step(obs, {"shape": task.action_size}, {}, obs, flag, flag)._asdict()
+    kind = (
+        partial(cpprb.PrioritizedReplayBuffer, alpha=ALPHA) if prioritized else cpprb.ReplayBuffer
+    )
+    buffer = kind(task.num_envs * task.capacity, fields)
+    stream = itertools.cycle([step._asdict() for step in steps])
+    return buffer, lambda: buffer.add(**next(stream))
+
+
 def _repeat(add: Call, times: int) -> None:
     for _ in range(times):
         add()
@@ -157,11 +196,91 @@ def _adding(task: Task, device: str) -> Contest:
     return Contest(ours, {"Stable-Baselines3": sb3, "TorchRL": torchrl})
 
 
-def _scaling(device: str) -> Contest:
+def _one_step(task: Task, cycle: int = CYCLE, prioritized: bool = False):
+    """Give our buffer, rlox's and cpprb's, all full, and the calls that add to them."""
+    steps, kind = _steps(task, cycle), PrioritizedReplayBuffer if prioritized else ReplayBuffer
+    made = (
+        _ours(task, steps, None, kind, 1),
+        *(f(task, steps, prioritized) for f in (_rlox, _cpprb)),
+    )
+    for _, add in made:
+        _repeat(add, task.capacity)
+    return zip(*made, strict=True)
+
+
+def _sampling_one_step(task: Task, batch_size: int) -> Contest:
+    (ours, rlox, cpprb), _ = _one_step(task)
+    seeds = itertools.count()
+    peers = {
+        "rlox": lambda: rlox.sample(batch_size, next(seeds)),
+        "cpprb": partial(cpprb.sample, batch_size),
+    }
+    return Contest(partial(ours.sample, batch_size), peers)
+
+
+def _adding_one_step(task: Task) -> Contest:
+    _, (ours, rlox, cpprb) = _one_step(task, cycle=4)
+    return Contest(ours, {"rlox": rlox, "cpprb": cpprb})
+
+
+def _errors(batch_size: int) -> np.ndarray:
+    return np.random.default_rng(0).exponential(size=batch_size) + 1e-3
+
+
+def _sample_and_update(buffer: PrioritizedReplayBuffer, errors: np.ndarray) -> None:
+    buffer.update_priorities(buffer.sample(len(errors), BETA)["index"], errors)
+
+
+def _prioritized(task: Task, batch_size: int) -> Contest:
+    task = task._replace(num_envs=100, capacity=1000)
+    (ours, rlox, cpprb), _ = _one_step(task, prioritized=True)
+    errors, seeds = _errors(batch_size), itertools.count()
+    peers = {
+        "rlox": lambda: rlox.update_priorities(
+            rlox.sample(batch_size, next(seeds))["indices"], errors
+        ),
+        "cpprb": lambda: cpprb.update_priorities(cpprb.sample(batch_size, BETA)["indexes"], errors),
+    }
+    return Contest(partial(_sample_and_update, ours, errors), peers)
+
+
+@cache
+def _atari_steps() -> list[Step]:
+    """Play Breakout at random in ale-py, and keep the steps that the wrapper would add."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    steps, random = [], np.random.default_rng(0)
+
+    class Kept(ReplayBuffer):
+        def add(self, *step, mask=None, first=None):
+            steps.append(Step(*(np.array(part) for part in step)))
+
+    envs = AtariVectorEnv("breakout", ATARI_ENVS, autoreset_mode="SameStep", num_threads=1)
+    envs = RecordTransitions(envs, Kept(ATARI_ENVS, 1), autoreset_mode="SameStep")
+    envs.reset(seed=0)
+    _repeat(lambda: envs.step(random.integers(4, size=ATARI_ENVS)), ATARI_STEPS)
+    envs.close()
+    return steps
+
+
+def _atari(transitions: int, frame_stack: int | None) -> ReplayBuffer:
+    capacity = transitions // ATARI_ENVS
+    buffer = ReplayBuffer(ATARI_ENVS, capacity, n_step=N_STEP, frame_stack=frame_stack)
+    for step in itertools.islice(itertools.cycle(_atari_steps()), capacity):
+        buffer.add(*step)
+    return buffer
+
+
+def _sampling_stacks(batch_size: int) -> Contest:
+    stacked, whole = (partial(_atari(40_000, n).sample, batch_size) for n in (4, None))
+    return Contest(stacked, floor=whole)
+
+
+def _scaling(device: str | None, kind=ReplayBuffer) -> Contest:
     calls = []
     for transitions in (1_000_000, 100_000):
         task = SMALL._replace(num_envs=100, capacity=transitions // 100)
-        buffer, add = _ours(task, _steps(task), device)
+        buffer, add = _ours(task, _steps(task), device, kind)
         _repeat(add, task.capacity)
         calls.append(partial(buffer.sample, 256))
     return Contest(calls[0], floor=calls[1])
@@ -191,11 +310,46 @@ def rows(device: str) -> list[Row]:
         "replay: sample 256 x 17 from 1,000,000 transitions (floor: from 100,000)",
         partial(_scaling, device),
     )
-    return [*sampling, *adding, scaling]
+    return [*sampling, *adding, scaling, *(_host_rows(sizes[:2]) if device == "cpu" else [])]
+
+
+def _host_rows(sizes: list[tuple[str, Task, int]]) -> Iterator[Row]:
+    for name, task, count in sizes:
+        yield Row(
+            f"replay: sample {count} x {name}, 1-step", partial(_sampling_one_step, task, count)
+        )
+        yield Row(f"replay: add {task.num_envs} x {name}, 1-step", partial(_adding_one_step, task))
+        yield Row(
+            f"replay: prioritised sample and update, {count} x {name} from 100,000",
+            partial(_prioritized, task, count),
+        )
+    yield Row(
+        "replay: prioritised sample 256 x 17 from 1,000,000 transitions (floor: from 100,000)",
+        partial(_scaling, None, PrioritizedReplayBuffer),
+    )
+    for count in (32, 256):
+        yield Row(
+            f"replay: sample {count} Atari stacks from single frames (floor: from whole stacks)",
+            partial(_sampling_stacks, count),
+        )
+
+
+def _atari_memory() -> dict[str, float]:
+    _atari(ATARI_ENVS, 4)  # plays the game, and loads the kernels
+    tracemalloc.start()
+    try:
+        held = len(_atari(1_000_000, 4))
+        frames = tracemalloc.get_traced_memory()[1] / FRAME_BYTES
+    finally:
+        tracemalloc.stop()
+    return {
+        "replay: memory of 1,000,000 Atari steps over their frames' 6.6 GiB": frames / 1_000_000,
+        "replay: the same over one frame for each transition held": frames / held,
+    }
 
 
 def memory() -> dict[str, float]:
-    """Fill a buffer with 100,000 Procgen-sized frames; give its peak memory over one copy's."""
+    """Fill buffers with Procgen-sized frames and Atari stacks; give peak memory over the frames'."""
     task = FRAMES._replace(num_envs=50, capacity=2000)
     steps = _steps(task)
     _ours(task._replace(capacity=1), steps, None)[1]()  # loads the kernel
@@ -210,4 +364,5 @@ def memory() -> dict[str, float]:
     return {
         "replay: memory over one copy of 100,000 frames": peak / (100_000 * frame),
         "replay: memory over one frame for each transition held": peak / (len(buffer) * frame),
+        **_atari_memory(),
     }

@@ -146,8 +146,12 @@ def _rlox(task: Task, steps: list[Step], prioritized: bool):
 
         return buffer, add
     buffer = rlox.ReplayBuffer(*sizes)
-    parts = [(s.obs, s.next_obs, s.action, s.reward, s.terminated, s.truncated) for s in steps]
-    stream = itertools.cycle([[x.astype(np.float32).ravel() for x in step] for step in parts])
+    stream = itertools.cycle(
+        [
+            (obs.ravel(), next_obs.ravel(), action.ravel(), reward.astype("f4"), *np.uint8(flags))
+            for obs, action, reward, next_obs, *flags in steps
+        ]
+    )
     return buffer, lambda: buffer.push_batch(*next(stream))
 
 
@@ -349,7 +353,7 @@ def _atari_memory() -> dict[str, float]:
 
 
 def memory() -> dict[str, float]:
-    """Fill buffers with Procgen-sized frames and Atari stacks; give peak memory over the frames'."""
+    """Fill buffers with Procgen-sized frames and Atari stacks; give their peak memory."""
     task = FRAMES._replace(num_envs=50, capacity=2000)
     steps = _steps(task)
     _ours(task._replace(capacity=1), steps, None)[1]()  # loads the kernel

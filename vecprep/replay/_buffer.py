@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, refuse_in_capture, to_kind, to_numpy
+from vecprep._batch.backend import Array, Batch, host_view, refuse_in_capture, to_kind, to_numpy
 from vecprep._batch.checks import check_flags, check_int, check_mask, check_numbers
 from vecprep._batch.stateful import Commit, State, check_same_settings, run_whole
 from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor
@@ -93,7 +93,6 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         self._shape, self._longest = (self._num_envs,), self._capacity
         self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
         self._rings = Rings.empty(self._num_envs, self._stacking, self._device)
-        self._bound: Callable[..., int] | None = None
         self._warned: set[int] = set()
 
     @property
@@ -139,9 +138,9 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         """
         with self._lock:
             try:
-                status = REFUSED
-                if self._bound is not None:
-                    status = self._bound(
+                status, bound = REFUSED, self._rings.bound
+                if bound is not None and self._device is None:
+                    status = bound.write(
                         obs, action, reward, next_obs, terminated, truncated, mask, first
                     )
                 if status == REFUSED:
@@ -163,6 +162,10 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         obs, action, reward, next_obs, terminated, truncated, mask, first = given
         ops, shape = self._implementation()[0], self._shape
         self._refuse_on_host(ops, "adding to")
+        if ops is host and self._device is not None and (bound := self._rings.bound):
+            viewed = [part if (view := host_view(part)) is None else view for part in given]
+            if (status := bound.write(*viewed)) != REFUSED:
+                return status
         rings = self._rings if self._rings.stores else self._allocate(obs, action, reward)
         observations, actions = rings.stores
         numbers = _on_host if ops is host else self._on_device
@@ -182,8 +185,6 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         if status == REFUSED:
             _refuse_faults(rings, obs, reward, next_obs, mask, skips=lambda value: False)
         self._rings = rings
-        if self._bound is None and self._device is None:
-            self._bound = rings.bind_write()
         return status
 
     def _allocate(self, obs: Batch, action: Batch, reward: Array) -> Rings:
@@ -249,7 +250,7 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         rings, fill = self._rings.prepare_load(state, self._stacking)
 
         def commit() -> None:
-            self._rings, self._bound, self._seen_filled = rings, None, False
+            self._rings, self._seen_filled = rings, False
             fill()
             load_draws()
 

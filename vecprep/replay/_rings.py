@@ -1,7 +1,6 @@
 """The memory of a buffer of transitions: allocating it, saving it and loading it."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from vecprep._batch.backend import Array, dtype_name, to_kind, to_numpy
 from vecprep._batch.blocks import blocks, copy_saved
 from vecprep._batch.checks import check_shape
 from vecprep._batch.stateful import Commit, State, check_same_settings, check_saved_array
-from vecprep._ops import host
 from vecprep._ops import ring as at
+from vecprep._ops.numba.plain_rings import Bound, bind
 from vecprep._ops.ring import Ring
 from vecprep.replay._column import as_tensor
 from vecprep.replay._memory import claiming, is_host, zeros
@@ -26,6 +25,7 @@ class Rings:
         stores: Observations and actions, once their shapes are known.
         on_host: The memory as the host's kernels take it.
         on_device: The same memory as tensors, if there is a device.
+        bound: The host's quick steps, if the data are plain enough for them.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Rings:
         cursors, records, notes = (as_tensor(data, device) for data in own)
         words = [c.words for c in olds], [c.words for c in moves]
         self.on_device = Ring(cursors, records, notes, slots, *words, frames)
+        self.bound = self._bind()
 
     @classmethod
     def empty(
@@ -83,14 +84,15 @@ class Rings:
         cursors[at.HELD] = len(records)
         return cls(cursors, held, len(sizes[0][0]), stores, device)
 
-    def bind_write(self) -> Callable[..., int] | None:
-        """Give the host's quick `write`, if steps are plain enough for it."""
-        is_nested = any(store.schema.nesting is not None for store in self.stores)
-        if is_nested or self.reward_shape or self.slots != self.records.shape[1] + 1:
+    def _bind(self) -> Bound | None:
+        is_plain = self.stores and all(store.schema.nesting is None for store in self.stores)
+        if not (is_plain and is_host(self._device) and self.on_host.frames == [1]):
             return None
         columns = [store.columns[""] for store in self.stores]
-        likes = [((len(self.records), *c.shape), c.host_dtype) for c in columns]
-        return host.replay.bind_write(self.on_host, *likes)
+        # Kernels know no float16, and NumPy no bfloat16.
+        if self.reward_shape or any("float16" in column.spec.dtype for column in columns):
+            return None
+        return bind(self.on_host, *((column.shape, column.host_dtype) for column in columns))
 
     def _extents(self, cursors: np.ndarray) -> list[tuple[tuple[int, int], int]]:
         """Give the shape of the observation ring and of the action ring, and their used length."""

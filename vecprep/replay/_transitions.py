@@ -166,9 +166,15 @@ class TransitionBuffer(Stateful, Generic[KindT]):
         return map(sys.modules["torch"].from_numpy, numbers)
 
     def _windows(self, ops: Any, ring: Ring, rows: Array) -> Any:
+        n_step, bound = min(self._n_step, self._longest), self._rings.bound
+        if ops is host and bound is not None and len(rows) <= bound.most_read:
+            batch = bound.read(rows, n_step, self._gamma_array)
+            if self._device is None:
+                return batch
+            return dict(zip(batch, self._returned([*batch.values()]), strict=True))
         (observations, actions), leading = self._rings.stores, (len(rows),)
         gamma = self._gamma_array if ops is host else self._gamma_tensor
-        windows = ops.replay.expand(ring, rows, min(self._n_step, self._longest), gamma)
+        windows = ops.replay.expand(ring, rows, n_step, gamma)
         obs, next_obs = observations.fetch_halves(ops, windows[0], leading)
         reward, terminated, truncated, discount, steps = self._returned(windows[1:])
         if reward_shape := self._rings.reward_shape:

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from vecprep._ops import sum_tree
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.replay import env_of
-from vecprep._ops.numba.rows import prefetch_row
+from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep._ops.numba.writing import back
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
@@ -18,7 +18,6 @@ from vecprep._ops.sum_tree import FAN, SumTree
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NODE = ir.VectorType(ir.FloatType(), FAN)
-_NODE_BYTES = 4 * FAN
 
 
 def admit(tree: SumTree, ring: Ring) -> None:
@@ -127,7 +126,7 @@ def _pick(
     sums: np.ndarray, levels: int, first: int, cursors: np.ndarray, records: np.ndarray,
     counter: np.ndarray, beta: float, rows: np.ndarray, index: np.ndarray, weight: np.ndarray,
 ) -> None:  # fmt: skip
-    (num_envs, capacity, fields), count, nodes = records.shape, len(rows), rows
+    (num_envs, capacity, _), count, nodes = records.shape, len(rows), rows
     for i in range(count):
         nodes[i] = 0
     for level in range(levels):
@@ -138,13 +137,12 @@ def _pick(
         for i in range(count):
             nodes[i] = FAN * nodes[i] + _choose(sums, nodes[i], weight[i]) + 1
             if level + 1 < levels:
-                prefetch_row(sums, nodes[i], _NODE_BYTES)
+                prefetch(sums, FAN * nodes[i], False)
     counter[0] += count
 
     least = np.float32(np.inf)
     for i in range(count):
         weight[i], rows[i] = sums[nodes[i] - 1], nodes[i] - 1 - first
-        prefetch_row(records, rows[i], 4 * fields)
         least, env = min(least, weight[i]), env_of(rows[i], capacity)
         newer = back(cursors[NEXT, env], rows[i] - env * capacity + 1, capacity)
         index[i] = (cursors[ADDED, env] - 1 - newer) * num_envs + env
@@ -167,7 +165,7 @@ def _update(
         age, entries[i] = cursors[ADDED, env] - serial, -1
         if age <= cursors[HELD, env]:
             entries[i] = first + env * capacity + back(cursors[NEXT, env], age, capacity)
-            prefetch_row(sums, entries[i], 4)
+            prefetch(sums, entries[i], True)
 
     most = largest[0]
     for i in range(count):

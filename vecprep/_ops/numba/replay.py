@@ -5,14 +5,15 @@ import numpy as np
 from vecprep._ops import ring as at  # as a module, so that the kernel cache watches it
 from vecprep._ops.numba import threads
 from vecprep._ops.numba.jit import inline, lean_kernel
-from vecprep._ops.numba.rows import gather, prefetch_row, regroup
+from vecprep._ops.numba.rows import gather, regroup
+from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.numba.writing import after, back, bind_write, reward_fields, write
+from vecprep._ops.numba.writing import after, back, reward_fields, write
 from vecprep._ops.ring import FLAGS, HELD, SLOT, Ring, Sequences, Windows
 
-__all__ = ["bind_write", "expand", "fetch", "pick", "regroup", "unroll", "write"]
+__all__ = ["expand", "fetch", "pick", "regroup", "unroll", "write"]
 
-_WINDOWS_AHEAD = 16
+_WINDOWS_AHEAD = 24
 _BOOL, _BYTE, _INT64, _FLOAT32 = map(np.dtype, (np.bool_, np.uint8, np.int64, np.float32))
 
 
@@ -30,7 +31,7 @@ def expand(ring: Ring, rows: np.ndarray, n_step: int, gamma: np.ndarray) -> Wind
         empty(2 * count, _INT64), empty(count * (records.shape[2] - at.FIELDS or 1), _FLOAT32),
         empty(count, _BOOL), empty(count, _BOOL), empty(count, _FLOAT32), empty(count, _INT64),
     )  # fmt: skip
-    _expand(records, ring.slots, rows, n_step, gamma, *windows)
+    expand_windows(records, ring.slots, rows, n_step, gamma, *windows)
     return Windows._make(windows)
 
 
@@ -75,7 +76,7 @@ def _pick(
     rows: np.ndarray, counter: np.ndarray, notes: np.ndarray, cursors: np.ndarray,
     records: np.ndarray,
 ) -> None:  # fmt: skip
-    num_envs, capacity, fields = records.shape
+    num_envs, capacity, _ = records.shape
     ends, total, first = notes[at.ENDS], 0, counter[0]
     for env in range(num_envs):
         ends[env] = total = total + cursors[HELD, env]
@@ -89,22 +90,23 @@ def _pick(
                 env += half * (ends[env + half - 1] <= index)
                 size -= half
         rows[i] = env * capacity + back(cursors[at.NEXT, env], ends[env] - index, capacity)
-        prefetch_row(records, rows[i], 4 * fields)
     counter[0] = first + len(rows)
 
 
 @lean_kernel
-def _expand(
+def expand_windows(
     records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, discounting: np.ndarray,
     obs_rows: np.ndarray, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray,
     discount: np.ndarray, steps: np.ndarray,
 ) -> None:  # fmt: skip
+    """Fill the arrays of a `Windows`."""
     (_, capacity, fields), count, gamma = records.shape, len(rows), discounting[0]
     first_reward, rewards = reward_fields(fields)
     for which in range(rewards):
         for i in range(count):
             if i + _WINDOWS_AHEAD < count:
-                prefetch_row(records, rows[i + _WINDOWS_AHEAD], 4 * fields)
+                prefetch(records, rows[i + _WINDOWS_AHEAD] * fields, False)
+                prefetch(records, (rows[i + _WINDOWS_AHEAD] + min(n_step, 4)) * fields - 1, False)
             env = env_of(rows[i], capacity)
             position = rows[i] - env * capacity
             obs_rows[i] = env * slots + records[env, position, SLOT]

@@ -79,6 +79,27 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
 
 
 @intrinsic
+def as_bytes(typing: Any, array: Any) -> Any:
+    """View an array as flat bytes, which must not outlive it: none, unless it is in C order."""
+    flat = types.Array(types.uint8, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        given = context.make_array(array)(context, builder, args[0])
+        view, one = context.make_array(flat)(context, builder), given.itemsize.type(1)
+        data, size = (
+            builder.bitcast(given.data, view.data.type),
+            builder.mul(given.nitems, given.itemsize),
+        )
+        size = size if array.layout == "C" else size.type(0)
+        context.populate_array(
+            view, data=data, shape=[size], strides=[one], itemsize=one, meminfo=None
+        )
+        return view._getvalue()  # noqa: SLF001
+
+    return flat(array), generate
+
+
+@intrinsic
 def _clear_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         cgutils.memset(builder, _row_address(context, builder, array, *args), args[2], 0)
@@ -91,15 +112,15 @@ def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, sto
     """Copy `store[rows[i]]` to row i of `out`, or zeros for a row of -1."""
     width = store.shape[1]
     ahead = max(2, _BYTES_IN_FLIGHT // max(width, CACHE_LINE))
-    for i in range(start - ahead, stop):
+    for i in range(start, min(start + ahead, stop)):
+        prefetch_row(store, max(rows[i], 0), width)
+    for i in range(start, stop):
         if i + ahead < stop:
             prefetch_row(store, max(rows[i + ahead], 0), width)
-        if i < start:
-            continue
-        if rows[i] < 0:
-            _clear_row(out, i, width)
-        else:
+        if rows[i] >= 0:
             copy_row(out, i, store, rows[i], width)
+        else:
+            _clear_row(out, i, width)
 
 
 def regroup(bits: np.ndarray, frames: int, runs: int, run: int, apart: bool) -> np.ndarray:

@@ -1,8 +1,5 @@
 """Writing a step into the rings on the host: compare, place, scatter."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
-
 import numpy as np
 
 from vecprep._batch.stateful import run_whole
@@ -12,10 +9,7 @@ from vecprep._ops.numba.rows import copy_row, prefetch_row, rows_differ
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT, Ring, Step
 
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are asked for early
-_BOOL, _BYTE, _FLOAT32, _FLOAT64 = map(np.dtype, (np.bool_, np.uint8, np.float32, np.float64))
-_ABSENT = np.empty(0, _BOOL)  # flags that were not given; None would compile the kernels again
-
-Like: TypeAlias = tuple[tuple[int, ...], np.dtype]
+ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
 
 reward_fields = inline(at.reward_fields)
 
@@ -24,75 +18,26 @@ def write(ring: Ring, step: Step) -> int:
     """See the contract."""
     cursors, records, notes, slots, observations, actions, frames = ring
     olds, moves, reward, news, terminated, truncated, mask, first = step
-    mask, first = _ABSENT if mask is None else mask, _ABSENT if first is None else first
+    mask, first = ABSENT if mask is None else mask, ABSENT if first is None else first
     numbers = reward.ravel(), terminated, truncated, mask, first
-    if frames == [1] and len(moves) == 1:
-        stores = observations[0], actions[0]
-        return _write_plain(notes, cursors, records, *stores, *olds, *moves, *news, *numbers)
-
     leaves = list(zip(observations, olds, news, frames, strict=True))
     notes.fill(-1)
     for store, old, new, count in leaves:
-        _compare(notes, cursors, store, old, new, count, not len(first))
+        compare(notes, cursors, store, old, new, count, not len(first))
 
     def scatter() -> None:
         for store, old, new, count in leaves:
-            _scatter_obs(notes, store, old, new, count)
+            scatter_obs(notes, store, old, new, count)
         for store, move in zip(actions, moves, strict=True):
-            _scatter_action(notes, store, move)
+            scatter_action(notes, store, move)
 
     try:
-        status = _place(notes, cursors, records, slots, *numbers)
+        status = place(notes, cursors, records, slots, *numbers)
         scatter()
     except BaseException:  # no row is noted unless the step was placed
         run_whole(scatter)
         raise
     return status
-
-
-def bind_write(ring: Ring, obs: Like, action: Like) -> Callable[..., int]:
-    """Give a `write` for plain arrays of these shapes and dtypes. It refuses any other step.
-
-    It takes the parts of a `Step` as the user gave them, and is one kernel call.
-    """
-    cursors, records, notes, _, (obs_store,), (action_store,), _ = ring
-    (obs_shape, obs_dtype), (action_shape, action_dtype) = obs, action
-    envs, array, bits = obs_shape[:1], np.ndarray, np.frombuffer
-
-    def are_flags(x: Any) -> bool:
-        return type(x) is array and x.dtype is _BOOL and x.shape == envs and x.flags.carray
-
-    def bound(
-        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        mask: Any, first: Any,
-    ) -> int:  # fmt: skip
-        if not (
-            type(obs) is type(next_obs) is type(action) is type(reward) is array
-            and type(terminated) is type(truncated) is array
-            and obs.dtype is next_obs.dtype is obs_dtype
-            and action.dtype is action_dtype
-            and terminated.dtype is truncated.dtype is _BOOL
-            and obs.shape == next_obs.shape == obs_shape
-            and action.shape == action_shape
-            and reward.shape == terminated.shape == truncated.shape == envs
-            and obs.flags.carray and next_obs.flags.carray and action.flags.carray
-            and terminated.flags.carray and truncated.flags.carray
-            and (mask is None or are_flags(mask))
-            and (first is None or are_flags(first))
-        ):  # fmt: skip
-            return at.REFUSED
-        if reward.dtype is _FLOAT32:
-            reward = reward.astype(_FLOAT64)
-        elif reward.dtype is not _FLOAT64 or not reward.flags.carray:
-            return at.REFUSED
-        return _write_plain(
-            notes, cursors, records, obs_store, action_store,
-            bits(obs, _BYTE), bits(action, _BYTE), bits(next_obs, _BYTE),
-            reward, terminated, truncated,
-            _ABSENT if mask is None else mask, _ABSENT if first is None else first,
-        )  # fmt: skip
-
-    return bound
 
 
 @inline
@@ -108,26 +53,7 @@ def back(index: int, distance: int, size: int) -> int:
 
 
 @lean_kernel
-def _write_plain(
-    notes: np.ndarray, cursors: np.ndarray, records: np.ndarray,
-    obs_store: np.ndarray, action_store: np.ndarray,
-    obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
-) -> int:  # fmt: skip
-    """Do all in one call, where neither observations nor actions are nested or stacked."""
-    for note in range(at.ENDS):
-        for env in range(notes.shape[1]):
-            notes[note, env] = -1
-    _compare(notes, cursors, obs_store, obs, next_obs, np.int64(1), not len(first))
-    slots = records.shape[1] + 1
-    status = _place(notes, cursors, records, slots, reward, terminated, truncated, mask, first)
-    _scatter_obs(notes, obs_store, obs, next_obs, np.int64(1))
-    _scatter_action(notes, action_store, action)
-    return status
-
-
-@lean_kernel
-def _compare(
+def compare(
     notes: np.ndarray, cursors: np.ndarray, store: np.ndarray,
     obs: np.ndarray, next_obs: np.ndarray, frames: int, with_newest: bool,
 ) -> None:  # fmt: skip
@@ -148,7 +74,7 @@ def _compare(
 
 
 @lean_kernel
-def _place(
+def place(
     notes: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int, reward: np.ndarray,
     terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
 ) -> int:  # fmt: skip
@@ -206,7 +132,7 @@ def _place(
 
 
 @lean_kernel
-def _scatter_obs(
+def scatter_obs(
     notes: np.ndarray, store: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, frames: int
 ) -> None:
     """Write a leaf's newest frame, and where an episode starts, all those of `obs`."""
@@ -225,7 +151,8 @@ def _scatter_obs(
 
 
 @lean_kernel
-def _scatter_action(notes: np.ndarray, store: np.ndarray, action: np.ndarray) -> None:
+def scatter_action(notes: np.ndarray, store: np.ndarray, action: np.ndarray) -> None:
+    """Write a leaf of the actions."""
     num_envs, width = notes.shape[1], store.shape[1]
     for env in range(num_envs):
         later = env + _ENVS_AHEAD

@@ -3,15 +3,22 @@
 import numpy as np
 import pytest
 
+from tests.paths import FUSED, PATHS
 from tests.replay.reference import Episode, held
 from vecprep._ops import implementation_for, sum_tree
 from vecprep._ops import ring as at
 
 
-@pytest.fixture
-def path(any_path):
-    """The host's operations take arrays, whatever the caller holds."""
-    return any_path if any_path.name != "tensor" else type(any_path)("numpy", None)
+@pytest.fixture(
+    params=[
+        *(path for path in PATHS if path.name != "tensor"),  # the host's operations take arrays
+        *(pytest.param(path, marks=pytest.mark.slow) for path in FUSED),
+    ],
+    ids=str,
+)
+def path(request):
+    with request.param.active():
+        yield request.param
 
 
 def splitmix(draw):
@@ -79,11 +86,7 @@ class Filled:
         return [self.path.get(array).tolist() for array in arrays]
 
 
-SIZES = [
-    (1, 1, 1, 5, 3),
-    (3, 7, 3, 1030, 10),
-    pytest.param(131, 3, 2, 7, 5, marks=pytest.mark.slow),
-]
+SIZES = [(1, 1, 1, 5, 3), (3, 7, 3, 9, 10), (131, 3, 2, 7, 5), (2, 2, 2, 4100, 3)]
 each_size = pytest.mark.parametrize(("num_envs", "capacity", "frames", "width", "steps"), SIZES)
 
 

@@ -331,7 +331,7 @@ def test_states_that_do_not_fit_change_nothing():
 BOUNDS_CHECKED = """
 import sys
 import numpy as np
-from vecprep.replay import ReplayBuffer
+from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 from vecprep._ops.numba.rows import gather
 
 random = np.random.default_rng(0)
@@ -342,6 +342,12 @@ for num_envs, capacity in [(1, 1), (4, 2), (5, 7)]:
         buffer.add(tuple(obs), tuple(obs), obs[0], tuple(obs), *flags[:2], mask=~flags[2])
         if len(buffer):
             buffer.sample(40)
+    buffer = PrioritizedReplayBuffer(num_envs, capacity, n_step=4, frame_stack=3)
+    for _ in range(200):
+        frames, flags = random.integers(2, size=(num_envs, 4)), random.random((3, num_envs)) < 0.2
+        buffer.add(frames[:, :3], flags[0], frames, frames[:, 1:], *flags[:2], mask=~flags[2])
+        if len(buffer):
+            buffer.update_priorities(buffer.sample_sequences(9, 9)["index"], random.random(9))
 assert "torch" not in sys.modules
 try:
     gather(np.empty(4, np.uint8), np.zeros((2, 4), np.uint8), np.array([2]), 0, 1)
@@ -350,6 +356,7 @@ except IndexError:
 """
 
 
+@pytest.mark.slow
 def test_kernels_stay_in_bounds_and_need_no_torch():
     environment = {**os.environ, "NUMBA_BOUNDSCHECK": "1"}
     command = [sys.executable, "-c", BOUNDS_CHECKED]

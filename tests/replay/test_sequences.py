@@ -6,11 +6,11 @@ from tests.replay.test_buffer import add
 from vecprep.replay import ReplayBuffer, mix
 
 
-def test_sequences_start_anywhere_and_end_at_the_newest_step(any_path):
-    buffer = ReplayBuffer(1, 4, n_step=2, device=any_path.device, seed=0)
+def test_sequences_start_anywhere_and_end_at_the_newest_step(path):
+    buffer = ReplayBuffer(1, 4, n_step=2, device=path.device, seed=0)
     for t in range(6):
-        add(buffer, any_path, t, t)
-    batch = any_path.get(buffer.sample_sequences(20, 3))
+        add(buffer, path, t, t)
+    batch = path.get(buffer.sample_sequences(20, 3))
     assert set(map(tuple, batch["reward"].tolist())) == {(2, 3, 4), (3, 4, 5), (4, 5, 0), (5, 0, 0)}
     assert (batch["mask"] == (batch["reward"] > 0)).all()
     assert (batch["next_obs"] == (batch["obs"] + 1) * batch["mask"]).all()

@@ -221,3 +221,50 @@ def test_bad_use():
         recorded(envs).step(np.zeros(2, int))
     with pytest.warns(UserWarning, match="outside NormalizeObservation"):
         recorded(NormalizeObservation(envs))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_keys_leave_out_text_and_keep_the_nesting(mode):
+    def with_mission(env):
+        box, text = env.observation_space, gym.spaces.Text(9)
+        space = gym.spaces.Dict(mission=text, robot=gym.spaces.Dict(arm=box, leg=box), eye=box)
+
+        def observe(x):
+            return {"mission": "go", "robot": {"arm": x, "leg": -x}, "eye": 0 * x}
+
+        return gym.wrappers.TransformObservation(env, observe, space)
+
+    bare = diaries([[(2, True)], [(3, False)]], mode, wrap=with_mission)
+    with pytest.raises(TypeError, match=r"'mission/0'.*keys="):
+        recorded(bare).reset()
+    with pytest.raises(ValueError, match="no entry has the key 'robot/hand'"):
+        RecordTransitions(bare, ReplayBuffer(2, 9), keys="robot/hand")
+    buffer = ReplayBuffer(2, 99, n_step=3, gamma=0.5, seed=0)
+    envs = copy.deepcopy(RecordTransitions(bare, buffer, keys=["robot/arm", "eye"]))
+    assert envs.reset()[0]["mission"] == ("go", "go")
+    run(envs, [[], [], [], [0], [], [], []])
+    batch = envs.buffer.sample(500)
+    assert {key: set(x) if key == "robot" else None for key, x in batch["obs"].items()} == {
+        "eye": None,
+        "robot": {"arm"},
+    }
+    arms = {key: batch[key]["robot"]["arm"] for key in ("obs", "next_obs")}
+    assert windows_in(batch | arms) == written_down(envs)
+
+
+def test_an_interrupt_that_loses_an_observation_makes_no_false_transition():
+    class Interrupted(VectorWrapper):
+        steps = 0
+
+        def step(self, actions):
+            result, self.steps = self.env.step(actions), self.steps + 1
+            if self.steps == 2:
+                raise KeyboardInterrupt
+            return result
+
+    envs = recorded(Interrupted(diaries([[(9, True)]], AutoresetMode.NEXT_STEP)))
+    envs.reset()
+    with pytest.raises(KeyboardInterrupt):
+        run(envs, [[]] * 2)
+    run(envs, [[]] * 2)
+    assert {(w.obs, w.next_obs) for w in sampled_windows(envs.buffer)} == {(1, 2), (4, 5)}

@@ -145,8 +145,14 @@ class Rings:
             new = Rings.empty(num_envs, stacking, device, reward_shape)
             rings = Rings(new.cursors, new.records, self.slots, stores, device, reward_shape)
 
+        stale = self._extents(to_numpy(self.cursors))
+
         def fill() -> None:
             rings.cursors[:] = 0  # empty, should the file fail halfway
+            self.records[:, used : stale[1][1]] = 0
+            for store, (groups, kept), (_, old) in zip(self.stores, extents, stale, strict=False):
+                for column in store.columns.values():
+                    column.data.reshape(*groups, column.data.shape[1])[:, kept:old] = 0
             for _, fill_store in loads:
                 fill_store()
             copy_saved(rings.records[:, :used], records)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, dtype_name, to_kind, to_numpy
+from vecprep._batch.backend import Array, Batch, dtype_name, has_float64, to_numpy
 from vecprep._batch.blocks import copy_saved
 from vecprep._batch.checks import leaves_of
 from vecprep._batch.nesting import from_json, to_json
@@ -28,7 +28,10 @@ DTYPES = ("bool", *_INTEGERS, *FLOATS)
 
 
 def _stored_dtype(dtype: str, device: Any) -> str:
-    return "float32" if dtype == "bfloat16" and device is None else dtype
+    is_lacking = (
+        dtype == "bfloat16" if device is None else dtype == "float64" and not has_float64(device)
+    )
+    return "float32" if is_lacking else dtype
 
 
 def _describe_keys(paths: Any) -> str:
@@ -98,8 +101,8 @@ class Store:
         }
         return cls(schema, columns, device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        schema = state.get("schema") or state["layout"]  # the second is release 0.1.0's
+    def __setstate__(self, state: dict[str, Any]) -> None:  # from release 0.1.0
+        schema = state["layout"]
         Store.__init__(
             self, Schema(schema.nesting, schema.specs), state["columns"], state["device"]
         )
@@ -113,11 +116,14 @@ class Store:
         """Give a NumPy store's rows on `device`; on the CPU they are not copied."""
         columns = {}
         for path, column in self.columns.items():
-            rows, values = len(column.data), column.values()
-            columns[path] = Column(column.spec, rows, device, values if is_host(device) else None)
+            spec = Spec(column.shape, _stored_dtype(column.spec.dtype, device))
+            columns[path] = Column(
+                spec, self.rows, device, column.data if is_host(device) else None
+            )
             if not is_host(device):
-                columns[path].values().copy_(to_kind(values, "cpu"))
-        return Store(self.schema, columns, device)
+                copy_saved(columns[path].values(), column.values())
+        specs = {path: column.spec for path, column in columns.items()}
+        return Store(Schema(self.schema.nesting, specs), columns, device)
 
     def nest(self, leaves: Mapping[str, Array]) -> Batch:
         """Put leaves into the nesting that batches came in."""

@@ -24,7 +24,7 @@ _SPARE_BITS = tl.constexpr(64 - sum_tree.FRACTION_BITS)
 _UNIT = tl.constexpr(2.0**-sum_tree.FRACTION_BITS)
 # In a list of the entries that were written, what stands for one that was not.
 _SKIPPED, _NOT_FINITE, _FOREIGN = map(tl.constexpr, (-1, -2, -3))
-_ENVS, _DRAWS, _UPDATES, _LATER, _NODES = 128, 32, 32, 128, 512  # in a program at a time
+_ENVS, _DRAWS, _UPDATES, _LATER, _NODES = 128, 32, 32, 128, 1024  # in a program at a time
 _SIZES = ["count", "num_envs", "capacity", "levels", "first", "ages"]
 
 
@@ -98,7 +98,7 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
 def _add_up_above(tree: SumTree, entries: Tensor, masses: Tensor | None) -> None:
     launch(
         _add_up, (1,), tree.sums, tree.largest, tree.faults, entries, masses,
-        len(entries), tree.levels, _NODES, num_warps=8,
+        len(entries), tree.levels, _NODES, num_warps=16,
     )  # fmt: skip
 
 

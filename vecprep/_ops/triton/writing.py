@@ -52,6 +52,8 @@ def write(ring: Ring, step: Step) -> int:
     numbers = [None if x is None else x.contiguous() for x in given]
     for leaf, store in enumerate(observations):
         rows, lanes = tile(store)
+        if store.shape[1] >= rows * lanes:  # a program reads whole rows, so let there be many
+            rows, lanes = 1, rows * lanes
         launch(
             _compare, (-(-num_envs // rows),), notes, cursors, store, olds[leaf], news[leaf],
             num_envs, slots, store.shape[1], frames[leaf], step.first is None, leaf == 0,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -126,22 +127,17 @@ class AugmentObservation(Wrapper):
             if (
                 finals is None
                 and self._enabled
-                and not self._per_episode
                 and type(observations) is np.ndarray
                 and (observations.shape, observations.dtype) == self._plain
+                and type(terminated) is np.ndarray
             ):
-                plan, before = self._plans[""], self._stream.mark()
-                try:
-                    drawn = self._draws[plan.key] = plan.draw(self._stream, observations)
-                except BaseException:
-                    self._stream.set_state(before)
-                    raise
-                return plan.run(observations, drawn), rewards, terminated, truncated, info
+                observations = self._step_plainly(observations, terminated, truncated)
+                return observations, rewards, terminated, truncated, info
 
             jobs = self._find_jobs(observations, self._num_envs)
             with self._changing():
                 device = terminated.device if is_tensor(terminated) else None
-                undo = self._undoing() if jobs.on_host else None
+                before = self._mark() if jobs.on_host else None
                 try:
                     started = None
                     if self._per_episode:
@@ -151,22 +147,38 @@ class AugmentObservation(Wrapper):
                     if started is not None or not (self._per_episode and self._draws):
                         self._redraw(jobs, started)
                 except BaseException:
-                    if undo:
-                        run_whole(undo)
+                    if before:
+                        run_whole(partial(self._go_back, *before))
                     raise
             return self._apply(jobs, self._draws), rewards, terminated, truncated, info
 
-    def _undoing(self) -> Commit:
-        """Give what takes back the part of a step that Ctrl-C or an error cuts short."""
-        state, draws = self._stream.mark(), self._draws
+    def _step_plainly(self, images: np.ndarray, terminated: Array, truncated: Array) -> Array:
+        """Do the same for one array, which is known to fit."""
+        plan, before = self._plans[""], self._mark()
+        drawn = started = None
+        try:
+            if self._per_episode:
+                drawn = self._draws.get(plan.key)
+                started = self._episodes.advance(terminated, truncated, None).started
+            if drawn is None:
+                drawn = plan.draw(self._stream, images)
+            elif started is not None:
+                drawn = np.where(started[:, None], plan.draw(self._stream, images), to_numpy(drawn))
+            self._draws = {plan.key: drawn}
+        except BaseException:
+            run_whole(partial(self._go_back, *before))
+            raise
+        return plan.run(images, drawn)
+
+    def _mark(self) -> tuple[int, Draws, np.ndarray | None]:
+        """Give what `_go_back` needs to undo a step that Ctrl-C or an error cuts short."""
         waiting = self._episodes.waiting.read().copy() if self._episodes.stepped else None
+        return self._stream.mark(), self._draws, waiting
 
-        def undo() -> None:
-            self._stream.set_state(state)
-            self._draws = draws
-            self._episodes.resume(waiting)
-
-        return undo
+    def _go_back(self, state: int, draws: Draws, waiting: np.ndarray | None) -> None:
+        self._stream.set_state(state)
+        self._draws = draws
+        self._episodes.resume(waiting)
 
     def _redraw(self, jobs: Jobs, envs: Array | None) -> None:
         """Draw anew for some envs, or for all."""

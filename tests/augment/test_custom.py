@@ -100,6 +100,7 @@ def test_entries_of_one_size_share_what_they_have_in_common(path):
     np.testing.assert_equal(rgb, depth)
 
 
+@pytest.mark.slow
 def test_gradients_compilation_and_channels_last():
     images = torch.rand(4, 3, 8, 8).contiguous(memory_format=torch.channels_last).requires_grad_()
     both = Compose(Flip(), Flip(), OnTensors(), seed=0)

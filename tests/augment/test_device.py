@@ -52,6 +52,7 @@ def fresh_compiler():
 
 @every_transform
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_apply_compiles_as_one_graph(make):
     transform, images = make(seed=0), tensor()
     compiled = torch.compile(transform.apply, fullgraph=True, backend="aot_eager")
@@ -63,6 +64,7 @@ def test_apply_compiles_as_one_graph(make):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_a_compiled_apply_takes_dicts_other_batch_sizes_and_gradients():
     transform = Compose(Crop(), Cutout(2, 6), ColorJitter(), seed=0)
     compiled = torch.compile(transform.apply, fullgraph=True, backend="aot_eager")
@@ -75,6 +77,7 @@ def test_a_compiled_apply_takes_dicts_other_batch_sizes_and_gradients():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_a_call_in_compiled_code_draws_anew_each_time():
     inside, outside = Crop(seed=0), Crop(seed=0)
     compiled = torch.compile(lambda images: inside(images) + 1, backend="eager")

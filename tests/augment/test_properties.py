@@ -16,6 +16,8 @@ from tests.augment import reference
 from tests.augment.cases import frames
 from vecprep import augment
 
+pytestmark = pytest.mark.slow
+
 # Around the widths of the kernels' blocks and bands.
 SIDES = st.sampled_from([1, 2, 5, 15, 16, 17, 31, 32, 33, 48, 70])
 

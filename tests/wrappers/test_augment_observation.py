@@ -136,6 +136,7 @@ def test_a_partial_reset_takes_the_place_of_a_pending_autoreset(path):
 
 
 @every_mode
+@pytest.mark.slow
 def test_async_envs(mode):
     envs = AugmentObservation(dots(mode, AsyncVectorEnv), Translate(200), redraw="episode", seed=0)
     try:
@@ -280,6 +281,7 @@ def test_saved_draws_that_do_not_fit_are_refused(transform, message):
     assert envs.state_dict() == before
 
 
+@pytest.mark.slow
 def test_procgen_and_envpool_as_it_comes():
     clean = make_procgen("starpilot", 3, seed=0, channels_first=True)
     import envpool  # make_procgen has loaded the Qt that it needs

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -80,3 +82,14 @@ def test_a_mask_for_each_agent(path):
     assert (head.stats.mean.tolist(), head.stats.skipped) == ([3, 20, 0], 0)
     assert torch.equal(head.weight[2], weight[2])
     torch.testing.assert_close(head.denormalize(head(x)), before, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_update_compiles_to_one_graph():
+    eager, targets = PopArt(2), torch.tensor([10.0, 50.0, 30.0])
+    traced = copy.deepcopy(eager)
+    torch.compiler.reset()
+    compiled = torch.compile(traced.update, fullgraph=True, backend="aot_eager")
+    for scale in (1, 100):
+        eager.update(scale * targets), compiled(scale * targets)
+    torch.testing.assert_close(traced.state_dict(), eager.state_dict())

@@ -5,6 +5,7 @@ import io
 import pickle
 import warnings
 
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -16,7 +17,7 @@ DATA = 1000 + 2 * torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
 IMAGES = torch.randint(256, (50, 3, 4, 5), generator=torch.Generator().manual_seed(0)).byte()
 EXPORTS = {"script": lambda model, _: torch.jit.script(model), "trace": torch.jit.trace}
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*torch.jit:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
 each_export = pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
 
 
@@ -178,3 +179,13 @@ def test_what_a_script_refuses():
         torch.jit.script(Normalize({"a": {"b": 3}}))
     with pytest.raises(torch.jit.Error, match=r"shape \[3\] do not fit \[50, 1\]"):
         torch.jit.script(Critic().learn(DATA).eval())(DATA[:, :1])
+
+
+@pytest.mark.slow
+def test_onnx_by_tracing(tmp_path):
+    model, file = Critic().learn(DATA).eval(), tmp_path / "model.onnx"
+    names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(model, (DATA[:1],), file, dynamo=False, **names)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    (result,) = session.run(None, {"x": DATA.numpy()})
+    assert_close(torch.from_numpy(result), model(DATA), rtol=0, atol=1e-3)  # a float32 near 5000

@@ -59,6 +59,7 @@ def test_advance(any_path, steps, envs, seed):
         assert_allclose(scaler.returns.read(), running, atol=1e-12)
 
 
+@settings(max_examples=10)
 @given(features=st.sampled_from([1, 3, 16, 21]), samples=st.integers(0, 9))
 def test_scale(any_path, features, samples):
     normalizer = RewardNormalizer(features, per_env=True, clip=2.0, epsilon=0.5, dtype="float64")

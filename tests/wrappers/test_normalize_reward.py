@@ -226,3 +226,31 @@ def test_flags_on_another_device_are_refused():
 
     with pytest.raises(ValueError, match="rewards is on meta, but terminated is on cuda:1"):
         run(NormalizeReward(Odd(scripted([2, 3]), move)), 1)
+
+
+class CopiesItsAttributes(NormalizeReward):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_a_subclass_that_copies_its_attributes_leaves_the_original_alone():
+    envs = CopiesItsAttributes(scripted([5, 6]))
+    run(envs, 2)
+    twin = copy.deepcopy(envs)
+    twin.step(np.zeros(2, int))
+    assert (envs.return_rms.count, twin.return_rms.count) == (4, 6)
+
+
+def test_a_write_to_one_steps_mask_does_not_reach_the_next():
+    envs = NormalizeReward(Odd(scripted([5, 6]), torch.from_numpy))
+    with torch.inference_mode():
+        run(envs, 2)[-1][-1]["_raw_reward"].zero_()
+        assert envs.step(np.zeros(2, int))[-1]["_raw_reward"].all()
+
+
+def test_tensors_of_other_strides_and_dtypes_may_follow_plain_ones():
+    plain, odd = NormalizeReward(scripted([2, 3])), NormalizeReward(Odd(scripted([2, 3]), None))
+    plain.reset(), odd.reset()
+    for change in [np.copy, lambda x: np.repeat(x, 2)[::2], np.float32, np.copy, np.int16, np.copy]:
+        odd.env.change = lambda x, change=change: torch.from_numpy(change(x))
+        assert_allclose(odd.step(np.zeros(2, int))[1], plain.step(np.zeros(2, int))[1], rtol=1e-6)

@@ -45,3 +45,13 @@ If they are not like those that it was bound to, it changes nothing and gives No
 
 def unbound(rewards: Any, terminated: Any, truncated: Any, learn: bool) -> None:
     """Suit no step."""
+
+
+class Binding:
+    """Holds a bound step. A copy holds none, since the step would go on changing the original."""
+
+    def __init__(self) -> None:
+        self.step: BoundStep = unbound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binding, ()

@@ -31,7 +31,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep._batch.types import ArrayLike, ArrayT, DType, Numbers
 from vecprep._ops import implementation_for
-from vecprep._ops.scaler import BoundStep, Scaler, Stepped, pack_settings, unbound
+from vecprep._ops.scaler import Binding, BoundStep, Scaler, Stepped, pack_settings
 from vecprep._ops.table import Form
 from vecprep.pickles import Lock, Pickled, Record, keep_loadable
 from vecprep.stats._returns import move_axis
@@ -113,7 +113,7 @@ class RewardNormalizer(Stateful, Pickled):
             dtype=check_choice("dtype", self._scaling.dtype, ("float32", "float64")),
         )
         self._hold(self.stats)
-        self._bound: BoundStep = unbound
+        self._binding = Binding()
         self.step_lock = Lock()  # internal: its wrapper's too, which so takes only one in a step
         self._wrapped = False  # whether a wrapper already keeps its running returns here
 
@@ -157,7 +157,7 @@ class RewardNormalizer(Stateful, Pickled):
             mask: False where this step is no transition, as after an end under NEXT_STEP.
         """
         with self._changing():
-            stepped = mask is None and self._bound(rewards, dones, dones, True)
+            stepped = mask is None and self._binding.step(rewards, dones, dones, True)
             return stepped[0] if stepped else self._checked_step(rewards, dones, mask)
 
     @overload
@@ -321,8 +321,8 @@ class RewardNormalizer(Stateful, Pickled):
         dones = _check_beside(check_flags, "dones", check_numbers("dones", dones), rewards, 1)
         check_one_device({"rewards": rewards, "dones": dones})
         if mask is None:
-            self._bound = self.bind_step(rewards, None)
-        stepped = mask is None and self._bound(rewards, dones, dones, True)
+            self._binding.step = self.bind_step(rewards, None)
+        stepped = mask is None and self._binding.step(rewards, dones, dones, True)
         return _masked_like(
             given, (stepped or self.take_step(rewards, dones, dones, mask, True))[0]
         )

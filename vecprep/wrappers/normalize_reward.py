@@ -9,7 +9,7 @@ from vecprep._batch.backend import Batch, to_numpy
 from vecprep._batch.checks import check_flags, check_numbers, check_one_device
 from vecprep._batch.stateful import Commit, State, all_of, check_saved_array
 from vecprep._batch.types import ArrayLike
-from vecprep._ops.scaler import BoundStep, Stepped, unbound
+from vecprep._ops.scaler import Binding, Stepped
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.stats.rewards import RewardOptions
 from vecprep.wrappers._base import AnyEnv, StepResult
@@ -76,7 +76,7 @@ class NormalizeReward(LearningWrapper):
             self._check_given(normalizer, RewardNormalizer, settings)
         self._normalizer = normalizer.claim(self._num_envs)
         self._step_lock = self._normalizer.step_lock
-        self._bound: BoundStep = unbound
+        self._binding = Binding()
         self._check_stack()
 
     @property
@@ -126,7 +126,7 @@ class NormalizeReward(LearningWrapper):
         """Step the envs and scale their rewards."""
         with self._step_lock:
             observations, rewards, terminated, truncated, info = self.env.step(actions)
-            bound = self._bound  # quicker than calling it as a method
+            bound = self._binding.step  # quicker than calling it as a method
             stepped = bound(rewards, terminated, truncated, self._learning)
             scaled, raw, present = stepped or self._checked_step(rewards, terminated, truncated)
         own = {"raw_reward": raw, "_raw_reward": present}
@@ -144,8 +144,8 @@ class NormalizeReward(LearningWrapper):
         cuts = check_flags("truncated", truncated, episodes.shape)
         check_one_device({"rewards": rewards, "terminated": ends, "truncated": cuts})
         idle = episodes.waiting if episodes.idles else None
-        self._bound = normalizer.bind_step(rewards, idle)
-        stepped = self._bound(rewards, ends, cuts, self._learning)
+        self._binding.step = normalizer.bind_step(rewards, idle)
+        stepped = self._binding.step(rewards, ends, cuts, self._learning)
         return stepped or normalizer.take_step(rewards, ends, cuts, idle, self._learning)
 
     def _fill(self, contents: Any) -> None:

@@ -131,7 +131,8 @@ def _on_tensors(at_addresses: BoundStep, like: Any) -> BoundStep:
         torch.bool,
         like.shape,
     )
-    present = wrap(np.ones(shape, np.bool_))
+    ones = torch.inference_mode(False)(lambda: wrap(np.ones(shape, np.bool_)))
+    present = ones()
 
     def bound(rewards: Any, ends: Any, cuts: Any, learn: bool) -> Stepped | None:
         if not (
@@ -147,6 +148,9 @@ def _on_tensors(at_addresses: BoundStep, like: Any) -> BoundStep:
             and cuts.is_contiguous()
         ):
             return None
+        nonlocal present
+        if present._version:  # noqa: SLF001  # steps share it until someone writes to it
+            present = ones()
         stepped = at_addresses(rewards.data_ptr(), ends.data_ptr(), cuts.data_ptr(), learn)
         return stepped and (wrap(stepped[0]), wrap(stepped[1]), present)
 

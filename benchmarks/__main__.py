@@ -61,7 +61,8 @@ def main() -> None:
         print(f"\n{section}")
         if section == "memory":
             vecprep.set_num_threads(1)
-            modules = [importlib.import_module(f"benchmarks.{name}") for name in SECTIONS[:4]]
+            names = ("normalizers", "augment", "replay")
+            modules = [importlib.import_module(f"benchmarks.{name}") for name in names]
             ratios = {name: ratio for m in modules for name, ratio in m.memory().items()}
             tables[section] = report.figures("peak memory of", "ratio", ratios)
         elif section == "startup":

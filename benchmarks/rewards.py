@@ -44,7 +44,3 @@ def rows(device: str) -> list[Row]:
         Row("rewards, 40960 envs", partial(rewards, 40960)),
         on_tensors,
     ]
-
-
-def memory() -> dict[str, float]:
-    return {}

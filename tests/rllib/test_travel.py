@@ -17,6 +17,8 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from tests.rllib.support import (
+    BATCH,
+    IMAGE,
     MODULE,
     TEAM,
     assert_normalized_by,
@@ -28,7 +30,16 @@ from tests.rllib.support import (
     tiny,
     with_team,
 )
-from vecprep.rllib import NormalizeCallback, normalizer_from_checkpoint, normalizer_of
+from vecprep import Normalizer
+from vecprep.augment import Crop
+from vecprep.rllib import (
+    AugmentCallback,
+    NormalizeCallback,
+    ScheduleCallback,
+    normalizer_from_checkpoint,
+    normalizer_of,
+)
+from vecprep.schedules import Linear
 
 MODULES = "learner_group/learner/rl_module"
 RAW = np.float32([101, 99, 100.1])
@@ -172,3 +183,19 @@ def test_a_warm_start_that_cannot_bring_statistics_says_so(build, trained_team, 
         with pytest.warns(UserWarning, match=f"without all the statistics .*{reason}"):
             algorithm.restore_from_path(folder, component=component)
     assert normalizer_of(algorithm).stats.count == 0
+
+
+def test_callbacks_that_arrive_in_read_only_memory_work(build):
+    given = Normalizer(channel_axis=-1)
+    given.update(np.zeros((5, *IMAGE.shape)))
+    callbacks = [
+        NormalizeCallback.of(observations={"normalizer": given}),
+        AugmentCallback.of(Crop(1, seed=0), consistency=0.1),
+        ScheduleCallback.of(lr=Linear(0.01, 0, 2 * BATCH)),
+    ]
+    config = tiny("PPO", *ray.get(ray.put(callbacks)), space=IMAGE)
+    algorithm = build(config.rl_module(model_config={"conv_filters": [[2, 5, 5]]}))
+    result = algorithm.train()
+    assert result["vecprep"] == {"lr": 0.005}
+    assert result["learners"][MODULE]["consistency_loss"] > 0
+    assert normalizer_of(algorithm).stats.count == 5 + 20

@@ -189,16 +189,14 @@ class MultiAgentEnvs:
         if earlier and "rewards" in self._normalizers.options:
             slots = self._no_slot.copy()
             slots.reshape(len(self._sums), -1)[env_index] = True
-            for scaler in self._scalers():
+            for module_id in self._normalizers.modules():
+                scaler = self._normalizers.get(module_id, "rewards")
                 if scaler.settings()["reset_on_done"]:
                     scaler.reset(slots)
 
     def raw_returns(self, env_index: int) -> dict[Hashable, float]:
         """Give the unscaled return so far, by agent."""
         return self._sums[env_index]
-
-    def _scalers(self) -> list[Any]:
-        return [self._normalizers.get(each, "rewards") for each in self._normalizers.modules()]
 
     def _reset(self, reset: Callable[..., Any], **kwargs: Any) -> Any:
         observations, infos = reset(**kwargs)

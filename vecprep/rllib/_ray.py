@@ -182,14 +182,14 @@ def driver_pipeline(algorithm: Any) -> Any:
     return getattr(algorithm, PIPELINE) if runner is None else runner_pipeline(runner)
 
 
-def has_own_connectors(algorithm: Any) -> bool:
-    """Tell whether anything but RLlib's default connectors makes the input of a runner's module."""
-    connectors = driver_pipeline(algorithm).connectors
-    return not all(type(each).__module__.startswith("ray.rllib.") for each in connectors)
+def has_own_connectors(config: Any) -> bool:
+    """Tell whether more than the default connectors make the input of a runner's module."""
+    return config._env_to_module_connector is not None
 
 
 def ongoing_episodes(env_runner: Any) -> list[Any]:
     """Give the episode that each of a runner's envs is in, or is about to begin."""
+    need(env_runner, "_ongoing_episodes")
     return env_runner._ongoing_episodes
 
 

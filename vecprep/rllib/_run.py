@@ -199,15 +199,17 @@ class Run:
         steps = _ray.lifetime_steps(self.algorithm)
         for callback in self._callbacks:
             self.values |= callback._values(steps)
-        if self.values:
-            _hyperparameters.put_in_force(self.algorithm, self.family("a schedule"), self.values)
+        self._put_in_force()
         for callback in self._callbacks:
             callback._send()
 
-    def _add_module(self, add_module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        specs = add_module(*args, **kwargs)
+    def _put_in_force(self) -> None:
         if self.values:
             _hyperparameters.put_in_force(self.algorithm, self.family("a schedule"), self.values)
+
+    def _add_module(self, add_module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        specs = add_module(*args, **kwargs)
+        self._put_in_force()
         return specs
 
     def _stateful(self) -> dict[str, Callback]:

@@ -21,8 +21,11 @@ CORE = ["_batch", "ops", "stats", "augment", "schedules", "replay", "wrappers", 
 # What the core's tests compare with.
 PEERS = [
     *("accelerate", "ale-py", "array-api-compat", "cpprb", "minari", "onnxruntime", "onnxscript"),
-    *("rl-games", "rsl-rl-lib", "scipy", "skrl", "stable-baselines3", "tensordict"),
+    *("opencv-python-headless", "rl-games", "rsl-rl-lib", "scipy", "skrl", "stable-baselines3"),
+    "tensordict",
 ]
+# The Minari that writes these files needs NumPy 2. Reading them does not.
+NEEDS_NUMPY_2 = "tests/replay/test_demos.py::test_a_dataset_that_minari_wrote"
 
 
 class Part(NamedTuple):
@@ -48,7 +51,8 @@ RAY_NEEDS = [
 PARTS = {
     "mjlab": Part([*PROJECT["dependencies"], "mjlab"], ["checks/mjlab_cpu.py"]),
     "oldest": Part(
-        [*oldest(PROJECT["dependencies"]), *CORE_NEEDS], [f"tests/{folder}" for folder in CORE]
+        [*oldest(PROJECT["dependencies"]), *CORE_NEEDS],
+        [*(f"tests/{folder}" for folder in CORE), f"--deselect={NEEDS_NUMPY_2}"],
     ),
     "ray": Part([*PROJECT["dependencies"], *oldest(EXTRAS["rllib"]), *RAY_NEEDS], ["tests/rllib"]),
 }

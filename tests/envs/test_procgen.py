@@ -83,13 +83,13 @@ def test_levels_come_from_the_range_asked_for():
 
 
 def test_a_time_limit_truncates_and_the_next_step_resets():
-    env = DictInfoToList(RecordEpisodeStatistics(make_procgen("maze", 1)))
+    env = RecordEpisodeStatistics(make_procgen("maze", 1))
     first, _ = env.reset()
     for _ in range(500):
         final, _, terminated, truncated, infos = env.step([STAND_STILL])
-    assert (terminated[0], truncated[0], infos[0]["episode"]["l"]) == (False, True, 500)
+    assert (terminated[0], truncated[0], infos["episode"]["l"][0]) == (False, True, 500)
     np.testing.assert_array_equal(final, first)
-    frames, rewards, terminated, truncated, infos = env.step([STAND_STILL])
+    frames, rewards, terminated, truncated, infos = DictInfoToList(env).step([STAND_STILL])
     assert (rewards[0], terminated[0], truncated[0], infos[0]["elapsed_step"]) == (0, 0, 0, 0)
     assert not np.array_equal(frames, final)
 

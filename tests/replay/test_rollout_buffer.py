@@ -233,7 +233,9 @@ def test_each_agent_is_apart(path, agents, own_flags):
         rollout.add(*path.put((obs[t], NO, rewards[t], obs[t + 1], terminated[t], truncated[t])))
     rollout.finish(lambda obs: obs)
     expected, _ = vecprep.gae(rewards[:8], obs[:8], obs[1:], terminated, truncated)
-    assert_allclose(path.get(rollout.advantages), expected, atol=1e-6, strict=True)
+    found = path.get(rollout.advantages)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(found, expected, atol=1e-6)
     assert next(rollout.minibatches(2))["return"].shape == (8, agents)
 
 

@@ -63,12 +63,12 @@ class OnPath(VectorWrapper):
         return (*self.path.put(tuple(values)), info)
 
 
-def run(envs, steps, put=np.asarray):
+def run(envs, steps, put=np.asarray, put_actions=np.asarray):
     """Reset and step, resetting by hand under DISABLED; give what each step returned."""
     envs.reset(seed=0)
     results = []
     for _ in range(steps):
-        results.append(envs.step(np.zeros(envs.num_envs, np.int64)))
+        results.append(envs.step(put_actions(np.zeros(envs.num_envs, np.int64))))
         done = np.array((results[-1][2] | results[-1][3]).tolist())
         if envs.metadata["autoreset_mode"] == AutoresetMode.DISABLED and done.any():
             envs.reset(options={"reset_mask": put(done)})

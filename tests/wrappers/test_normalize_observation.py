@@ -191,7 +191,7 @@ def test_with_numpy_to_torch(inside):
 
     inner = scripted([2, 3], AutoresetMode.DISABLED)
     envs = wrap(NumpyToTorch(inner)) if inside else NumpyToTorch(wrap(inner))
-    results = run(envs, 6, torch.from_numpy)
+    results = run(envs, 6, torch.from_numpy, torch.from_numpy)
     expected = run(wrap(scripted([2, 3], AutoresetMode.DISABLED)), 6)
     for got, wanted in zip(results[-1][:2], expected[-1][:2], strict=True):
         assert torch.equal(got, torch.from_numpy(wanted))

@@ -116,6 +116,13 @@ def test_other_entries_pass_through(keys):
     assert info["final_obs"][0]["task"] == envs.unwrapped.envs[0].observations[-2]["task"]
 
 
+def test_a_text_is_not_taken_for_the_rows_of_a_partial_reset():
+    envs = FrameStack(scripted([9, 9, 9], space=Dict(mission=Text(1), state=BOX)), 2)
+    before = run(envs, 1)[0][0]["state"]
+    after = envs.reset(env_ids=[1])[0]["state"]
+    assert (after == before).all(axis=(1, 2)).tolist() == [True, False, True]
+
+
 def test_envpool_answers_a_partial_reset_with_those_rows():
     envs = FrameStack(import_envpool().make_gymnasium("CartPole-v1", num_envs=3), 2)
     envs.reset()

@@ -51,7 +51,8 @@ class Restart(NamedTuple):
         """Give the env of each row if a partial reset returned only its own, as EnvPool's does."""
         if self.mask is None:
             return None
-        rows = len(next(iter(tree.flatten(observations).values())))
+        arrays = (leaf for leaf in tree.flatten(observations).values() if hasattr(leaf, "shape"))
+        rows = len(next(arrays, self.mask))  # the length of a text would say nothing
         if rows == len(self.mask):
             return None
         envs = np.flatnonzero(to_numpy(self.mask))
@@ -249,7 +250,7 @@ def _check_indices(name: str, given: Any, count: int) -> np.ndarray:
 
 def _own_mode(env: Any) -> Any:
     declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    if any(map(is_piece, layers_of(env))):  # a vecprep wrapper has found it, or was told
+    if declared and any(map(is_piece, layers_of(env))):  # a vecprep wrapper has settled it
         return declared
     # ManiSkill's switch and mjlab's, which change nothing of what they declare.
     switches = (

@@ -4,6 +4,7 @@ import collections
 import pickle
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -130,7 +131,11 @@ def test_what_cannot_be_captured_raises():
     on_host, unsampled = (fill(PrioritizedReplayBuffer(2, 9, device="cpu"), 3) for _ in range(2))
     new, step = ReplayBuffer(2, 9, device="cpu"), [torch.zeros(2)] * 6
     on_host.sample(1)
+    envs = vecprep.wrappers.RecordTransitions(gym.make_vec("CartPole-v1", 2), new)
+    envs.reset()
     with recording([]):
+        with pytest.raises(RuntimeError, match="the buffer's own add"):
+            envs.step(np.zeros(2, int))
         for call in (lambda: on_host.sample(1), lambda: on_host.update_priorities([0], [1])):
             with pytest.raises(
                 RuntimeError, match=r"on the host cannot be captured.*device='cuda'"

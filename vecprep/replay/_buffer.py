@@ -75,7 +75,7 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         self: "ReplayBuffer[Tensor]", num_envs: int, capacity: int, *,
         device: Device, **options: Unpack[ReplayOptions],
     ) -> None: ...  # fmt: skip
-    def __init__(  # type: ignore[misc]
+    def __init__(
         self,
         num_envs: int,
         capacity: int,

@@ -105,8 +105,6 @@ class Column:
 
     def typed(self, bits: Array, leading: tuple[int, ...]) -> Array:
         """View bits as values, of the kind that the buffer returns."""
-        if self.device is None:
-            return np.ndarray(leading + self.shape, self.host_dtype, bits)
         return self._viewed(bits, leading + self.shape)
 
     def halves(self, bits: Array, leading: tuple[int, ...]) -> tuple[Array, Array]:
@@ -114,8 +112,6 @@ class Column:
         if type(bits) is not np.ndarray:
             return self.typed(bits, (2, *leading)).unbind()
         both = np.ndarray((2, *leading, *self.shape), self.host_dtype, bits)
-        if self.device is None:
-            return both[0], both[1]
         return self._returned(both[0]), self._returned(both[1])
 
     def _viewed(self, bits: Array, shape: tuple[int, ...]) -> Array:

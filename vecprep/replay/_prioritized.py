@@ -70,7 +70,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         **options: Unpack[ReplayOptions],
     ) -> None:
         alpha, epsilon = check_float("alpha", alpha, 0.0), check_float("epsilon", epsilon, 0.0)
-        super().__init__(num_envs, capacity, device=device, **options)
+        super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
         self._priorities = Priorities(self._num_envs, self._capacity, alpha, epsilon, self._device)
 
     @property

@@ -148,8 +148,6 @@ class Store:
         self, ops: Any, rows: Array, leading: tuple[int, ...], padded: bool = False
     ) -> tuple[Batch, Batch]:
         """Give a batch for each half of `rows`, from one allocation and one call for each leaf."""
-        if (plain := self._plain) is not None:
-            return plain.halves(plain.fetch(ops, rows, padded), leading)
         both = {p: c.halves(c.fetch(ops, rows, padded), leading) for p, c in self.columns.items()}
         first, second = ({path: pair[half] for path, pair in both.items()} for half in (0, 1))
         return self.nest(first), self.nest(second)
@@ -197,9 +195,6 @@ class Store:
 
     def _view_bytes(self, batch: Batch, leading: tuple[int]) -> list[Any] | None:
         """Nearly every batch is just like the last, and seeing that is far cheaper than `check`."""
-        if self._plain is not None:
-            view = self._plain.view_bytes(batch, leading)
-            return None if view is None else [view]
         leaves = tree.flatten(batch)
         views = [c.view_bytes(leaves.get(path), leading) for path, c in self.columns.items()]
         return views if len(leaves) == len(views) and all(v is not None for v in views) else None

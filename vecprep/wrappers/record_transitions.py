@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, to_kind, to_numpy
+from vecprep._batch.backend import Array, Batch, is_tensor, refuse_in_capture, to_kind, to_numpy
 from vecprep._batch.checks import check_numbers, leaves_of
 from vecprep._batch.stateful import (
     Commit,
@@ -128,6 +128,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         """Step the envs and record what happened."""
         if self._obs is None:
             raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
+        refuse_in_capture("a step of RecordTransitions", "capture the buffer's own add")
         given = actions if self._nests_actions else check_numbers("actions", actions)
         action = _nest(given, self._copy("actions", given))  # an env may clip them in place
         with self._step_lock:

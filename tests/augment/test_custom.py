@@ -1,6 +1,7 @@
 """Transforms of one's own, plain functions, and subclasses of the built-in ones."""
 
 import copy
+import dataclasses
 import pickle
 
 import gymnasium as gym
@@ -151,7 +152,18 @@ def test_hooks_change_the_size_the_centre_and_the_space():
     assert wider == gym.spaces.Box(0, 1, (8, 8, 3))
 
 
-@pytest.mark.parametrize("make", [lambda: Corner(4), lambda: Compose(OnBoth(3), np.invert)])
+@dataclasses.dataclass(frozen=True)
+class Noise(Transform):
+    most: int = 3
+
+    def parameters(self, image):
+        return [Param("noise", 0, self.most, "int64", (image.channels, image.height, image.width))]
+
+    def transform_torch(self, images, params):
+        return images + params["noise"].to(images.dtype)
+
+
+@pytest.mark.parametrize("make", [Noise, lambda: Corner(4), lambda: Compose(OnBoth(3), np.invert)])
 def test_copies_carry_on(make):
     transform, loaded = make(), make()
     transform(frames())

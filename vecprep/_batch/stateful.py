@@ -58,7 +58,7 @@ class Stateful(ABC):
         # Here, since unpickling calls no __init__. What torch.compile builds gets its holder's.
         if not is_compiling():
             # A dict of its own: after `vars(piece)`, the usual kind triples each attribute's cost.
-            piece.__dict__ = {"_lock": Lock()}
+            object.__setattr__(piece, "__dict__", {"_lock": Lock()})
         return piece
 
     def _changing(self) -> AbstractContextManager[Any]:

@@ -26,25 +26,59 @@ def layer_of(part):
     return next(index for index, parts in enumerate(LAYERS) if part in parts)
 
 
-def imported_parts(file):
+def imports(file):
+    """Give the full name of all that a file imports, anywhere in it, split at the dots."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{file} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (
-            f"{name}.__init__".split(".")[1] for name in names if name.startswith("vecprep")
-        )
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+IMPORTS = [
+    (file.relative_to(ROOT / "vecprep").with_suffix("").parts, name)
+    for file in sorted((ROOT / "vecprep").rglob("*.py"))
+    for name in imports(file)
+]
+OWN_IMPORTS = [(file, name[1:] or ["__init__"]) for file, name in IMPORTS if name[0] == "vecprep"]
 
 
 def test_imports_point_one_way():
-    for file in (ROOT / "vecprep").rglob("*.py"):
-        own = file.relative_to(ROOT / "vecprep").parts[0].removesuffix(".py")
-        for part in imported_parts(file):
-            assert part == own or layer_of(part) < layer_of(own), f"{file} imports {part}"
+    upward = [
+        (file, name)
+        for file, name in OWN_IMPORTS
+        if name[0] != file[0] and layer_of(name[0]) >= layer_of(file[0])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("compiler", "home"), [("numba", "numba"), ("llvmlite", "numba"), ("triton", "triton")]
+)
+def test_only_its_implementation_imports_a_compiler(compiler, home):
+    assert {file[:2] for file, name in IMPORTS if name[0] == compiler} == {("_ops", home)}
+
+
+def test_only_one_function_picks_the_implementation():
+    asking = {file for file, name in OWN_IMPORTS if name[-1] == "takes_device_path"}
+    assert {file for file in asking if file[0] != "_batch"} == {("_ops", "__init__")}
+    bypassing = [
+        (file, name)
+        for file, name in OWN_IMPORTS
+        if file[0] not in ("_ops", "__init__")
+        and name[:2] in (["_ops", "numba"], ["_ops", "torch"], ["_ops", "triton"])
+    ]
+    assert bypassing == []
+
+
+def test_no_package_imports_what_is_private_to_another():
+    prying = [
+        (file, name)
+        for file, name in OWN_IMPORTS
+        if name[0] != file[0] and any(part.startswith("_") for part in name[1:])
+    ]
+    assert prying == []
 
 
 WITHOUT_EXTRAS = """

@@ -13,6 +13,15 @@ from checks.gpu.interpreter import checked_accesses
 from vecprep._batch.tree import map_leaves
 
 
+def forget_failed_trials():
+    """A kernel that fails its trial warns once, and every test that meets it must fail."""
+    from vecprep._ops.triton import launch
+
+    launch._reported.clear()
+    for key in [key for key, passed in launch._verdicts.items() if not passed]:
+        del launch._verdicts[key]
+
+
 @dataclass(frozen=True)
 class Path:
     name: str
@@ -28,6 +37,8 @@ class Path:
                 stack.enter_context(vecprep.use_device_path(fused=self.name == "fused"))
             # Or the torch path would pass the tests in the kernels' place.
             warnings.filterwarnings("error", "vecprep's fused kernel")
+            if self is KERNELS:
+                forget_failed_trials()
             with self.watched():
                 yield
 

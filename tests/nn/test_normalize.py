@@ -169,3 +169,15 @@ def test_statistics_written_by_hand_load():
     assert module.load_state_dict(state, strict=False).missing_keys == ["ledger"]
     assert module(torch.tensor([3.0, 0.0])).tolist() == [1, -1]
     assert module.normalizer.stats.feature_counts.tolist() == [9, 9]
+
+
+def test_statistics_can_be_edited_in_place_after_a_state_dict():
+    module = Normalize(2)
+    module(torch.tensor([[0.0, 0.0], [2.0, 4.0]]))
+    stats, live = module.normalizer.stats, module.state_dict()
+    mean, var = stats.mean, stats.var
+    mean[:], var[:] = 3.0, 4.0
+    torch.testing.assert_close(module.eval()(torch.tensor([[5.0, 1.0]])), torch.tensor([[1.0, -1]]))
+    assert live["mean"].tolist() == [3, 3]
+    module.train()(torch.tensor([[7.0, 7.0], [7.0, 7.0]]))
+    assert (mean.tolist(), stats.mean.tolist()) == ([3, 3], [5, 5])

@@ -43,6 +43,7 @@ class Resident:
         self._is_shared, self.shape = False, array.shape
         self._changes_unseen = False  # as in a graph, or through a shared tensor
         self._derived: tuple[Any, Hashable, Any] | None = None
+        self._lent: np.ndarray | None = None  # a user's copy of shared values, and one to compare
         self._hold(array)
         self.writable: np.ndarray | None = self._array
 
@@ -53,7 +54,7 @@ class Resident:
         """Keep a copy of the values as the host's."""
         self.writable = None
         if self._is_shared:
-            self._array[...] = values
+            self._array[...], self._lent = values, None
             return
         torch = None if is_compiling() else sys.modules.get("torch")
         array = values.copy() if is_compiling() else _aligned_copy(values)
@@ -67,21 +68,33 @@ class Resident:
             self._sent = self._array.copy()
         self._tensor_is_newer = False
 
+    def _take_edits(self) -> None:
+        if self._lent is not None:
+            copy, seen = self._lent
+            np.copyto(self._array, copy, where=copy != seen)
+            seen[...] = copy
+
     def read(self) -> np.ndarray:
         """Give the values on the host, not to be changed or kept."""
+        self._take_edits()
         if self._tensor_is_newer and not self._tensor.is_meta:
             return self._tensor.to("cpu", copy=True).numpy()
         return self._array
 
     def lend(self) -> np.ndarray:
         """Give the values to a user. Updates leave them alone; host edits until then count."""
-        if self._tensor_is_newer or self._is_shared:
+        if self._tensor_is_newer:
             copy = self.read().copy()
-            copy.flags.writeable = False  # an edit could not reach the others
+            copy.flags.writeable = False  # an edit could not reach the device
             return copy
         self.writable = None
         self._leave_tensor()
-        return self._array
+        if not self._is_shared:
+            return self._array
+        values = self.read()
+        if self._lent is None or not np.array_equal(self._lent[0], values):
+            self._lent = np.stack([values, values])
+        return self._lent[0]
 
     def write(self) -> np.ndarray:
         """Give the values on the host, to be changed in place."""
@@ -124,6 +137,7 @@ class Resident:
     def share(self, device: Any) -> Any:
         """Give a tensor that from now on is the values: updates show in it, and edits count."""
         torch, self._changes_unseen = sys.modules["torch"], True
+        self._take_edits()
         if device.type != "cpu" and has_float64(device):
             return self.on(device, write=True)
         if not (self._is_shared and self._tensor is self._view):
@@ -137,6 +151,8 @@ class Resident:
         torch, tensor = sys.modules["torch"], self._tensor
         if not has_float64(device):
             device = torch.device("cpu")
+        if not is_compiling():
+            self._take_edits()
         if is_compiling():
             if tensor is None or tensor.device != device or self._sent is not None:
                 if tensor is None or tensor.is_meta or self._sent is not None:
@@ -158,7 +174,7 @@ class Resident:
             self._sent = None
         self.writable = None
         if write:
-            self._tensor_is_newer, self._derived = True, None
+            self._tensor_is_newer, self._derived, self._lent = True, None, None
             self._changes_unseen = self._changes_unseen or is_compiling() or is_capturing()
         return tensor
 

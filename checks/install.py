@@ -49,6 +49,15 @@ import torch
 from vecprep.nn import Normalize
 assert Normalize(1)(torch.tensor([[0.0], [2.0]], requires_grad=True)).tolist() == [[-1], [1]]
 """,
+    "sb3": """
+import gymnasium as gym, vecprep
+from stable_baselines3 import PPO
+modes = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+envs = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync", vector_kwargs=modes)
+envs = vecprep.wrappers.NormalizeObservation(envs)
+PPO("MlpPolicy", vecprep.envs.to_sb3(envs), n_steps=32).learn(64)
+assert vecprep.normalizer_of(envs).stats.count > 64
+""",
     "examples": """
 import pathlib, subprocess, sys
 subprocess.run([sys.executable, f"{sys.argv[1]}/procgen_ppo.py", "--total-steps", "4096",

@@ -17,9 +17,11 @@ nav:
   - rollouts.md
   - replay.md
   - demos.md
+  - gpu.md
   - saving.md
   - deployment.md
   - migrating.md
+  - upgrading.md
   - performance.md
   - conformance.md
   - learning.md
@@ -31,6 +33,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/hide_internal.py]
             heading_level: 3
             inherited_members: true
             members_order: source

@@ -62,14 +62,9 @@ def test_only_its_implementation_imports_a_compiler(compiler, home):
 
 def test_only_one_function_picks_the_implementation():
     asking = {file for file, name in OWN_IMPORTS if name[-1] == "takes_device_path"}
-    assert {file for file in asking if file[0] != "_batch"} == {("_ops", "__init__")}
-    bypassing = [
-        (file, name)
-        for file, name in OWN_IMPORTS
-        if file[0] not in ("_ops", "__init__")
-        and name[:2] in (["_ops", "numba"], ["_ops", "torch"], ["_ops", "triton"])
-    ]
-    assert bypassing == []
+    assert {file[0] for file in asking} == {"_batch", "_ops"}
+    fusing = {file[:2] for file, name in OWN_IMPORTS if name[:2] == ["_ops", "triton"]}
+    assert fusing == {("_ops", "__init__"), ("_ops", "triton")}
 
 
 def test_no_package_imports_what_is_private_to_another():

@@ -8,21 +8,17 @@ import pytest
 
 import vecprep
 
+pytestmark = pytest.mark.slow
+
 KERNELS = """
 from vecprep._ops.numba.jit import kernel
-from vecprep._helper import bump
+from vecprep._ops.helper import STEP
 
 @kernel
 def bumped(x):
-    return bump(x)
+    return x + STEP
 """
-HELPER = """
-from vecprep._ops.numba.jit import inline
-
-@inline
-def bump(x):
-    return x + {}
-"""
+HELPER = "STEP = {}"
 USE = """
 from vecprep._trial import bumped
 print(bumped(1), bumped(0.5), sum(bumped.stats.cache_hits.values()))
@@ -36,7 +32,7 @@ def install(tmp_path):
     source = Path(vecprep.__file__).parent
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "_trial.py").write_text(KERNELS)
-    (package / "_helper.py").write_text(HELPER.format(1))
+    (package / "_ops" / "helper.py").write_text(HELPER.format(1))
     env = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
     env |= {"XDG_CACHE_HOME": str(tmp_path / "home"), "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -47,10 +43,10 @@ def install(tmp_path):
     return package, run
 
 
-def test_the_cache_is_used_until_a_helper_changes(install):
+def test_the_cache_is_used_until_a_constant_in_another_module_changes(install):
     package, run = install
     assert [run(), run()] == ["2 1.5 0", "2 1.5 2"]
-    (package / "_helper.py").write_text(HELPER.format(2))
+    (package / "_ops" / "helper.py").write_text(HELPER.format(2))
     assert run() == "3 2.5 0"
 
 

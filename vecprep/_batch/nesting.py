@@ -36,7 +36,7 @@ def from_json(saved: Any, read_leaf: Callable[[Any], Any] = lambda leaf: None) -
         return tuple(children)
     cls, fields = _find_class(saved["class"], tuple), tuple(saved["fields"])
     if getattr(cls, "_fields", None) != fields:
-        cls = collections.namedtuple(saved["class"][-1], fields, rename=True)  # type: ignore[misc]
+        return collections.namedtuple(saved["class"][-1], fields, rename=True)(*children)
     return cls._make(children)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vecprep._batch.checks import check_float
 from vecprep._batch.layout import ChannelAxis, Layout, Size
-from vecprep._ops.contract_images import Stage, chain
+from vecprep._ops.stage import Stage, chain
 from vecprep.augment._custom import Function
 from vecprep.augment._params import Param, count_columns, prefixed
 from vecprep.augment._planning import Plan, skip

@@ -20,8 +20,8 @@ from vecprep._batch.checks import (
     check_shape,
 )
 from vecprep._batch.layout import Size
-from vecprep._ops.contract_images import FIRST_THRESHOLD, NORMAL, REAL, WHOLE
 from vecprep._ops.numba.images.draws import find_wrong_value
+from vecprep._ops.stage import FIRST_THRESHOLD, NORMAL, REAL, WHOLE
 
 _LARGEST = {"float32": 3e38, "int64": 2**24, "bool": 1}  # float32 holds these whole numbers exactly
 _MAX_COLUMNS = 2**24

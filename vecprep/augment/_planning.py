@@ -24,8 +24,9 @@ from vecprep._batch.checks import check_numbers
 from vecprep._batch.out import check_outs
 from vecprep._batch.seeds import Stream
 from vecprep._ops import implementation_for
-from vecprep._ops.contract_images import Apply, Draw, Stage, chain
+from vecprep._ops.contract import Apply, Draw
 from vecprep._ops.numba.splitmix import STEP
+from vecprep._ops.stage import Stage, chain
 from vecprep.augment._params import Param, check_values, make_rules, spans
 
 Draws: TypeAlias = dict[tuple[Any, ...], Array]

@@ -21,7 +21,7 @@ from vecprep._batch.layout import (
 from vecprep._batch.seeds import Stream, check_seed
 from vecprep._batch.stateful import Commit, State, Stateful
 from vecprep._batch.types import AnyArray, AnyBatch, Keys, Nest, Tensor
-from vecprep._ops.contract_images import Stage
+from vecprep._ops.stage import Stage
 from vecprep.augment import _custom
 from vecprep.augment._params import (
     Param,
@@ -204,15 +204,15 @@ class Transform(Stateful, Pickled):
 
     @property
     def assumes_pixel_range(self) -> bool:
-        """Whether float images are taken as 0 to 1, which normalised ones are not."""
+        """Internal: whether float images are taken as 0 to 1, which normalised ones are not."""
         return False
 
     def jobs_for(self, batch: Any, keys: Keys | None = None) -> Jobs:
-        """Find and check the images of a batch. This is internal."""
+        """Internal: find and check the images of a batch."""
         return Jobs(batch, keys, self._plan)
 
     def plan_as_part(self, image: Layout, centered: bool) -> Plan:
-        """Give a plan that runs an overridden `apply`, `__call__` or `center`. This is internal."""
+        """Internal: give a plan that runs an overridden `apply`, `__call__` or `center`."""
         plan = self._centered(image) if centered else self._described(image)
         wanted = ("center",) if centered else ("apply", "__call__")
         methods = [name for name in wanted if name in self._overridden]

@@ -86,7 +86,7 @@ def gae(
 
     named, axis = _checked(arrays, time_axis)
     tensors = [x for x in named.values() if is_tensor(x)]
-    ops = implementation_for(*tensors)
+    ops: Any = implementation_for(*tensors)  # mypy cannot count unpacked arguments
     if ops is host:
         advantages, returns = ops.advantages.estimate(*named.values(), gamma, lambda_, axis)
         like = tensors[0] if tensors else None

@@ -202,17 +202,17 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         return to_kind(check(name, value, shape), self._device)
 
     def check_room(self) -> None:
-        """Do nothing, since a ring always has room. `RecordTransitions` asks before each step."""
+        """Internal: do nothing, since a ring always has room."""
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Tell the buffer, as `RecordTransitions` does, that these envs' episodes are over."""
+        """Internal: take note that these envs' episodes are over."""
         with self._lock:
             ops, ring = self._implementation()
             mask = to_kind(mask, None if ops is host else self._device)
             run_whole(lambda: at.end_episodes(ring, mask, truncated=truncated))
 
     def stand_ins(self, obs: Mapping[str, Array]) -> dict[str, Array]:
-        """Give leaves that can follow `obs` where a termination has no final observation."""
+        """Internal: give leaves to follow `obs` where a termination has no final observation."""
         stacks = self._stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
         return {**obs, **{path: stack.moved_on(obs[path]) for path, stack in stacks.items()}}
 

@@ -161,7 +161,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         return self._finished
 
     def check_room(self) -> None:
-        """Raise if the buffer is full. `RecordTransitions` asks before the envs move."""
+        """Internal: raise if the buffer is full. `RecordTransitions` asks before the envs move."""
         if self._held == self._shape[0]:
             raise ValueError(
                 f"the rollout is full with {self._held} steps: call finish(critic), learn from "
@@ -225,7 +225,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         return Slots.empty(schemas, self._shape, self._device, what, "lower steps")
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Tell the buffer, as `RecordTransitions` does, that these envs' episodes are over."""
+        """Internal: take note that these envs' episodes are over."""
         if self._held:  # to the advantages, any cut is a truncation
             newest, ended = self._view("truncated")[-1], self._flags(mask)
             with self._changing():

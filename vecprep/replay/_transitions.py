@@ -89,7 +89,7 @@ class TransitionBuffer(Stateful, Generic[KindT]):
         return ops, rings.on_host if ops is host else rings.on_device
 
     def filled_stores(self) -> tuple[Store, ...]:
-        """Require a transition. A buffer never empties, so a device is only asked until it has."""
+        """Internal: require a transition. A device is only asked until it has one."""
         if not self._seen_filled:
             records = self._rings.records
             if not self._rings.stores or not (

@@ -6,7 +6,13 @@ from functools import partial
 from typing import Any
 
 from vecprep.rllib import _ray
-from vecprep.rllib._normalizers import Normalizers, by_module, frozen_normalizer, normalize_each
+from vecprep.rllib._normalizers import (
+    OF_ENVS,
+    Normalizers,
+    by_module,
+    frozen_normalizer,
+    normalize_each,
+)
 from vecprep.rllib._ray import Columns
 
 
@@ -47,7 +53,7 @@ def normalize_when_rebuilt(pipeline: Any, normalizers: Normalizers, keeps_raw: b
 
     def with_ours(get_arguments: Callable[[], Any]) -> Any:
         args, kwargs = get_arguments()
-        state = normalizers.get_state(("observations", "rewards") if scales else ("observations",))
+        state = normalizers.get_state(OF_ENVS if scales else ["observations"])
         others = [each for each in kwargs["connectors"] if each[0] is not NormalizeBatch]
         return args, {**kwargs, "connectors": [(NormalizeEpisodes, (), {"state": state}), *others]}
 

@@ -212,7 +212,9 @@ class NormalizeCallback(Callback):
             )
 
     def _names_on_learners(self) -> tuple[Name, ...]:
-        return OF_ENVS if self._on_replay else ("values",) * ("values" in self._options)
+        if self._on_replay:
+            return OF_ENVS
+        return ("values",) if "values" in self._options else ()
 
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
         cleanup()

@@ -82,7 +82,7 @@ def procgen(
 def check_module(*, algorithm: Any, **kwargs: Any) -> None:
     """Refuse a module of RLlib's that would get bytes. Checkpoints name this function."""
     config, (space, _) = algorithm.config, algorithm.spaces[_ray.DEFAULT_MODULE]
-    module_class = getattr(config.rl_module_spec, "module_class", None)
+    module_class: Any = getattr(config.rl_module_spec, "module_class", None)
     gets_bytes = space.dtype == np.uint8 and not _ray.has_own_connectors(config)
     if gets_bytes and _is_rllibs(module_class):
         algorithm.cleanup()

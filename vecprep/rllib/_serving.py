@@ -91,7 +91,7 @@ def _normalizer_in(states: Mapping[str, Any], module_id: str | None, name: Name,
             )
         if module_id is None and len(modules) == 1:
             (module_id,) = modules
-        if module_id not in modules:
+        if module_id is None or module_id not in modules:
             raise ValueError(
                 f"module_id must name one of the modules of {owner}, {listing(sorted(modules))}; "
                 f"got {module_id!r}"

@@ -9,7 +9,7 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
 from vecprep._ops import implementation_for
-from vecprep._ops.contract_moments import Part
+from vecprep._ops.contract import Part
 from vecprep._ops.table import FROZEN, LARGEST, Form
 from vecprep.stats._scaling import Scaling
 from vecprep.stats.running import RunningMeanStd, check_part, name_features

@@ -7,7 +7,7 @@ from typing import Any
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_compiling
 from vecprep._batch.stateful import run_whole
-from vecprep._ops.contract_moments import Job
+from vecprep._ops.contract import Job
 from vecprep.pickles import Lock
 from vecprep.stats._entry import Entries
 

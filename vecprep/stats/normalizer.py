@@ -24,7 +24,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep._batch.types import AnyBatch, ArrayLike, ArrayT, DType, Keys, Nest, NestT, Numbers
 from vecprep._ops import implementation_for
-from vecprep._ops.contract_moments import Part
+from vecprep._ops.contract import Part
 from vecprep._ops.table import WEIGHT
 from vecprep.pickles import Pickled
 from vecprep.stats import _outline

@@ -29,7 +29,7 @@ from vecprep._batch.stateful import (
 )
 from vecprep._batch.types import ArrayLike
 from vecprep._ops import host, implementation_for
-from vecprep._ops.contract_moments import Job, Part
+from vecprep._ops.contract import Job, Part
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,

@@ -98,7 +98,9 @@ class Episodes:
         ended = ends | cuts
         if self.has_finals or not (self.idles or halts):
             return Step(ends, cuts, ended, None, ended if self.has_finals else None)
-        waiting = self.waiting.write() if device is None else self.waiting.on(device, write=True)
+        waiting: Array = (
+            self.waiting.write() if device is None else self.waiting.on(device, write=True)
+        )
         real = ~waiting if device is None else ~waiting.to(device)
         started = ~real if self.idles and self.stepped else None
         waiting[...] = ended if self.idles else ended | ~real

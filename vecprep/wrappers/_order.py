@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.vector import SyncVectorEnv
 
@@ -88,7 +88,7 @@ def _name(layer: Any) -> str:
 
 
 def _records(wrapper: Any, *, raw: bool) -> bool:
-    return is_piece(wrapper) and wrapper.buffer.holds_raw_data == raw
+    return is_piece(wrapper) and cast(Any, wrapper).buffer.holds_raw_data == raw
 
 
 def _moves_each_frame(wrapper: Any) -> bool:

@@ -90,7 +90,7 @@ class AugmentObservation(Wrapper):
 
     @property
     def assumes_pixel_range(self) -> bool:
-        """Whether the transform takes float images as 0 to 1, which normalised ones are not."""
+        """Internal: whether the transform takes float images as 0 to 1."""
         return self._whole.assumes_pixel_range
 
     @property

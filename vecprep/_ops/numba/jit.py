@@ -4,16 +4,16 @@ import contextlib
 import functools
 import hashlib
 import pickle
-import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
+
+from vecprep._batch.backend import CACHE_LINE
 
 # No fastmath: it lets the compiler assume that there is no NaN, and drop the checks for one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -63,7 +63,7 @@ class _Cache(FunctionCache):
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
-        self._cache_file = _CheckedFiles(stem, _cache_stamp(function.__module__))
+        self._cache_file = _CheckedFiles(stem, _cache_stamp())
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(OSError):
@@ -71,23 +71,11 @@ class _Cache(FunctionCache):
 
 
 @functools.cache
-def _source_files(module_name: str) -> frozenset[str]:
-    """Find a module's file and those of the vecprep modules it imports, directly or not."""
-    module = sys.modules[module_name]
-    files = {module.__file__ or ""}
-    for value in list(vars(module).values()):
-        name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-        if isinstance(name, str) and name.startswith("vecprep.") and name != module_name:
-            files |= _source_files(name)
-    return frozenset(files)
-
-
-@functools.cache
-def _cache_stamp(module_name: str) -> str:
-    """Sum up what shapes a module's kernels. Numba only watches the one file."""
-    stamp = 0
-    for file in sorted(_source_files(module_name)):
-        stamp = zlib.crc32(Path(file).read_bytes(), stamp)
+def _cache_stamp() -> str:
+    """Sum up what shapes the kernels. Numba only watches the file that defines each."""
+    stamp = CACHE_LINE  # all that kernels take from outside `_ops`
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        stamp = zlib.crc32(file.read_bytes(), stamp)
     return f"{numba.__version__} {numba.config.BOUNDSCHECK} {stamp}"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from vecprep._batch.backend import Array, host_view, is_tensor, same_kind, to_numpy
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_moments import Job, Part, Scaling
+from vecprep._ops.contract import Job, Part, Scaling
 from vecprep._ops.numba import moment_kernels as kernels
 from vecprep._ops.numba.simd import LANES
 from vecprep._ops.numba.threads import get_num_threads, split
@@ -220,6 +220,7 @@ class Step:
         result = out if is_array else same_kind(out, batch)
         if len(shape) != 2:
             x, rows = x.reshape(shape[0], -1), out.reshape(shape[0], -1)
+        table: np.ndarray | None
         if not learn:
             table, fade = self._table.read(), -1.0
         elif lean or jobs is not None:

@@ -17,7 +17,7 @@ from vecprep._batch.backend import (
     to_numpy,
 )
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_moments import Job
+from vecprep._ops.contract import Job
 from vecprep._ops.numba import return_kernels
 from vecprep._ops.scaler import GAMMA, BoundStep, Scaler, Stepped, unbound
 from vecprep._ops.table import LARGEST

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from vecprep._batch.backend import Array, refuse_in_capture, to_tensor
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_images import BLUE_WEIGHT, RED_WEIGHT, Apply, Draw, Stage
+from vecprep._ops.contract import Apply, Draw
 from vecprep._ops.numba import images as on_host
+from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Stage
 
 
 def bind_draw(rules: np.ndarray) -> Draw:

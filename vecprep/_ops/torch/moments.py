@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vecprep._batch.backend import has_float64, is_compiling, is_tensor, to_tensor
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_moments import Job, Part, Scaling
+from vecprep._ops.contract import Job, Part, Scaling
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,

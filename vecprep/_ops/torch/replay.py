@@ -3,6 +3,8 @@
 An env that has nothing to add writes back what is already there, so no shape depends on the data.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def write(ring: Ring, step: Step) -> int:
     head, position, held, used, is_open, mismatches, left_out, added = ring.cursors
     envs, depth = torch.arange(num_envs, device=device), slots - capacity
     first_slot, first_position = envs * slots, envs * capacity
-    leaves = [
+    leaves: list[Any] = [
         (store, *(x.view(num_envs, frames, store.shape[1]) for x in (obs, next_obs)), frames)
         for store, obs, next_obs, frames in zip(
             ring.observations, step.obs, step.next_obs, ring.frames, strict=True

@@ -84,7 +84,7 @@ def _passes(name: str, device: torch.device, trial: Trial) -> bool:
     try:
         for found, expected in zip(_run(trial, True), _run(trial, False), strict=True):
             # Rounding may differ by one level of a pixel; any other integer is exact.
-            levels = {"atol": 1, "rtol": 0} if expected.dtype is torch.uint8 else {}
+            levels: Any = {"atol": 1, "rtol": 0} if expected.dtype is torch.uint8 else {}
             torch.testing.assert_close(found.cpu(), expected.cpu(), equal_nan=True, **levels)
     except Exception as error:  # a compiler, a linker or a driver can raise anything
         problem = "disagrees with torch" if isinstance(error, AssertionError) else "failed to build"

@@ -6,6 +6,8 @@ program of `normalize` merges the notes of its own features, so none waits for a
 second launch writes the same table as the first.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vecprep._batch.backend import is_tensor, refuse_in_capture, suits_fused_kernels, to_tensor
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_moments import Job, Part, Scaling
+from vecprep._ops.contract import Job, Part, Scaling
 from vecprep._ops.table import FROZEN, MOMENT_ROWS, TABLE_ROWS, VAR, Decay, Form, empty_table
 from vecprep._ops.torch import moments as reference
 from vecprep._ops.triton import moment_kernels as kernels

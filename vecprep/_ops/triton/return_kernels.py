@@ -6,6 +6,8 @@ and scales. One program does both in one launch; several need a launch for each.
 writes only notes, so a step that is interrupted between the two has changed nothing.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

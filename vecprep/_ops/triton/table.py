@@ -1,5 +1,7 @@
 """The layout and formulas of `_ops/table.py`, as Triton reads them."""
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.convolve import convolve
 from vecprep._ops.numba.images.cutout import cutout
 from vecprep._ops.numba.images.jitter import jitter
@@ -15,6 +14,7 @@ from vecprep._ops.numba.images.steps import Step, chunk_length, chunks
 from vecprep._ops.numba.images.turn import copy, flip, rotate
 from vecprep._ops.numba.images.window import window
 from vecprep._ops.numba.jit import kernel
+from vecprep._ops.stage import Stage
 
 _IN_PLACE = {"copy", "cutout", "grayscale", "intensity", "jitter", "chain", "choice"}
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import fill, is_chosen
 from vecprep._ops.numba.images.rgb import frame_start, load_rgb, store_rgb
 from vecprep._ops.numba.images.steps import Step, on_frames
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, load, store
+from vecprep._ops.stage import Stage
 
 _ROWS = 4  # taken at once: 12 sums keep the multipliers busy, and share each weight
 _BAND = 16  # rows held as float32, few enough for the first-level cache

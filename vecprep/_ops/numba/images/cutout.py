@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import copy_sample, fill, is_chosen
 from vecprep._ops.numba.images.runs import copy_runs
 from vecprep._ops.numba.images.steps import Step
 from vecprep._ops.numba.jit import kernel
+from vecprep._ops.stage import Stage
 
 
 def cutout(stage: Stage, column: int) -> Step:

@@ -6,19 +6,10 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.resident import Resident
-from vecprep._ops.contract_images import (
-    FIRST_THRESHOLD,
-    KIND,
-    LOW,
-    MINUS,
-    NORMAL,
-    SPAN,
-    THRESHOLDS,
-    WHOLE,
-    Draw,
-)
+from vecprep._ops.contract import Draw
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.splitmix import STEP, mix
+from vecprep._ops.stage import FIRST_THRESHOLD, KIND, LOW, MINUS, NORMAL, SPAN, THRESHOLDS, WHOLE
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 

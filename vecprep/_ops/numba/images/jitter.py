@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import is_chosen
 from vecprep._ops.numba.images.rgb import absolute, frame_start, load_rgb, luma, store_rgb
 from vecprep._ops.numba.images.steps import Step, on_frames
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, total, where
+from vecprep._ops.stage import Stage
 
 _SUM_PIXELS = 64 * LANES  # few enough for a float32 sum
 

@@ -12,7 +12,6 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from vecprep._ops.contract_images import BLUE_WEIGHT, RED_WEIGHT
 from vecprep._ops.numba.images.moves import (
     load_triples,
     load_vector,
@@ -22,6 +21,7 @@ from vecprep._ops.numba.images.moves import (
 )
 from vecprep._ops.numba.jit import inline
 from vecprep._ops.numba.simd import LANES, Vector, address
+from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)

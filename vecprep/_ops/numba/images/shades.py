@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import copy_sample, is_chosen
 from vecprep._ops.numba.images.rgb import frame_start, load_rgb, luma, store_rgb
 from vecprep._ops.numba.images.steps import Step, on_frames, on_numbers
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, load, prefetch, store
+from vecprep._ops.stage import Stage
 
 
 def grayscale(stage: Stage, column: int) -> Step:

@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import (
     BLOCK,
     LINE,
@@ -19,6 +18,7 @@ from vecprep._ops.numba.images.runs import copy_runs
 from vecprep._ops.numba.images.steps import Step
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import prefetch
+from vecprep._ops.stage import Stage
 
 
 def copy(stage: Stage, column: int) -> Step:

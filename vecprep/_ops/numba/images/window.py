@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from vecprep._ops.contract_images import Stage
 from vecprep._ops.numba.images.moves import (
     BLOCK,
     BYTE,
@@ -20,6 +19,7 @@ from vecprep._ops.numba.images.moves import (
 from vecprep._ops.numba.images.runs import STRIP, copy_runs, mask_runs
 from vecprep._ops.numba.images.steps import Step
 from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops.stage import Stage
 
 
 def window(stage: Stage, column: int) -> Step:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from vecprep._batch.backend import Array, to_tensor
 from vecprep._batch.layout import Layout
-from vecprep._ops.contract_images import Apply, Stage
+from vecprep._ops.contract import Apply
+from vecprep._ops.stage import Stage
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.images import pixels, rows
 from vecprep._ops.triton.images.draws import bind_draw

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._batch.resident import Resident
-from vecprep._ops import contract_images as rule
+from vecprep._ops import stage as rule
+from vecprep._ops.contract import Draw
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
@@ -23,7 +24,7 @@ _ROOT_OF_2, _HALF_ROOT_OF_PI = map(tl.constexpr, (math.sqrt(2), math.sqrt(math.p
 _BLOCK = tl.constexpr(512)
 
 
-def bind_draw(rules: np.ndarray) -> rule.Draw:
+def bind_draw(rules: np.ndarray) -> Draw:
     (columns, width), fallback = rules.shape, reference.bind_draw(rules)
     content, has_normal = rules.tobytes(), bool((rules[:, rule.KIND] == rule.NORMAL).any())
 

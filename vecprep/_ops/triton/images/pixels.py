@@ -9,11 +9,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from vecprep._ops import contract_images
+from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT
 from vecprep._ops.triton.images.stages import color_of, covers, inside, is_chosen, trace
 
 BLOCK = tl.constexpr(512)
-_RED, _BLUE = map(tl.constexpr, (contract_images.RED_WEIGHT, contract_images.BLUE_WEIGHT))
+_RED, _BLUE = map(tl.constexpr, (RED_WEIGHT, BLUE_WEIGHT))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from vecprep._ops.contract_images import Stage
+from vecprep._ops.stage import Stage
 
 MOVES = ("window", "flip", "cutout")
 """The kinds under which rows stay rows, and values are only copied or replaced."""

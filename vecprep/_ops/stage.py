@@ -1,13 +1,8 @@
-"""Images: drawing each sample's parameters, and transforming a batch by them."""
+"""Transforms and the draws of their parameters as data, which every implementation reads."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from vecprep._batch.backend import Array
 from vecprep._batch.layout import Layout
-from vecprep._batch.resident import Resident
 
 RED_WEIGHT, BLUE_WEIGHT = 0.2125, 0.0721  # of grey: Rec. 709, as scikit-image has it
 
@@ -58,28 +53,3 @@ def chain(parts: list[Stage]) -> Stage:
     columns = sum([part.columns for part in parts])
     joined = Stage("chain", parts[0].layout, parts[-1].result, columns, (), tuple(parts))
     return parts[0] if len(parts) == 1 else joined
-
-
-Draw = Callable[[Resident, int, Any], Array]
-Apply = Callable[[Array, Array, Array | None], Array]
-
-
-class Images(Protocol):
-    def bind_draw(self, rules: np.ndarray) -> Draw:
-        """Give `draw(position, count, device)`: float32 parameters, `[sample, column]`.
-
-        It moves SplitMix64's position on by one step a value, column after column. The top 40 bits
-        are u, from 0 to 1, and the value is `low` plus, in float64:
-
-            with thresholds   how many of them u reaches
-            WHOLE             floor(u (span - the value `minus` columns earlier, if set))
-            REAL              u span
-            NORMAL            (clip(normal quantile of u, -2, 2) + 2) span / 4
-        """
-
-    def bind(self, stage: Stage) -> Apply:
-        """Give `apply(images, drawn, out)`, for any strides. Without `out` it gives new memory.
-
-        That is contiguous, unless the images' channels are a transposed view: then so are its own.
-        The host trusts the parameters; the others stay in bounds whatever they are.
-        """

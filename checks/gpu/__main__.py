@@ -1,14 +1,11 @@
 """Check and time the fused kernels. With no GPU, they run tiny under Triton's interpreter."""
 
 import argparse
-import importlib.util
 import os
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
-from pathlib import Path
 
 import torch
 
@@ -17,12 +14,10 @@ from benchmarks import report
 from benchmarks.harness import measure
 from checks.gpu import agreement
 from checks.gpu.case import Case, all_cases
+from checks.gpu.example import ROOT, run_example
 from checks.gpu.watching import count
 
-ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "gpu.md"
-_EXAMPLE_NEEDS = ("envpool", "tyro", "matplotlib", "tensorboard")
-_EXAMPLE_SECONDS = 120
 
 
 def cost(case: Case) -> list[str]:
@@ -48,27 +43,6 @@ def speed(case: Case, device: str) -> list[str]:
     ]
     cells = [report.duration(ours), peer or "", report.times(speed_up), report.times(over_copy)]
     return [*cells, " ".join(notes).strip()]
-
-
-def run_example(device: str) -> str:
-    if missing := [name for name in _EXAMPLE_NEEDS if not importlib.util.find_spec(name)]:
-        return f"not run, for want of {', '.join(missing)}"
-    flags = f"--device {device} --normalize-observations --augmentation crop-or-cutout"
-    size = (
-        "--num-envs 2 --rollout-steps 8 --total-steps 16"
-        if device == "cpu"
-        else "--total-steps 50000"
-    )
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "examples/procgen_ppo.py", "--out", out, "--eval-episodes", "0"]
-        subprocess.run(
-            [*command, *flags.split(), *size.split()],
-            cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "error:vecprep's fused"},
-            check=True,
-            timeout=_EXAMPLE_SECONDS * (5 if device == "cpu" else 1),
-        )
-    return "ran"
 
 
 def main() -> None:

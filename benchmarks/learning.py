@@ -121,11 +121,10 @@ def tables(results: Results) -> dict[str, str]:
     for variant, runs in results["starpilot"].items():
         seen, unseen = (np.array([run[name] for run in runs]) for name in ("training", "unseen"))
         cells = [_spread(scores, 2) for scores in (seen, unseen, seen - unseen)]
-        gaps = ", ".join(f"{gap:.2f}" for gap in seen - unseen)
-        procgen.append([VARIANTS[variant].label, *cells, gaps])
+        procgen.append([VARIANTS[variant].label, *cells])
     return {
         "mujoco": _markdown("task, run, end of training, by seed, frozen policy", mujoco),
-        "procgen": _markdown("run, training levels, unseen levels, gap, gap by seed", procgen),
+        "procgen": _markdown("run, training levels, unseen levels, gap", procgen),
     }
 
 
@@ -136,7 +135,7 @@ def _draw(axes: Axes, title: str, variants: dict[str, list[dict]]) -> None:
         steps = np.linspace(0, runs[0]["total_steps"] / 1e6, POINTS + 1)[1:]
         axes.plot(steps, curves.mean(0), color=colour, label=label)
         axes.fill_between(steps, curves.min(0), curves.max(0), color=colour, alpha=0.15, lw=0)
-    axes.set(title=title, xlabel="million env steps", xlim=(0, None), ylim=(0, None))
+    axes.set(title=title, xlabel="million env steps", xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
 
@@ -146,7 +145,7 @@ def plot(results: Results, folder: Path) -> None:
     for axes, task in zip(figure.subplots(1, 3), CLEANRL, strict=True):
         _draw(axes, task, {v: x for v, x in results[task].items() if v in ("both", "neither")})
         axes.axhline(CLEANRL[task][0], color="black", ls=":", label="CleanRL's published return")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.supylabel("raw return")
     figure.savefig(folder / "learning.png", dpi=90)
 
@@ -165,7 +164,7 @@ def main() -> None:
     parser.add_argument("--report", action="store_true", help="read no runs either")
     parser.add_argument("--collect", action="store_true", help="train nothing")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "learning")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="of each MuJoCo run")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, on one thread each")
     arguments = parser.parse_args()
 
@@ -173,7 +172,7 @@ def main() -> None:
         arguments.runs.resolve() / f"{task}-{variant}-{seed}": (task, variant, seed)
         for task, variants in STUDIES.items()
         for variant in variants
-        for seed in range(arguments.seeds)
+        for seed in range(arguments.seeds if task in CLEANRL else 1)
     }
     if not (arguments.report or arguments.collect):
         with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+# Or the tests that run beside Ray starve its workers.
+os.environ.setdefault("RAY_worker_niceness", "0")
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 import pytest

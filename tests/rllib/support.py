@@ -24,6 +24,7 @@ from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv, make_multi_agent
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 from vecprep.schedules import Piecewise
 
@@ -262,6 +263,18 @@ def moved(before, after):
 def batch_of(learner, episodes):
     data = TrainingData(episodes=copy.deepcopy(episodes))
     return learner._make_batch_if_necessary(data).policy_batches
+
+
+def _counts_the_last_value():
+    """Ray 2.55's own estimator takes the value of a terminating step for 0. Later ones do not."""
+    ends = np.array([0.0, 1.0])
+    return float(compute_value_targets(np.ones(2), np.zeros(2), ends, np.zeros(2), 1.0, 0.0)[0])
+
+
+LAST_VALUE = _counts_the_last_value()
+# For gamma 1/2 and lambda 1/4, each target is r + (3 value + the next target) / 8.
+_SECOND = 2 + (3 * LAST_VALUE + 3) / 8
+FADED_TARGETS = [1 + (3 + _SECOND) / 8, _SECOND, 3]
 
 
 def value_targets(algorithm):

@@ -8,6 +8,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from tests.rllib.support import (
+    LAST_VALUE,
     MODULE,
     TEAM,
     assert_pooled,
@@ -58,8 +59,8 @@ def test_the_critic_learns_normalised_targets_and_advantages_are_in_units_of_ret
         return batch_of(learner, [episode.to_numpy()])[MODULE]
 
     value = stats.mean + 2 * stats.std
-    errors = [1e4 + 0.5 * value - value, 3e4 + 0.5 * value - value, 2e4 - value]
-    advantages = np.array([sum(e / 4**k for k, e in enumerate(errors[t:])) for t in range(3)])
+    second = 3e4 + (LAST_VALUE * value + 2e4) / 4  # r + (the next value + the next target) / 4
+    advantages = np.array([1e4 + (value + second) / 4, second, 2e4]) - value
     stats.update(advantages + value)
     batch = on_learner(algorithm, compute)
     np.testing.assert_allclose(

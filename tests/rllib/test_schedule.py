@@ -6,6 +6,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from tests.rllib.support import (
     BATCH,
+    FADED_TARGETS,
     MODULE,
     gamma_in_targets,
     loss_of,
@@ -51,8 +52,7 @@ def test_value_targets_and_weights_follow_the_schedules(build, learners):
     assert moved(start, trained)
     assert value_targets(algorithm) == [1 + 0.5 * 3.5, 2 + 0.5 * 3, 3]
     algorithm.train()
-    # The errors are 0.5, 1.5 and 2; they fade by gamma lambda = 1/8, and add to the value, 1.
-    assert value_targets(algorithm) == [1 + 0.5 + 1.75 / 8, 1 + 1.5 + 2 / 8, 3]
+    assert value_targets(algorithm) == FADED_TARGETS
     algorithm.train()
     assert not moved(trained, weights(algorithm))
 

@@ -31,7 +31,7 @@ compat:
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks --write
-	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/python -m benchmarks newest --write
+	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/python -m benchmarks newest
 
 conformance: .venv/dev.installed
 	$(BIN)/python -m checks.conformance

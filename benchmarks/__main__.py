@@ -55,7 +55,7 @@ def main() -> None:
 
     suffix = "" if args.device == "cpu" else "-cuda"
     machine = report.machine(args.device)
-    tables = {} if args.sections == ["newest"] else {f"machine{suffix}": machine}
+    tables = {f"machine{suffix}": machine}
     print(machine)
     for section in args.sections or known:
         print(f"\n{section}")
@@ -73,7 +73,8 @@ def main() -> None:
                 if args.match in row.name:
                     results.append(run(row, args.device))
                     print(report.line(results[-1]), flush=True)
-            tables[section + suffix] = report.timings(results, report.PAGE.read_text())
+            if section != "newest":  # it is only printed
+                tables[section + suffix] = report.timings(results, report.PAGE.read_text())
             continue
         print(tables[section])
     if args.write:

@@ -30,6 +30,7 @@ CHARTED = (
     "Cutout, 64 frames",
     "ColorJitter, 64 frames",
     "RandomConv, 64 frames",
+    "gae, 256 x 64",
     "replay: sample 256 x 17 float32, 3-step, tensors",
     "replay: sample 256 x 64 x 64 x 3 uint8, 3-step, tensors",
 )
@@ -121,8 +122,7 @@ def draw(page: str) -> None:
     from matplotlib.figure import Figure
 
     cells = [[cell.strip() for cell in row.split("|")[1:]] for row in page.splitlines()]
-    # Of two rows with one name, the first has the faster peer.
-    found = {row[0]: row for row in reversed(cells) if row and row[0] in CHARTED}
+    found = {row[0]: row for row in cells if row and row[0] in CHARTED}
     rows = [found[name] for name in CHARTED if name in found]
     figure = Figure(figsize=(8, 0.9 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -65,7 +65,8 @@ def _plan(
         sums = (tl.int32, tl.int64) if dtype in _BYTES else (tl.float64, tl.float64)
         pieces = count_pieces(length, most // len(learned))
         fixed = length, noted, span, *sums, *tiling.values()
-        measures.append(Launcher(kernels.measure, pieces * tiles, fixed, _WARPS))
+        warps = _WARPS if dtype in _BYTES else 2 * _WARPS  # float64 sums take twice the registers
+        measures.append(Launcher(kernels.measure, pieces * tiles, fixed, warps))
         noted += pieces
     narrow = (source == torch.float or source.itemsize <= 2) and target != torch.double
     fixed = samples, noted, inverse, tl.float32 if narrow else tl.float64, most, *tiling.values()

@@ -14,6 +14,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     if page.name == "rllib.md":

@@ -10,6 +10,7 @@ from vecprep.replay import DemoBuffer, ReplayBuffer
 SHORT = {"total_steps": 60, "random_steps": 40, "batch_size": 16, "evaluation_episodes": 2}
 
 
+@pytest.mark.slow
 def test_updates_find_the_values_and_the_best_action_of_a_two_step_task():
     """Torque a pays -(a - 1)^2 a step later, so only the discounted target leads to it."""
     torch.manual_seed(0)
@@ -35,6 +36,7 @@ def test_updates_find_the_values_and_the_best_action_of_a_two_step_task():
     assert normalizer.stats.count == 2 * count
 
 
+@pytest.mark.slow
 def test_a_run_records_demos_and_another_learns_from_them(tmp_path, monkeypatch):
     file = tmp_path / "new" / "demos.h5"
     returns = sac_demos.train(Options(record=file, **SHORT))

@@ -100,6 +100,7 @@ def test_from_normalizer_shares_and_files_open_without_torch_modules(tmp_path):
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("trained_on_device", [True, False])
+@pytest.mark.slow
 def test_torch_export(strict, trained_on_device):
     model = policy()
     model(DATA.clone().requires_grad_(trained_on_device))
@@ -122,6 +123,7 @@ class PixelPolicy(torch.nn.Module):
         return batch["image"].mean((2, 3)) + batch["state"]
 
 
+@pytest.mark.slow
 def test_onnx(tmp_path):
     images = torch.randint(256, (50, 3, 4, 4), generator=torch.Generator().manual_seed(0)).byte()
     model = PixelPolicy()
@@ -139,6 +141,7 @@ def test_onnx(tmp_path):
     assert_allclose(result, image + standardized(DATA[:7] + 1).numpy(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_compiles_with_the_model():
     model = policy()
     torch.compiler.reset()
@@ -148,6 +151,7 @@ def test_compiles_with_the_model():
     assert_allclose(model[0].normalizer.stats.var, DATA.double().var(0, correction=0), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_strict_export_keeps_each_keys_statistics():
     images, model = torch.arange(50 * 48.0).reshape(50, 3, 4, 4), PixelPolicy()
     expected = model(images, DATA)

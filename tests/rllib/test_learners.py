@@ -8,6 +8,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from tests.rllib.support import (
+    BATCH,
     LAST_VALUE,
     MODULE,
     TEAM,
@@ -18,6 +19,7 @@ from tests.rllib.support import (
     on_learner,
     scale_of,
     spy_on_batches,
+    switching,
     tiny,
     with_team,
 )
@@ -35,7 +37,8 @@ ON_REPLAY = NormalizeCallback.of(on_replay=True)
 
 
 def test_the_critic_learns_normalised_targets_and_advantages_are_in_units_of_return(build):
-    schedules = ScheduleCallback.of(gamma=0.5, lambda_=0.5)
+    # While lambda is 1, the targets do not depend on the critic, nor on Ray's `LAST_VALUE`.
+    schedules = ScheduleCallback.of(gamma=0.5, lambda_=switching(1.0, 0.5, at=3 * BATCH))
     algorithm = build(tiny("PPO", schedules, EXACT_VALUES, episodes=[(4, 1e4)]))
     for _ in range(3):
         assert algorithm.train()["learners"][MODULE]["vf_loss_unclipped"] == pytest.approx(

@@ -55,7 +55,7 @@ def main() -> None:
 
     suffix = "" if args.device == "cpu" else "-cuda"
     machine = report.machine(args.device)
-    tables = {f"machine{suffix}": machine}
+    tables = {} if args.sections == ["newest"] else {f"machine{suffix}": machine}
     print(machine)
     for section in args.sections or known:
         print(f"\n{section}")

@@ -40,7 +40,9 @@ class BoundStep:
             self._steps[path] = kind(
                 stats.table, *settings, stats.fading, lock, stats.warn_of_skipped
             )
-        self.run = self._steps[""].run if "" in self._steps else self._run_nested
+        plain = self._steps.get("")
+        self.run = plain.run if plain else self._run_nested
+        self._with_finals = plain.run_with_finals if plain else self._nested_with_finals
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for a subclass that pickles all its attributes
@@ -67,17 +69,25 @@ class BoundStep:
         self, batch: Batch, finals: Batch, mask: Array | None
     ) -> tuple[Batch, Batch] | None:
         """Learn from a batch and the flagged rows of `finals`, and normalise both."""
-        leaves, ended = tree.flatten(batch), tree.flatten(finals)
-        if is_compiling() or not (leaves.keys() == ended.keys() == self.paths):
+        if is_compiling():
             return None
         jobs: list[Job] = []
-        results, last, lengths = {}, {}, set()
         with self._lock:
-            for path, step in self._steps.items():
-                both = step.run_with_finals(leaves[path], ended[path], mask, jobs)
-                lengths.add(both and (both[0].shape[0], both[1].shape[0]))
-                if both is None or len(lengths) > 1:
-                    return None
-                results[path], last[path] = both
-            run_jobs(jobs, self._entries)
+            if both := self._with_finals(batch, finals, mask, jobs):
+                run_jobs(jobs, self._entries)
+        return both
+
+    def _nested_with_finals(
+        self, batch: Batch, finals: Batch, mask: Array | None, jobs: list[Job]
+    ) -> tuple[Batch, Batch] | None:
+        leaves, ended = tree.flatten(batch), tree.flatten(finals)
+        if not (leaves.keys() == ended.keys() == self.paths):
+            return None
+        results, last, lengths = {}, {}, set()
+        for path, step in self._steps.items():
+            both = step.run_with_finals(leaves[path], ended[path], mask, jobs)
+            lengths.add(both and (both[0].shape[0], both[1].shape[0]))
+            if both is None or len(lengths) > 1:
+                return None
+            results[path], last[path] = both
         return tree.replace_leaves(batch, results), tree.replace_leaves(finals, last)

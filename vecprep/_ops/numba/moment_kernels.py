@@ -34,6 +34,7 @@ _TILE_COLUMNS = 1024  # their sums stay in the first-level cache
 _RUNS, _MOST_PIECES = 4, 16
 SPLIT_VALUES = 1 << 19  # a larger batch is measured in pieces, which threads can share
 _AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
+_LANE_NUMBERS = np.arange(LANES, dtype=np.float64)
 
 
 def _sum_dtype(x: Any) -> Any:
@@ -107,17 +108,21 @@ def _measure_usable(x: Any, starts: Any, column: int, count: int) -> Any:
 
 
 @inline
+def _add_row(x: Any, index: int, count: int, sums: Any) -> Any:
+    pivot, total, squares = sums
+    deviation = cast(load(x, index, count), _sum_dtype(x)) - pivot
+    return pivot, total + deviation, squares + deviation * deviation
+
+
+@inline
 def _add_rows(
     x: Any, starts: Any, first: int, rows: int, column: int, count: int, sums: Any
 ) -> Any:
-    pivot, total, squares = sums
     for row in range(rows):
         start = starts[np.uintp(first + row)]  # unsigned, so that no wrap-around is compiled
         prefetch(x, start + column + _GROUP_ROWS * x.shape[1], False)
-        deviation = cast(load(x, start + column, count), _sum_dtype(x)) - pivot
-        total += deviation
-        squares += deviation * deviation
-    return pivot, total, squares
+        sums = _add_row(x, start + column, count, sums)
+    return sums
 
 
 @inline
@@ -378,25 +383,37 @@ def suits_columns(rows: int, width: int, itemsize: int) -> bool:
     return rows <= _BLOCK_ROWS and rows * spacing <= 1 << 15 and rows * width * itemsize <= 1 << 17
 
 
+@inline
+def _measure_columns(x: Any, starts: Any, column: int, count: int) -> Any:
+    """Measure one vector of columns of a single block."""
+    zero = cast(0.0, _sum_dtype(x))
+    sums = cast(load(x, column, count), _sum_dtype(x)), zero, zero
+    if count >= LANES:  # as a constant, it lets each load convert its values on the way
+        for start in starts:
+            sums = _add_row(x, start + column, LANES, sums)
+    else:
+        for start in starts:
+            sums = _add_row(x, start + column, count, sums)
+    usable, block = _from_sums(sums[0], sums[1], sums[2], len(starts))
+    return block if usable else _measure_usable(x, starts, column, count)
+
+
 @lean_kernel
 def step_by_columns(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade: float) -> bool:
     """Do what `learn_and_apply` does, one vector of columns at a time. Each is a feature."""
     (rows, width), clean = x.shape, True
     starts, limit = range(0, rows * width, width), _work_dtype(x, out)(scaling[4])
-    factor = cast(fade, np.float64)
-    for column in range(0, width, LANES):
+    for first in range(0, width, LANES):
+        # The last vector overlaps the one before it, since AVX2 is slow to store a part of one.
+        column = max(min(first, width - LANES), 0)
         count = width - column
         if fade < 0.0:
             _, mean, var, _ = _read(table, column, count)
         else:
-            pivot = cast(load(x, column, count), _sum_dtype(x))
-            total = squares = cast(0.0, _sum_dtype(x))
-            for start in starts:
-                deviation = cast(load(x, start + column, count), _sum_dtype(x)) - pivot
-                total, squares = total + deviation, squares + deviation * deviation
-            usable, block = _from_sums(pivot, total, squares, rows)
-            if not usable:
-                block = _measure_usable(x, starts, column, count)
+            weight, mean, var, skipped = _measure_columns(x, starts, column, count)
+            is_new = load(_LANE_NUMBERS, 0, LANES) >= first - column
+            block = where(is_new, weight, 0.0), mean, var, where(is_new, skipped, 0.0)
+            factor = where(is_new, cast(fade, np.float64), 1.0)
             mean, var, left_out = _absorb_lanes(table, column, count, block, factor)
             clean &= every(left_out == 0.0)
         terms = _terms(mean, var, scaling, _work_dtype(x, out), False)

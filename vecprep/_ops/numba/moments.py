@@ -220,18 +220,16 @@ class Step:
         result = out if is_array else same_kind(out, batch)
         if len(shape) != 2:
             x, rows = x.reshape(shape[0], -1), out.reshape(shape[0], -1)
-        table: np.ndarray | None
-        if not learn:
-            table, fade = self._table.read(), -1.0
-        elif lean or jobs is not None:
-            table, fade = self._table.writable, usual_fade if fade is None else fade
-            if table is None:
-                table = self._table.write()
-        else:
+        if learn and not lean and jobs is None:
             with self._lock:  # which a kernel that keeps the GIL can do without
                 if code(x, rows, self._table.write(), self._inner, self._packed, usual_fade):
                     self._warn()
             return result
+        table = self._table.writable
+        if table is None:
+            table = self._table.write() if learn else self._table.read()
+        if fade is None:
+            fade = usual_fade if learn else -1.0
         if jobs is not None:
             jobs.append(partial(code, x, rows, table, self._inner, self._packed, fade))
         elif code(x, rows, table, self._inner, self._packed, fade):

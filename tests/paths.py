@@ -68,7 +68,8 @@ class Path:
         return map_leaves(convert, batch)
 
 
-PATHS = [Path("numpy", None), Path("tensor", "cpu"), Path("device", "cpu")]
+TENSORS = Path("tensor", "cpu")
+PATHS = [Path("numpy", None), TENSORS, Path("device", "cpu")]
 if torch.cuda.is_available():
     PATHS.append(Path("cuda", "cuda"))
     FUSED = []  # CUDA tensors take the kernels by themselves

@@ -3,7 +3,10 @@ import pytest
 import torch
 
 import vecprep
+from tests.paths import TENSORS
 from tests.replay.reference import windows_in
+from tests.wrappers.scripted import Simulator
+from tests.wrappers.test_record_transitions import diaries, run
 from vecprep.replay import ReplayBuffer, mix
 from vecprep.wrappers import FrameStack, RecordTransitions
 
@@ -180,11 +183,9 @@ def test_real_atari(make, mode):
 @pytest.mark.parametrize("padding", ["reset", "zero"])
 @pytest.mark.parametrize("kind", ["NextStep", "SameStep", "Disabled", "no final observations"])
 def test_under_frame_stack(path, kind, padding):
-    from tests.wrappers.test_record_transitions import Simulator, diaries, run
-
     blind = kind.startswith("no")
     envs = diaries([[(2, True), (5, False)], [(1, True), (4, True)]], "SameStep" if blind else kind)
-    envs = FrameStack(Simulator(envs, finals=False) if blind else envs, 3, padding=padding)
+    envs = FrameStack(Simulator(envs, TENSORS, None) if blind else envs, 3, padding=padding)
     buffers = [ReplayBuffer(2, 99, device=path.device, seed=0, frame_stack=n) for n in (None, 3)]
     envs = RecordTransitions(RecordTransitions(envs, buffers[0]), buffers[1])
     envs.reset()

@@ -63,6 +63,36 @@ class OnPath(VectorWrapper):
         return (*self.path.put(tuple(values)), info)
 
 
+class Simulator(VectorWrapper):
+    """Acts as GPU simulators do: it reuses its output, and changes the actions in place.
+
+    Final observations are a whole batch under `key`, with junk in the other rows, or are absent.
+    """
+
+    def __init__(self, env, path, key="final_obs"):
+        super().__init__(env)
+        space = env.observation_space
+        self.path, self.key, self.out = path, key, path.put(np.zeros(space.shape, space.dtype))
+
+    def show(self, observations):
+        self.out[...] = self.path.put(observations)
+        return self.out
+
+    def reset(self, **arguments):
+        return self.show(self.env.reset(**arguments)[0]), {}
+
+    def step(self, actions):
+        observations, *scalars, info = self.env.step(actions)
+        actions[...] = 0
+        whole, ended = np.full_like(observations, 199), info.get("_final_obs")
+        for env in np.flatnonzero(ended):
+            whole[env] = info["final_obs"][env]
+        info = {self.key: self.path.put(whole)} if self.key else {}
+        if self.key == "final_obs" and ended is not None:  # the other name comes without a mask
+            info["_final_obs"] = self.path.put(ended)
+        return self.show(observations), *self.path.put(tuple(scalars)), info
+
+
 def run(envs, steps, put=np.asarray, put_actions=np.asarray):
     """Reset and step, resetting by hand under DISABLED; give what each step returned."""
     envs.reset(seed=0)

@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import NumpyToTorch
 from numpy.testing import assert_array_equal
 
+from tests.wrappers.scripted import Simulator
 from vecprep._batch.tree import map_leaves
 from vecprep.augment import ColorJitter, Compose, Crop, Cutout, Flip, Grayscale, Translate
 from vecprep.envs import make_procgen
@@ -49,24 +50,9 @@ class Dot(gym.Env):
         return self.observe(), 0.0, ended and self.length != 3, ended and self.length == 3, {}
 
 
-class OnPath(gym.vector.VectorWrapper):
-    """Gives tensors, and a whole batch of final observations, as GPU simulators do."""
-
-    def __init__(self, env, path, finals=True):
-        super().__init__(env)
-        self.path, self.finals = path, finals
-
-    def reset(self, **arguments):
-        observations, info = self.env.reset(**arguments)
-        return self.path.put(observations), info
-
-    def step(self, actions):
-        *result, info = self.env.step(actions)
-        ended, finals = info.get("_final_obs"), info.get("final_obs")
-        if finals is not None and self.path.device:
-            rows = [x if x is not None else np.zeros((1, 1), np.uint8) for x in finals]
-            info = self.path.put({"final_obs": np.array(rows), "_final_obs": ended})
-        return *self.path.put(tuple(result)), info if self.finals else {}
+def on_path(env, path):
+    """Give arrays as Gymnasium does, and tensors as GPU simulators do."""
+    return Simulator(env, path) if path.device else env
 
 
 def dots(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, nested=False, **options):
@@ -89,7 +75,7 @@ def watch(envs, mode, steps=12, reset=True):
     for _ in range(steps):
         observations, _, terminated, truncated, info = envs.step(ACTIONS)
         ended = np.array((terminated | truncated).tolist())
-        if "final_obs" in info:
+        if "_final_obs" in info:
             note(info["final_obs"], ended)
         note(observations, [True] * 3)
         if mode is AutoresetMode.DISABLED and ended.any():
@@ -107,7 +93,7 @@ def assert_one_draw_an_episode(seen):
 
 @every_mode
 def test_an_env_keeps_its_draw_to_its_final_observation(path, mode):
-    envs = AugmentObservation(OnPath(dots(mode), path), Translate(200), redraw="episode", seed=0)
+    envs = AugmentObservation(on_path(dots(mode), path), Translate(200), redraw="episode", seed=0)
     seen = watch(envs, mode)
     assert_one_draw_an_episode(seen)
     assert all((env, 1, LENGTHS[env]) in [entry[:3] for entry in seen] for env in range(3))
@@ -115,20 +101,20 @@ def test_an_env_keeps_its_draw_to_its_final_observation(path, mode):
 
 @every_mode
 def test_every_observation_gets_its_own_draw(path, mode):
-    seen = watch(AugmentObservation(OnPath(dots(mode), path), Translate(200), seed=0), mode)
+    seen = watch(AugmentObservation(on_path(dots(mode), path), Translate(200), seed=0), mode)
     assert [entry[:3] for entry in seen] == [entry[:3] for entry in watch(dots(mode), mode)]
     assert len({place for *_, place in seen}) == len(seen)
 
 
 def test_same_step_without_final_observations(path):
     mode = AutoresetMode.SAME_STEP
-    inner = OnPath(dots(mode), path, finals=False)
+    inner = Simulator(dots(mode), path, None)
     envs = AugmentObservation(inner, Translate(200), redraw="episode", seed=0)
     assert_one_draw_an_episode(watch(envs, mode))
 
 
 def test_a_partial_reset_takes_the_place_of_a_pending_autoreset(path):
-    envs = AugmentObservation(OnPath(dots(), path), Translate(200), redraw="episode", seed=0)
+    envs = AugmentObservation(on_path(dots(), path), Translate(200), redraw="episode", seed=0)
     seen = watch(envs, AutoresetMode.NEXT_STEP, steps=2)  # env 0 has just ended
     first = path.get(envs.reset(options={"reset_mask": np.array([True, False, False])})[0])
     seen.append((0, 2, 0, first[0].argmax()))
@@ -159,7 +145,7 @@ def test_numpy_to_torch_and_a_reused_array():
 @every_mode
 @either_redraw
 def test_disabled_centres_and_enabled_carries_on(path, mode, redraw):
-    envs = AugmentObservation(OnPath(dots(mode), path), Translate(201), redraw=redraw, seed=0)
+    envs = AugmentObservation(on_path(dots(mode), path), Translate(201), redraw=redraw, seed=0)
     envs.enabled = False
     assert {place for *_, place in watch(envs, mode, steps=4)} == {201 * 201 // 2}
     envs.enabled = True
@@ -243,7 +229,7 @@ def test_seeds():
 @every_mode
 @either_redraw
 def test_a_saved_run_carries_on_exactly(path, mode, redraw, tmp_path):
-    envs = AugmentObservation(OnPath(dots(mode), path), Translate(200), redraw=redraw)
+    envs = AugmentObservation(on_path(dots(mode), path), Translate(200), redraw=redraw)
     watch(envs, mode, steps=3)  # env 1 has just ended
     save(envs, tmp_path / "state")
     resumed = AugmentObservation(copy.deepcopy(envs.env), Translate(200), redraw=redraw)

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.wrappers.vector import DictInfoToList, NumpyToTorch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.wrappers.scripted import BOX, MODES, OnPath, Scripted, run, scripted
+from tests.wrappers.scripted import BOX, MODES, OnPath, Scripted, Simulator, run, scripted
 from vecprep import Normalizer, RunningMeanStd
 from vecprep.augment import Crop
 from vecprep.envs import make_procgen
@@ -85,22 +85,6 @@ def test_a_step_with_final_observations_is_one_update(path, update_first, per, f
     weights = [fade, 1, 1, fade, 1]  # env 0: first, final, next first; env 1: first, second
     assert envs.obs_rms.count == sum(weights)
     assert_allclose(envs.obs_rms.mean, np.average(produced(envs), 0, weights), rtol=1e-12)
-
-
-class Simulator(VectorWrapper):
-    """Gives final observations as GPU simulators do: a whole batch under `key`, or none."""
-
-    def __init__(self, env, path, key):
-        super().__init__(env)
-        self.path, self.key = path, key
-
-    def step(self, actions):
-        observations, *rest, info = self.env.step(actions)
-        whole = np.full_like(observations, 1e6)
-        for env in np.flatnonzero(info.get("_final_obs", [])):
-            whole[env] = info["final_obs"][env]
-        info = {self.key: self.path.put(whole)} if self.key else {}
-        return (*self.path.put((observations, *rest)), info)
 
 
 @pytest.mark.parametrize("key", ["final_obs", "final_observation"])

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecprep
+from tests.paths import TENSORS
 from tests.replay.reference import Episode, expected_windows, sampled_windows, windows_in
+from tests.wrappers.scripted import MODES, Simulator
 from vecprep.replay import ReplayBuffer
 from vecprep.wrappers import NormalizeObservation, RecordTransitions
-
-MODES = list(AutoresetMode)
 
 
 class Diary(gym.Env):
@@ -68,25 +68,6 @@ def written_down(envs):
     return expected_windows(episodes, n_step=3)
 
 
-class Simulator(VectorWrapper):
-    """Acts as GPU simulators do: tensors, one reused output, and final_obs whole or absent."""
-
-    def __init__(self, env, finals):
-        super().__init__(env)
-        self.finals, self.out = finals, torch.zeros(env.observation_space.shape)
-
-    def reset(self, **arguments):
-        return self.out.copy_(torch.from_numpy(self.env.reset(**arguments)[0])), {}
-
-    def step(self, actions):
-        obs, *scalars, info = self.env.step(actions)
-        actions[...] = 0
-        listed = info.get("final_obs", [None] * self.num_envs)
-        whole = torch.tensor([[-1.0 if last is None else last[0]] for last in listed])
-        info = {"final_observation": whole} if self.finals else {}
-        return self.out.copy_(torch.from_numpy(obs)), *map(torch.from_numpy, scalars), info
-
-
 SCRIPT = st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=3)
 RESETS = st.lists(st.sampled_from([[], [], [], [], [0], [1], [0, 1]]), min_size=1, max_size=14)
 
@@ -95,7 +76,9 @@ RESETS = st.lists(st.sampled_from([[], [], [], [], [0], [1], [0, 1]]), min_size=
 @given(st.tuples(SCRIPT, SCRIPT), RESETS, st.booleans())
 def test_the_buffer_holds_what_the_envs_wrote_down(path, mode, scripts, resets, simulator):
     envs = diaries(scripts, mode, copy=False)
-    envs = recorded(Simulator(envs, finals=True) if simulator else envs, path.device)
+    envs = recorded(
+        Simulator(envs, TENSORS, "final_observation") if simulator else envs, path.device
+    )
     envs.reset()
     run(envs, resets)
     assert sampled_windows(envs.buffer) == written_down(envs)
@@ -124,7 +107,9 @@ def test_async_envs_with_nested_observations(mode):
 
 def test_same_step_without_final_observations(path):
     script = [(2, True), (3, False), (1, False), (9, True)]
-    envs = recorded(Simulator(diaries([script], AutoresetMode.SAME_STEP), False), path.device)
+    envs = recorded(
+        Simulator(diaries([script], AutoresetMode.SAME_STEP), TENSORS, None), path.device
+    )
     envs.reset()
     run(envs, [[]] * 7)
     found = {(w.obs, w.next_obs, w.terminated, w.truncated) for w in sampled_windows(envs.buffer)}

@@ -45,7 +45,11 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only rows whose name holds this")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
-    known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else SECTIONS[:4]
+    known = (
+        (*SECTIONS, "memory", "startup")
+        if args.device == "cpu"
+        else SECTIONS[: SECTIONS.index("end_to_end")]
+    )
     if unknown := set(args.sections) - {*known, "newest"}:
         parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
     if args.device != "cpu" and not torch.cuda.is_available():

@@ -123,10 +123,8 @@ def _inspect_demos(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(found))
         return
-    episodes, splits = (
-        "flat" if found["episodes"] is None else str(found["episodes"]),
-        " ".join(found["splits"]),
-    )
+    episodes = "flat" if found["episodes"] is None else str(found["episodes"])
+    splits = " ".join(found["splits"])
     _print_table(["layout", "episodes", "splits"], [[found["layout"], episodes, splits]])
     print()
     rows = [[key, _shape(array["shape"]), array["dtype"]] for key, array in found["keys"].items()]

@@ -36,7 +36,7 @@ class Pickled:
 
     def _construct(self, settings: dict[str, Any]) -> None:
         """Run vecprep's constructor, since that of a user's subclass may take anything."""
-        _vecprep_class(type(self)).__init__(self, **settings)
+        own_class(type(self)).__init__(self, **settings)
 
     def _contents(self) -> Any:
         """Give the state, as plain data and public objects. Objects that are shared stay so."""
@@ -69,7 +69,8 @@ class Pickled:
         vars(self).update(added)
 
 
-def _vecprep_class(cls: type) -> Any:
+def own_class(cls: type) -> Any:
+    """Give the nearest class of vecprep's that a class is or descends from."""
     return next(base for base in cls.__mro__ if base.__module__.startswith("vecprep."))
 
 

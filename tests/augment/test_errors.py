@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -185,3 +187,8 @@ def test_one_image_is_not_taken_for_a_batch_of_narrow_ones(channels):
         Flip(1.0)(image)
     np.testing.assert_array_equal(Flip(1.0)(image[None])[0], image[:, ::-1])
     np.testing.assert_array_equal(Flip(1.0, channel_axis=None)(image), image[:, :, ::-1])
+
+
+@pytest.mark.parametrize("kind", [Identity, Rotate90])
+def test_a_transform_with_no_constructor_shows_its_arguments(kind):
+    assert list(inspect.signature(kind).parameters) == ["channel_axis", "seed"]

@@ -410,3 +410,20 @@ def test_keys_and_named_tuples_survive_a_load():
     loaded.load_state_dict(trained.state_dict())
     assert list(loaded.stats) == [7, (1, 2), None]
     assert loaded.stats[1, 2].y.count == 3
+
+
+@given(width=st.integers(1, 50), seed=st.integers(0, 99))
+def test_each_feature_of_a_small_step_learns_and_fades_once(width, seed):
+    rng, normalizer = np.random.default_rng(seed), Normalizer(decay=0.5, on_nonfinite="ignore")
+    data = rng.normal(3, 2, (3, 5, width))
+    data[2, 0, rng.random(width) < 0.3] = np.nan
+    for batch in data:
+        result = normalizer(batch)
+    rows = np.ma.masked_invalid(data.reshape(15, width))
+    weights = np.repeat([0.25, 0.5, 1.0], 5)[:, None] * ~rows.mask
+    mean = np.ma.average(rows, 0, weights).filled()
+    var = np.ma.average((rows - mean) ** 2, 0, weights).filled()
+    stats = normalizer.stats
+    assert_allclose([stats.feature_counts, stats.mean, stats.var], [weights.sum(0), mean, var])
+    assert stats.skipped == rows.mask.sum()
+    assert_allclose(result, (data[2] - mean) / np.sqrt(var), atol=1e-5)

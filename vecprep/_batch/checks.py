@@ -4,7 +4,7 @@ import importlib
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,14 +15,16 @@ from vecprep._batch.backend import Array, Batch, dtype_name, is_tensor, takes_de
 
 Choice = TypeVar("Choice")
 
-_MAX_LISTED = 20
+
+def _quoted(name: object) -> str:
+    return repr(name)[:120]
 
 
-def listing(names: Iterable[object]) -> str:
-    """Put names into an error message, on one line of bounded length."""
-    shown = [repr(name)[:120] for name in names]
-    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
-    return (", ".join(shown[:_MAX_LISTED]) + more) or "nothing"
+def listing(names: Iterable[object], most: int = 20, show: Callable[[Any], str] = _quoted) -> str:
+    """Put names into a message, on one line of bounded length."""
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return (", ".join(map(show, listed[:most])) + more) or "nothing"
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -41,6 +41,12 @@ _process = os.getpid()  # kept, since asking costs a system call
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_process)
 
+
+def this_process() -> int:
+    """Give the id of this process."""
+    return _process
+
+
 _COPIES = 128  # of a position: each program of a GPU kernel reads and moves its own
 
 
@@ -53,7 +59,7 @@ class Stream:
 
     def restart(self, seed: int | Sequence[int] | None) -> None:
         """Begin anew from a seed, or from fresh entropy."""
-        self.fill((_first_state(seed), seed is not None, _process))
+        self.fill((first_state(seed), seed is not None, _process))
 
     def position(self) -> Resident:
         """Give the position for a draw in this process."""
@@ -62,7 +68,7 @@ class Stream:
                 state := self.get_state(), self.is_seeded, self._process
             )
             self._position = Resident(np.zeros(_COPIES, np.int64))
-            self.set_state(state if entropy is None else _first_state(entropy))
+            self.set_state(state if entropy is None else first_state(entropy))
         return self._position
 
     def get_state(self) -> int:
@@ -100,5 +106,6 @@ class Stream:
         return int(record.state[0]), record.is_seeded, _process
 
 
-def _first_state(seed: int | Sequence[int] | None) -> int:
+def first_state(seed: int | Sequence[int] | None) -> int:
+    """Give 64 bits for a seed, or fresh ones for None. Different seeds lie far apart."""
     return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])

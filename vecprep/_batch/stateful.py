@@ -19,7 +19,7 @@ import numpy as np
 
 from vecprep._batch.backend import is_compiling, is_tensor, to_numpy
 from vecprep._batch.locks import hold, holding_still
-from vecprep.pickles import Lock
+from vecprep.pickles import Lock, own_class
 
 FORMAT_VERSION = 1
 
@@ -89,9 +89,8 @@ class Stateful(ABC):
 
 def kind_of(obj: object) -> str:
     """Name the vecprep class of an object, which a user's subclass shares."""
-    classes = type(obj).__mro__
-    own = next(cls for cls in classes if cls.__module__.startswith("vecprep."))
-    return (classes[0] if own.__name__ in ("Stateful", "Transform") else own).__name__
+    name = own_class(type(obj)).__name__
+    return type(obj).__name__ if name in ("Stateful", "Transform") else name
 
 
 def get_state(obj: Piece) -> State:

@@ -17,6 +17,12 @@ def where(path: str) -> str:
     return f" under key {path!r}" if path else ""
 
 
+def describe(paths: Iterable[str]) -> str:
+    """Say in an error message what a batch with these paths is."""
+    listed = sorted(paths)
+    return "a plain array" if listed == [""] else f"the keys {listed}"
+
+
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     """List the leaves by path. Anything but a mapping or a tuple is a leaf."""
     if type(tree) is np.ndarray:  # first, because testing for an abstract class is slow

@@ -22,9 +22,10 @@ from vecprep._batch.backend import (
 )
 from vecprep._batch.checks import check_numbers
 from vecprep._batch.out import check_outs
+from vecprep._batch.rows import copy_of, pick_rows
 from vecprep._batch.seeds import Stream
-from vecprep._ops import implementation_for
-from vecprep._ops.contract import Apply, Draw
+from vecprep._ops import host, implementation_for
+from vecprep._ops.contract import Apply, Draw, Implementation
 from vecprep._ops.numba.splitmix import STEP
 from vecprep._ops.stage import Stage, chain
 from vecprep.augment._params import Param, check_values, make_rules, spans
@@ -52,14 +53,13 @@ class Plan:
 
     def draw(self, stream: Stream, images: Array) -> Array:
         """Draw the parameters of a batch, where its images are."""
-        ops, device = _HOST, None
+        ops: Implementation = host
+        device = None
         if type(images) is not np.ndarray:
             if is_compiling():  # a graph would repeat one draw for ever
                 return sys.modules["torch"].compiler.disable(Plan.draw)(self, stream, images)
-            ops, device = (
-                implementation_for(images.detach() if images.requires_grad else images),
-                images.device,
-            )
+            ops = implementation_for(images.detach() if images.requires_grad else images)
+            device = images.device
         draw = self._draws.get(ops)
         if draw is None:
             draw = self._draws[ops] = ops.images.bind_draw(make_rules(self.fields))
@@ -69,8 +69,8 @@ class Plan:
         """Transform a batch. All three arguments have been checked."""
         if not self.is_built_in:
             return self._run_custom(images, drawn, out)
-        ops = _HOST if type(images) is np.ndarray else implementation_for(images, out)
-        if ops is not _HOST and is_compiling():
+        ops = host if type(images) is np.ndarray else implementation_for(images, out)
+        if ops is not host and is_compiling():
             return ops.images.bind(self.stage)(images, drawn, out)
         apply = self._applies.get(ops)
         if apply is None:
@@ -83,9 +83,7 @@ class Plan:
 
     def _run_custom(self, images: Array, drawn: Array, out: Array | None) -> Array:
         if images.shape[0] == 0:
-            result = (images.clone() if is_tensor(images) else images.copy()).reshape(
-                0, *self.result.shape
-            )
+            result = copy_of(images).reshape(0, *self.result.shape)
         elif self.stage.kind == "custom":
             result = self.stage.settings[0](images, drawn)
         else:
@@ -97,7 +95,7 @@ class Plan:
                 if self.stage.kind == "chain" or index == 0:
                     result = plan.run(result, own)
                 else:
-                    result = pick(drawn[:, 0] == index, plan.run(images, own), result)
+                    result = pick_rows(drawn[:, 0] == index, plan.run(images, own), result)
         if out is None:
             return result
         out[...] = result
@@ -115,20 +113,8 @@ class Plan:
     _parts = cached_property(_split)
 
 
-_HOST = implementation_for()
-
-
 def _is_built_in(stage: Stage) -> bool:
     return stage.kind != "custom" and all([_is_built_in(part) for part in stage.parts])  # noqa: C419
-
-
-def pick(samples: Array, new: Array, old: Array) -> Array:
-    """Take the flagged samples from `new` and the others from `old`, in the kind of `new`."""
-    samples = samples.reshape(-1, *[1] * (new.ndim - 1))
-    if is_tensor(new):
-        samples, old = to_tensor(samples, new.device), to_tensor(old, new.device)
-        return sys.modules["torch"].where(samples, new, old)
-    return np.where(to_numpy(samples), new, to_numpy(old))
 
 
 def skip(stream: Stream, values: int) -> int:
@@ -161,7 +147,7 @@ class Jobs:
     @property
     def on_host(self) -> bool:
         """Whether the host's kernels serve, so that reading the draws keeps no device waiting."""
-        return implementation_for(*self.images.values()) is _HOST
+        return implementation_for(*self.images.values()) is host
 
     def check_out(self, out: Batch | None) -> dict[str, Array]:
         """Require memory of its own for each result, and give it by path."""
@@ -179,7 +165,7 @@ class Jobs:
 
     def redraw(self, stream: Stream, draws: Draws, samples: Array) -> Draws:
         """Draw anew for the flagged samples, and leave the others their draws."""
-        return {key: pick(samples, new, draws[key]) for key, new in self.draw(stream).items()}
+        return {key: pick_rows(samples, new, draws[key]) for key, new in self.draw(stream).items()}
 
     def draw(self, stream: Stream) -> Draws:
         """Draw for each image size."""

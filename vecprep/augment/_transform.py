@@ -32,7 +32,7 @@ from vecprep.augment._params import (
     to_params,
 )
 from vecprep.augment._planning import Jobs, Plan, naming
-from vecprep.pickles import Pickled
+from vecprep.pickles import Pickled, own_class
 
 Images = TypeVar("Images", bound=AnyArray | Nest)
 
@@ -85,7 +85,7 @@ class Transform(Stateful, Pickled):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        own = cls._own_class = next(c for c in cls.__mro__ if c.__module__.startswith("vecprep."))
+        own = cls._own_class = own_class(cls)
         names = (*_HOOKS, "__call__", "sample", "apply", "center")
         cls._overridden = tuple(n for n in names if getattr(cls, n) is not getattr(own, n))
 
@@ -101,6 +101,10 @@ class Transform(Stateful, Pickled):
     def __init__(self, *, channel_axis: ChannelAxis = "auto", seed: int | None = None) -> None:
         vars(self)["channel_axis"] = check_channel_axis(channel_axis)
         self.random_stream.restart(check_seed(seed))
+
+    vars(__new__)["__wrapped__"] = (
+        __init__  # for `inspect.signature` of a class with no constructor
+    )
 
     def __call__(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None

@@ -1,6 +1,5 @@
 """A torch module that holds running statistics."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -11,7 +10,7 @@ import torch
 
 from vecprep._batch.backend import has_float64, is_capturing, is_compiling, to_numpy
 from vecprep._batch.stateful import all_of, get_state, prepare_load, run_whole
-from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table
+from vecprep._ops.table import MEAN, VAR, WEIGHT
 from vecprep.nn import _torchscript
 from vecprep.stats import Normalizer, RunningMeanStd
 
@@ -78,7 +77,7 @@ class StatisticsModule(torch.nn.Module):
         device = self._probe.device if has_float64(self._probe.device) else "cpu"
         for path, stats in self.statistics().items():
             state = get_state(stats)
-            shared = _empty_table(stats) if state["shared"] is None else state["shared"]
+            shared = stats.blank_table() if state["shared"] is None else state["shared"]
             ledger = torch.tensor(np.stack([state["table"], shared]), device=device)
             for name, view in _views(stats.table.share(self._probe.device), stats.shape).items():
                 # A storage for each, since libraries that save models drop tensors that share one.
@@ -146,7 +145,7 @@ def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    ledger = np.stack([_empty_table(stats)] * 2)
+    ledger = np.stack([stats.blank_table()] * 2)
     (table, shared), recounted = ledger, False
     for name, place in {"ledger": ledger, **_views(table, stats.shape)}.items():
         values = arrays.get(name, place)
@@ -158,7 +157,3 @@ def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[s
     if recounted:
         table[WEIGHT] = stats.weights_for(arrays["count"])
     return get_state(stats) | {"table": table, "shared": shared if shared[WEIGHT].any() else None}
-
-
-def _empty_table(stats: RunningMeanStd) -> np.ndarray:
-    return empty_table(math.prod(stats.shape))

@@ -94,7 +94,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
                 rescale()
             except (
                 BaseException
-            ):  # Ctrl-C, or a warning that is an error: the statistics have moved
+            ):  # after Ctrl-C, or a warning as an error, the statistics have moved
                 run_whole(rescale)
                 raise
 

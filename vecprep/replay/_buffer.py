@@ -16,7 +16,6 @@ from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor
 from vecprep._ops import host, implementation_for
 from vecprep._ops import ring as at
 from vecprep._ops.ring import LEFT_OUT, MISMATCHES, REFUSED, Step
-from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
 from vecprep.replay._samples import KindT
 from vecprep.replay._stacks import FrameCounts, Stacking
@@ -36,7 +35,7 @@ class ReplayOptions(TypedDict, total=False):
     stack_axis: int
 
 
-class ReplayBuffer(TransitionBuffer[KindT], Pickled):
+class ReplayBuffer(TransitionBuffer[KindT]):
     """A ring of transitions for each env, sampled uniformly with n-step returns.
 
     Each observation is stored once: an env has `capacity + 1` slots, an episode of T steps takes
@@ -257,17 +256,15 @@ class ReplayBuffer(TransitionBuffer[KindT], Pickled):
         return commit
 
     def _settings(self) -> dict[str, Any]:
-        sizes = {"num_envs": self._num_envs, "capacity": self._capacity, "n_step": self._n_step}
-        seed = 0 if self._draws.is_seeded else None
-        return {**sizes, **self._stacking.settings(), "device": self._device, "seed": seed}
+        sizes = {"num_envs": self._num_envs, "capacity": self._capacity}
+        return {**super()._settings(), **sizes, **self._stacking.settings()}
 
     def _contents(self) -> State:
         nestings = [store.schema.nesting for store in self._rings.stores]  # JSON loses some keys
-        return {**self._get_state(), "place": self._draws.place, "nestings": nestings}
+        return {**super()._contents(), "nestings": nestings}
 
     def _fill(self, contents: State) -> None:
-        self._prepare_load(contents)()
-        self._draws.place = contents.get("place", self._draws.place)
+        super()._fill(contents)
         for store, nesting in zip(self._rings.stores, contents["nestings"], strict=True):
             store.schema = Schema(nesting, store.schema.specs)
 

@@ -4,12 +4,9 @@ Draw i is a hash of i (SplitMix64), so the whole generator is one integer: it co
 advance, is the same on every device, and is trivial to save.
 """
 
-import os
 from typing import Any
 
-import numpy as np
-
-from vecprep._batch.seeds import check_seed, entropy_in_new_process
+from vecprep._batch.seeds import check_seed, entropy_in_new_process, first_state, this_process
 from vecprep.replay._column import as_tensor
 from vecprep.replay._memory import zeros
 
@@ -18,10 +15,10 @@ class Draws:
     """The number of the next draw, kept on `device` so that kernels move it on."""
 
     def __init__(self, seed: int | None, device: Any = None) -> None:
-        self.is_seeded, self._process = check_seed(seed) is not None, os.getpid()
+        self.is_seeded, self._process = check_seed(seed) is not None, this_process()
         self._counter = zeros((1,), "int64", device)
         self._tensor = as_tensor(self._counter, device)
-        self.position = first_draw(seed)
+        self.position = _first_draw(seed)
 
     @property
     def position(self) -> int:
@@ -43,11 +40,11 @@ class Draws:
 
     def counter(self, on_host: bool) -> Any:
         """Give the position as a kernel takes it. A copy in another process may start anew."""
-        if self._process != os.getpid():
+        if self._process != this_process():
             entropy = entropy_in_new_process(self.position, self.is_seeded, self._process)
             if entropy is not None:
-                self.position = first_draw(entropy)
-            self._process = os.getpid()
+                self.position = _first_draw(entropy)
+            self._process = this_process()
         return self._counter if on_host else self._tensor
 
     def advance(self, count: int) -> int:
@@ -56,9 +53,8 @@ class Draws:
         return self.position - count
 
 
-def first_draw(seed: Any) -> int:
-    """Give the counter that a seed starts at; different seeds start far apart."""
-    return int(np.random.SeedSequence(check_seed(seed)).generate_state(1, np.uint64)[0]) >> 2
+def _first_draw(seed: int | None) -> int:
+    return first_state(seed) >> 2  # room for an int64 to grow
 
 
 def check_saved_count(name: str, value: Any, high: int = 3 << 61) -> int:

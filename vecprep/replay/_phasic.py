@@ -8,9 +8,9 @@ import numpy as np
 
 from vecprep._batch.backend import Batch
 from vecprep._batch.checks import check_bool, check_int
-from vecprep._batch.stateful import Commit, State, Stateful, all_of, check_same_settings
+from vecprep._batch.stateful import Commit, State, all_of, check_same_settings
 from vecprep._batch.types import AnyBatch, Device
-from vecprep.pickles import Pickled
+from vecprep.replay._base import Buffer
 from vecprep.replay._column import check_device
 from vecprep.replay._draws import Draws, check_saved_count
 from vecprep.replay._rollout import rollout_shape
@@ -20,7 +20,7 @@ from vecprep.replay._store import Schema
 _NAMES = ("obs", "value_targets")
 
 
-class PhasicBuffer(Stateful, Pickled):
+class PhasicBuffer(Buffer):
     """Keep the observations and value targets of a phase, and deal them out in minibatches.
 
     Memory is allocated once, by the first `add`, in the dtypes that come: frames stay uint8.
@@ -201,15 +201,7 @@ class PhasicBuffer(Stateful, Pickled):
 
     def _settings(self) -> dict[str, Any]:
         limits = {"cooldown": self._cooldown, "max_phases": self._max_phases}
-        seed = 0 if self._draws.is_seeded else None
-        return {"rollouts_per_phase": self._size, **limits, "device": self._device, "seed": seed}
-
-    def _contents(self) -> State:
-        return {**PhasicBuffer._get_state(self), "place": self._draws.place}
-
-    def _fill(self, contents: State) -> None:
-        PhasicBuffer._prepare_load(self, contents)()
-        self._draws.place = contents.get("place", self._draws.place)
+        return {**super()._settings(), "rollouts_per_phase": self._size, **limits}
 
     def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
         size, stores = {"rollouts_per_phase": attributes.pop("_size")}, attributes.pop("_stores")

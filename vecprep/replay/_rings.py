@@ -75,14 +75,14 @@ class Rings:
         cls, records: np.ndarray, observations: Store, actions: Store, device: Any
     ) -> "Rings":
         """Take over NumPy data as the rings of one env that has never wrapped around."""
-        sizes = [[column.data for column in s.columns.values()] for s in (observations, actions)]
-        needed = 0 if is_host(device) else sum(x.nbytes for x in (records, *sizes[0], *sizes[1]))
+        stored = sum(store.rows * store.schema.nbytes for store in (observations, actions))
+        needed = 0 if is_host(device) else records.nbytes + stored
         with claiming("holding the demonstrations", needed, device, "keep them on the host"):
             stores = observations.moved(device), actions.moved(device)
             held = records[None] if is_host(device) else to_kind(records[None], device)
         cursors = zeros((at.CURSORS, 1), "int64", device)
         cursors[at.HELD] = len(records)
-        return cls(cursors, held, len(sizes[0][0]), stores, device)
+        return cls(cursors, held, observations.rows, stores, device)
 
     def _bind(self) -> Bound | None:
         is_plain = self.stores and all(store.schema.nesting is None for store in self.stores)
@@ -126,10 +126,8 @@ class Rings:
         extents, records = self._extents(cursors), state["table"]
         used = extents[1][1]
         shape = (num_envs, used, _fields(reward_shape))
-        if (tuple(records.shape), dtype_name(records.dtype)) != (
-            shape,
-            "int32",
-        ) or 0 in reward_shape:
+        found = tuple(records.shape), dtype_name(records.dtype)
+        if found != (shape, "int32") or 0 in reward_shape:
             raise ValueError(f"the saved transitions are damaged: expected int32 of shape {shape}")
         _check_inside(cursors, records, capacity, self.slots)
 

@@ -1,21 +1,17 @@
 """One rollout of an on-policy learner: its steps, their advantages, and minibatches of them."""
 
-import contextlib
-import math
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, overload
+from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._batch.backend import Array, Batch, to_kind, to_numpy
 from vecprep._batch.checks import check_flags, check_float, check_int, check_mask, check_numbers
+from vecprep._batch.rows import with_axes
 from vecprep._batch.stateful import (
     Commit,
     State,
-    Stateful,
     all_of,
     check_same_settings,
     check_saved_array,
@@ -23,31 +19,22 @@ from vecprep._batch.stateful import (
 from vecprep._batch.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._ops import host, implementation_for
 from vecprep._ops.ring import unfit_rewards
-from vecprep.pickles import Pickled
-from vecprep.replay._advantages import gae
+from vecprep.replay._base import Buffer
 from vecprep.replay._column import Spec, check_device
 from vecprep.replay._draws import Draws, check_saved_count
-from vecprep.replay._memory import is_host, zeros
+from vecprep.replay._estimates import ESTIMATES, UNTOLD, Finished, estimate
+from vecprep.replay._memory import is_host
 from vecprep.replay._samples import KindT
 from vecprep.replay._slots import Slots, check_extras, shuffled
 from vecprep.replay._store import Schema
 
-_DEALT, _ESTIMATES = ("obs", "action"), ("value", "advantage", "return")
+_DEALT = ("obs", "action")
 _FLAGS = ("terminated", "truncated", "mask")
 _NAMES = (*_DEALT, "next_obs", "reward", "first", *_FLAGS)
-_UNTOLD = -1  # in place of `first`, where the observations have to be compared
 _FIRST = Schema(None, {"": Spec((), "int8")})
-# The most observations in one call of the critic, whose activations take many times their memory.
-_CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
 
 
-class _Finished(NamedTuple):
-    real: np.ndarray
-    """The rows of the transitions, with time and env as one axis."""
-    estimates: dict[str, Array]
-
-
-class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
+class RolloutBuffer(Buffer, Generic[KindT]):
     """The steps of one rollout, and minibatches of its transitions with their advantages.
 
     Wrap the envs in `RecordTransitions`, outermost, and step them until the buffer is `full`. Time
@@ -94,13 +81,10 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         self._device, self._draws = check_device(device), Draws(seed)
         place = None if is_host(self._device) else self._device
         self._all = to_kind(np.ones(num_envs, np.bool_), place)
-        self._untold = to_kind(np.full(num_envs, _UNTOLD, np.int8), place)
+        self._untold = to_kind(np.full(num_envs, UNTOLD, np.int8), place)
         self._slots: Slots | None = None
-        self._finished: _Finished | None = None
+        self._finished: Finished | None = None
         self._held = 0
-
-    def _flags(self, flags: np.ndarray) -> Array:
-        return to_kind(flags, self._device)
 
     @property
     def num_envs(self) -> int:
@@ -155,7 +139,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
     def _view(self, name: str) -> Any:
         return self._filled_slots(name).view(name, self._held)
 
-    def _results(self, wanted: str) -> _Finished:
+    def _results(self, wanted: str) -> Finished:
         if self._finished is None:
             raise ValueError(f"call finish(critic) after the last step, before asking for {wanted}")
         return self._finished
@@ -227,9 +211,9 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Internal: take note that these envs' episodes are over."""
         if self._held:  # to the advantages, any cut is a truncation
-            newest, ended = self._view("truncated")[-1], self._flags(mask)
+            newest, ended = self._view("truncated")[-1], to_kind(mask, self._device)
             with self._changing():
-                newest |= _spread(ended, newest)
+                newest |= with_axes(ended, newest.ndim)
 
     def finish(
         self, critic: Callable[[Any], ArrayLike], *, gamma: float = 0.99, lambda_: float = 0.95
@@ -249,61 +233,12 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
                 f"critic must be a function of a batch of observations, got {type(critic).__name__}"
                 "; with values at hand, use vecprep.gae"
             )
-        slots, rewards = self._filled_slots("finish()"), self._view("reward")
-        terminated, truncated = self._view("terminated"), self._view("truncated")
-        real = self._transitions()
-        follows = self._follows(real)
-        # Where an episode goes on, the next step's value serves.
-        has_value = follows & ~_for_envs(truncated).any(-1)
-        needs_value = real & ~has_value & ~_for_envs(terminated).all(-1)
-
-        values, next_values = (
-            to_kind(zeros(tuple(rewards.shape), "float32", self._device), self._device)
-            for _ in range(2)
+        finished, mask = estimate(
+            self._filled_slots("finish()"), self._held, critic, gamma, lambda_
         )
-        _evaluate(critic, slots, "obs", real, values)
-        next_values[:-1] = values[1:]
-        _evaluate(critic, slots, "next_obs", needs_value, next_values)
-        mask, cut = self._flags(real), truncated | _spread(self._flags(~follows), truncated)
-        step = rewards, values, next_values, terminated, cut
-        estimates = values, *gae(*step, gamma=gamma, lambda_=lambda_, mask=mask)
-        finished = _Finished(np.flatnonzero(real), dict(zip(_ESTIMATES, estimates, strict=True)))
         held_mask = self._view("mask")
         with self._changing():
             held_mask[...], self._finished = mask, finished
-
-    def _transitions(self) -> np.ndarray:
-        """Give the mask, less the rewards that `add` could not refuse without waiting."""
-        mask = to_numpy(self._view("mask"))
-        real = mask & _for_envs(abs(self._view("reward")) < math.inf).all(-1)
-        if (left_out := mask & ~real).any():
-            warnings.warn(
-                f"{left_out.sum()} steps had a non-finite reward (env {left_out.sum(0).argmax()} "
-                "most often) and were left out of the rollout",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return real
-
-    def _follows(self, real: np.ndarray) -> np.ndarray:
-        """Tell for each step whether the next is a transition that starts at its `next_obs`."""
-        first, follows = to_numpy(self._view("first")), np.zeros_like(real)
-        follows[:-1] = real[1:] & (first[1:] != 1)
-        ended = _for_envs(self._view("terminated")).all(-1)
-        ended |= _for_envs(self._view("truncated")).all(-1)
-        doubtful = (follows & real & ~ended)[:-1] & (first[1:] == _UNTOLD)
-        if doubtful.any():
-            differs = doubtful & _mismatches(self._filled_slots("finish()"), self._held)
-            follows[:-1] &= ~differs
-            if differs.sum() > max(doubtful.sum() / 2, 2 * self.num_envs):
-                warnings.warn(
-                    "obs keeps differing from the previous next_obs, so each step counts as an "
-                    "outside reset and advantages become 1-step ones. Normalise each observation "
-                    "once, copy it if the env reuses its array, or pass first=",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-        return follows
 
     def minibatches(
         self, count: int, *, extras: Mapping[str, AnyBatch] | None = None
@@ -329,7 +264,7 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
             if self._finished is not finished:
                 raise ValueError("the rollout has changed since minibatches() was called")
 
-        carried = {**finished.estimates, **check_extras(extras, (*_DEALT, *_ESTIMATES))}
+        carried = {**finished.estimates, **check_extras(extras, (*_DEALT, *ESTIMATES))}
         deal = self._filled_slots("minibatches").dealer(_DEALT, carried, self._held, check_current)
         with self._changing():
             order = shuffled(finished.real, self._draws)
@@ -368,9 +303,9 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
             if ((real < 0) | (real >= held * self.num_envs)).any():
                 raise ValueError("the saved rows of the transitions are damaged")
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
-            arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in _ESTIMATES}
+            arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
             estimates = {name: to_kind(x.copy(), self._device) for name, x in arrays.items()}
-            finished = _Finished(real.copy(), estimates)
+            finished = Finished(real.copy(), estimates)
 
         def commit() -> None:
             self._held, self._finished = 0, None  # should the file fail halfway
@@ -381,21 +316,13 @@ class RolloutBuffer(Stateful, Pickled, Generic[KindT]):
         return commit
 
     def _settings(self) -> dict[str, Any]:
-        sizes = {"num_envs": self.num_envs, "steps": self.steps}
-        return {**sizes, "device": self._device, "seed": 0 if self._draws.is_seeded else None}
-
-    def _contents(self) -> State:
-        return {**RolloutBuffer._get_state(self), "place": self._draws.place}
-
-    def _fill(self, contents: State) -> None:
-        RolloutBuffer._prepare_load(self, contents)()
-        self._draws.place = contents["place"]
+        return {**super()._settings(), "num_envs": self.num_envs, "steps": self.steps}
 
 
 def _finite_rewards(rewards: np.ndarray, mask: Array | None) -> np.ndarray:
     """Give rewards as float32, in which those of transitions must be finite."""
     if np.count_nonzero(unfit := unfit_rewards(rewards)):
-        bad = unfit if mask is None else unfit & _spread(to_numpy(mask), unfit)
+        bad = unfit if mask is None else unfit & with_axes(to_numpy(mask), unfit.ndim)
         if bad.any():
             raise ValueError(
                 f"reward must be finite in float32, got {rewards[bad][0]} for env "
@@ -409,54 +336,6 @@ def _check_ends(name: str, flags: Any, reward_shape: tuple[int, ...]) -> Array:
     if type(flags) is not np.ndarray:
         flags = check_numbers(name, flags)
     return check_flags(name, flags, reward_shape[: max(flags.ndim, 1)])
-
-
-def _spread(flags: Array, like: Array) -> Array:
-    """Give flags the further axes of `like`, with length 1."""
-    return flags.reshape(*flags.shape, *[1] * (like.ndim - flags.ndim))
-
-
-def _for_envs(flags: Array) -> np.ndarray:
-    """Give flags on the host as [time, env, agent]."""
-    return to_numpy(flags).reshape(*flags.shape[:2], -1)
-
-
-def _rows_at_once(slots: Slots) -> int:
-    fitting = _CRITIC_BYTES // max(slots.stores["obs"].schema.nbytes, 1)
-    return max(slots.shape[1], min(fitting, _CRITIC_ROWS))
-
-
-def _mismatches(slots: Slots, held: int) -> np.ndarray:
-    """Tell for all steps but the last whether `next_obs` differs from the next step's `obs`."""
-    num_envs, size = slots.shape[1], _rows_at_once(slots)
-    rows = (held - 1) * num_envs
-    differs = zeros((rows,), "bool", slots.device)
-    for path, column in slots.stores["obs"].columns.items():
-        ends, starts = slots.stores["next_obs"].columns[path].data[:rows], column.data[num_envs:]
-        for at in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
-            differs[at] |= (ends[at] != starts[at]).any(1)
-    return to_numpy(differs).reshape(-1, num_envs)
-
-
-def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: Array) -> None:
-    """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
-    rows, size = to_kind(np.flatnonzero(chosen), slots.device), _rows_at_once(slots)
-    flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
-    for start in range(0, len(rows), size):
-        part = rows[start : start + size]
-        with contextlib.nullcontext() if torch is None else torch.no_grad():
-            found = critic(slots.stores[name].take(part))
-        if isinstance(found, tuple):
-            raise TypeError("the critic gave a tuple: pass a function that gives the values alone")
-        found, shape = check_numbers("the critic's values", found), (len(part), *flat.shape[1:])
-        if found.shape != shape:
-            squeeze = ", so add .squeeze(-1)" if found.shape == (*shape, 1) else ""
-            raise ValueError(
-                f"the critic must give one value for each reward: shape {shape} for "
-                f"{len(part)} observations. It gave {tuple(found.shape)}{squeeze}"
-            )
-        found = to_kind(found, slots.device)
-        flat[part] = found if slots.device is None else found.float()
 
 
 def _check_saved_schemas(schemas: dict[str, Schema]) -> tuple[int, ...]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vecprep._batch import tree
-from vecprep._batch.backend import Array, is_tensor
+from vecprep._batch.backend import Array
 from vecprep._batch.checks import check_int
+from vecprep._batch.rows import copy_of
 
 FrameCounts: TypeAlias = int | Mapping[Any, int]
 Shape: TypeAlias = tuple[int, ...]
@@ -41,7 +42,7 @@ class Stack(NamedTuple):
     def moved_on(self, stacks: Array) -> Array:
         """Drop the oldest frame, and repeat the newest."""
         parts = self._split(stacks)
-        moved = parts.clone() if is_tensor(parts) else parts.copy()
+        moved = copy_of(parts)
         moved[:, :, :-1] = parts[:, :, 1:]
         return moved.reshape(stacks.shape)
 

@@ -34,10 +34,6 @@ def _stored_dtype(dtype: str, device: Any) -> str:
     return "float32" if is_lacking else dtype
 
 
-def _describe_keys(paths: Any) -> str:
-    return "a plain array" if list(paths) == [""] else f"the keys {sorted(paths)}"
-
-
 @dataclass(frozen=True)
 class Schema:
     """The nesting of a batch, and the shape and dtype of one row of each leaf."""
@@ -64,7 +60,7 @@ class Schema:
     def difference(self, other: "Schema") -> str | None:
         """Say why rows of `other` cannot join these. Numbers may differ in width, not in kind."""
         if other.specs.keys() != self.specs.keys():
-            return f"has {_describe_keys(other.specs)}, not {_describe_keys(self.specs)}"
+            return f"has {tree.describe(other.specs)}, not {tree.describe(self.specs)}"
         for path, own in self.specs.items():
             shape, dtype = other.specs[path]
             if shape != own.shape:
@@ -162,8 +158,8 @@ class Store:
         leaves = leaves_of(name, batch, leading)
         if leaves.keys() != self.columns.keys():
             raise ValueError(
-                f"{name} must have {_describe_keys(self.columns)}, as when the buffer was first "
-                f"filled, got {_describe_keys(leaves)}"
+                f"{name} must have {tree.describe(self.columns)}, as when the buffer was first "
+                f"filled, got {tree.describe(leaves)}"
             )
         for path, (shape, dtype) in self.schema.specs.items():
             leaf = leaves[path]

@@ -8,10 +8,11 @@ import numpy as np
 
 from vecprep._batch.backend import Array, has_float64, is_capturing, is_tensor, refuse_in_capture
 from vecprep._batch.checks import check_float, check_int
-from vecprep._batch.stateful import Commit, State, Stateful
+from vecprep._batch.stateful import Commit, State
 from vecprep._batch.types import Device, TorchDevice
 from vecprep._ops import host, implementation_for
 from vecprep._ops.ring import HELD, Ring
+from vecprep.replay._base import Buffer
 from vecprep.replay._column import as_tensor, check_device
 from vecprep.replay._draws import Draws, check_saved_count
 from vecprep.replay._memory import zeros
@@ -20,7 +21,7 @@ from vecprep.replay._samples import KindT, Sample, SequenceSample
 from vecprep.replay._store import Store
 
 
-class TransitionBuffer(Stateful, Generic[KindT]):
+class TransitionBuffer(Buffer, Generic[KindT]):
     """Holds `Rings` and `Draws`. A subclass says how the rings are filled."""
 
     _rings: Rings
@@ -204,6 +205,9 @@ class TransitionBuffer(Stateful, Generic[KindT]):
             "truncated": truncated.reshape(leading),
             "mask": mask.reshape(leading),
         }
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "n_step": self._n_step, "gamma": self._gamma}
 
     def _get_state(self) -> State:
         # As the constructor gave it, n_step is a setting, and a state loads under any other.

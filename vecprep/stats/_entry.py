@@ -11,8 +11,9 @@ from vecprep._batch.backend import Array, dtype_name, is_tensor, refuse_in_captu
 from vecprep._ops import implementation_for
 from vecprep._ops.contract import Part
 from vecprep._ops.table import FROZEN, LARGEST, Form
+from vecprep.stats._masks import check_part
 from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd, check_part, name_features
+from vecprep.stats.running import RunningMeanStd, name_features
 
 
 class Entry:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from vecprep._batch import nesting, tree
-from vecprep._batch.checks import check_numbers, check_shape
-from vecprep.stats.running import is_masked_array
+from vecprep._batch.checks import check_shape
+from vecprep.stats._masks import unmasked
 
 Outline: TypeAlias = Any
 
@@ -55,8 +55,7 @@ def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Outline:
         if path not in chosen:
             return None
         name = f"the batch{tree.where(path)}"
-        leaf = leaves[path]
-        array = check_numbers(name, leaf.data if is_masked_array(leaf) else leaf)
+        array = unmasked(name, leaves[path])
         if not array.ndim:
             raise ValueError(f"{name} is one number, but a first batch needs a sample axis")
         return [int(size) for size in array.shape[1:]]
@@ -102,8 +101,3 @@ def channel_of(path: str, shape: tuple[int, ...], channel_axis: int | None) -> i
             f"shape {shape}; it is counted on a batch with one sample axis"
         )
     return axis
-
-
-def describe(paths: Any) -> str:
-    """Say in an error message what a batch with these paths is."""
-    return "a plain array" if list(paths) == [""] else f"a batch with the keys {list(paths)}"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.backend import to_numpy
+from vecprep._batch.checks import listing
 from vecprep._ops import host
 from vecprep._ops.table import spread
 from vecprep.stats._entry import Entry
@@ -47,8 +48,7 @@ class Health:
             ("NaN or inf in the batch", list(self.batch_nonfinite or ())),
         ]:
             if features:
-                more = f" and {len(features) - 5} more" if len(features) > 5 else ""
-                parts.append(f"{label}: {', '.join(map(str, features[:5]))}{more}")
+                parts.append(f"{label}: {listing(features, 5)}")
         if self.drift is not None and self.drift.size:
             size = np.abs(self.drift)
             feature = list_features(size == size.max(), size.shape)[0]

@@ -14,6 +14,10 @@ from vecprep.stats._entry import Entries
 
 def run_jobs(jobs: Sequence[Job], entries: Entries) -> None:
     """Make an update of all entries or of none, and then warn of skipped values."""
+    if is_compiling():
+        for job in jobs:
+            job()
+        return
     results: list[object] = []
     try:  # Ctrl-C finds no Python between a kernel and the note that it has run
         results.extend(map(operator.call, jobs))

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._batch import nesting, tree
@@ -29,11 +28,12 @@ from vecprep._ops.table import WEIGHT
 from vecprep.pickles import Pickled
 from vecprep.stats import _outline
 from vecprep.stats._entry import Entries, Entry, pick_features
+from vecprep.stats._masks import masked_like
 from vecprep.stats._outline import Outline
 from vecprep.stats._report import Report, examine
 from vecprep.stats._scaling import EpsilonMode, Scaling
 from vecprep.stats._step import BoundStep, run_jobs
-from vecprep.stats.running import DecayPer, RunningMeanStd, check_saved_size, is_masked_array
+from vecprep.stats.running import DecayPer, RunningMeanStd, check_saved_size
 
 Shape: TypeAlias = int | list[int] | Nest
 OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
@@ -343,7 +343,7 @@ class Normalizer(Stateful, Pickled):
         leaves = tree.flatten(batch)
         chosen = _outline.choose(leaves, self._keys, entries)
         if len(chosen) != len(entries) or any(path not in entries for path in chosen):
-            expected, found = _outline.describe(entries), _outline.describe(chosen)
+            expected, found = tree.describe(entries), tree.describe(chosen)
             raise ValueError(f"expected {expected}, got {found}")
         parts, sample_axes = {}, None
         for path, entry in entries.items():
@@ -399,11 +399,7 @@ class Normalizer(Stateful, Pickled):
                 entry.stats.prepare_update([parts[path] for parts in batches], entry.form)
                 for path, entry in self._entries.items()
             ]
-            if is_compiling():
-                for job in jobs:
-                    job()
-            else:
-                run_jobs(jobs, self._entries)
+            run_jobs(jobs, self._entries)
 
     def _make_entries(self, outline: Outline, keys: tuple[str, ...] | None) -> Entries:
         entries = {}
@@ -493,7 +489,5 @@ class Normalizer(Stateful, Pickled):
 
 def _nest_like(batch: Batch, results: dict[str, Array]) -> Batch:
     """Put results in the place of a batch's entries, with the masks of masked arrays."""
-    for path, leaf in tree.flatten(batch).items():
-        if path in results and is_masked_array(leaf):
-            results[path] = np.ma.MaskedArray(results[path], leaf.mask.copy())
-    return tree.replace_leaves(batch, results)
+    leaves = tree.flatten(batch)
+    return tree.replace_leaves(batch, {p: masked_like(leaves[p], x) for p, x in results.items()})

@@ -5,7 +5,6 @@ have seen since, their *news*, is the present table with the base taken out agai
 digits of the news when the base is much heavier, but only as many as adding it back rounds away.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,21 +18,11 @@ from vecprep._ops.table import (
     VAR,
     WEIGHT,
     combine,
-    empty_table,
 )
 from vecprep.stats.running import RunningMeanStd
 
 _MOMENTS = slice(WEIGHT, VAR + 1)
 _ROUNDING = 2.0**-50
-
-
-def _blank(stats: RunningMeanStd) -> np.ndarray:
-    return empty_table(math.prod(stats.shape))
-
-
-def _base(stats: RunningMeanStd) -> np.ndarray:
-    known = (table for table in (stats.inherited, stats.shared) if table is not None)
-    return next(known, _blank(stats))
 
 
 def _difference(table: np.ndarray, base: np.ndarray) -> np.ndarray:
@@ -63,7 +52,7 @@ def _sum(stats: RunningMeanStd, base: np.ndarray, parts: Sequence[np.ndarray]) -
 
 def has_base(stats: RunningMeanStd) -> bool:
     """Tell whether any data were synced, loaded or assigned."""
-    return bool(_base(stats)[WEIGHT].any())
+    return bool(stats.base()[WEIGHT].any())
 
 
 def snapshot(stats: RunningMeanStd) -> np.ndarray:
@@ -97,18 +86,18 @@ def mark_shared(stats: RunningMeanStd) -> None:
 
 def news(stats: RunningMeanStd) -> np.ndarray:
     """Give what has been seen since the base."""
-    return _difference(stats.table.read(), _base(stats))
+    return _difference(stats.table.read(), stats.base())
 
 
 def add_news(stats: RunningMeanStd, parts: Sequence[np.ndarray]) -> None:
     """Adopt the base plus the given news; the statistics' own count only if they are listed."""
-    adopt(stats, _sum(stats, _base(stats), parts))
+    adopt(stats, _sum(stats, stats.base(), parts))
 
 
 def history(stats: RunningMeanStd) -> np.ndarray:
     """Give what `pool` needs of one process: what was shared, what was inherited, and the news."""
-    shared = _blank(stats) if stats.shared is None else stats.shared
-    inherited = _difference(_base(stats), shared)
+    shared = stats.blank_table() if stats.shared is None else stats.shared
+    inherited = _difference(stats.base(), shared)
     return np.stack([shared[:FROZEN], inherited, news(stats)])
 
 
@@ -124,7 +113,7 @@ def pool(stats: RunningMeanStd, histories: Sequence[np.ndarray]) -> np.ndarray:
             "the ranks were last synced to different statistics, so what they have in common is "
             "unknown: load the same checkpoint on all of them, and sync with one group"
         )
-    table = _blank(stats)
+    table = stats.blank_table()
     if shared:
         table[:FROZEN] = shared[0]
     table = _sum(stats, table, _distinct([entry[1] for entry in histories]))

@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, is_compiling
+from vecprep._batch.backend import Array
 from vecprep._batch.checks import (
     check_bool,
     check_choice,
@@ -18,6 +18,7 @@ from vecprep._batch.checks import (
     check_one_device,
 )
 from vecprep._batch.resident import Resident
+from vecprep._batch.rows import with_axes
 from vecprep._batch.stateful import (
     Commit,
     State,
@@ -34,10 +35,11 @@ from vecprep._ops import implementation_for
 from vecprep._ops.scaler import Binding, BoundStep, Scaler, Stepped, pack_settings
 from vecprep._ops.table import Form
 from vecprep.pickles import Lock, Pickled, Record, keep_loadable
+from vecprep.stats._masks import check_beside, check_part, masked_like, unmasked
 from vecprep.stats._returns import move_axis
 from vecprep.stats._scaling import Scaling
 from vecprep.stats._step import run_jobs
-from vecprep.stats.running import RunningMeanStd, check_part, is_masked_array
+from vecprep.stats.running import RunningMeanStd
 
 _Listed = Numbers | tuple[Any, ...]
 _Flags = ArrayLike | None
@@ -202,7 +204,7 @@ class RewardNormalizer(Stateful, Pickled):
         if dones is not None and firsts is not None:
             raise ValueError("pass either dones or firsts, not both")
         axis = check_choice("time_axis", check_int("time_axis", time_axis), (0, 1, -1, -2)) % 2
-        given, rewards = rewards, _unmasked(rewards)
+        given, rewards = rewards, unmasked("rewards", rewards)
         envs = rewards.shape[1 - axis] if rewards.ndim > 1 else None
         if envs != self._num_envs or not self._may_take(rewards.shape[2:]):
             leading = [self._num_envs, "time"] if axis else ["time", self._num_envs]
@@ -211,8 +213,8 @@ class RewardNormalizer(Stateful, Pickled):
         if time_axis < 0 and rewards.ndim > 2:
             raise ValueError("with axes of agents or objectives, time_axis must be 0 or 1")
         flags = {
-            "firsts": _check_beside(check_flags, "firsts", firsts, rewards, 2),
-            "dones": _check_beside(check_flags, "dones", dones, rewards, 2),
+            "firsts": check_beside(check_flags, "firsts", firsts, rewards, 2),
+            "dones": check_beside(check_flags, "dones", dones, rewards, 2),
             "mask": check_part("rewards", given, tuple(rewards.shape[2:]), mask)[0][1],
         }
         check_one_device({"rewards": rewards, **flags})
@@ -226,20 +228,15 @@ class RewardNormalizer(Stateful, Pickled):
                 returns, keep = operations.advance(self._scaler, steps, firsts, dones, mask)
                 form = Form(*[math.prod(self.stats.shape)] * 2)
                 learned = [] if self.frozen else [(returns, mask)]
-                learn = self.stats.prepare_update(learned, form)
-                if is_compiling():
-                    keep(), learn()
-                else:
-                    run_jobs([keep, learn], {})
-        return _masked_like(given, move_axis(operations.scale(self._scaler, steps, False), 0, axis))
+                run_jobs([keep, self.stats.prepare_update(learned, form)], {})
+        return masked_like(given, move_axis(operations.scale(self._scaler, steps, False), 0, axis))
 
     def reset(self, mask: _Flags = None) -> None:
         """Restart the running returns, of all envs or where `mask` is True. Statistics stay."""
         with self._changing():
             running = self.running()
-            flags = _check_beside(check_mask, "mask", mask, running, 1)
-            axes = 0 if flags is None else len(running.shape) - flags.ndim
-            running.clear(flags if flags is None or not axes else flags[(...,) + (None,) * axes])
+            flags = check_beside(check_mask, "mask", mask, running, 1)
+            running.clear(None if flags is None else with_axes(flags, len(running.shape)))
 
     @overload
     def normalize(self, rewards: ArrayT) -> ArrayT: ...
@@ -316,16 +313,15 @@ class RewardNormalizer(Stateful, Pickled):
             return step(self._scaler, rewards, ends, cuts, skips, learn and not self.frozen)
 
     def _checked_step(self, given: Any, dones: Any, mask: Any) -> Array:
-        shape = self.check_step(_unmasked(given)).shape
+        shape = self.check_step(unmasked("rewards", given)).shape
         (rewards, mask), _ = check_part("rewards", given, tuple(shape[1:]), mask)
-        dones = _check_beside(check_flags, "dones", check_numbers("dones", dones), rewards, 1)
+        dones = check_beside(check_flags, "dones", check_numbers("dones", dones), rewards, 1)
         check_one_device({"rewards": rewards, "dones": dones})
         if mask is None:
             self._binding.step = self.bind_step(rewards, None)
         stepped = mask is None and self._binding.step(rewards, dones, dones, True)
-        return _masked_like(
-            given, (stepped or self.take_step(rewards, dones, dones, mask, True))[0]
-        )
+        stepped = stepped or self.take_step(rewards, dones, dones, mask, True)
+        return masked_like(given, stepped[0])
 
     def _hold(self, stats: RunningMeanStd) -> None:
         """Use these statistics and their lock, and bring the settings up to date."""
@@ -356,7 +352,7 @@ class RewardNormalizer(Stateful, Pickled):
         self.running()
 
     def _scale(self, given: Any, *, inverse: bool) -> Array:
-        rewards, shape = _unmasked(given), self.stats.shape
+        rewards, shape = unmasked("rewards", given), self.stats.shape
         if shape and rewards.shape[-len(shape) :] != shape:
             scales = "env, with per_env" if self._per_env else "agent or objective"
             raise ValueError(
@@ -364,7 +360,7 @@ class RewardNormalizer(Stateful, Pickled):
                 f"got shape {tuple(rewards.shape)}"
             )
         scaled = implementation_for(rewards).returns.scale(self._scaler, rewards, inverse)
-        return _masked_like(given, scaled)
+        return masked_like(given, scaled)
 
     def statistics(self) -> dict[str, RunningMeanStd]:
         """Internal: give the statistics by path."""
@@ -447,23 +443,6 @@ class RewardNormalizer(Stateful, Pickled):
             normalizer = cls(len(state["returns"]), **state["settings"])
         prepare_load(normalizer, state)()
         return normalizer
-
-
-def _unmasked(rewards: Any) -> Array:
-    return check_numbers("rewards", rewards.data if is_masked_array(rewards) else rewards)
-
-
-def _masked_like(given: Any, scaled: Array) -> Array:
-    return np.ma.MaskedArray(scaled, given.mask.copy()) if is_masked_array(given) else scaled
-
-
-def _check_beside(check: Any, name: str, value: Any, rewards: Any, axes: int) -> Array | None:
-    """Check flags, if given, that have the first `axes` of rewards and perhaps their next ones."""
-    if value is None:
-        return None
-    flags = check_numbers(name, value)
-    longer = tuple(rewards.shape[: max(flags.ndim, axes)])
-    return check(name, flags, longer if flags.shape == longer else tuple(rewards.shape[:axes]))
 
 
 keep_loadable(__name__, _Switch=Record)

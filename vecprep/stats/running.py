@@ -13,10 +13,9 @@ from vecprep._batch.backend import to_numpy
 from vecprep._batch.checks import (
     check_choice,
     check_float,
-    check_mask,
     check_numbers,
-    check_one_device,
     check_shape,
+    listing,
 )
 from vecprep._batch.resident import Resident
 from vecprep._batch.stateful import (
@@ -45,6 +44,7 @@ from vecprep._ops.table import (
     empty_table,
 )
 from vecprep.pickles import Lock, Pickled
+from vecprep.stats._masks import check_part
 
 DecayPer: TypeAlias = Literal["update", "sample"]
 
@@ -211,12 +211,19 @@ class RunningMeanStd(Stateful, Pickled):
         count = check_float("count", given.item(), 0, LARGEST)
         return np.append(np.full(self._features, count * self.values_per_sample), count)
 
+    def blank_table(self) -> np.ndarray:
+        """Internal: give the table before any data."""
+        return empty_table(self._features)
+
+    def base(self) -> np.ndarray:
+        """Internal: give the table that was last agreed on, loaded or assigned."""
+        known = self.shared if self.inherited is None else self.inherited
+        return self.blank_table() if known is None else known
+
     def is_blank(self) -> bool:
         """Internal: tell whether nothing has been learned or assigned."""
         rows = np.s_[:SKIPPED, :-1]
-        return (
-            not self.count and (self.table.read()[rows] == empty_table(self._features)[rows]).all()
-        )
+        return not self.count and (self.table.read()[rows] == self.blank_table()[rows]).all()
 
     def take_shape(self, shape: tuple[int, ...]) -> None:
         """Internal: give blank statistics another shape, for all who share them."""
@@ -270,13 +277,11 @@ class RunningMeanStd(Stateful, Pickled):
     def warn_of_skipped(self, table: np.ndarray | None = None) -> np.ndarray:
         """Internal: give the table on the host, with the warning that a device had to put off."""
         table = self.table.read() if table is None else table
-        known = self.inherited if self.inherited is not None else self.shared
-        new = self.warns_as is not None and table[SKIPPED] > (
-            0 if known is None else known[SKIPPED]
-        )
-        if np.any(new):
-            key, self.warns_as = self.warns_as or "", None
-            features = name_features(np.asarray(new)[:-1], self._shape)
+        if self.warns_as is None or not table[SKIPPED].any():
+            return table
+        if (new := table[SKIPPED] > self.base()[SKIPPED]).any():
+            key, self.warns_as = self.warns_as, None
+            features = name_features(new[:-1], self._shape)
             warnings.warn(
                 f"NaN or inf{tree.where(key)}{features} was left out of the statistics. "
                 "This is said once; stats.skipped keeps count.",
@@ -370,47 +375,13 @@ def check_saved_size(shape: tuple[int, ...], state: State, path: str = "") -> tu
     return shape
 
 
-def check_part(
-    name: str, value: Any, shape: tuple[int, ...], mask: Any
-) -> tuple[Part, tuple[int, ...]]:
-    """Require samples of a shape and a mask for them. Give both, and the sample axes."""
-    is_masked = is_masked_array(value)
-    batch = check_numbers(name, value.data if is_masked else value)
-    cut = batch.ndim - len(shape)
-    if cut < 0 or batch.shape[cut:] != shape:
-        raise ValueError(
-            f"{name} must hold samples of shape {shape}, got shape {tuple(batch.shape)}"
-        )
-    axes = tuple(batch.shape[:cut])
-    if mask is not None:
-        mask = check_numbers("mask", mask.filled(False) if is_masked_array(mask) else mask)
-        if mask.ndim < cut or mask.shape != batch.shape[: mask.ndim]:
-            more = f", or more axes of {name}, {tuple(batch.shape)}" if shape else ""
-            raise ValueError(f"mask must have shape {axes}{more}, got {tuple(mask.shape)}")
-        check_one_device({name: batch, "mask": mask})
-        mask = check_mask("mask", mask, mask.shape)
-    if is_masked and np.ma.is_masked(value):
-        mask = ~value.mask if mask is None else (~value.mask.T & to_numpy(mask).T).T
-    return (batch, mask), axes
-
-
-def is_masked_array(value: object) -> bool:
-    """Tell whether a value is of NumPy's class, whose import a plain array does not cause."""
-    if type(value) is np.ndarray or not isinstance(value, np.ndarray):
-        return False
-    return isinstance(value, np.ma.MaskedArray)
-
-
 def list_features(flags: np.ndarray, shape: tuple[int, ...]) -> list[Any]:
     """List where flags are set: as numbers for one axis, as index tuples otherwise."""
     found = np.argwhere(flags.reshape(shape)).tolist()
     return [index[0] if len(shape) == 1 else tuple(index) for index in found]
 
 
-def name_features(flags: np.ndarray, shape: tuple[int, ...], most: int = 5) -> str:
+def name_features(flags: np.ndarray, shape: tuple[int, ...]) -> str:
     """Name the first few flagged features for a message; a scalar has none to name."""
-    if not shape:
-        return ""
     found = list_features(flags, shape)
-    more = f" and {len(found) - most} more" if len(found) > most else ""
-    return f" in feature{'s' * (len(found) > 1)} {', '.join(map(str, found[:most]))}{more}"
+    return f" in feature{'s' * (len(found) > 1)} {listing(found, 5)}" if shape else ""

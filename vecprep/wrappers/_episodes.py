@@ -21,6 +21,7 @@ from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy, to_tensor
 from vecprep._batch.checks import check_flags, check_mask, check_numbers, listing
 from vecprep._batch.layers import layers_of
 from vecprep._batch.resident import Resident
+from vecprep._batch.rows import copy_of
 from vecprep._batch.stateful import is_piece
 from vecprep.wrappers._envs import attribute, beneath
 
@@ -175,7 +176,7 @@ class Resetter:
         mask, indices = options.get("reset_mask"), None
         if mask is not None:
             mask = check_mask("reset_mask", mask, (self._count,))
-            mask = mask.clone() if is_tensor(mask) else mask.copy()  # the env's own may be cleared
+            mask = copy_of(mask)  # the env's own may be cleared
         env_idx = None if self._is_gymnasiums else options.get("env_idx")
         for name, given in ("env_idx", env_idx), ("env_ids", env_ids):
             if given is not None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._batch.backend import Array, is_tensor, to_numpy, to_tensor
+from vecprep._batch.rows import pick_rows
 from vecprep._ops import host, implementation_for
 
 
@@ -57,8 +58,7 @@ class Frames:
 
     def restart(self, frames: Array, mask: Array) -> tuple[Array, Array]:
         """Like `push`, where the envs of `mask` start anew and the others stay as they are."""
-        library = np if self.device is None else sys.modules["torch"]
-        rows = library.where(self._here(mask)[:, None], self.push(frames, mask)[1], self.rows)
+        rows = pick_rows(mask, self.push(frames, mask)[1], self.rows)
         return self._ring[rows], rows
 
     def stacks(self) -> Array:

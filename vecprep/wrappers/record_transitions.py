@@ -9,6 +9,7 @@ import numpy as np
 from vecprep._batch import tree
 from vecprep._batch.backend import Array, Batch, is_tensor, refuse_in_capture, to_kind, to_numpy
 from vecprep._batch.checks import check_numbers, leaves_of
+from vecprep._batch.rows import copy_of, pick_rows
 from vecprep._batch.stateful import (
     Commit,
     Piece,
@@ -170,11 +171,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
         """Give a batch's leaves as the buffer's kind, safe from an env that reuses its arrays."""
-        copies = {}
-        for path, leaf in leaves_of(name, batch, self._shape).items():
-            leaf = to_kind(leaf, self._buffer.device)
-            copies[path] = leaf.clone() if is_tensor(leaf) else leaf.copy()
-        return copies
+        leaves, device = leaves_of(name, batch, self._shape), self._buffer.device
+        return {path: copy_of(to_kind(leaf, device)) for path, leaf in leaves.items()}
 
     def _spread(self, finals: Finals, like: Leaves) -> tuple[Array, Leaves]:
         """Give which envs have a final observation, and those as a whole batch."""
@@ -251,11 +249,4 @@ def _nest(batch: Batch, leaves: Leaves) -> Batch:
 
 
 def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:
-    """Take each env's row from `chosen` where `mask` is True."""
-    picked = {}
-    for path, leaf in chosen.items():
-        rows = mask.reshape(-1, *[1] * (leaf.ndim - 1))
-        picked[path] = (
-            leaf.where(rows, other[path]) if is_tensor(leaf) else np.where(rows, leaf, other[path])
-        )
-    return picked
+    return {path: pick_rows(mask, leaf, other[path]) for path, leaf in chosen.items()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vecprep._ops import ring as at  # as a module, so that the kernel cache watches it
+from vecprep._ops import ring as at
 from vecprep._ops.numba import threads
 from vecprep._ops.numba.jit import lean_kernel
 from vecprep._ops.numba.replay import expand_windows
@@ -71,11 +71,8 @@ def bind(ring: Ring, obs_row: Row, action_row: Row) -> Bound:
     def read(rows: np.ndarray, n_step: int, gamma: np.ndarray) -> dict[str, np.ndarray]:
         count = len(rows)
         both, action = empty(2 * count * obs_width, _BYTE), empty(count * action_width, _BYTE)
-        reward, discount, steps = (
-            empty(count, _FLOAT32),
-            empty(count, _FLOAT32),
-            empty(count, _INT64),
-        )
+        reward, discount = empty(count, _FLOAT32), empty(count, _FLOAT32)
+        steps = empty(count, _INT64)
         terminated, truncated = empty(count, _BOOL), empty(count, _BOOL)
         _read(
             records, slots, rows, n_step, gamma, obs_store, action_store, empty(2 * count, _INT64),
@@ -125,17 +122,8 @@ def _read(
     truncated: np.ndarray, discount: np.ndarray, steps: np.ndarray,
 ) -> None:  # fmt: skip
     expand_windows(
-        records,
-        slots,
-        rows,
-        n_step,
-        gamma,
-        obs_rows,
-        reward,
-        terminated,
-        truncated,
-        discount,
-        steps,
-    )
+        records, slots, rows, n_step, gamma,
+        obs_rows, reward, terminated, truncated, discount, steps,
+    )  # fmt: skip
     gather(both, obs_store, obs_rows, np.int64(0), len(obs_rows))
     gather(action, action_store, rows, np.int64(0), len(rows))

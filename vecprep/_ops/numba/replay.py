@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vecprep._ops import ring as at  # as a module, so that the kernel cache watches it
+from vecprep._ops import ring as at
 from vecprep._ops.numba import threads
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import gather, regroup

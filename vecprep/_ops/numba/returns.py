@@ -17,6 +17,7 @@ from vecprep._batch.backend import (
     to_numpy,
 )
 from vecprep._batch.resident import Resident
+from vecprep._batch.rows import copy_of
 from vecprep._ops.contract import Job
 from vecprep._ops.numba import return_kernels
 from vecprep._ops.scaler import GAMMA, BoundStep, Scaler, Stepped, unbound
@@ -82,11 +83,7 @@ def step(scaler: Scaler, rewards: Array, ends: Any, cuts: Any, skips: Any, learn
     out, settings = empty(values.shape, scaler.dtype), scaler.settings.read()
     arrays = values.ravel(), ended, idle, scaler.returns.write().ravel(), table, out.ravel()
     return_kernels.step_features(*arrays, settings, learn, idles)
-    raw, present = (
-        rewards.clone() if is_tensor(rewards) else rewards.copy(),
-        np.ones(len(out), bool),
-    )
-    return same_kind(out, rewards), raw, same_kind(present, rewards)
+    return same_kind(out, rewards), copy_of(rewards), same_kind(np.ones(len(out), bool), rewards)
 
 
 def bind_step(scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundStep:
@@ -124,13 +121,8 @@ def bind_step(scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundSte
 def _on_tensors(at_addresses: BoundStep, like: Any) -> BoundStep:
     """Give the step for CPU tensors. Viewing three as arrays would take as long as the kernel."""
     torch = sys.modules["torch"]
-    plain, wrap, dtype, flag, shape = (
-        torch.Tensor,
-        torch.from_numpy,
-        like.dtype,
-        torch.bool,
-        like.shape,
-    )
+    plain, wrap, flag = torch.Tensor, torch.from_numpy, torch.bool
+    dtype, shape = like.dtype, like.shape
     ones = torch.inference_mode(False)(lambda: wrap(np.ones(shape, np.bool_)))
     present = ones()
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vecprep._batch.stateful import run_whole
-from vecprep._ops import ring as at  # as a module, so that the kernel cache watches it
+from vecprep._ops import ring as at
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import copy_row, prefetch_row, rows_differ
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT, Ring, Step

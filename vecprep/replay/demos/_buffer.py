@@ -17,7 +17,6 @@ from vecprep._batch.checks import check_bool, check_int, require
 from vecprep._batch.stateful import Commit, State
 from vecprep._batch.types import Device, FilePath, Tensor
 from vecprep._ops import ring
-from vecprep.pickles import Pickled
 from vecprep.replay._rings import Rings
 from vecprep.replay._samples import KindT
 from vecprep.replay._store import Store
@@ -44,7 +43,7 @@ class _Options(TypedDict, total=False):
     progress: bool
 
 
-class DemoBuffer(TransitionBuffer[KindT], Pickled):
+class DemoBuffer(TransitionBuffer[KindT]):
     """Demonstrations read from HDF5 files into memory, with the `sample` of a `ReplayBuffer`.
 
     It recognises the files of robomimic (MimicGen, LIBERO), Isaac Lab, ManiSkill, Minari, D4RL,
@@ -162,9 +161,7 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
         return super()._prepare_load(state)
 
     def _settings(self) -> dict[str, Any]:
-        seed = 0 if self._draws.is_seeded else None
-        sampling = {"n_step": self._n_step, "gamma": self._gamma, "device": self._device}
-        return {**sampling, "seed": seed, "corrected": self._is_corrected}
+        return {**super()._settings(), "corrected": self._is_corrected}
 
     def _construct(self, settings: dict[str, Any]) -> None:
         sampling = dict(settings)
@@ -190,8 +187,8 @@ class DemoBuffer(TransitionBuffer[KindT], Pickled):
 
 
 def _contents(records: Any, stores: Iterable[Store], place: Any) -> Any:
-    sized = [(store, len(next(iter(store.columns.values())).data)) for store in stores]
-    return to_numpy(records)[0], [(s.get_state((1, rows), rows), rows) for s, rows in sized], place
+    saved = [(store.get_state((1, store.rows), store.rows), store.rows) for store in stores]
+    return to_numpy(records)[0], saved, place
 
 
 def _check_keys(keys: Any, name: str) -> Keys:

@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from vecprep._batch.checks import listing
 from vecprep.replay._store import Schema
 from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._formats import Choice, Stretch
 from vecprep.replay.demos._loader import Loader
 from vecprep.replay.demos._success import Outcomes
-
-_MAX_NAMED = 5
 
 
 class Reading:
@@ -115,6 +114,4 @@ def _in_episode(episode: str | None) -> AbstractContextManager[None]:
 
 
 def _name(files: Iterable[Path]) -> str:
-    names = list(dict.fromkeys(map(str, files)))
-    more = len(names) - _MAX_NAMED
-    return ", ".join(names[:_MAX_NAMED]) + (f" and {more} more files" if more > 0 else "")
+    return listing(dict.fromkeys(files), 5, str)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vecprep._batch.backend import Array, to_tensor
 from vecprep._batch.layout import Layout
+from vecprep._batch.rows import pick_rows
 from vecprep._ops.contract import Apply
 from vecprep._ops.stage import Stage
 from vecprep._ops.torch import images as reference
@@ -77,8 +78,7 @@ def _by_parts(
         if stage.kind == "chain" or index == 0:
             result = apply(result, drawn[:, columns], None)
         else:
-            chosen = (drawn[:, 0] == index).reshape(-1, *[1] * (images.ndim - 1))
-            result = torch.where(chosen, apply(images, drawn[:, columns], None), result)
+            result = pick_rows(drawn[:, 0] == index, apply(images, drawn[:, columns], None), result)
     return result if out is None else out.copy_(result)
 
 

@@ -1,14 +1,9 @@
-"""PPO on MuJoCo, from a bare env to a saved and exported policy. It takes minutes on one core.
-
-python examples/mujoco_ppo.py --env Hopper-v4
-"""
+"""Train PPO on a MuJoCo task, then score, save and export the policy. It takes a few minutes."""
 
 import json
 import sys
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
 import envpool
 import numpy as np
@@ -18,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformAction
 from matplotlib.figure import Figure
 from torch import Tensor, nn
-from tqdm import tqdm
+from tqdm import trange
 
 import vecprep
 from vecprep.nn import Normalize
@@ -26,26 +21,19 @@ from vecprep.replay import RolloutBuffer
 from vecprep.schedules import Linear
 from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransitions
 
-NUM_ENVS, STEPS, EPOCHS, MINIBATCHES = 32, 64, 5, 8
-LEARNING_RATE, GAMMA, LAMBDA, CLIP, VALUE_WEIGHT, MAX_GRAD_NORM = 1e-3, 0.99, 0.95, 0.2, 0.5, 0.5
-EVALUATION_ENVS = 16
+NUM_ENVS, STEPS, EPOCHS, MINIBATCHES, EVALUATION_ENVS = 32, 64, 5, 8, 16
+LEARNING_RATE, LAMBDA, CLIP, VALUE_WEIGHT, MAX_GRAD_NORM = 1e-3, 0.95, 0.2, 0.5, 0.5
+GAMMA, LAST_GAMMA = 0.99, 0.998  # a short horizon finds a gait, and a long one keeps it upright
 
 
 @dataclass(frozen=True)
 class Options:
-    """Train an agent with PPO, then score it, save it and export it to ONNX."""
-
-    env: str = "Hopper-v4"
-    """One of EnvPool's MuJoCo tasks."""
+    env: str = "Hopper-v4"  # one of EnvPool's MuJoCo tasks
     seed: int = 0
-    total_steps: int = 1_000_000
-    """Env steps, rounded up to whole rollouts."""
-    out: Path = Path("runs/mujoco")
-    """The folder for everything that the run writes."""
-    normalize_observations: bool = True
-    """Give each feature mean 0 and variance 1."""
-    normalize_rewards: bool = True
-    """Divide rewards by the running standard deviation of the discounted return."""
+    total_steps: int = 1_000_000  # rounded up to whole rollouts
+    out: Path = Path("runs/mujoco")  # the folder for all that the run writes
+    normalize_observations: bool = True  # give each feature mean 0 and variance 1
+    normalize_rewards: bool = True  # divide by the spread of the discounted return
 
 
 def make_envs(name: str, num_envs: int, seed: int) -> VectorEnv:
@@ -64,88 +52,77 @@ def network(inputs: int, outputs: int, gain: float) -> nn.Sequential:
 
 
 class Agent(nn.Module):
-    """A Gaussian policy and a critic."""
-
     def __init__(self, inputs: int, actions: int) -> None:
         super().__init__()
         self.actor, self.critic = network(inputs, actions, 0.01), network(inputs, 1, 1.0)
         self.log_std = nn.Parameter(torch.zeros(actions))
 
-    def act(self, obs: Tensor) -> Tensor:
-        mean = self.actor(obs.float())
-        return mean + self.log_std.exp() * torch.randn_like(mean)
-
     def log_prob(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Leaves out the Gaussian's constant, which cancels in PPO's ratio."""
         deviation = (action - self.actor(obs.float())) / self.log_std.exp()
-        return -(deviation.square() / 2 + self.log_std).sum(-1)
+        return -(deviation.square() / 2 + self.log_std).sum(-1)  # a Gaussian's, less its constant
 
-    def value(self, obs: Tensor) -> Tensor:
-        return self.critic(obs.float()).squeeze(-1)
-
-
-def ppo_loss(agent: Agent, batch: dict[str, Tensor]) -> Tensor:
-    advantage = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
-    ratio = (agent.log_prob(batch["obs"], batch["action"]) - batch["log_prob"]).exp()
-    gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()
-    return VALUE_WEIGHT * nn.functional.mse_loss(agent.value(batch["obs"]), batch["return"]) - gain
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        lead = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
+        ratio = (self.log_prob(batch["obs"], batch["action"]) - batch["log_prob"]).exp()
+        gain = torch.min(ratio * lead, ratio.clamp(1 - CLIP, 1 + CLIP) * lead).mean()
+        error = self.critic(batch["obs"].float())[:, 0] - batch["return"]
+        return VALUE_WEIGHT * error.square().mean() - gain
 
 
 def train(envs: VectorEnv, options: Options) -> tuple[Agent, dict[int, float]]:
-    """Give the agent, and by step the mean raw return of the last 64 episodes."""
     torch.set_num_threads(1)  # the networks are too small to gain from more
     torch.manual_seed(options.seed)
     agent = Agent(*envs.single_observation_space.shape, *envs.single_action_space.shape)
-    parameters = list(agent.parameters())
-    optimizer = torch.optim.Adam(parameters, eps=1e-5, fused=True)
+    optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
     learning_rate = Linear(LEARNING_RATE, 0.0, options.total_steps)
+    discount = Linear(GAMMA, LAST_GAMMA, options.total_steps)
     rollout = RolloutBuffer(NUM_ENVS, STEPS, device="cpu", seed=options.seed)
-    envs = RecordTransitions(envs, rollout)  # outermost, so it holds what the policy saw
-    recent, curve = deque(maxlen=64), {}
+    recorder = RecordTransitions(envs, rollout)  # outermost, so it holds what the policy saw
+    (obs, _), returns, curve = recorder.reset(), [], {}
 
-    obs, _ = envs.reset()
-    progress = tqdm(range(0, options.total_steps, NUM_ENVS * STEPS), options.env, unit=" rollouts")
-    for step in progress:
+    for step in (bar := trange(0, options.total_steps, NUM_ENVS * STEPS, unit=" rollouts")):
+        gamma = discount(step)
+        if options.normalize_rewards:
+            envs.gamma = gamma
         with torch.no_grad():
             while not rollout.full:
-                obs, _, _, _, info = envs.step(agent.act(torch.from_numpy(obs)).numpy())
-                if "episode" in info:
-                    recent.extend(info["episode"]["r"][info["_episode"]])
-            rollout.finish(agent.value, gamma=GAMMA, lambda_=LAMBDA)
+                mean = agent.actor(torch.from_numpy(obs).float())
+                obs, *_, info = recorder.step(torch.normal(mean, agent.log_std.exp()).numpy())
+                returns.extend(info["episode"]["r"][info["_episode"]] if "episode" in info else ())
+            rollout.finish(lambda x: agent.critic(x.float())[:, 0], gamma=gamma, lambda_=LAMBDA)
             extras = {"log_prob": agent.log_prob(rollout.obs, rollout.action)}
 
         optimizer.param_groups[0]["lr"] = learning_rate(step)
         for _ in range(EPOCHS):
             for batch in rollout.minibatches(MINIBATCHES, extras=extras):
                 optimizer.zero_grad()
-                ppo_loss(agent, batch).backward()
-                nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM, foreach=True)
+                agent.loss(batch).backward()
+                nn.utils.clip_grad_norm_(agent.parameters(), MAX_GRAD_NORM, foreach=True)
                 optimizer.step()
         rollout.clear()
-        if recent:
-            curve[step + NUM_ENVS * STEPS] = fmean(recent)
-            progress.set_postfix_str(f"return {fmean(recent):.0f}", refresh=False)
+        if returns:
+            curve[step + NUM_ENVS * STEPS] = recent = np.mean(returns[-64:]).item()
+            bar.set_postfix_str(f"return {recent:.0f}", refresh=False)
     return agent, curve
 
 
 @torch.no_grad()
 def evaluate(policy: nn.Module, options: Options) -> float:
-    """Give the mean raw return of each env's first episode: the first to end are the short ones."""
     envs = make_envs(options.env, EVALUATION_ENVS, seed=2**30)
-    returns, running = np.zeros(EVALUATION_ENVS), np.ones(EVALUATION_ENVS, bool)
-    obs, _ = envs.reset()
-    while running.any():
+    (obs, _), returns, running = envs.reset(), 0.0, np.ones(EVALUATION_ENVS, bool)
+    while running.any():  # one episode in each env, since the first to end are the short ones
         obs, reward, terminated, truncated, _ = envs.step(policy(torch.tensor(obs).float()).numpy())
-        returns += reward * running
-        running &= ~(terminated | truncated)
-    return returns.mean()
+        returns, running = (
+            returns + reward[running].sum().item(),
+            running & ~terminated & ~truncated,
+        )
+    return returns / EVALUATION_ENVS
 
 
 def report(policy: nn.Module, curve: dict[int, float], options: Options) -> None:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "env steps", "ylabel": "raw return"})
+    axes = Figure(layout="constrained").add_subplot(xlabel="env steps", ylabel="raw return")
     axes.plot(list(curve), list(curve.values()))
-    figure.savefig(options.out / "learning_curve.png")
+    axes.figure.savefig(options.out / "learning_curve.png")
     scores = {"return": evaluate(policy, options), "curve": curve}
     (options.out / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")
     print(f"Return of the frozen policy: {scores['return']:.0f}. The run is in {options.out}")
@@ -164,16 +141,13 @@ def main(options: Options) -> None:
         envs = NormalizeReward(envs, gamma=GAMMA)
     agent, curve = train(envs, options)
 
-    # One file, so that the weights are never parted from their statistics.
     statistics = {} if envs is bare else vecprep.state_dict(envs)
     torch.save({"agent": agent.state_dict(), "envs": statistics}, options.out / "partial.pt")
-    (options.out / "partial.pt").replace(options.out / "checkpoint.pt")
-
-    # Raw observations in, mean actions out. In eval() the statistics are frozen.
-    policy = nn.Sequential(front, agent.actor).eval()
-    example = (torch.zeros(2, *bare.single_observation_space.shape),)
+    (options.out / "partial.pt").replace(options.out / "checkpoint.pt")  # whole, or not at all
+    policy = nn.Sequential(front, agent.actor).eval()  # raw observations in; statistics frozen
+    example = torch.zeros(2, *bare.single_observation_space.shape)
     torch.onnx.export(
-        policy, example, options.out / "policy.onnx",
+        policy, (example,), options.out / "policy.onnx",
         input_names=["obs"], output_names=["action"], dynamic_shapes=({0: "batch"},),
         dynamo=True, external_data=False, verbose=False,
     )  # fmt: skip
@@ -181,4 +155,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options))
+    main(tyro.cli(Options, description=__doc__))

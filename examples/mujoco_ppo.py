@@ -9,6 +9,7 @@ import envpool
 import numpy as np
 import torch
 import tyro
+from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformAction
 from matplotlib.figure import Figure
@@ -38,7 +39,9 @@ class Options:
 
 def make_envs(name: str, num_envs: int, seed: int) -> VectorEnv:
     envs = envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, num_threads=1)
-    space = envs.single_action_space
+    space, sample = envs.single_action_space, envs.single_observation_space.shape
+    if not isinstance(space, Box) or len(sample or ()) != 1:
+        sys.exit(f"error: --env needs continuous actions and flat observations, which {name} lacks")
     envs = TransformAction(envs, lambda x: x.clip(space.low, space.high), single_action_space=space)
     return RecordEpisodeStatistics(envs)  # inside the normalisers, so its returns are raw
 
@@ -109,14 +112,13 @@ def train(envs: VectorEnv, options: Options) -> tuple[Agent, dict[int, float]]:
 @torch.no_grad()
 def evaluate(policy: nn.Module, options: Options) -> float:
     envs = make_envs(options.env, EVALUATION_ENVS, seed=2**30)
-    (obs, _), returns, running = envs.reset(), 0.0, np.ones(EVALUATION_ENVS, bool)
+    returns, running = np.zeros(EVALUATION_ENVS), np.ones(EVALUATION_ENVS, bool)
+    obs, _ = envs.reset()
     while running.any():  # one episode in each env, since the first to end are the short ones
         obs, reward, terminated, truncated, _ = envs.step(policy(torch.tensor(obs).float()).numpy())
-        returns, running = (
-            returns + reward[running].sum().item(),
-            running & ~terminated & ~truncated,
-        )
-    return returns / EVALUATION_ENVS
+        returns += reward * running
+        running &= ~(terminated | truncated)
+    return returns.mean()
 
 
 def report(policy: nn.Module, curve: dict[int, float], options: Options) -> None:
@@ -131,8 +133,8 @@ def report(policy: nn.Module, curve: dict[int, float], options: Options) -> None
 def main(options: Options) -> None:
     if options.env not in envpool.list_all_envs() or options.total_steps < 1 or options.seed < 0:
         sys.exit("error: --env needs one of EnvPool's tasks, --total-steps >= 1 and --seed >= 0")
-    options.out.mkdir(parents=True, exist_ok=True)
     envs = bare = make_envs(options.env, NUM_ENVS, options.seed * NUM_ENVS)  # env i gets seed + i
+    options.out.mkdir(parents=True, exist_ok=True)
     front = nn.Identity()
     if options.normalize_observations:
         envs = NormalizeObservation(envs)

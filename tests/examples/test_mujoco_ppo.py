@@ -65,7 +65,16 @@ def test_the_ratio_is_that_of_a_gaussian():
     torch.testing.assert_close(agent.log_prob(obs, actions), expected + np.log(2 * np.pi))
 
 
-@pytest.mark.parametrize("flag", [{"env": "Hoper-v4"}, {"total_steps": 0}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"env": "Hoper-v4"},
+        {"env": "CartPole-v1"},
+        {"env": "CheetahRun-v1"},
+        {"total_steps": 0},
+        {"seed": -1},
+    ],
+)
 def test_a_bad_flag_writes_nothing(tmp_path, flag):
     with pytest.raises(SystemExit, match="error: --env needs"):
         mujoco_ppo.main(Options(out=tmp_path / "run", **flag))

@@ -8,6 +8,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._ops import sum_tree
+from vecprep._ops.numba.images.moves import shuffle
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.replay import env_of
 from vecprep._ops.numba.simd import prefetch
@@ -51,12 +52,6 @@ def _load_node(context: Any, builder: Any, kind: Any, sums: Any, node: Any) -> A
     return builder.load(builder.gep(builder.bitcast(data, _NODE.as_pointer()), [node]), align=4)
 
 
-def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
-    """Take these lanes of a vector; those past its end are 0."""
-    order = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
-    return builder.shuffle_vector(vector, ir.Constant(vector.type, None), order)
-
-
 @intrinsic
 def _sum_of(typing: Any, sums: Any, node: Any) -> Any:
     """Add up a node in float64, so that every implementation's order gives the same float32."""
@@ -65,7 +60,7 @@ def _sum_of(typing: Any, sums: Any, node: Any) -> Any:
         entries, size = _load_node(context, builder, sums, *args), FAN
         parts = builder.fpext(entries, ir.VectorType(ir.DoubleType(), FAN))
         while size := size // 2:
-            halves = (_shuffle(builder, parts, range(start, start + size)) for start in (0, size))
+            halves = (shuffle(builder, parts, range(start, start + size)) for start in (0, size))
             parts = builder.fadd(*halves)
         return builder.extract_element(parts, ir.IntType(32)(0))
 
@@ -78,14 +73,14 @@ def _choose(typing: Any, sums: Any, node: Any, fraction: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def moved_up(vector: Any, by: int) -> Any:
-            return _shuffle(builder, vector, [FAN] * by + list(range(FAN - by)))
+            return shuffle(builder, vector, [FAN] * by + list(range(FAN - by)))
 
         ends = entries = _load_node(context, builder, sums, *args[:2])
         for doubling in range(FAN.bit_length() - 1):
             ends = builder.fadd(ends, moved_up(ends, 1 << doubling))
         zeros, lanes = ir.Constant(_NODE, None), ir.IntType(FAN)
-        share = _shuffle(builder, builder.insert_element(zeros, args[2], lanes(0)), [0] * FAN)
-        target = builder.fmul(share, _shuffle(builder, ends, [FAN - 1] * FAN))
+        share = shuffle(builder, builder.insert_element(zeros, args[2], lanes(0)), [0] * FAN)
+        target = builder.fmul(share, shuffle(builder, ends, [FAN - 1] * FAN))
         fit = builder.and_(
             builder.fcmp_ordered(">", entries, zeros),
             builder.fcmp_ordered("<=", moved_up(ends, 1), target),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vecprep._batch.rows import with_axes
 from vecprep._ops.torch.scan import linear_scan
 
 
@@ -15,7 +16,7 @@ def estimate(
     rewards, values, next_values = (x.to(dtype) for x in (rewards, values, next_values))
 
     def spread(flags: Tensor) -> Tensor:
-        return flags.bool()[(..., *[None] * (values.ndim - flags.ndim))]
+        return with_axes(flags.bool(), values.ndim)
 
     errors = rewards + gamma * next_values.masked_fill(spread(terminated), 0) - values
     stops = spread(terminated) | spread(truncated)

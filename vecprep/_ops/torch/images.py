@@ -19,13 +19,11 @@ def bind_draw(rules: np.ndarray) -> Draw:
     draw = on_host.bind_draw(rules)  # one copy, where SplitMix64 would take twenty operations
 
     def on_device(position: Resident, count: int, device: torch.device) -> Tensor:
-        if len(rules):
-            advice = (
-                "the fused kernels do not serve here, so call sample() before it and apply() in it"
-            )
-            refuse_in_capture("a draw on the host", advice)
-            return to_tensor(draw(position, count, device), device)
-        return torch.empty((count, 0), dtype=torch.float32, device=device)
+        if not len(rules):
+            return torch.empty((count, 0), dtype=torch.float32, device=device)
+        advice = "the fused kernels do not serve here, so call sample() before it and apply() in it"
+        refuse_in_capture("a draw on the host", advice)
+        return to_tensor(draw(position, count, device), device)
 
     return on_device
 

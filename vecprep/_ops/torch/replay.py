@@ -41,7 +41,9 @@ def write(ring: Ring, step: Step) -> int:
     if step.first is None:
         counts = mask & (is_open != 0) & (mismatches < at.MISMATCH_LIMIT)
         mismatches = torch.where(counts, (mismatches + 1) * ~continues, mismatches)
-    continues = continues & mask if step.first is None else continues & mask & ~step.first
+    else:
+        continues = continues & ~step.first
+    continues = continues & mask
     restarts, refused = mask & ~continues, offered ^ mask
     slot = (head + restarts * depth) % slots
     next_slot, new_slots = (slot + mask) % slots, mask + restarts * depth

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vecprep._batch.backend import is_compiling, to_tensor
 from vecprep._batch.resident import Resident
+from vecprep._batch.rows import with_axes
 from vecprep._batch.stateful import Commit, all_of, run_whole
 from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS, BoundStep, Scaler, Stepped, unbound
 from vecprep._ops.table import VAR, Form
@@ -38,8 +39,7 @@ def _write(state: Tensor, values: Tensor) -> None:
 
 def _beside(rewards: Tensor, flags: Any) -> Tensor:
     """Give flags on the device of rewards, and with as many axes."""
-    flags = to_tensor(flags, rewards.device)
-    return flags.reshape(flags.shape + (1,) * (rewards.ndim - flags.ndim))
+    return with_axes(to_tensor(flags, rewards.device), rewards.ndim)
 
 
 def _scan(

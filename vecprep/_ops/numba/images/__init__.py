@@ -22,10 +22,8 @@ def bind(stage: Stage) -> Apply:
 
         return on_tensors.bind(stage)
     step, work, shape = step_of(stage, 0), cost_of(stage) * stage.result.nbytes, stage.result.shape
-    (axis, other), transposed = (
-        stage.layout.channel_sides,
-        functools.cache(lambda: bind(stage.transposed())),
-    )
+    axis, other = stage.layout.channel_sides
+    transposed = functools.cache(lambda: bind(stage.transposed()))
 
     def apply(images: Array, table: Array, out: Array | None) -> Array:
         if not isinstance(images, np.ndarray):

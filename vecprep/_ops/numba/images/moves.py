@@ -184,9 +184,8 @@ def transpose_block(
 ) -> Any:
     """Copy a square of `BLOCK` pixels, transposed. A negative step runs up the rows."""
     size, count = len(pixel), BLOCK * len(pixel)
-    halves = [
-        [first + lane // 2 + lane % 2 * BLOCK for lane in range(BLOCK)] for first in (0, BLOCK // 2)
-    ]
+    woven = [lane // 2 + lane % 2 * BLOCK for lane in range(2 * BLOCK)]
+    halves = woven[:BLOCK], woven[BLOCK:]
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def row_address(array_type: Any, operands: Any, row: int) -> Any:

@@ -120,9 +120,8 @@ def mask_runs(
                     for offset, mask in zip(offsets, masks, strict=True):
                         ends = [builder.gep(pointer, [offset]) for pointer in (origin, into)]
                         for writes, pointer in enumerate(ends):
-                            emit_prefetch(
-                                builder, builder.gep(pointer, [_I32(_BYTES_AHEAD)]), bool(writes)
-                            )
+                            ahead = builder.gep(pointer, [_I32(_BYTES_AHEAD)])
+                            emit_prefetch(builder, ahead, bool(writes))
                         value = load_vector(builder, ends[0], _I8, LINE)
                         store_vector(builder, ends[1], builder.and_(value, mask))
                 builder.branch(done)

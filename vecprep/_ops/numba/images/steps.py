@@ -65,9 +65,8 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
 def on_frames(layout: Layout, column: int, kernel: Any, *settings: Any) -> Step:
     """Give a step for a kernel that sees a sample as RGB frames."""
     frames = layout.planes * layout.depth // 3
-    return on_numbers(
-        layout, partial(kernel, *settings, frames, *layout.size, layout.depth, column)
-    )
+    step = partial(kernel, *settings, frames, *layout.size, layout.depth, column)
+    return on_numbers(layout, step)
 
 
 def on_numbers(layout: Layout, step: Step) -> Step:

@@ -36,9 +36,8 @@ def _push(  # type: ignore[no-untyped-def]
                 row = tl.where(is_fresh, blank, row)
         held = tl.load(ring + row[:, None] * width + word, inside & is_held[:, None], 0)
         place = env * SIZE + age
-        tl.store(
-            stacks + place[:, None] * width + word, tl.where(is_held[:, None], held, frame), inside
-        )
+        shown = tl.where(is_held[:, None], held, frame)
+        tl.store(stacks + place[:, None] * width + word, shown, inside)
         tl.store(moved + place, row, notes)
     last = env * SIZE + SIZE - 1
     tl.store(stacks + last[:, None] * width + word, frame, inside)

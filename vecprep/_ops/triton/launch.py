@@ -55,10 +55,9 @@ class Launcher:
         if is_usual and self._compiled:
             self._compiled(*tensors, *self._fixed)
             return
-        grid = self._grid
-        compiled = launch(self._kernel, grid, *tensors, *self._fixed, **self._options)
+        compiled = launch(self._kernel, self._grid, *tensors, *self._fixed, **self._options)
         if is_usual and compiled is not None:
-            self._compiled = compiled[grid]
+            self._compiled = compiled[self._grid]
 
 
 def trusted(name: str, device: torch.device, variant: Hashable, trial: Trial) -> bool:

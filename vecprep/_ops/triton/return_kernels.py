@@ -88,9 +88,8 @@ def _real(flags, lanes, inside, width, FLAGS: tl.constexpr):
 def _note(own, columns, features, returns, real, usable):
     """Write a tile's moments."""
     stride, wanted = features + 1, columns < features
-    weight, mean, var = pool(
-        (real & usable).to(tl.float64), tl.where(real & usable, returns, 0.0), 0.0, 0.0
-    )
+    taken = real & usable
+    weight, mean, var = pool(taken.to(tl.float64), tl.where(taken, returns, 0.0), 0.0, 0.0)
     own += columns
     tl.store(own + WEIGHT * stride, weight, wanted)
     tl.store(own + MEAN * stride, mean, wanted)
@@ -123,10 +122,8 @@ def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr
     learning = tl.load(table + FROZEN * stride + columns, wanted, other=1.0) == 0
     changed = learning & (weight > 0)
     weight, mean, var = combine(old_weight, old_mean, old_var, weight, mean, var)
-    own, writes = (
-        table + columns,
-        learning & (columns < tl.where(tl.program_id(0) == 0, features, 0)),
-    )
+    own = table + columns
+    writes = learning & (columns < tl.where(tl.program_id(0) == 0, features, 0))
     counts = tl.program_id(0) + tl.program_id(1) == 0
     skipped += tl.load(own + SKIPPED * stride, writes, other=0.0)
     retained = tl.load(own + RETAINED * stride, writes, other=0.0) * factor

@@ -45,9 +45,8 @@ def write(ring: Ring, step: Step) -> int:
         return reference.write(ring, step)
 
     num_envs, capacity, fields = records.shape
-    olds, news, moves = (
-        [x.contiguous() for x in xs] for xs in (step.obs, step.next_obs, step.action)
-    )
+    batches = step.obs, step.next_obs, step.action
+    olds, news, moves = ([x.contiguous() for x in batch] for batch in batches)
     given = step.reward, step.terminated, step.truncated, step.mask, step.first
     numbers = [None if x is None else x.contiguous() for x in given]
     for leaf, store in enumerate(observations):
@@ -114,19 +113,17 @@ def _compare(
                 given = tl.load(obs + place, inside, other=0)
                 if WITH_NEWEST:
                     row = env * slots + back(head, FRAMES - 1 - frame, slots)
-                    differs |= given != tl.load(
-                        store + row[:, None] * width + lane, inside, other=0
-                    )
+                    stored = tl.load(store + row[:, None] * width + lane, inside, other=0)
+                    differs |= given != stored
                 if frame > 0:
                     unshifted |= given != tl.load(next_obs + place - width, inside, other=0)
     is_new, is_stuck = tl.max(differs.to(tl.int32), 1), tl.max(unshifted.to(tl.int32), 1)
-    tl.store(notes + DIFFERS * num_envs + env, is_new, real if CLEARS else real & (is_new > 0))
-    tl.store(
-        notes + UNSHIFTED * num_envs + env, is_stuck, real if CLEARS else real & (is_stuck > 0)
-    )
+    own = notes + env
+    tl.store(own + DIFFERS * num_envs, is_new, real if CLEARS else real & (is_new > 0))
+    tl.store(own + UNSHIFTED * num_envs, is_stuck, real if CLEARS else real & (is_stuck > 0))
     if CLEARS:
         for note in tl.static_range(DIFFERS):
-            tl.store(notes + note * num_envs + env, -1, real)
+            tl.store(own + note * num_envs, -1, real)
 
 
 @triton.jit(

@@ -49,9 +49,8 @@ def bind(stage: Stage) -> Apply:
         if key not in known:
             known[key] = (repr((stage, key)), _prepare(stage, stages, images, target))
         variant, run = known[key]
-        if run is None or not trusted(
-            "augmentation", images.device, variant, lambda: trial(images, drawn, target)
-        ):
+        tried = partial(trial, images, drawn, target)
+        if run is None or not trusted("augmentation", images.device, variant, tried):
             return fallback(images, drawn, out)
         run(images, target, drawn.contiguous())
         if out is not None:
@@ -86,9 +85,8 @@ def _like(stage: Stage, images: Tensor, shape: tuple[int, ...]) -> Tensor:
     if not stage.layout.is_transposed_in(images):
         return images.new_empty((images.shape[0], *shape))
     axis, other = stage.layout.channel_sides
-    return images.new_empty((images.shape[0], *stage.result.transposed().shape)).movedim(
-        other, axis
-    )
+    memory = images.new_empty((images.shape[0], *stage.result.transposed().shape))
+    return memory.movedim(other, axis)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
@@ -105,16 +103,9 @@ def _noise_like(tensor: Tensor) -> Tensor:
     """Give a few random samples with the same strides and alignment."""
     count, start = min(len(tensor), _TRIAL_SAMPLES), 0 if _is_aligned(tensor) else 1
     step = -(-_span(tensor) // 16) * 16
-    levels = torch.randint(
-        256, (count * step + start,), generator=torch.Generator(), dtype=torch.uint8, device="cpu"
-    )
-    values = (
-        levels / 255
-        if tensor.is_floating_point()
-        else levels % 2
-        if tensor.dtype is torch.bool
-        else levels
-    )
+    high, size = 2 if tensor.dtype is torch.bool else 256, (count * step + start,)
+    levels = torch.randint(high, size, generator=torch.Generator(), dtype=torch.uint8, device="cpu")
+    values = levels / 255 if tensor.is_floating_point() else levels
     memory = values.to(tensor.device, tensor.dtype)
     return memory.as_strided((count, *tensor.shape[1:]), (step, *tensor.stride()[1:]), start)
 
@@ -158,18 +149,12 @@ def _by_rows(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> Laun
 
 
 def _by_pixels(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> Launch | None:
-    layout, source, result = (
-        stage.layout,
-        _strides(stage.layout, images),
-        _strides(stage.result, target),
-    )
+    layout = stage.layout
+    source, result = _strides(layout, images), _strides(stage.result, target)
     if source is None or result is None:
         return None
-    colors, block, jitters = (
-        3 if layout.is_rgb else 1,
-        pixels.BLOCK.value,
-        _places(stages, "jitter"),
-    )
+    colors, block = 3 if layout.is_rgb else 1, pixels.BLOCK.value
+    jitters = _places(stages, "jitter")
     frames = math.prod(layout.stack) * layout.channels // colors
     tiles = triton.cdiv(math.prod(stage.result.size), block)
     parts = min(triton.next_power_of_2(triton.cdiv(math.prod(layout.size), 4 * block)), 32)

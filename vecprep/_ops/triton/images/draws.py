@@ -95,9 +95,8 @@ def _draw(
         start += programs * _BLOCK
     tl.debug_barrier()
     mine = program + programs * tl.arange(0, COPIES)
-    tl.store(
-        copies + mine, _moved(position, total + tl.zeros_like(mine)).to(tl.int64), mine < COPIES
-    )
+    after = _moved(position, total + tl.zeros_like(mine))
+    tl.store(copies + mine, after.to(tl.int64), mine < COPIES)
 
 
 @triton.jit
@@ -114,11 +113,8 @@ def _uniform(position: tl.tensor, index: tl.tensor) -> tl.tensor:
 def _as_normal(uniform: tl.tensor) -> tl.tensor:
     """Take Newton's steps, as the host does."""
     x, limit = tl.zeros_like(uniform), tl.full([], _ROOT_OF_2, tl.float64)
+    half_root_of_pi = tl.full([], _HALF_ROOT_OF_PI, tl.float64)
     for _ in range(9):
-        x += (
-            (2 * uniform - 1 - tl.erf(x))
-            * tl.exp(x * x)
-            * tl.full([], _HALF_ROOT_OF_PI, tl.float64)
-        )
+        x += (2 * uniform - 1 - tl.erf(x)) * tl.exp(x * x) * half_root_of_pi
         x = tl.minimum(tl.maximum(x, -limit), limit)
     return x / (2 * limit) + 0.5

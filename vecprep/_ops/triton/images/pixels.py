@@ -36,9 +36,8 @@ def map_pixels(
     drawn, sums = _of_frame(drawn, sums, frame, STAGES, SHAPE)
     source = _start(source, source_step, frame, SHAPE, SOURCE)
     red, green, blue = _result(source, drawn, sums, y, x, STAGES, STAGES("count"), SHAPE, SOURCE)
-    at = _start(target, target_step, frame, SHAPE, TARGET) + (
-        y * TARGET("row") + x * TARGET("pixel")
-    )
+    target = _start(target, target_step, frame, SHAPE, TARGET)
+    at = target + (y * TARGET("row") + x * TARGET("pixel"))
     tl.store(at, red, pixel < AREA)
     if SHAPE("colors") == 3:
         tl.store(at + TARGET("channel"), green, pixel < AREA)
@@ -70,10 +69,8 @@ def sum_grays(
             y, x = pixel // STAGE("width"), pixel % STAGE("width")
             red, green, blue = _result(source, drawn, sums, y, x, STAGES, INDEX, SHAPE, SOURCE)
             brightness = tl.load(drawn + STAGE("column"))
-            red, green, blue = _blend(
-                _wide(red), _wide(green), _wide(blue), brightness, 0, red.dtype
-            )
-            total += tl.where(pixel < AREA, _luma(red, green, blue), 0)
+            r, g, b = _blend(_wide(red), _wide(green), _wide(blue), brightness, 0, red.dtype)
+            total += tl.where(pixel < AREA, _luma(r, g, b), 0)
         tl.store(sums + INDEX * PARTS + part, tl.sum(total))
 
 
@@ -81,10 +78,9 @@ def sum_grays(
 def _of_frame(
     drawn: tl.tensor, sums: tl.tensor, frame: tl.tensor, STAGES: tl.constexpr, SHAPE: tl.constexpr
 ) -> Any:
+    SUMS: tl.constexpr = STAGES("count") * SHAPE("parts")
     sample = (frame // SHAPE("frames")).to(tl.int64)
-    return drawn + sample * SHAPE("columns"), sums + frame.to(tl.int64) * (
-        STAGES("count") * SHAPE("parts")
-    )
+    return drawn + sample * SHAPE("columns"), sums + frame.to(tl.int64) * SUMS
 
 
 @triton.jit
@@ -195,6 +191,7 @@ def _forward(
 ) -> Any:
     """Take values through stages, to the pixels `(y, x)` of the last one's result."""
     DTYPE: tl.constexpr = red.dtype
+    PARTS: tl.constexpr = SHAPE("parts")
     for index in tl.static_range(START, STOP):
         if STAGES(index)("paints"):
             row, column = trace(y, x, drawn, STAGES, index + 1, STOP)
@@ -205,10 +202,8 @@ def _forward(
             blue = tl.where(painted, color_of(drawn, STAGES(index), 2, DTYPE), blue)
         elif STAGES(index)("recolors"):  # noqa: SIM102 - only this is known when compiling
             if is_chosen(drawn, STAGES(index)):
-                own = sums + index * SHAPE("parts")
-                red, green, blue = _recolor(
-                    red, green, blue, drawn, own, STAGES(index), SHAPE("parts")
-                )
+                own = sums + index * PARTS
+                red, green, blue = _recolor(red, green, blue, drawn, own, STAGES(index), PARTS)
     return red, green, blue
 
 
@@ -223,28 +218,22 @@ def _recolor(
     PARTS: tl.constexpr,
 ) -> Any:
     DTYPE: tl.constexpr = red.dtype
-    r, g, b, first = _wide(red), _wide(green), _wide(blue), tl.load(drawn + STAGE("column"))
+    own = drawn + STAGE("column")
+    r, g, b, first = _wide(red), _wide(green), _wide(blue), tl.load(own)
     if STAGE("kind") == "jitter":
-        contrast, saturation = (
-            tl.load(drawn + STAGE("column") + 1),
-            tl.load(drawn + STAGE("column") + 2),
-        )
+        contrast, saturation = tl.load(own + 1), tl.load(own + 2)
         mean = tl.sum(tl.load(sums + tl.arange(0, PARTS))) / (STAGE("height") * STAGE("width"))
         r, g, b = _blend(r, g, b, first, 0, DTYPE)
         r, g, b = _blend(r, g, b, contrast, (1 - contrast) * mean, DTYPE)
         r, g, b = _blend(r, g, b, saturation, (1 - saturation) * _luma(r, g, b), DTYPE)
-        r, g, b = _shift_hue(r, g, b, tl.load(drawn + STAGE("column") + 3))
+        r, g, b = _shift_hue(r, g, b, tl.load(own + 3))
     elif STAGE("kind") == "intensity" and tl.uint8 == DTYPE:
         r, g, b = _blend(r, g, b, first, 0, DTYPE)
     elif STAGE("kind") == "intensity":
         r, g, b = r * first, g * first, b * first
     else:
-        gray = _luma(r, g, b)
-        r, g, b = (
-            tl.where(first != 0, gray, r),
-            tl.where(first != 0, gray, g),
-            tl.where(first != 0, gray, b),
-        )
+        gray, is_on = _luma(r, g, b), first != 0
+        r, g, b = tl.where(is_on, gray, r), tl.where(is_on, gray, g), tl.where(is_on, gray, b)
     return _narrow(r, DTYPE), _narrow(g, DTYPE), _narrow(b, DTYPE)
 
 

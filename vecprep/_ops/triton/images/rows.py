@@ -56,19 +56,14 @@ def move_rows(
     STAGES: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    sample, tile = (
-        (tl.program_id(0) // SHAPE("tiles")).to(tl.int64),
-        tl.program_id(0) % SHAPE("tiles"),
-    )
+    sample = (tl.program_id(0) // SHAPE("tiles")).to(tl.int64)
+    tile = tl.program_id(0) % SHAPE("tiles")
     source, target = source + sample * source_step, target + sample * target_step
     drawn += sample * COLUMNS
     row = tile // SHAPE("strips") * SHAPE("down") + tl.arange(0, SHAPE("down"))[:, None]
     unit = tile % SHAPE("strips") * SHAPE("across") + tl.arange(0, SHAPE("across"))[None, :]
-    plane, y, is_real = (
-        row // SHAPE("height"),
-        row % SHAPE("height"),
-        (row < SHAPE("rows")) & (unit < SHAPE("units")),
-    )
+    plane, y = row // SHAPE("height"), row % SHAPE("height")
+    is_real = (row < SHAPE("rows")) & (unit < SHAPE("units"))
     source_y, shift = trace(y, tl.zeros([], tl.int32), drawn, STAGES, 0, STAGES("count"))
     line = plane * SHAPE("source_height") + inside(source_y, SHAPE("source_height"))
 
@@ -108,9 +103,8 @@ def _origin(
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
     _, x = trace(y, item // SHAPE("depth"), drawn, STAGES, 0, STAGES("count"))
-    return line * (SHAPE("source_width") * SHAPE("depth")) + (
-        inside(x, SHAPE("source_width")) * SHAPE("depth") + item % SHAPE("depth")
-    )
+    in_line = inside(x, SHAPE("source_width")) * SHAPE("depth") + item % SHAPE("depth")
+    return line * (SHAPE("source_width") * SHAPE("depth")) + in_line
 
 
 @triton.jit
@@ -128,15 +122,13 @@ def _paint(
     STAGE: tl.constexpr = STAGES(INDEX)
     if SHAPE("mode") == _ITEMS:
         rows, columns, color = _cover(plane, y, unit, drawn, STAGES, INDEX, SHAPE, values.dtype)
-        painted = tl.where(
-            rows & columns if STAGE("kind") == "cutout" else rows | columns, color, values
-        )
+        is_covered = rows & columns if STAGE("kind") == "cutout" else rows | columns
+        painted = tl.where(is_covered, color, values)
     else:
         mask, colors = tl.zeros([], tl.uint32), tl.zeros([], tl.uint32)
         for byte in tl.static_range(4):
-            rows, columns, color = _cover(
-                plane, y, 4 * unit + byte, drawn, STAGES, INDEX, SHAPE, tl.uint8
-            )
+            item = 4 * unit + byte
+            rows, columns, color = _cover(plane, y, item, drawn, STAGES, INDEX, SHAPE, tl.uint8)
             mask |= columns.to(tl.uint32) * 255 << 8 * byte
             colors |= color.to(tl.uint32) << 8 * byte
         if STAGE("kind") == "cutout":

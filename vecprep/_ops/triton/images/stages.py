@@ -100,10 +100,8 @@ def _step_back(y: tl.tensor, x: tl.tensor, drawn: tl.tensor, STAGE: tl.constexpr
     elif STAGE("kind") == "rotate":
         turns, last = _whole(drawn, STAGE, 0), STAGE("width") - 1
         row, column = tl.where(turns % 2 == 1, x, y), tl.where(turns % 2 == 1, last - y, x)
-        row, column = (
-            tl.where(turns >= 2, last - row, row),
-            tl.where(turns >= 2, last - column, column),
-        )
+        row = tl.where(turns >= 2, last - row, row)
+        column = tl.where(turns >= 2, last - column, column)
     if STAGE("choices")("count") > 0:
         chosen = is_chosen(drawn, STAGE)
         row, column = tl.where(chosen, row, y), tl.where(chosen, column, x)
@@ -157,7 +155,6 @@ def color_of(
     elif tl.float64 == DTYPE:
         level = _whole(drawn, STAGE, 4 + CHANNEL).to(tl.float64) / 255
     else:
-        level = tl.div_rn(
-            _whole(drawn, STAGE, 4 + CHANNEL).to(tl.float32), tl.full([], 255, tl.float32)
-        )
+        level = _whole(drawn, STAGE, 4 + CHANNEL).to(tl.float32)
+        level = tl.div_rn(level, tl.full([], 255, tl.float32))
     return level.to(DTYPE)

@@ -112,7 +112,7 @@ def check_file(path: Any) -> Path:
 
 def is_safetensors(path: FilePath) -> bool:
     """Tell whether a file starts as safetensors files do: a header's length, then JSON."""
-    with open(path, "rb") as file:
+    with check_file(path).open("rb") as file:
         return file.read(10)[4:] == b'\0\0\0\0{"'
 
 

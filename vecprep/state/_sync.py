@@ -94,9 +94,8 @@ def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], Runnin
 def _describe(pieces: dict[str, Any]) -> dict[str, Any]:
     described: dict[str, Any] = {name: {"statistics": {}} for name in pieces}
     for (name, path), stats in _distinct_statistics(pieces).items():
-        decay = (
-            f" with decay {stats.decay} per {stats.settings()['decay_per']}" if stats.decay else ""
-        )
+        per = stats.settings()["decay_per"]
+        decay = f" with decay {stats.decay} per {per}" if stats.decay else ""
         described[name]["statistics"][path] = f"shape {stats.shape}{decay}{tree.where(path)}"
     for name, piece in pieces.items():
         if isinstance(piece, Normalizer):  # one that has seen no batch takes the others' shapes
@@ -127,9 +126,8 @@ def _agree_on_shapes(pieces: dict[str, Any], ranks: list[dict[str, Any]]) -> Non
     for name in sorted(pieces):
         held = {rank: described[name] for rank, described in enumerate(ranks)}
         shaped = {rank: own for rank, own in held.items() if own.get("outline", ()) is not None}
-        require_same(
-            name, {rank: sorted(own["statistics"].values()) for rank, own in shaped.items()}
-        )
+        shapes = {rank: sorted(own["statistics"].values()) for rank, own in shaped.items()}
+        require_same(name, shapes)
         require_same(name, {rank: own.get("options") for rank, own in held.items()})
         if shaped and isinstance(pieces[name], Normalizer) and not pieces[name].shapes():
             models[name] = next(iter(shaped.values()))

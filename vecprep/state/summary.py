@@ -9,7 +9,7 @@ from vecprep._batch.stateful import State, reporting_damage
 from vecprep._batch.tree import is_under
 from vecprep._batch.types import FilePath
 from vecprep.state._container import StoredArray
-from vecprep.state._file import check_file, is_safetensors, open_states
+from vecprep.state._file import is_safetensors, open_states
 from vecprep.state._pieces import states_in
 from vecprep.state.foreign._import import build, find_in
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer
@@ -35,7 +35,7 @@ class Item:
 
 def summarize(path: FilePath) -> list[Item]:
     """List what is in a file."""
-    return _own_items(path) if is_safetensors(check_file(path)) else _foreign_items(path)
+    return _own_items(path) if is_safetensors(path) else _foreign_items(path)
 
 
 def _own_items(path: FilePath) -> list[Item]:
@@ -48,9 +48,8 @@ def _own_items(path: FilePath) -> list[Item]:
             if item.kind in _NORMALIZERS:
                 item.statistics = _NORMALIZERS[item.kind].from_state(state).statistics()
             elif item.kind == "RunningMeanStd":
-                if name not in saved and any(
-                    i.statistics and is_under(name, i.name) for i in items
-                ):
+                is_inside = any(i.statistics and is_under(name, i.name) for i in items)
+                if is_inside and name not in saved:
                     continue  # shown with its normaliser
                 item.statistics = {"": RunningMeanStd.from_state(state)}
         items.append(item)
@@ -76,7 +75,7 @@ def _array_bytes(value: Any) -> int:
 def _foreign_items(path: FilePath) -> list[Item]:
     items = []
     for name, found in find_in(path)[1].items():
-        item = Item(name, found.library or "sb3 or gymnasium")
+        item = Item(name, found.writer)
         try:
             normalizer = build(found, f"{name!r} in {path}", "gymnasium", {})
         except ValueError as error:

@@ -91,10 +91,8 @@ def _check_archive(path: Path) -> None:
             raise RunsCodeError("it is a TorchScript program")
         if not any(name.endswith("/data.pkl") for name in names):
             raise _OtherArchiveError(f"{path} is no torch checkpoint; it has {listing(names)}")
-        if (
-            sum(entry.file_size for entry in archive.filelist)
-            > _MAX_INFLATION * path.stat().st_size
-        ):
+        declared = sum(entry.file_size for entry in archive.filelist)
+        if declared > _MAX_INFLATION * path.stat().st_size:
             raise ValueError("it declares far more data than it holds")
         # torch writes checksums, unless told to leave them 0, but does not check them.
         for entry in archive.filelist:

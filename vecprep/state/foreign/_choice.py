@@ -50,14 +50,13 @@ def choose_default(found: Mapping[str, Found], label: str) -> str:
 
 
 def _role(name: str, found: Found) -> _Role:
-    own, all_words = (
-        set(re.findall("[a-z]+", text.lower())) for text in (name.split("/")[-1], name)
-    )
+    steps = [set(re.findall("[a-z]+", step)) for step in name.lower().split("/")]
+    own = steps[-1]
     if found.is_reward:
         return _Role.REWARDS
     if own & {"value", "reward"}:  # rl_games also calls its values' statistics reward_mean_std
         return _Role.VALUES
-    if all_words & _NOT_THE_POLICY:
+    if any(words & _NOT_THE_POLICY for words in steps):
         return _Role.OTHER_INPUTS
     return _Role.STATES if found.library == "skrl" and "state" in own else _Role.OBSERVATIONS
 

@@ -56,9 +56,7 @@ def import_normalizer(
     Normalizer(**options)  # a wrong option is not the source's fault
     label, found = find_in(source)
     if library is not None:
-        others = listing(
-            f"{key} ({entry.library or 'sb3 or gymnasium'})" for key, entry in found.items()
-        )
+        others = listing(f"{key} ({entry.writer})" for key, entry in found.items())
         found = {key: entry for key, entry in found.items() if entry.may_be_from(library)}
         if not found:
             raise ValueError(f"{label} holds no statistics of {library}; it has {others}")

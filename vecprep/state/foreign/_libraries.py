@@ -43,6 +43,11 @@ class Found:
     read: Callable[[str | None], Recipe] = field(repr=False)
     is_reward: bool = False
 
+    @property
+    def writer(self) -> str:
+        """Name the library in a message."""
+        return self.library or "sb3 or gymnasium"
+
     def may_be_from(self, library: str) -> bool:
         """Tell whether the statistics are, or could be, that library's."""
         return library in ((self.library,) if self.library else ("sb3", "gymnasium"))
@@ -74,9 +79,8 @@ def numbers(node: Node, key: str) -> np.ndarray:
     elif isinstance(value, list | tuple) and any(isinstance(v, list | tuple) for v in value):
         raise ValueError("expected an array, got nested lists")  # which may hold themselves
     array = to_numpy(check_numbers("statistics", value))
-    if array.size > 1 and any(
-        n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)
-    ):
+    repeats = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
+    if array.size > 1 and repeats:
         raise ValueError(f"an array of shape {array.shape} does not hold that many values")
     node.budget.spend(numbers=array.size)
     return array.astype(np.float64)
@@ -106,11 +110,9 @@ def _in_wrapper(node: Node) -> Iterator[Found]:
 
 
 def _read_sb3(wrapper: Node, rms: Node, _: str | None) -> Recipe:
-    switch, clip = (
-        ("norm_obs", "clip_obs") if rms.key == "obs_rms" else ("norm_reward", "clip_reward")
-    )
-    if not _setting(wrapper, switch, True):
-        raise ValueError(f"the VecNormalize has {switch}=False, so it does not use them")
+    kind = "obs" if rms.key == "obs_rms" else "reward"
+    if not _setting(wrapper, f"norm_{kind}", True):
+        raise ValueError(f"the VecNormalize has norm_{kind}=False, so it does not use them")
     moments: Moments | dict[str, Moments]
     rms.budget.spend(entries=len(rms.fields))
     entries = rms.value.items() if isinstance(rms.value, Mapping) else ()  # keys may hold dots
@@ -120,7 +122,7 @@ def _read_sb3(wrapper: Node, rms: Node, _: str | None) -> Recipe:
     else:
         moments = _moments(rms, _RMS)
     settings = {
-        "clip": _setting(wrapper, clip, 10.0),
+        "clip": _setting(wrapper, f"clip_{kind}", 10.0),
         "epsilon": _setting(wrapper, "epsilon", 1e-8),
         "center": rms.key == "obs_rms",
     }
@@ -183,12 +185,8 @@ def _rl_games_by_key(node: Node) -> Found | None:
 
 def _rl_games_settings(node: Node) -> dict[str, Any]:
     center = not _setting(node, "norm_only", False)
-    epsilon = _setting(node, "epsilon", 1e-5)
-    settings: dict[str, Any] = {
-        "clip": 5.0 if center else None,
-        "epsilon": epsilon,
-        "center": center,
-    }
+    clip, epsilon = 5.0 if center else None, _setting(node, "epsilon", 1e-5)
+    settings: dict[str, Any] = {"clip": clip, "epsilon": epsilon, "center": center}
     if _setting(node, "per_channel", False):
         settings |= {"channel_axis": 1, "shape": tuple(node.fields["insize"])}
     return settings

@@ -144,9 +144,8 @@ class AugmentBatch(_ray.ConnectorV2):
             )
         spaces, before = tree.flatten(_ray.nest_of(space)), tree.flatten(images)
         changed = [path for path, leaf in tree.flatten(result).items() if leaf is not before[path]]
-        return self.transform.assumes_pixel_range and any(
-            (spaces[path].low < 0).any() for path in changed
-        )
+        go_negative = ((spaces[path].low < 0).any() for path in changed)
+        return self.transform.assumes_pixel_range and any(go_negative)
 
 
 def _shapes(batch: Any) -> Any:
@@ -198,10 +197,8 @@ def _with_term(
 
 
 def _consistency(module: Any, clean: Any, clean_outputs: Any, augmented: Any) -> torch.Tensor:
-    policy_of, outputs = (
-        module.get_train_action_dist_cls().from_logits,
-        module.forward_train(augmented),
-    )
+    policy_of = module.get_train_action_dist_cls().from_logits
+    outputs = module.forward_train(augmented)
     with torch.no_grad():  # the clean outputs are the targets
         target_policy = policy_of(clean_outputs[Columns.ACTION_DIST_INPUTS].detach())
         target = module.compute_values(clean, embeddings=clean_outputs.get(Columns.EMBEDDINGS))

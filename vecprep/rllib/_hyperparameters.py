@@ -120,10 +120,8 @@ def _set_rates(learner: Any, name: str, value: Value) -> None:
     for optimizer in found.values():
         # Not the optimizer's present rate, if there is a choice: a restore brings an old one.
         if "vecprep_own_rate" not in vars(optimizer):
-            schedule = schedules.get(optimizer)
-            rate = (
-                schedule.get_current_value() if schedule else learner._get_optimizer_lr(optimizer)
-            )
+            own = schedules.get(optimizer)
+            rate = own.get_current_value() if own else learner._get_optimizer_lr(optimizer)
             optimizer.vecprep_own_rate = float(rate)
         number = value.scaled(optimizer.vecprep_own_rate)
         schedules[optimizer] = _ray.Scheduler(number)

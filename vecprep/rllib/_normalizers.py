@@ -130,10 +130,10 @@ class Normalizers:
         for module_id, saved in by_module(state).items():
             for name in self.options.keys() & saved.keys():
                 entry, own = from_state_dict(saved[name]), self._made.get((module_id, name))
-                if own is None:
-                    own = (
-                        Normalizer.from_state(entry) if name == "observations" else self._new(name)
-                    )
+                if own is None and name == "observations":
+                    own = Normalizer.from_state(entry)
+                elif own is None:
+                    own = self._new(name)
                 load = prepare_load(own.stats if name == "rewards" else own, entry)
                 gamma = entry.get("settings", {}).get("gamma")
                 loads.append((module_id, name, own, load, gamma))

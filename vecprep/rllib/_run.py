@@ -153,11 +153,10 @@ class Run:
         fields = _hyperparameters.fields_of(family, name)
         for field in fields:
             if field in self._drivers:
+                hint = " (SAC's lr drives all three rates)" if field.endswith("_lr") else ""
                 raise ValueError(
                     f"{field} is driven twice, by {type(self._drivers[field]).__name__} and by "
-                    f"{type(callback).__name__}: keep one"
-                    + " (SAC's lr drives all three rates)"
-                    * field.endswith("_lr")
+                    f"{type(callback).__name__}: keep one{hint}"
                 )
             _hyperparameters.check_free(config, field, relative)
             self._drivers[field], self.configured[field] = callback, getattr(config, field)

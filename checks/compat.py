@@ -38,16 +38,9 @@ def oldest(requirements: list[str]) -> list[str]:
     return [each.replace(">=", "==") for each in requirements if not each.startswith("vecprep")]
 
 
-CORE_NEEDS = [*EXTRAS["demos"], *EXTRAS["procgen"], *EXTRAS["viz"], *PEERS]
-RAY_NEEDS = [
-    *EXTRAS["procgen"],
-    *EXTRAS["viz"],
-    "mpe2",
-    "pettingzoo",
-    "tensorboard",
-    "tqdm",
-    "tyro",
-]
+BOTH_NEED = [*EXTRAS["procgen"], *EXTRAS["viz"]]
+CORE_NEEDS = [*EXTRAS["demos"], *BOTH_NEED, *PEERS]
+RAY_NEEDS = [*BOTH_NEED, "mpe2", "pettingzoo", "tensorboard", "tqdm", "tyro"]
 PARTS = {
     "mjlab": Part([*PROJECT["dependencies"], "mjlab"], ["checks/mjlab_cpu.py"]),
     "oldest": Part(

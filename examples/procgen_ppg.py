@@ -46,6 +46,7 @@ class PPGOptions(Options):
         "adaptive_discount": False,
         "augmentation": "none",
     }
+    MAY_BE_ZERO = (*Options.MAY_BE_ZERO, "clone_weight")
 
 
 def train(options: PPGOptions) -> None:

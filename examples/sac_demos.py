@@ -11,6 +11,7 @@ normalised observations, smaller networks and a higher learning rate.
 """
 
 import copy
+import functools
 import math
 import time
 from dataclasses import dataclass
@@ -109,13 +110,9 @@ class Agent:
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = torch.zeros((), requires_grad=True)
         self.target_rate = options.target_rate
-        self.critic_optimizer, self.actor_optimizer = (
-            torch.optim.Adam(parameters, options.learning_rate, fused=True)
-            for parameters in (
-                self.critics.parameters(),
-                [*self.actor.parameters(), self.log_alpha],
-            )
-        )
+        adam = functools.partial(torch.optim.Adam, lr=options.learning_rate, fused=True)
+        self.critic_optimizer = adam(self.critics.parameters())
+        self.actor_optimizer = adam([*self.actor.parameters(), self.log_alpha])
 
     def update(self, batch: dict[str, Tensor], normalizer: Normalizer) -> None:
         obs, next_obs = normalizer.normalize(batch["obs"]), normalizer.normalize(batch["next_obs"])
@@ -132,11 +129,8 @@ class Agent:
         alpha_loss = self.log_alpha * (ACTION_SIZE - log_prob.detach().mean())
         descend(self.actor_optimizer, actor_loss + alpha_loss)
 
-        with torch.no_grad():
-            for slow, fast in zip(
-                self.targets.parameters(), self.critics.parameters(), strict=True
-            ):
-                slow.lerp_(fast, self.target_rate)
+        for slow, fast in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
+            slow.lerp_(fast.detach(), self.target_rate)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:

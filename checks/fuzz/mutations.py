@@ -10,17 +10,9 @@ _ODD_VALUES = (
     *(0, 1, -1, 2, 7, 2**31, 2**40, 2**63, 10**400, [2**20, 2**20], [0, 2**62], [1] * 70),
     *(0.5, -0.0, 1e300, math.inf, math.nan),
 )
-_ODD_BYTES = (
-    b"\xff\xff\xff\x7f",
-    b"\xff" * 8,
-    b"\0" * 4,
-    b"(",
-    b"R",
-    b"b",
-    b"\x93",
-    b"h\x01",
-    b"0",
-)
+_OPCODES = (b"(", b"R", b"b", b"\x93", b"h\x01", b"0")
+_ODD_BYTES = (b"\xff\xff\xff\x7f", b"\xff" * 8, b"\0" * 4, *_OPCODES)
+_ODD_ITEMS = (0, 1, -1, 2, 3, 7, 8, 9, 2**31 - 1, 2**62, 1e300, math.inf, math.nan)
 _DTYPES = ("?", "u1", "i4", "i8", "u8", "f2", "f4", "f8")
 
 
@@ -86,8 +78,6 @@ def _damage_array(array, random):
         case 3 if array.ndim:
             return array[..., 1:]
     if array.size:
-        value = random.choice(
-            (0, 1, -1, 2, 3, 7, 8, 9, 2**31 - 1, 2**62, 1e300, math.inf, math.nan)
-        )
+        value = random.choice(_ODD_ITEMS)
         array.flat[random.randrange(array.size)] = np.array(value).astype(array.dtype)
     return array

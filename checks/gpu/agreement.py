@@ -78,9 +78,8 @@ def check(case: Case, device: str, tiny: bool) -> None:
             if expected.dtype is torch.uint8:
                 # A colour that lies between two levels may round either way, but only a few do.
                 torch.testing.assert_close(found, expected, atol=1, rtol=0)
-                torch.testing.assert_close(
-                    (found != expected).float().mean().item(), 0.0, atol=0.01, rtol=0
-                )
+                share = (found != expected).float().mean().item()
+                torch.testing.assert_close(share, 0.0, atol=0.01, rtol=0)
             else:
                 torch.testing.assert_close(found, expected, equal_nan=True)
     torch.testing.assert_close(replayed, fused, atol=0, rtol=0, equal_nan=True)

@@ -65,34 +65,18 @@ def _colors() -> augment.Transform:
 
 
 _APART = ("Compose", "ColorJitter")
+_lean, _large = partial(Case, lean=True), partial(_frames, "Compose", 8192)
+_planar = partial(_large, planar=True)
 CASES = [
-    Case("Crop, edge, 256 x 9 x 84 x 84", _drq, 2, lean=True, at_least=3),
-    Case(
-        "crop and cutout, 8192 frames", partial(_frames, "Compose", 8192), 2, lean=True, within=1.5
-    ),
-    Case(
-        "crop and cutout, 8192 frames, channels first",
-        partial(_frames, "Compose", 8192, planar=True),
-        2,
-        lean=True,
-        within=1.5,
-    ),
+    _lean("Crop, edge, 256 x 9 x 84 x 84", _drq, 2, at_least=3),
+    _lean("crop and cutout, 8192 frames", _large, 2, within=1.5),
+    _lean("crop and cutout, 8192 frames, channels first", _planar, 2, within=1.5),
     *[
-        Case(f"{name}, 2048 frames", partial(_frames, name, 2048), 2, lean=True)
+        _lean(f"{name}, 2048 frames", partial(_frames, name, 2048), 2)
         for name in TRANSFORMS
         if name not in _APART
     ],
-    Case("ColorJitter, 2048 frames", partial(_frames, "ColorJitter", 2048), 3, lean=True),
-    Case(
-        "crop, then flip or cutout, 512 float32 frames",
-        partial(_of, _moves, torch.float32),
-        2,
-        lean=True,
-    ),
-    Case(
-        "crop, then one of three colours, 512 frames",
-        partial(_of, _colors, torch.uint8),
-        3,
-        lean=True,
-    ),
+    _lean("ColorJitter, 2048 frames", partial(_frames, "ColorJitter", 2048), 3),
+    _lean("crop, then flip or cutout, 512 float32 frames", partial(_of, _moves, torch.float32), 2),
+    _lean("crop, then one of three colours, 512 frames", partial(_of, _colors, torch.uint8), 3),
 ]

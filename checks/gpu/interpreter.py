@@ -41,10 +41,8 @@ class _Launch:
         if not addresses.size:
             return
         if not ((self.starts <= addresses.min()) & (addresses.max() + width <= self.stops)).any():
-            inside = (self.starts <= addresses[:, None]) & (
-                addresses[:, None] + width <= self.stops
-            )
-            if not inside.any(1).all():
+            each = addresses[:, None]
+            if not ((self.starts <= each) & (each + width <= self.stops)).any(1).all():
                 raise IndexError(f"{self.name} {'writes' if writes else 'reads'} out of bounds")
         runs = self.programs.setdefault(program, [[]])
         runs[-1].append(_Access(writes, addresses, width, pointers.data.size))
@@ -73,9 +71,8 @@ class _Launch:
 
 
 def _span(tensor: Any) -> tuple[int, int]:
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
@@ -102,12 +99,8 @@ def checked_accesses() -> Iterator[None]:
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    run, load, store = (
-        InterpretedFunction.run,
-        builder.create_masked_load,
-        builder.create_masked_store,
-    )
-    slow_call = InterpretedFunction.__call__
+    run, slow_call = InterpretedFunction.run, InterpretedFunction.__call__
+    load, store = builder.create_masked_load, builder.create_masked_store
     launches: list[_Launch] = []
 
     def checked_run(kernel: Any, *args: Any, **constants: Any) -> None:

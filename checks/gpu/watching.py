@@ -128,9 +128,6 @@ def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
 
 def _shaped_like(operation: Any, args: Any, kwargs: Any) -> Any:
     """Allocate an operation's result without running it, since its inputs hold nothing yet."""
-    args, kwargs = tree_map_only(
-        torch.Tensor, partial(torch.empty_like, device="meta"), (args, kwargs)
-    )
-    return tree_map_only(
-        torch.Tensor, partial(torch.empty_like, device="cpu"), operation(*args, **kwargs)
-    )
+    on_meta, on_cpu = (partial(torch.empty_like, device=device) for device in ("meta", "cpu"))
+    args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    return tree_map_only(torch.Tensor, on_cpu, operation(*args, **kwargs))

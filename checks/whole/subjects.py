@@ -86,9 +86,7 @@ def phase(buffer, t, put):
         case 3:
             buffer.end_phase()
         case _:
-            buffer.add(
-                {"a": put(numbers(t, 3)[None]), "b": put(frames(t)[None])}, put(numbers(t)[None])
-            )
+            buffer.add(nested(t, lambda x: put(x[None])), put(numbers(t)[None]))
 
 
 def scale_rewards(scaler, t, put):
@@ -189,9 +187,7 @@ SUBJECTS = {
         _replay(replay.ReplayBuffer, frame_stack={"b": 3}),
         lambda own, t, put: add_or_sample(own, t, put, stacked),
     ),
-    "prioritised replay": Subject(
-        lambda device: _replay(replay.PrioritizedReplayBuffer)(device), prioritise
-    ),
+    "prioritised replay": Subject(_replay(replay.PrioritizedReplayBuffer), prioritise),
     "demos": Subject(lambda _: copy.deepcopy(_demos()), lambda own, *_: own.sample(4)),
     "rollout": Subject(
         lambda device: replay.RolloutBuffer(ENVS, 3, device=device, seed=0), roll_out

@@ -143,7 +143,7 @@ class Options(RunOptions):
     MAY_BE_ZERO = (
         *RunOptions.MAY_BE_ZERO,
         *("eval_episodes", "gamma", "gae_lambda", "final_learning_rate"),
-        *("consistency_weight", "entropy_weight", "value_weight", "clone_weight"),
+        *("consistency_weight", "entropy_weight", "value_weight"),
     )
 
     def defaults(self) -> Self:

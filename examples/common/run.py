@@ -50,10 +50,8 @@ class Run:
         reports = self.ranks.gather((self.training.episodes, self._stop.received))
         self.stopped_by = max(received for _, received in reports)
         episodes = [episode for own, _ in reports for episode in own]
-        returns, lengths = (
-            [episode[0] for episode in episodes],
-            [episode[1] for episode in episodes],
-        )
+        returns = [earned for earned, _ in episodes]
+        lengths = [length for _, length in episodes]
         self.training.learn_frame_statistics(rollout.obs.flatten(0, 1))
         self.training.adapt_discount(lengths)
         self.recent_returns.extend(returns)
@@ -103,9 +101,8 @@ class Run:
             return
         agent, scores = self.training.agent, {"step": self.training.step}
         for levels in ("training", "unseen"):
-            score = scores[levels] = evaluation.score(
-                agent, self.options, unseen=levels == "unseen"
-            )
+            score = evaluation.score(agent, self.options, unseen=levels == "unseen")
+            scores[levels] = score
             error = f" +- {score['standard_error']:.2f}" if score["episodes"] > 1 else ""
             print(f"Return on {levels} levels: {score['mean']:.2f}{error}", flush=True)
         self.folder.write_scores(scores)

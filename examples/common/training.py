@@ -92,9 +92,8 @@ class Training:
             frames, *_, info = self.recorder.step(actions.cpu().numpy())
             self.frames = torch.as_tensor(frames, device=self.ranks.device)
             for env in np.flatnonzero(info.get("_episode", ())):
-                self.episodes.append(
-                    (info["episode"]["r"].item(env), info["episode"]["l"].item(env))
-                )
+                ended = info["episode"]
+                self.episodes.append((ended["r"].item(env), ended["l"].item(env)))
         self.rollout.finish(
             self.agent.expected_return, gamma=self.gamma, lambda_=self.options.gae_lambda
         )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 from vecprep.augment import (
     ColorJitter,
@@ -37,9 +38,19 @@ MAKERS = {
     ),
 }
 
+ROUNDED = 0.501
+
 every_transform = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 
 
 def frames(*shape, dtype=np.uint8, seed=0):
     levels = np.random.default_rng(seed).integers(0, 256, shape or (8, 20, 20, 3), np.uint8)
     return (levels / 255).astype(dtype) if np.dtype(dtype).kind == "f" else levels.astype(dtype)
+
+
+@st.composite
+def combinations(draw, leaves, depth=2):
+    if depth == 0 or draw(st.booleans()):
+        return draw(st.sampled_from(leaves))
+    parts = draw(st.lists(combinations(leaves, depth - 1), min_size=1, max_size=3))
+    return draw(st.sampled_from([Compose, OneOf]))(*parts)

@@ -120,3 +120,13 @@ REFERENCES = {
 
 def expected(transform, sample, params, white):
     return REFERENCES[type(transform)](transform, sample, params, white)
+
+
+def expected_batch(transform, images, params):
+    """Give the float64 results for `[sample, stack, height, width, channel]`."""
+    white = 1 if images.dtype.kind == "f" else 255
+    samples = [
+        expected(transform, sample, {k: v[i] for k, v in params.items()}, white)
+        for i, sample in enumerate(images.astype(np.float64))
+    ]
+    return np.array(samples)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vecprep
 from tests.augment import reference
-from tests.augment.cases import frames
+from tests.augment.cases import ROUNDED, combinations, frames
 from vecprep import augment
 
 pytestmark = pytest.mark.slow
@@ -73,11 +73,7 @@ def check(kind, images, *args, levels=0, **options):
         device = transform.apply(torch.from_numpy(given), params).numpy()
 
     white = 1 if given.dtype.kind == "f" else 255
-    samples = [
-        reference.expected(transform, sample, {k: v[i] for k, v in params.items()}, white)
-        for i, sample in enumerate(images.canonical.astype(np.float64))
-    ]
-    expected = images.arrange(np.array(samples))
+    expected = images.arrange(reference.expected_batch(transform, images.canonical, params))
     rounding = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-5}.get(given.dtype.name)
     tolerance = 1e-9 + (levels if rounding is None else rounding)
     for result in (host, device):
@@ -85,9 +81,6 @@ def check(kind, images, *args, levels=0, **options):
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
     assert np.abs(host.astype(np.float64) - device).max() <= white / 255
     np.testing.assert_array_equal(given, before)
-
-
-ROUNDED = 0.501
 
 
 @pytest.mark.parametrize("fill", ["zero", "edge"])
@@ -153,17 +146,11 @@ def test_random_conv(images, data):
     check(augment.RandomConv, images, side, levels=ROUNDED)
 
 
-@st.composite
-def parts(draw, depth=2):
-    """Transforms that keep the size. They only move pixels, so that the result is exact."""
-    leaves = [augment.Crop(2), augment.Cutout(1, 1), augment.Flip(), augment.Identity()]
-    if depth == 0 or draw(st.booleans()):
-        return draw(st.sampled_from(leaves))
-    kind = draw(st.sampled_from([augment.Compose, augment.OneOf]))
-    return kind(*draw(st.lists(parts(depth - 1), min_size=1, max_size=3)))
+# These keep the size. They only move pixels, so that the result is exact.
+PARTS = combinations([augment.Crop(2), augment.Cutout(1, 1), augment.Flip(), augment.Identity()])
 
 
-@given(batches(dtypes=("uint8", "float32")), st.lists(parts(), min_size=1, max_size=3))
+@given(batches(dtypes=("uint8", "float32")), st.lists(PARTS, min_size=1, max_size=3))
 def test_nested_combinations(images, transforms):
     check(augment.OneOf, images, *transforms)
     check(augment.Compose, images, augment.Translate(72), *transforms, augment.Crop(0, size=40))

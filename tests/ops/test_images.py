@@ -7,25 +7,18 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.augment import reference
-from tests.augment.cases import frames
+from tests.augment.cases import ROUNDED, combinations, frames
+from tests.ops.splitmix import STEP, mix
 from vecprep import augment
 from vecprep._batch.seeds import Stream
 from vecprep._ops import implementation_for
 from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
 from vecprep.augment._params import make_rules
 
-ROUNDED = 0.501
-
 
 def uniforms(state, count):
-    """SplitMix64 as published, in Python's integers."""
-    found = []
-    for _ in range(count):
-        state = word = (state + 0x9E3779B97F4A7C15) % 2**64
-        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
-        found.append(((word ^ word >> 31) >> 24) / 2**40)
-    return state, np.array(found)
+    found = [(mix(state + (i + 1) * STEP) >> 24) / 2**40 for i in range(count)]
+    return (state + count * STEP) % 2**64, np.array(found)
 
 
 @pytest.mark.parametrize("count", [0, 1, 333])
@@ -60,11 +53,7 @@ def check(path, transform, canonical, axis=-1, levels=0.0):
     drawn, params = plan.draw(Stream(given.size), given), transform.sample(given)
     result = implementation_for(images).images.bind(plan.stage)(images, path.put(drawn), None)
 
-    white = 1 if given.dtype.kind == "f" else 255
-    expected = [
-        reference.expected(transform, sample, {k: v[i] for k, v in params.items()}, white)
-        for i, sample in enumerate(canonical.astype(np.float64))
-    ]
+    expected = reference.expected_batch(transform, canonical, params)
     tolerance = {"float16": 3e-3, "float32": 1e-5, "float64": 1e-5}.get(given.dtype.name, levels)
     result = np.moveaxis(path.get(result), axis, -1)
     assert result.dtype == given.dtype
@@ -101,20 +90,12 @@ def test_each_stage(any_path, name, dtype, axis, side):
     check(any_path, (MOVES | COLORS)[name], images, axis, ROUNDED * (name in COLORS))
 
 
-@st.composite
-def moves(draw, depth=2):
-    """Combinations that keep the size."""
-    leaves = [Crop(2), Crop(5, fill="edge"), Cutout(1, 1), Cutout(0, 1, color=1), Flip()]
-    leaves += [Identity()]
-    if depth == 0 or draw(st.booleans()):
-        return draw(st.sampled_from(leaves))
-    parts = draw(st.lists(moves(depth - 1), min_size=1, max_size=3))
-    return draw(st.sampled_from([Compose, OneOf]))(*parts)
+SAME_SIZE = [Crop(2), Crop(5, fill="edge"), Cutout(1, 1), Cutout(0, 1, color=1), Flip(), Identity()]
 
 
 @pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])
-@given(moves(), moves(), st.data())
+@given(combinations(SAME_SIZE), combinations(SAME_SIZE), st.data())
 def test_combinations_of_moves(any_path, first, second, data):
     height, width = data.draw(st.tuples(*[st.sampled_from([1, 4, 7, 8, 20])] * 2))
     stack, channels = data.draw(st.tuples(st.integers(1, 2), st.sampled_from([1, 2, 3, 4, 6])))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.ops.splitmix import splitmix
 from tests.paths import FUSED, PATHS
 from tests.replay.reference import Episode, held
 from vecprep._ops import implementation_for, sum_tree
@@ -19,13 +20,6 @@ from vecprep._ops import ring as at
 def path(request):
     with request.param.active():
         yield request.param
-
-
-def splitmix(draw):
-    word = draw * 0x9E3779B97F4A7C15 % 2**64
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
-    return word ^ word >> 31
 
 
 class Filled:

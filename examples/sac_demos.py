@@ -4,7 +4,7 @@
     python examples/sac_demos.py --demos runs/pendulum.h5
 
 The buffer holds raw observations. Each sample is normalised with the current statistics, which
-learn from the live envs alone. docs/replay.md has the results.
+learn from the live envs alone.
 
 Departures from Haarnoja et al. (2018): n-step targets with the entropy bonus of the last step only,
 normalised observations, smaller networks and a higher learning rate.

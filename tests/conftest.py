@@ -8,6 +8,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+import vecprep
 from tests.paths import FUSED, PATHS
 
 # The first example of a property test compiles kernels, so no deadline can hold.
@@ -34,6 +35,13 @@ def any_path(request):
     """Run a test as `path` does, and on the fused kernels. Their interpreter needs small sizes."""
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = vecprep.get_num_threads()
+    yield vecprep.set_num_threads
+    vecprep.set_num_threads(before)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ What runs: Gymnasium's vector `NormalizeObservation` and `NormalizeReward`; Stab
 `reduce_batch_dims=True`, and `decay=1` unless the case has a decay; and RLlib's `MeanStdFilter`
 connector, whose filter takes one sample at a time. The last two do not scale rewards by returns,
 and are not wrappers of a Gymnasium vector env. Unless a case says otherwise, observations are
-float32 and envs reset under `SAME_STEP`.
+float32 and envs reset under the [autoreset mode](wrappers.md#episode-ends) `SAME_STEP`.
 """
 
 

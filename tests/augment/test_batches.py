@@ -7,7 +7,6 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-import vecprep
 from tests.augment.cases import MAKERS, every_transform, frames
 from tests.augment.reference import REFERENCES
 from vecprep import augment
@@ -179,20 +178,13 @@ def test_chosen_keys_with_shared_draws_and_out(path):
     assert [tuple(leaf.shape) for leaf in centered] == [(8, 4, 4, 3), (8, 4, 17)]
 
 
-@pytest.fixture
-def threads():
-    before = vecprep.get_num_threads()
-    yield vecprep.set_num_threads
-    vecprep.set_num_threads(before)
-
-
 @every_transform
-def test_results_do_not_depend_on_the_thread_count(make, threads, monkeypatch):
+def test_results_do_not_depend_on_the_thread_count(make, set_threads, monkeypatch):
     monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
     for images in (frames(47, 20, 20, 3), frames(47, 20, 40, 3)[:, :, ::2]):
-        threads(1)
+        set_threads(1)
         expected = make(seed=0)(images)
-        threads(3)
+        set_threads(3)
         assert_array_equal(make(seed=0)(images), expected)
 
 

@@ -9,24 +9,16 @@ import vecprep
 from vecprep._ops.numba.threads import MIN_BYTES_PER_THREAD, split
 
 
-@pytest.fixture
-def three_threads():
-    before = vecprep.get_num_threads()
-    vecprep.set_num_threads(3)
-    yield
-    vecprep.set_num_threads(before)
-
-
-@pytest.mark.usefixtures("three_threads")
-def test_large_work_runs_side_by_side_and_small_work_does_not():
+def test_large_work_runs_side_by_side_and_small_work_does_not(set_threads):
+    set_threads(3)
     ranges, meeting = [], threading.Barrier(3, timeout=60)
     split(lambda *bounds: (meeting.wait(), ranges.append(bounds)), 10, 99 * MIN_BYTES_PER_THREAD)
     split(lambda *bounds: ranges.append(bounds), 11, MIN_BYTES_PER_THREAD)
     assert sorted(ranges) == [(0, 3), (0, 11), (3, 6), (6, 10)]
 
 
-@pytest.mark.usefixtures("three_threads")
-def test_an_error_in_another_thread_reaches_the_caller():
+def test_an_error_in_another_thread_reaches_the_caller(set_threads):
+    set_threads(3)
     with pytest.raises(ZeroDivisionError):
         split(lambda start, stop: 1 / (stop - 3), 3, 99 * MIN_BYTES_PER_THREAD)
 

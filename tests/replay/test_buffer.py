@@ -168,15 +168,12 @@ def test_samples_and_inputs_share_no_memory_with_the_buffer(path):
     assert first["obs"].item() == 7
 
 
-def test_threads_do_not_change_samples(monkeypatch):
+def test_threads_do_not_change_samples(set_threads, monkeypatch):
     monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
-    before, batches = vecprep.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            vecprep.set_num_threads(count)
-            batches.append(fill(ReplayBuffer(2, 9, seed=0), 9, width=2000).sample(301))
-    finally:
-        vecprep.set_num_threads(before)
+    batches = []
+    for count in (1, 3):
+        set_threads(count)
+        batches.append(fill(ReplayBuffer(2, 9, seed=0), 9, width=2000).sample(301))
     np.testing.assert_equal(*batches)
 
 

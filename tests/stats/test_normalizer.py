@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-import vecprep
 from vecprep import Normalizer
 
 DENOMINATORS = {
@@ -339,16 +338,13 @@ def test_loading_never_unfreezes():
 @pytest.mark.parametrize(
     ("shape", "channel_axis"), [((4096, 235), None), ((96, 64, 64, 3), -1), ((10**6,), None)]
 )
-def test_results_do_not_depend_on_the_thread_count(shape, channel_axis, monkeypatch):
+def test_results_do_not_depend_on_the_thread_count(set_threads, shape, channel_axis, monkeypatch):
     monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
-    batch, results, before = normal(*shape), [], vecprep.get_num_threads()
-    try:
-        for threads in (1, 2, 3):
-            vecprep.set_num_threads(threads)
-            normalizer = Normalizer(channel_axis=channel_axis)
-            results.append((normalizer(batch).tobytes(), normalizer.state_dict()))
-    finally:
-        vecprep.set_num_threads(before)
+    batch, results = normal(*shape), []
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        normalizer = Normalizer(channel_axis=channel_axis)
+        results.append((normalizer(batch).tobytes(), normalizer.state_dict()))
     assert results[0] == results[1] == results[2]
 
 

@@ -60,6 +60,11 @@ class Layout:
         return self.channels % 3 == 0
 
     @property
+    def colors(self) -> int:
+        """The channels of one frame: three of RGB, and otherwise one."""
+        return 3 if self.is_rgb else 1
+
+    @property
     def white(self) -> float:
         """The value of a channel at full intensity."""
         return 1.0 if self.is_float else 255.0

@@ -67,4 +67,4 @@ def _first_frames(images: np.ndarray, layout: Layout) -> np.ndarray:
     """Give `[sample, height, width, channel]` with three channels, or one for grey."""
     planes = images.reshape(len(images), layout.planes, *layout.size, layout.depth)
     channels = np.moveaxis(planes, 1, 3).reshape(len(images), *layout.size, -1)
-    return channels[..., : 3 if layout.is_rgb else 1]
+    return channels[..., : layout.colors]

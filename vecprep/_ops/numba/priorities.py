@@ -8,10 +8,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._ops import sum_tree
-from vecprep._ops.numba.images.moves import shuffle
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.replay import env_of
-from vecprep._ops.numba.simd import prefetch
+from vecprep._ops.numba.simd import prefetch, shuffle
 from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep._ops.numba.writing import back
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring

@@ -7,7 +7,7 @@ Arrays are C-contiguous and indexed flat, whatever their number of axes. Loads a
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -37,16 +37,23 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(lane, LANES))
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    first = builder.insert_element(empty, scalar, _INDEX(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INDEX, LANES), None))
+def shuffle(builder: Any, vector: Any, order: Iterable[int], second: Any = None) -> Any:
+    """Emit a choice of lanes. Indices past the first vector mean the second, by default zeros."""
+    lanes = list(order)
+    second = ir.Constant(vector.type, None) if second is None else second
+    return builder.shuffle_vector(vector, second, ir.VectorType(_INDEX, len(lanes))(lanes))
+
+
+def repeat(builder: Any, scalar: Any, count: int = LANES) -> Any:
+    """Emit a vector with `scalar` in every lane."""
+    empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
+    return shuffle(builder, builder.insert_element(empty, scalar, _INDEX(0)), [0] * count)
 
 
 def _convert(context: Any, builder: Any, value: Any, source: Any, dtype: Any) -> Any:
     """Turn a scalar, or a vector of another dtype, into a vector of `dtype`."""
     if not isinstance(source, Vector):
-        return _repeat(builder, context.cast(builder, value, source, dtype))
+        return repeat(builder, context.cast(builder, value, source, dtype))
     lane, target = source.dtype, context.get_value_type(Vector(dtype))
     if value.type == target:
         return value
@@ -92,7 +99,7 @@ def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any, cou
     whole = builder.icmp_signed(">=", count, count.type(LANES))
     used = builder.select(whole, count.type(LANES), count)
     lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
-    mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(used, _INDEX)))
+    mask = builder.icmp_signed("<", lanes, repeat(builder, builder.trunc(used, _INDEX)))
     pointer = address(context, builder, kind, array, index, used)
     vector = context.get_value_type(Vector(_lane(kind)))
     return builder.bitcast(pointer, vector.as_pointer()), whole, mask
@@ -223,8 +230,7 @@ def total(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value, half = args[0], LANES // 2
         while half:
-            order = [(lane + half) % LANES for lane in range(LANES)]
-            turned = builder.shuffle_vector(value, value, ir.VectorType(_INDEX, LANES)(order))
+            turned = shuffle(builder, value, [(lane + half) % LANES for lane in range(LANES)])
             value, half = builder.fadd(value, turned), half // 2
         return builder.extract_element(value, _INDEX(0))
 

@@ -128,7 +128,7 @@ def _cutout(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
     # Rows of width x depth items keep the innermost loop long.
     items = torch.arange(width * depth, device=device)
     channel = torch.arange(planes, device=device)[:, None] * depth + items % depth
-    color = color[:, channel % (3 if layout.is_rgb else 1)][:, :, None]
+    color = color[:, channel % layout.colors][:, :, None]
     rows = torch.arange(height, device=device) - table[:, 2:3]
     columns = items // depth - table[:, 3:4]
     in_rows = ((rows >= 0) & (rows < table[:, 0:1]))[:, None, :, None]

@@ -15,7 +15,7 @@ def cutout(stage: Stage, column: int) -> Step:
     layout, fixed = stage.layout, stage.settings
     levels = np.array(fixed) if fixed else np.arange(256) / (255 / layout.white)
     palette = levels.astype(layout.dtype).view(np.uint8).reshape(len(levels), -1)
-    sizes = (layout.planes, *layout.size, layout.depth, 3 if layout.is_rgb else 1)
+    sizes = (layout.planes, *layout.size, layout.depth, layout.colors)
     return partial(_cover, *sizes, palette, not fixed, column)
 
 

@@ -6,7 +6,6 @@ whose length is part of its type.
 """
 
 import platform
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from numba.extending import intrinsic
 
 from vecprep._batch.layout import Layout
 from vecprep._ops.numba.jit import inline
-from vecprep._ops.numba.simd import address
+from vecprep._ops.numba.simd import address, repeat, shuffle
 
 BLOCK = 16
 """How many pixels of a row one shuffle takes."""
@@ -54,13 +53,6 @@ def store_vector(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
-def shuffle(builder: Any, vector: Any, order: Iterable[int], second: Any = None) -> Any:
-    """Emit a choice of lanes. Indices past the first vector mean the second, by default zeros."""
-    lanes = list(order)
-    second = ir.Constant(vector.type, None) if second is None else second
-    return builder.shuffle_vector(vector, second, ir.VectorType(_I32, len(lanes))(lanes))
-
-
 def _fence(builder: Any, vector: Any) -> Any:
     """Stop LLVM from merging a shuffle of 64 bytes with the loads or stores next to it.
 
@@ -92,11 +84,6 @@ def store_triples(builder: Any, pointer: Any, words: Any) -> None:
     store_vector(builder, pointer, shuffle(builder, block, range(2 * BLOCK)))
     tail = shuffle(builder, block, range(2 * BLOCK, 3 * BLOCK))
     store_vector(builder, builder.gep(pointer, [_I32(2 * BLOCK)]), tail)
-
-
-def repeat(builder: Any, scalar: Any, count: int) -> Any:
-    """Emit a vector with `scalar` in every lane."""
-    return shuffle(builder, builder.bitcast(scalar, ir.VectorType(scalar.type, 1)), [0] * count)
 
 
 @intrinsic

@@ -15,12 +15,11 @@ from numba.extending import intrinsic
 from vecprep._ops.numba.images.moves import (
     load_triples,
     load_vector,
-    shuffle,
     store_triples,
     store_vector,
 )
 from vecprep._ops.numba.jit import inline
-from vecprep._ops.numba.simd import LANES, Vector, address
+from vecprep._ops.numba.simd import LANES, Vector, address, shuffle
 from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)

@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._ops.numba.images.moves import LINE, load_vector, repeat, run_address, store_vector
-from vecprep._ops.numba.simd import emit_prefetch
+from vecprep._ops.numba.images.moves import LINE, load_vector, run_address, store_vector
+from vecprep._ops.numba.simd import emit_prefetch, repeat
 
 STRIP = 4 * LINE
 """The longest run of `mask_runs`, whose masks stay in registers."""

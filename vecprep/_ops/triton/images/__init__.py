@@ -153,7 +153,7 @@ def _by_pixels(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> La
     source, result = _strides(layout, images), _strides(stage.result, target)
     if source is None or result is None:
         return None
-    colors, block = 3 if layout.is_rgb else 1, pixels.BLOCK.value
+    colors, block = layout.colors, pixels.BLOCK.value
     jitters = _places(stages, "jitter")
     frames = math.prod(layout.stack) * layout.channels // colors
     tiles = triton.cdiv(math.prod(stage.result.size), block)

@@ -34,7 +34,7 @@ def shape_of(
         source_width=source.width,
         height=result.height,
         depth=result.depth,
-        colors=3 if result.is_rgb else 1,
+        colors=result.colors,
         mode=mode.value,
         rows=rows,
         units=units,

@@ -94,6 +94,7 @@ class Normalizer(Stateful, Pickled):
         dtype: The dtype of the output; None is float32.
 
     Examples:
+        >>> import numpy as np
         >>> normalizer = Normalizer(keys="speed")
         >>> normalizer({"speed": np.array([10.0, 30.0]), "gear": np.array([1, 2])})
         {'speed': array([-1.,  1.], dtype=float32), 'gear': array([1, 2])}

@@ -31,7 +31,9 @@ POINTS = 40  # of a curve
 CLEANRL = {"Hopper": (2383, 272), "HalfCheetah": (1443, 46), "Walker2d": (2288, 572)}
 """The published mean and standard deviation of `ppo_continuous_action` on the v4 tasks."""
 MUJOCO = "examples/mujoco_ppo.py"
-PROCGEN = "examples/procgen_ppo.py --num-levels 10 --total-steps 400000"
+FEW_LEVELS = "--num-levels 10 --total-steps 400000"
+PROCGEN = f"examples/procgen_ppo.py {FEW_LEVELS}"
+PPG = f"examples/procgen_ppg.py {FEW_LEVELS} --no-adaptive-discount --augmentation none"
 
 
 class Variant(NamedTuple):
@@ -48,14 +50,19 @@ VARIANTS = {
         "neither", "tab:orange", f"{MUJOCO} --no-normalize-observations --no-normalize-rewards"
     ),
     "gymnasium": Variant("Gymnasium's wrappers", "tab:gray", "benchmarks/gymnasium_ppo.py"),
-    "none": Variant("no augmentation", "tab:orange", PROCGEN),
-    "crop": Variant("random crops", "tab:blue", f"{PROCGEN} --augmentation crop"),
+    "none": Variant("PPO", "tab:orange", PROCGEN),
+    "crop": Variant("with random crops", "tab:blue", f"{PROCGEN} --augmentation crop"),
+    "unscaled": Variant("without reward scaling", "tab:green", f"{PROCGEN} --no-scale-rewards"),
+    "discount": Variant(
+        "with the adaptive discount", "tab:purple", f"{PROCGEN} --adaptive-discount"
+    ),
+    "ppg": Variant("PPG", "tab:gray", PPG),
 }
 STUDIES = {
     "Hopper": ("both", "observations", "rewards", "neither", "gymnasium"),
     "HalfCheetah": ("both", "neither"),
     "Walker2d": ("both", "neither"),
-    "starpilot": ("none", "crop"),
+    "starpilot": ("none", "crop", "unscaled", "discount", "ppg"),
 }
 
 Results = dict[str, dict[str, list[dict]]]
@@ -154,7 +161,7 @@ def plot(results: Results, folder: Path) -> None:
     for axes, (task, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         _draw(axes, title, results[task])
         if results[task]:
-            axes.legend(loc="upper left", frameon=False)
+            axes.legend(loc="upper left", frameon=False, fontsize="small")
     figure.supylabel("raw return")
     figure.savefig(folder / "learning_parts.png", dpi=90)
 

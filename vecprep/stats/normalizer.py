@@ -152,8 +152,8 @@ class Normalizer(Stateful, Pickled):
     def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
         """Learn from a batch, or from where `mask` is True, and normalise all of it."""
         if mask is None and out is None and (step := self._step) and self._learns_unchecked:
-            result = step.run(batch, not self._frozen)  # as in `run`, less a tenth of the time
-            if result is not None:
+            bound = step.run  # as in `run`, less a tenth of the time
+            if (result := bound(batch, not self._frozen)) is not None:
                 return result
         return self.run(batch, True, mask, out)
 
@@ -233,8 +233,8 @@ class Normalizer(Stateful, Pickled):
         """Internal: normalise a batch, and learn from it if `learn` and not frozen."""
         learn = learn and not self._frozen
         if self._step and mask is None and out is None and (self._learns_unchecked or not learn):
-            result = self._step.run(batch, learn)
-            if result is not None:
+            bound = self._step.run  # quicker than calling it as a method
+            if (result := bound(batch, learn)) is not None:
                 return result
         return self._run_checked(batch, learn, mask, out)
 

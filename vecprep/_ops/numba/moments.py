@@ -206,7 +206,6 @@ class Step:
         x = batch if type(batch) is _ndarray else host_view(batch)
         if x is None:
             return None
-        is_array = x is batch
         if not x.flags.carray:
             if x.size > _CHUNK_VALUES:
                 return None
@@ -217,10 +216,10 @@ class Step:
                 return None
             shape, dtype, code, lean, usual_fade = binding
         rows = out = _empty(shape, self._dtype)
-        result = out if is_array else same_kind(out, batch)
+        result = out if x is batch else same_kind(out, batch)
         if len(shape) != 2:
             x, rows = x.reshape(shape[0], -1), out.reshape(shape[0], -1)
-        if learn and not lean and jobs is None:
+        if not lean and learn and jobs is None:
             with self._lock:  # which a kernel that keeps the GIL can do without
                 if code(x, rows, self._table.write(), self._inner, self._packed, usual_fade):
                     self._warn()

@@ -253,3 +253,16 @@ def test_an_interrupt_that_loses_an_observation_makes_no_false_transition():
         run(envs, [[]] * 2)
     run(envs, [[]] * 2)
     assert {(w.obs, w.next_obs) for w in sampled_windows(envs.buffer)} == {(1, 2), (4, 5)}
+
+
+@pytest.mark.parametrize("other", ["CartPole-v1", "Blackjack-v1"])
+def test_a_loaded_observation_of_another_env_lasts_until_a_full_reset(other):
+    saved = recorded(gym.make_vec(other, 2, "sync"))
+    saved.reset(seed=0)
+    envs = recorded(diaries([[(9, True)]] * 2, AutoresetMode.NEXT_STEP))
+    vecprep.load_state_dict(envs, vecprep.state_dict(saved))
+    with pytest.raises(ValueError, match=r"env gives \(2, 1\).*reset all envs"):
+        envs.reset(env_ids=[0])
+    envs.reset()
+    run(envs, [[]] * 3)
+    assert sampled_windows(envs.buffer) == written_down(envs)

@@ -120,7 +120,14 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             raise TypeError(f"{error}: name the entries to record with keys=") from None
         # A partial reset normalises the other envs' rows anew, and the policy acts on those.
         as_seen = not self._buffer.holds_raw_data and restart.listed(chosen) is None
-        self._obs = fresh if self._obs is None or as_seen else _where(mask, fresh, self._obs)
+        if self._obs is not None and restart.mask is not None and not as_seen:
+            if (held := _shapes(self._obs)) != (given := _shapes(fresh)):
+                raise ValueError(
+                    f"the last observation has shape {held}, but the env gives {given}, as when "
+                    "the loaded state is another env's: reset all envs"
+                )
+            fresh = _where(mask, fresh, self._obs)
+        self._obs = fresh
         self._shown_anew |= as_seen
         self._missed_obs &= restart.mask is not None
         return observations
@@ -246,6 +253,11 @@ def _chosen(batch: Batch, keys: tuple[str, ...] | None, path: str = "") -> Batch
 
 def _nest(batch: Batch, leaves: Leaves) -> Batch:
     return leaves[""] if "" in leaves else tree.replace_leaves(tree.nesting_of(batch), leaves)
+
+
+def _shapes(leaves: Leaves) -> Any:
+    shapes = {path: tuple(leaf.shape) for path, leaf in leaves.items()}
+    return shapes.get("", shapes)
 
 
 def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:

@@ -260,6 +260,7 @@ def test_a_loaded_observation_of_another_env_lasts_until_a_full_reset(other):
     saved = recorded(gym.make_vec(other, 2, "sync"))
     saved.reset(seed=0)
     envs = recorded(diaries([[(9, True)]] * 2, AutoresetMode.NEXT_STEP))
+    envs.env.reset()  # beneath the wrapper, which so takes the saved observation
     vecprep.load_state_dict(envs, vecprep.state_dict(saved))
     with pytest.raises(ValueError, match=r"env gives \(2, 1\).*reset all envs"):
         envs.reset(env_ids=[0])

@@ -67,12 +67,13 @@ class Simulator(VectorWrapper):
     """Acts as GPU simulators do: it reuses its output, and changes the actions in place.
 
     Final observations are a whole batch under `key`, with junk in the other rows, or are absent.
+    If `masked`, they come only where an env has ended, and with Gymnasium's mask.
     """
 
-    def __init__(self, env, path, key="final_obs"):
+    def __init__(self, env, path, key="final_obs", masked=False):
         super().__init__(env)
-        space = env.observation_space
-        self.path, self.key, self.out = path, key, path.put(np.zeros(space.shape, space.dtype))
+        self.path, self.key, self.masked, space = path, key, masked, env.observation_space
+        self.out = path.put(np.zeros(space.shape, space.dtype))
 
     def show(self, observations):
         self.out[...] = self.path.put(observations)
@@ -88,8 +89,8 @@ class Simulator(VectorWrapper):
         for env in np.flatnonzero(ended):
             whole[env] = info["final_obs"][env]
         info = {self.key: self.path.put(whole)} if self.key else {}
-        if self.key == "final_obs" and ended is not None:  # the other name comes without a mask
-            info["_final_obs"] = self.path.put(ended)
+        if self.masked:
+            info = {} if ended is None else {**info, f"_{self.key}": self.path.put(ended)}
         return self.show(observations), *self.path.put(tuple(scalars)), info
 
 

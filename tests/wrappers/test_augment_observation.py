@@ -52,7 +52,7 @@ class Dot(gym.Env):
 
 def on_path(env, path):
     """Give arrays as Gymnasium does, and tensors as GPU simulators do."""
-    return Simulator(env, path) if path.device else env
+    return Simulator(env, path, masked=True) if path.device else env
 
 
 def dots(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, nested=False, **options):
@@ -75,7 +75,7 @@ def watch(envs, mode, steps=12, reset=True):
     for _ in range(steps):
         observations, _, terminated, truncated, info = envs.step(ACTIONS)
         ended = np.array((terminated | truncated).tolist())
-        if "_final_obs" in info:
+        if "final_obs" in info:
             note(info["final_obs"], ended)
         note(observations, [True] * 3)
         if mode is AutoresetMode.DISABLED and ended.any():

@@ -75,12 +75,11 @@ def _fingerprint(value: Any, crc: int = 0) -> int:
 @contextlib.contextmanager
 def open_states(path: FilePath) -> Iterator[dict[str, State]]:
     """Give named states, once the file has proved to be ours and whole. Large arrays stay in it."""
-    with check_file(path).open("rb") as file:
-        if not is_safetensors(path):
-            raise ValueError(
-                f"{path} is not a vecprep state file; "
-                "import_normalizer reads other libraries' files"
-            )
+    if not is_safetensors(path):
+        raise ValueError(
+            f"{path} is not a vecprep state file; import_normalizer reads other libraries' files"
+        )
+    with open(path, "rb") as file:
         with _as_damage(path, "damaged or cut off"):
             metadata, entries = _container.read_header(file)
         _check_format(metadata, path)

@@ -48,8 +48,8 @@ def _own_items(path: FilePath) -> list[Item]:
             if item.kind in _NORMALIZERS:
                 item.statistics = _NORMALIZERS[item.kind].from_state(state).statistics()
             elif item.kind == "RunningMeanStd":
-                is_inside = any(i.statistics and is_under(name, i.name) for i in items)
-                if is_inside and name not in saved:
+                holders = (i for i in items if i.statistics and is_under(name, i.name))
+                if name not in saved and any(holders):
                     continue  # shown with its normaliser
                 item.statistics = {"": RunningMeanStd.from_state(state)}
         items.append(item)

@@ -17,7 +17,11 @@ def run_jobs(jobs: Sequence[Job], entries: Entries) -> None:
     if is_compiling():
         for job in jobs:
             job()
-        return
+    else:
+        _run_eagerly(jobs, entries)
+
+
+def _run_eagerly(jobs: Sequence[Job], entries: Entries) -> None:
     results: list[object] = []
     try:  # Ctrl-C finds no Python between a kernel and the note that it has run
         results.extend(map(operator.call, jobs))
@@ -66,7 +70,7 @@ class BoundStep:
                 if result is None or (length and len(result) != length):
                     return None
                 length = len(result)
-            run_jobs(jobs, self._entries)
+            _run_eagerly(jobs, self._entries)
         return batch | results if is_flat else tree.replace_leaves(batch, results)
 
     def run_with_finals(
@@ -78,7 +82,7 @@ class BoundStep:
         jobs: list[Job] = []
         with self._lock:
             if both := self._with_finals(batch, finals, mask, jobs):
-                run_jobs(jobs, self._entries)
+                _run_eagerly(jobs, self._entries)
         return both
 
     def _nested_with_finals(

@@ -13,16 +13,8 @@ import vecprep
 from benchmarks import report, startup
 from benchmarks.harness import Row, measure
 
-SECTIONS = (
-    "normalizers",
-    "rewards",
-    "augment",
-    "replay",
-    "rollouts",
-    "wrappers",
-    "end_to_end",
-    "rllib",
-)
+ON_ANY_DEVICE = ("normalizers", "rewards", "augment", "replay", "rollouts", "wrappers")
+SECTIONS = (*ON_ANY_DEVICE, "end_to_end", "rllib")
 
 
 def run(row: Row, device: str) -> report.Result:
@@ -45,11 +37,7 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only rows whose name holds this")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
-    known = (
-        (*SECTIONS, "memory", "startup")
-        if args.device == "cpu"
-        else SECTIONS[: SECTIONS.index("end_to_end")]
-    )
+    known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else ON_ANY_DEVICE
     if unknown := set(args.sections) - {*known, "newest"}:
         parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
     if args.device != "cpu" and not torch.cuda.is_available():

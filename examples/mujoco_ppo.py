@@ -64,12 +64,14 @@ class Agent(nn.Module):
         deviation = (action - self.actor(obs.float())) / self.log_std.exp()
         return -(deviation.square() / 2 + self.log_std).sum(-1)  # a Gaussian's, less its constant
 
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs.float())[:, 0]
+
     def loss(self, batch: dict[str, Tensor]) -> Tensor:
         lead = (batch["advantage"] - batch["advantage"].mean()) / (batch["advantage"].std() + 1e-8)
         ratio = (self.log_prob(batch["obs"], batch["action"]) - batch["log_prob"]).exp()
         gain = torch.min(ratio * lead, ratio.clamp(1 - CLIP, 1 + CLIP) * lead).mean()
-        error = self.critic(batch["obs"].float())[:, 0] - batch["return"]
-        return VALUE_WEIGHT * error.square().mean() - gain
+        return VALUE_WEIGHT * (self.value(batch["obs"]) - batch["return"]).square().mean() - gain
 
 
 def train(envs: VectorEnv, options: Options) -> tuple[Agent, dict[int, float]]:
@@ -92,7 +94,7 @@ def train(envs: VectorEnv, options: Options) -> tuple[Agent, dict[int, float]]:
                 mean = agent.actor(torch.from_numpy(obs).float())
                 obs, *_, info = recorder.step(torch.normal(mean, agent.log_std.exp()).numpy())
                 returns.extend(info["episode"]["r"][info["_episode"]] if "episode" in info else ())
-            rollout.finish(lambda x: agent.critic(x.float())[:, 0], gamma=gamma, lambda_=LAMBDA)
+            rollout.finish(agent.value, gamma=gamma, lambda_=LAMBDA)
             extras = {"log_prob": agent.log_prob(rollout.obs, rollout.action)}
 
         optimizer.param_groups[0]["lr"] = learning_rate(step)

@@ -102,9 +102,8 @@ class Transform(Stateful, Pickled):
         vars(self)["channel_axis"] = check_channel_axis(channel_axis)
         self.random_stream.restart(check_seed(seed))
 
-    vars(__new__)["__wrapped__"] = (
-        __init__  # for `inspect.signature` of a class with no constructor
-    )
+    # For `inspect.signature` of a class with no constructor of its own.
+    vars(__new__)["__wrapped__"] = __init__
 
     def __call__(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None

@@ -92,9 +92,8 @@ class PopArt(StatisticsModule, torch.nn.Linear):
             try:
                 self._values.update(values, mask)
                 rescale()
-            except (
-                BaseException
-            ):  # after Ctrl-C, or a warning as an error, the statistics have moved
+            except BaseException:
+                # After Ctrl-C, or a warning that is an error, the statistics have moved.
                 run_whole(rescale)
                 raise
 

@@ -1,49 +1,43 @@
 """What a release pickled goes on as it did there, and its seeds give the same draws."""
 
 import pickle
-from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 
-from tests.released.pieces import PIECES, plain
+from tests.released import stored
+from tests.released.pieces import PIECES, begin, plain
+from tests.released.results import assert_same, results
 
-RELEASE = Path(__file__).with_name("0.1.0")
-RESULTS = pickle.loads((RELEASE / "results.pickle").read_bytes())
-each_piece = pytest.mark.parametrize("name", RESULTS)
-
-
-def assert_same(result, expected):
-    if isinstance(expected, dict):
-        assert result.keys() == expected.keys()
-        result, expected = [result[key] for key in expected], list(expected.values())
-    if isinstance(expected, list):
-        for pair in zip(result, expected, strict=True):
-            assert_same(*pair)
-    elif expected.dtype.kind == "f":  # the last digit depends on the CPU's fused multiply-add
-        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-7, strict=True)
-    else:
-        np.testing.assert_array_equal(result, expected, strict=True)
+PICKLES, MODULES = stored("pickles/*"), stored("modules/*")
+each_pickle = pytest.mark.parametrize(("release", "name"), PICKLES)
 
 
-def released(name):
-    return pickle.loads((RELEASE / f"pickles/{name}.pickle").read_bytes())
+def released(release, name):
+    return pickle.loads(PICKLES[release, name].read_bytes())
 
 
-@each_piece
-def test_a_new_piece_gives_the_released_results(name):
-    piece = PIECES[name]
-    made = piece.make()
-    for turn in ("first", "second"):
-        assert_same(plain(piece.use(made)), RESULTS[name][turn])
+def assert_goes_on(made, release, name):
+    assert_same(plain(PIECES[name].use(made)), results(release)[name]["second"])
 
 
-@each_piece
-def test_a_released_pickle_resumes(name):
-    assert_same(plain(PIECES[name].use(released(name))), RESULTS[name]["second"])
+@each_pickle
+def test_a_new_piece_gives_the_released_results(release, name):
+    made, first = begin(name)
+    assert_same(first, results(release)[name]["first"])
+    assert_goes_on(made, release, name)
 
 
-@each_piece
-def test_a_released_pickle_resumes_after_being_pickled_again(name):
-    again = pickle.loads(pickle.dumps(released(name)))
-    assert_same(plain(PIECES[name].use(again)), RESULTS[name]["second"])
+@each_pickle
+def test_a_released_pickle_resumes(release, name):
+    assert_goes_on(released(release, name), release, name)
+
+
+@each_pickle
+def test_a_released_pickle_resumes_after_being_pickled_again(release, name):
+    assert_goes_on(pickle.loads(pickle.dumps(released(release, name))), release, name)
+
+
+@pytest.mark.parametrize(("release", "name"), MODULES)
+def test_a_module_that_torch_saved_whole_resumes(release, name):
+    assert_goes_on(torch.load(MODULES[release, name], weights_only=False), release, name)

@@ -1,50 +1,63 @@
-"""Store what a release stores: `python -m tests.released.write 0.1.0`, run on that release.
+"""Store what a release stores: `python -m tests.released.write 0.2.0`, run on that release.
 
-Files that have been committed never change.
+Names of parts may follow, to write only those. Files that have been committed never change.
 """
 
 import pickle
-import shutil
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
+
+import torch
 
 sys.path.append("examples")
 
-from tests.examples.procgen_runs import train
-from tests.released import algorithm
-from tests.released.pieces import PIECES, plain
-from tests.rllib.cluster import local_cluster
-
-RUN_FLAGS = "--normalize-observations --adaptive-discount --normalize-values popart"
+import vecprep
+from tests.released.pieces import IMAGES, PIECES, begin, holder, plain, use_after
+from tests.released.results import write_results
 
 
-def write_pickles(folder):
-    results = {}
+def write_pieces(release):
+    for folder in ("pickles", "modules", "states"):
+        (release / folder).mkdir(parents=True)
+    results, state_dicts, own_state_dicts = {}, {}, {}
     for name, piece in PIECES.items():
-        first = plain(piece.use(made := piece.make()))
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(made))
+        made, first = begin(name)
+        (release / f"pickles/{name}.pickle").write_bytes(pickle.dumps(made))
+        if isinstance(made, torch.nn.Module):
+            torch.save(made, release / f"modules/{name}.pt")
         results[name] = {"first": first, "second": plain(piece.use(made))}
-    (folder.parent / "results.pickle").write_bytes(pickle.dumps(results))
+
+        made, _ = begin(name)  # anew, since the tensors of torch's state dicts are views
+        if hasattr(made, "state_dict"):
+            own = own_state_dicts[name] = made.state_dict()
+            loaded = use_after(name, lambda new, own=own: new.load_state_dict(own))
+            results[name]["loaded_by_method"] = loaded
+        try:
+            state_dicts[name] = vecprep.state_dict(holder(made))
+        except TypeError:  # it has no state
+            continue
+        vecprep.save(holder(made), file := release / f"states/{name}.safetensors")
+        results[name]["loaded"] = use_after(name, partial(vecprep.load, path=file))
+    torch.save(state_dicts, release / "state_dicts.pt")
+    torch.save(own_state_dicts, release / "own_state_dicts.pt")
+    write_results(release, results)
 
 
-def write_checkpoint(folder):
-    with local_cluster():
-        trained = algorithm.config().build_algo()
-        for _ in range(algorithm.ITERATIONS):
-            trained.train()
-        trained.save_to_path(folder)
-        trained.stop()
+def write_overriding(release):
+    from tests.released.overriding import TRANSFORMS
 
+    (release / "overriding").mkdir(parents=True)
+    for name, make in TRANSFORMS.items():
+        (transform := make())(IMAGES)
+        (release / f"overriding/{name}.pickle").write_bytes(pickle.dumps(transform))
+
+
+PARTS = {"pieces": write_pieces}
 
 if __name__ == "__main__":
-    release = Path(__file__).with_name(sys.argv[1])
-    (release / "pickles").mkdir(parents=True)
-    write_pickles(release / "pickles")
-    for name, write in [
-        ("rllib_checkpoint", write_checkpoint),
-        ("ppo_run", lambda folder: train(folder, 2, RUN_FLAGS)),
-    ]:
-        with tempfile.TemporaryDirectory() as folder:
-            write(Path(folder))
-            shutil.make_archive(release / name, "xztar", folder)
+    version, *parts = sys.argv[1:]
+    if version == "0.2.0":
+        PARTS["overriding"] = write_overriding
+    for part in parts or PARTS:
+        PARTS[part](Path(__file__).with_name(version))

@@ -1,0 +1,1 @@
+collect_ignore = ["overriding.py"]  # or the search for doctests would import it

@@ -11,7 +11,7 @@ import torch
 
 import vecprep
 from benchmarks import report, startup
-from benchmarks.harness import Row, measure
+from testing.timing import Row, measure
 
 ON_ANY_DEVICE = ("normalizers", "rewards", "augment", "replay", "rollouts", "wrappers")
 SECTIONS = (*ON_ANY_DEVICE, "end_to_end", "rllib")

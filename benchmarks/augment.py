@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import vecprep
-from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Call, Contest, Row, peak_bytes
+from testing.free_env import FreeEnv
+from testing.timing import Call, Contest, Row, peak_bytes
 from vecprep import augment
 from vecprep.wrappers import AugmentObservation
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 import vecprep
-from benchmarks.harness import Call, Contest, Row
+from testing.timing import Call, Contest, Row
 from vecprep.envs import make_procgen
 
 NUM_ENVS = 64

@@ -5,7 +5,7 @@ from dataclasses import replace
 import gymnasium as gym
 
 from benchmarks import rewards
-from benchmarks.harness import Contest, Row
+from testing.timing import Contest, Row
 
 
 def _against_gymnasium(row: Row) -> Contest:

@@ -8,9 +8,9 @@ import torch
 from gymnasium.wrappers.utils import RunningMeanStd as GymnasiumStats
 
 import vecprep
-from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Call, Contest, Row, peak_bytes
-from vecprep._batch import tree
+from testing.free_env import FreeEnv
+from testing.timing import Call, Contest, Row, peak_bytes
+from vecprep._arrays import tree
 from vecprep.wrappers import NormalizeObservation
 
 FRAME = (64, 64, 3)

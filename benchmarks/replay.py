@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.harness import Call, Contest, Row
+from testing.timing import Call, Contest, Row
 from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 from vecprep.wrappers import RecordTransitions
 

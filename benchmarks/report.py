@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Row
+from testing.timing import Row
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.parent / "images" / "speed.png"

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import gymnasium as gym
 import torch
 
-from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Call, Contest, Row
 from benchmarks.normalizers import copier, floats, sb3_stepper, stepper
+from testing.free_env import FreeEnv
+from testing.timing import Call, Contest, Row
 from vecprep.wrappers import NormalizeReward
 
 

@@ -9,8 +9,8 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Contest, Row
+from testing.free_env import FreeEnv
+from testing.timing import Contest, Row
 from vecprep.schedules import Linear
 from vecprep.wrappers import NormalizeObservation
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import vecprep
-from benchmarks.harness import Contest, Row
+from testing.timing import Contest, Row
 from vecprep.replay import RolloutBuffer
 
 GAMMA, LAMBDA = 0.99, 0.95

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from benchmarks.free_env import FreeEnv
-from benchmarks.harness import Contest, Row
+from testing.free_env import FreeEnv
+from testing.timing import Contest, Row
 from vecprep.wrappers import FrameStack
 
 SIZE = 4

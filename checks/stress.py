@@ -13,9 +13,9 @@ from fractions import Fraction
 import numpy as np
 
 import vecprep
-from benchmarks.free_env import FreeEnv
-from checks.whole.subjects import SUBJECTS
-from checks.whole.trials import TRIALS, faults
+from testing.free_env import FreeEnv
+from testing.interrupts.subjects import SUBJECTS
+from testing.interrupts.trials import TRIALS, faults
 from vecprep.augment import Crop
 from vecprep.wrappers import AugmentObservation, NormalizeObservation, NormalizeReward
 

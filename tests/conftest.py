@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vecprep
-from tests.paths import FUSED, PATHS
+from testing.paths import FUSED, PATHS
 
 # The first example of a property test compiles kernels, so no deadline can hold.
 settings.register_profile(

@@ -11,11 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"pickles"},
-    {"_batch"},
+    {"_arrays"},
+    {"_persistence"},
     {"_ops"},
+    {"_core"},
     {"stats", "augment", "schedules", "replay"},
     {"wrappers", "nn", "state"},
-    {"envs"},
+    {"envs", "_migrations"},
     {"rllib", "cli"},
     {"__init__", "__main__"},
 ]
@@ -62,7 +64,7 @@ def test_only_its_implementation_imports_a_compiler(compiler, home):
 
 def test_only_one_function_picks_the_implementation():
     asking = {file for file, name in OWN_IMPORTS if name[-1] == "takes_device_path"}
-    assert {file[0] for file in asking} == {"_batch", "_ops"}
+    assert {file[0] for file in asking} == {"_arrays", "_ops"}
     fusing = {file[:2] for file, name in OWN_IMPORTS if name[:2] == ["_ops", "triton"]}
     assert fusing == {("_ops", "__init__"), ("_ops", "triton")}
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from checks.conformance.__main__ import column, judge, page
-from checks.conformance.cases import CASES
-from checks.conformance.libraries import LIBRARIES
+from checks.conformance import column, judge, page
+from testing.conformance.cases import CASES
+from testing.conformance.libraries import LIBRARIES
 
 BY_NAME = {case.run.__name__: case for case in CASES}
 

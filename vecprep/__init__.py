@@ -1,8 +1,9 @@
 """Everything between a vectorised environment and a learner."""
 
+from vecprep import _migrations as _migrations
 from vecprep import augment, envs, replay, schedules, state, stats, wrappers
-from vecprep._batch.backend import use_device_path
-from vecprep._ops.numba.threads import get_num_threads, set_num_threads
+from vecprep._arrays.backend import use_device_path
+from vecprep._ops.threads import get_num_threads, set_num_threads
 from vecprep.replay import gae
 from vecprep.state import (
     import_normalizer,

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vecprep._batch.checks import require
-from vecprep._batch.tree import join
+from vecprep._arrays.checks import require
+from vecprep._arrays.tree import join
 from vecprep.replay.demos import outline
-from vecprep.state.conversion import convert
+from vecprep.state._conversion import convert
+from vecprep.state._summary import Item, summarize
 from vecprep.state.foreign import LIBRARIES, is_hdf5
-from vecprep.state.summary import Item, summarize
 from vecprep.stats import RunningMeanStd
 
 __all__ = ["main"]

@@ -180,7 +180,7 @@ def test_chosen_keys_with_shared_draws_and_out(path):
 
 @every_transform
 def test_results_do_not_depend_on_the_thread_count(make, set_threads, monkeypatch):
-    monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("vecprep._ops.threads.MIN_BYTES_PER_THREAD", 1)
     for images in (frames(47, 20, 20, 3), frames(47, 20, 40, 3)[:, :, ::2]):
         set_threads(1)
         expected = make(seed=0)(images)

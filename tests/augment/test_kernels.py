@@ -7,12 +7,12 @@ import torch
 from gymnasium.vector import AutoresetMode
 from numpy.testing import assert_array_equal
 
-from benchmarks.harness import Contest
-from checks.gpu import agreement
-from checks.gpu.case import Case
-from checks.gpu.watching import count, recording
+from testing.gpu import agreement
+from testing.gpu.case import Case
+from testing.gpu.watching import count, recording
+from testing.paths import KERNELS
+from testing.timing import Contest
 from tests.augment.cases import MAKERS, frames
-from tests.paths import KERNELS
 from tests.wrappers.test_augment_observation import Still
 from vecprep import augment, use_device_path
 from vecprep._ops.triton.launch import deciding

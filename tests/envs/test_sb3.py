@@ -12,8 +12,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecFrameStack
 
 import vecprep
-from tests.wrappers.scripted import BOX, Scripted, scripted
-from tests.wrappers.simulators import ManiSkill, Mjlab
+from testing.scripted_env import BOX, Scripted, scripted
+from testing.simulators import ManiSkill, Mjlab
 from vecprep.envs import to_sb3
 from vecprep.wrappers import FrameStack, NormalizeObservation, NormalizeReward
 

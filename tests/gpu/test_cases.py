@@ -7,11 +7,11 @@ import sys
 import pytest
 
 import vecprep
-from checks.gpu import agreement
-from checks.gpu.case import all_cases
-from checks.gpu.compiling import TARGETS
-from checks.gpu.watching import count
-from tests.paths import KERNELS
+from testing.gpu import agreement
+from testing.gpu.case import all_cases
+from testing.gpu.compiling import TARGETS
+from testing.gpu.watching import count
+from testing.paths import KERNELS
 
 each_case = pytest.mark.parametrize("case", all_cases(), ids=str)
 
@@ -35,7 +35,7 @@ def test_launches_and_memory(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_spills_no_register(target):
-    command = [sys.executable, "-m", "checks.gpu.compiling", "--targets", target]
+    command = [sys.executable, "-m", "testing.gpu.compiling", "--targets", target]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import vecprep
-from checks.gpu.interpreter import checked_accesses
-from checks.gpu.watching import count, recording
-from tests.paths import KERNELS  # before Triton, which reads the environment when imported
+from testing.gpu.interpreter import checked_accesses
+from testing.gpu.watching import count, recording
+from testing.paths import KERNELS  # before Triton, which reads the environment when imported
 
 # isort: split
 import triton

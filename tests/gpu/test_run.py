@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from checks.gpu.case import all_cases
+from testing.gpu.case import all_cases
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
@@ -30,6 +30,6 @@ def test_it_checks_every_case_with_no_extra_and_ends_with_the_manuals_table():
 
 
 def test_it_runs_the_ppo_example():
-    from checks.gpu.example import run_example
+    from testing.gpu.example import run_example
 
     assert run_example("cpu") == "ran"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from vecprep._batch.backend import to_numpy
+from vecprep._arrays.backend import to_numpy
 from vecprep._ops import implementation_for
 
 

@@ -10,8 +10,8 @@ from tests.augment import reference
 from tests.augment.cases import ROUNDED, combinations, frames
 from tests.ops.splitmix import STEP, mix
 from vecprep import augment
-from vecprep._batch.seeds import Stream
 from vecprep._ops import implementation_for
+from vecprep._ops.generator import Generator
 from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
 from vecprep.augment._params import make_rules
 
@@ -30,19 +30,19 @@ def test_draws_follow_their_rules(any_path, count):
         Param("die", 1, 4, "int64", weights=(1, 0, 2, 1)),
         Param("normal", 0, 4, normal=True),
     )
-    like, stream = any_path.put(np.zeros(1)), Stream(count)
+    like, stream = any_path.put(np.zeros(1)), Generator(count)
     draw = implementation_for(like).images.bind_draw(make_rules(fields))
     for _ in range(2):
-        after, u = uniforms(stream.get_state(), 6 * count)
+        after, u = uniforms(stream.state, 6 * count)
         u = u.reshape(6, count)
         side = 2 + np.floor(u[0] * 8)
         die = 1 + np.searchsorted([0.25, 0.25, 0.75], u[4], "right")
         exact = [side, *(-0.3 + u[1:3] * 2.0), -1 + np.floor(u[3] * (22 - side)), die]
-        drawn = np.array(draw(stream.position(), count, getattr(like, "device", None)).tolist())
+        drawn = np.array(draw(stream.array(), count, getattr(like, "device", None)).tolist())
         drawn = drawn.reshape(count, 6).T
         np.testing.assert_array_equal(drawn[:5], np.float32(exact))
         np.testing.assert_allclose(drawn[5], 2 + stats.norm.ppf(u[5]).clip(-2, 2), 1e-7, 1e-12)
-        assert stream.get_state() == after
+        assert stream.state == after
 
 
 def check(path, transform, canonical, axis=-1, levels=0.0):
@@ -50,7 +50,7 @@ def check(path, transform, canonical, axis=-1, levels=0.0):
     given = np.moveaxis(canonical, -1, axis).copy()
     transform = Compose(transform, channel_axis=axis, seed=given.size)
     plan, images = transform.jobs_for(given).plans[""], path.put(given)
-    drawn, params = plan.draw(Stream(given.size), given), transform.sample(given)
+    drawn, params = plan.draw(Generator(given.size), given), transform.sample(given)
     result = implementation_for(images).images.bind(plan.stage)(images, path.put(drawn), None)
 
     expected = reference.expected_batch(transform, canonical, params)

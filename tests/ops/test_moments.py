@@ -8,11 +8,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.paths import FUSED, PATHS
+from testing.paths import FUSED, PATHS
 from vecprep import Normalizer
-from vecprep._batch.resident import Resident
 from vecprep._ops import implementation_for
-from vecprep._ops.table import FROZEN, MEAN, SKIPPED, VAR, WEIGHT, Decay, Form, empty_table
+from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.table import FROZEN, MEAN, SKIPPED, VAR, WEIGHT, Decay, FeatureLayout, empty_table
 from vecprep.stats._scaling import Scaling
 
 interpreted = [pytest.param(path, marks=pytest.mark.slow) for path in FUSED]
@@ -36,7 +36,7 @@ def untried(any_path):
 
 
 def form_of(sample):
-    return Form(math.prod(sample), sample[1], sample[2])
+    return FeatureLayout(math.prod(sample), sample[1], sample[2])
 
 
 def draw(rng, shape, dtype, holes=False):
@@ -51,7 +51,7 @@ def draw(rng, shape, dtype, holes=False):
 @given(samples, lengths, dtypes, decays, st.sampled_from([None, 1, 3, 4]), st.booleans(), seeds)
 def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
     rng, form = np.random.default_rng(seed), form_of(sample)
-    table, shape = Resident(empty_table(form.features)), (length, *sample)
+    table, shape = ExposedArray(empty_table(form.features)), (length, *sample)
     frozen = table.write()[FROZEN, :-1] = rng.random(form.features) < 0.2
     seen, weights, count, skipped = np.zeros((0, *sample)), np.zeros((0, *sample)), 0.0, 0
     for number in (2, 1):  # of the parts of one update
@@ -96,7 +96,9 @@ def test_apply(any_path, sample, length, dtype, mode, clip, out_dtype, center, i
     spread = {"var": (var + 30) ** 0.5, "std": var**0.5 + 30, "floor": var.clip(30) ** 0.5}[mode]
     values = draw(rng, (length, *sample), dtype, holes=True)
     x, scaling = any_path.put(values), Scaling(clip, 30, mode, center, out_dtype)
-    result = implementation_for(x).moments.apply(x, Resident(table), form, scaling, None, inverse)
+    result = implementation_for(x).moments.apply(
+        x, ExposedArray(table), form, scaling, None, inverse
+    )
     expected = ((values - mean) / spread).clip(-scaling.limit, scaling.limit)
     tolerance = 4 * np.finfo(out_dtype).eps
     assert any_path.get(result).dtype == out_dtype

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from testing.paths import FUSED, PATHS
 from tests.ops.splitmix import splitmix
-from tests.paths import FUSED, PATHS
 from tests.replay.reference import Episode, held
 from vecprep._ops import implementation_for, sum_tree
 from vecprep._ops import ring as at

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from vecprep import RewardNormalizer, RunningMeanStd
-from vecprep._batch.resident import Resident
 from vecprep._ops import implementation_for
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.table import VAR
 
 
@@ -84,7 +84,7 @@ def check_steps(path, envs, axes, dtype, per_env, restarts, decay, skips, seed):
     ]
     for scaler in scalers if decay else []:
         scaler.replace_stats(RunningMeanStd(bound.stats.shape, decay=0.99, decay_per=decay))
-    idle = [Resident(np.zeros(envs, bool)) if skips == "idle" else None for _ in range(2)]
+    idle = [MirroredArray(np.zeros(envs, bool)) if skips == "idle" else None for _ in range(2)]
     shape, ended = (envs, *axes), np.zeros(envs, bool)
     step = bound.bind_step(path.put(np.zeros(shape, dtype)), idle[0])
     for turn in range(4):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import vecprep
-from vecprep._ops.numba.threads import MIN_BYTES_PER_THREAD, split
+from vecprep._ops.threads import MIN_BYTES_PER_THREAD, split
 
 
 def test_large_work_runs_side_by_side_and_small_work_does_not(set_threads):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import vecprep
-from checks.fuzz import pieces as saved
-from checks.fuzz.pieces import SAMPLES, Piece
+from testing import subjects as saved
+from testing.subjects import SAMPLES, Piece
 from tests.released import subclasses as mine
 from vecprep import augment, nn, replay, schedules, wrappers
 

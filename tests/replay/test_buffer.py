@@ -12,7 +12,8 @@ import torch
 import vecprep
 import vecprep.state
 from tests.replay.reference import Window, sampled_windows
-from vecprep.replay import ReplayBuffer, _memory
+from vecprep.replay import ReplayBuffer
+from vecprep.replay._storage import memory as _memory
 
 
 def add(buffer, path, t, reward=0.0, terminated=False, truncated=False, **options):
@@ -169,7 +170,7 @@ def test_samples_and_inputs_share_no_memory_with_the_buffer(path):
 
 
 def test_threads_do_not_change_samples(set_threads, monkeypatch):
-    monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("vecprep._ops.threads.MIN_BYTES_PER_THREAD", 1)
     batches = []
     for count in (1, 3):
         set_threads(count)

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 )
 
 import vecprep.state
-from tests.paths import KERNELS
+from testing.paths import KERNELS
 from tests.replay.reference import Episode, expected_windows, held, windows_in
 from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 

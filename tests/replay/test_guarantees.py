@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import vecprep
-from checks.gpu.watching import recording
+from testing.gpu.watching import recording
 from tests.replay.test_buffer import fill, random_step
-from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer, _memory, _store
+from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
+from vecprep.replay._storage import memory as _memory
+from vecprep.replay._storage import store as _store
 
 each_kind = pytest.mark.parametrize("kind", [ReplayBuffer, PrioritizedReplayBuffer])
 Pair = collections.namedtuple("Pair", "left right")

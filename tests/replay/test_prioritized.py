@@ -122,7 +122,7 @@ def test_a_refused_update_changes_nothing(path, index, priorities, error, messag
 
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_device_leaves_out_the_priorities_that_it_cannot_refuse(fused):
-    from tests.paths import KERNELS, Path
+    from testing.paths import KERNELS, Path
 
     path = KERNELS if fused else Path("device", "cpu")
     with path.active():

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import vecprep
-from tests.paths import TENSORS
+from testing.paths import TENSORS
+from testing.scripted_env import Simulator
 from tests.replay.reference import windows_in
-from tests.wrappers.scripted import Simulator
 from tests.wrappers.test_record_transitions import diaries, run
 from vecprep.replay import ReplayBuffer, mix
 from vecprep.wrappers import FrameStack, RecordTransitions

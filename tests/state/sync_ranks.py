@@ -11,8 +11,8 @@ import torch.distributed as dist
 from numpy.testing import assert_allclose
 
 import vecprep
+from testing.scripted_env import run, scripted
 from tests.stats.test_running import weighted_moments
-from tests.wrappers.scripted import run, scripted
 from vecprep import Normalizer, RunningMeanStd, sync
 from vecprep.nn import Normalize, PopArt
 from vecprep.wrappers import NormalizeObservation, NormalizeReward

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as hnp
 
 import vecprep
 from tests.state.test_save import ARRAYS, Holder
-from vecprep._batch import blocks
+from vecprep._persistence import blocks
 from vecprep.state import _container
 
 

@@ -16,9 +16,9 @@ from hypothesis.extra import numpy as hnp
 from safetensors import safe_open
 
 from vecprep import Normalizer, RewardNormalizer, load, load_normalizer, save
-from vecprep._batch.stateful import Stateful
+from vecprep._persistence.stateful import Stateful
 from vecprep.schedules import AdaptiveDiscount
-from vecprep.state._pieces import pieces_of
+from vecprep.state._objects import find_objects
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 
@@ -104,7 +104,7 @@ def test_state_moves_between_paths(path, file):
 @pytest.mark.filterwarnings("ignore:.*normalised twice")
 def test_pieces_are_named_by_key_and_kind():
     twice = NormalizeObservation(inner := NormalizeObservation(cartpole()))
-    pieces = pieces_of({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})
+    pieces = find_objects({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})
     assert list(pieces) == [
         "train/env/NormalizeObservation",
         "train/env/NormalizeReward",

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vecprep
-from checks.fuzz.pieces import PIECES
+from testing.subjects import PIECES
 from tests.released.pieces import plain
 from tests.state.test_save import cartpole, play, stack, trained
 from vecprep import Normalizer, load_state_dict, state_dict

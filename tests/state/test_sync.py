@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 from tests.state.sync_ranks import RANKS, SCENARIOS
 from vecprep import RunningMeanStd, sync
+from vecprep._core import pooling
 from vecprep.state._sync import _carrier
-from vecprep.stats import pooling
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 
 import vecprep
 from tests.state.test_save import Holder, trained
-from vecprep._batch.stateful import get_state, prepare_load
+from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 

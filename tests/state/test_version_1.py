@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import vecprep
-from checks.fuzz.pieces import FRAMES, PIECES, demos
-from checks.fuzz.targets import read_states
+from testing.fuzz.targets import read_states
+from testing.subjects import FRAMES, PIECES, demos
 from vecprep import augment, nn, replay, schedules, wrappers
-from vecprep._batch.stateful import FORMAT_VERSION
-from vecprep.state._pieces import states_in
+from vecprep._persistence.saved import FORMAT_VERSION
+from vecprep.state._objects import states_in
 
 FILES = Path(__file__).with_name("files")
 

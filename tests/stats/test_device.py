@@ -6,10 +6,10 @@ import torch
 from numpy.testing import assert_allclose
 
 import vecprep
-from checks.gpu.moments import RslFormula
-from checks.gpu.watching import is_launch, recording, torch_operations
+from testing.gpu.moments import RslFormula
+from testing.gpu.watching import is_launch, recording, torch_operations
 from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
-from vecprep._batch import resident
+from vecprep._ops import mirrored as resident
 from vecprep._ops.torch import moments
 
 

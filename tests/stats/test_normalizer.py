@@ -339,7 +339,7 @@ def test_loading_never_unfreezes():
     ("shape", "channel_axis"), [((4096, 235), None), ((96, 64, 64, 3), -1), ((10**6,), None)]
 )
 def test_results_do_not_depend_on_the_thread_count(set_threads, shape, channel_axis, monkeypatch):
-    monkeypatch.setattr("vecprep._ops.numba.threads.MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("vecprep._ops.threads.MIN_BYTES_PER_THREAD", 1)
     batch, results = normal(*shape), []
     for threads in (1, 2, 3):
         set_threads(threads)

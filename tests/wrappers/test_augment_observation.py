@@ -10,8 +10,8 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import NumpyToTorch
 from numpy.testing import assert_array_equal
 
-from tests.wrappers.scripted import Simulator
-from vecprep._batch.tree import map_leaves
+from testing.scripted_env import Simulator
+from vecprep._arrays.tree import map_leaves
 from vecprep.augment import ColorJitter, Compose, Crop, Cutout, Flip, Grayscale, Translate
 from vecprep.envs import make_procgen
 from vecprep.state import load, save

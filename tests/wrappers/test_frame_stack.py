@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_equal
 
 import vecprep
-from tests.paths import KERNELS
-from tests.wrappers.scripted import BOX, MODES, OnPath, Scripted, run, scripted
-from tests.wrappers.simulators import Mjlab, play
-from vecprep._batch import tree
+from testing.paths import KERNELS
+from testing.scripted_env import BOX, MODES, OnPath, Scripted, run, scripted
+from testing.simulators import Mjlab, play
+from vecprep._arrays import tree
 from vecprep.envs._qt import import_envpool
 from vecprep.wrappers import FrameStack
 

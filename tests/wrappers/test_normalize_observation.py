@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.wrappers.scripted import BOX, MODES, OnPath, Scripted, Simulator, run, scripted
+from testing.scripted_env import BOX, MODES, OnPath, Scripted, Simulator, run, scripted
 from vecprep import Normalizer, RunningMeanStd
 from vecprep.augment import Crop
 from vecprep.envs import make_procgen

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import vecprep
-from tests.wrappers.scripted import MODES, OnPath, run, scripted
+from testing.scripted_env import MODES, OnPath, run, scripted
 from vecprep import RewardNormalizer
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecprep
-from tests.paths import TENSORS
+from testing.paths import TENSORS
+from testing.scripted_env import MODES, Simulator
 from tests.replay.reference import Episode, expected_windows, sampled_windows, windows_in
-from tests.wrappers.scripted import MODES, Simulator
 from vecprep.replay import ReplayBuffer
 from vecprep.wrappers import NormalizeObservation, RecordTransitions
 

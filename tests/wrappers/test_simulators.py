@@ -13,9 +13,9 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from numpy.testing import assert_allclose
 
 import vecprep
-from tests.paths import PATHS
-from tests.wrappers.scripted import scripted
-from tests.wrappers.simulators import (
+from testing.paths import PATHS
+from testing.scripted_env import scripted
+from testing.simulators import (
     Direct,
     ManagerBased,
     ManiSkill,

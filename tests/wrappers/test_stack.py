@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import vector
 
 import vecprep
-from tests.wrappers.scripted import BOX, Scripted, run, scripted
+from testing.scripted_env import BOX, Scripted, run, scripted
 from vecprep.augment import ColorJitter, Compose, Crop, Flip, Grayscale
 from vecprep.envs._qt import import_envpool
 from vecprep.replay import ReplayBuffer, RolloutBuffer

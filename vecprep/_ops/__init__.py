@@ -5,7 +5,7 @@ import importlib.util
 import os
 from typing import Any
 
-from vecprep._batch.backend import suits_fused_kernels, takes_device_path
+from vecprep._arrays.backend import suits_fused_kernels, takes_device_path
 from vecprep._ops import numba as host
 from vecprep._ops.contract import Implementation
 

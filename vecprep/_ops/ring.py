@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array
+from vecprep._arrays.backend import Array
 
 # The fields of a record. Rewards are the bits of float32: one in REWARD, or several after FLAGS.
 SLOT, REWARD, FLAGS = range(3)

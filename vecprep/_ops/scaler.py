@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._batch.backend import Array
-from vecprep._batch.resident import Resident
+from vecprep._arrays.backend import Array
+from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.table import Decay
 
 GAMMA, EPSILON, LIMIT, RESTARTS, DECAY, PER_SAMPLE = range(6)
@@ -28,8 +29,8 @@ class Scaler:
     """Has a `shape`, a `table` and its `fading`. Rewards end in that shape."""
     switch: dict[str, bool]
     """Holds `"frozen"`. Scalers that share statistics share it too."""
-    returns: Resident
-    settings: Resident
+    returns: ExposedArray
+    settings: MirroredArray
     dtype: str
 
 
@@ -52,6 +53,3 @@ class Binding:
 
     def __init__(self) -> None:
         self.step: BoundStep = unbound
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Binding, ()

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from vecprep._batch.layout import Layout
+from vecprep._arrays.layout import Layout
 
 RED_WEIGHT, BLUE_WEIGHT = 0.2125, 0.0721  # of grey: Rec. 709, as scikit-image has it
 

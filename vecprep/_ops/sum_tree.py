@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array
+from vecprep._arrays.backend import Array
 
 FAN = 16
 LEAST_MASS, MOST_MASS = 1e-30, 1e28  # all that is held can be drawn, and no sum overflows

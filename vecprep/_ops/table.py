@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._ops.numba.jit import inline
-
 WEIGHT, MEAN, VAR, SKIPPED = range(4)
 MOMENT_ROWS = 4
 RETAINED = 4
@@ -22,7 +20,7 @@ LARGEST = 1e140
 """Values beyond this count as infinite, since a sum of their squares could be."""
 
 
-class Form(NamedTuple):
+class FeatureLayout(NamedTuple):
     """How a sample maps to features: its value `i` belongs to feature `i // inner % features`."""
 
     width: int
@@ -53,7 +51,6 @@ def empty_table(features: int) -> np.ndarray:
     return table
 
 
-@inline
 def combine(a: Any, mean_a: Any, var_a: Any, b: Any, mean_b: Any, var_b: Any) -> Any:
     """Give the weight, mean and variance of two groups with weights `a` and `b`, taken together.
 
@@ -72,7 +69,6 @@ def combine(a: Any, mean_a: Any, var_a: Any, b: Any, mean_b: Any, var_b: Any) ->
     return weight, mean_a + gap * share_b, var
 
 
-@inline
 def spread(var: Any, floor: float, inside: float, outside: float) -> Any:
     """Give the denominator of a normalisation. Each `epsilon_mode` sets one of the three terms."""
     return np.sqrt(np.maximum(var, floor) + inside) + outside

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vecprep._batch.checks import check_float, check_int
-from vecprep._batch.layout import ChannelAxis, Layout, Size
+from vecprep._arrays.checks import check_float, check_int
+from vecprep._arrays.layout import ChannelAxis, Layout, Size
 from vecprep.augment._params import Param
 from vecprep.augment._transform import Transform
 

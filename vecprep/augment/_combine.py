@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._batch.checks import check_float
-from vecprep._batch.layout import ChannelAxis, Layout, Size
+from vecprep._arrays.checks import check_float
+from vecprep._arrays.layout import ChannelAxis, Layout, Size
 from vecprep._ops.stage import Stage, chain
 from vecprep.augment._custom import Function
 from vecprep.augment._params import Param, count_columns, prefixed
@@ -55,7 +55,7 @@ class _Combination(Transform):
                 )
         seeded = [part.random_stream for part in own if part.random_stream.is_seeded]
         if seed is None and seeded:
-            self.random_stream.restart([skip(stream, 1) for stream in seeded])
+            self.random_stream.reseed([skip(stream, 1) for stream in seeded])
 
     @property
     def assumes_pixel_range(self) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import to_numpy
-from vecprep._batch.checks import check_int, check_numbers, require
-from vecprep._batch.layout import Layout
-from vecprep._batch.types import AnyArray
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import check_int, check_numbers, require
+from vecprep._arrays.layout import Layout
+from vecprep._arrays.types import AnyArray
 from vecprep.augment._transform import Transform
 
 

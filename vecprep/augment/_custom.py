@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
-from vecprep._batch.checks import require
-from vecprep._batch.layout import Layout
+from vecprep._arrays.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.checks import require
+from vecprep._arrays.layout import Layout
 from vecprep._ops.stage import Stage
 from vecprep.augment._params import Param, count_columns, to_params
 from vecprep.augment._planning import Plan

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vecprep._batch.checks import check_choice, check_float, check_int
-from vecprep._batch.layout import ChannelAxis, Layout, Size, check_pixels, check_size
+from vecprep._arrays.checks import check_choice, check_float, check_int
+from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_pixels, check_size
 from vecprep.augment._params import Param
 from vecprep.augment._transform import Transform
 

@@ -12,14 +12,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
-from vecprep._batch.checks import (
+from vecprep._arrays.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.checks import (
     check_choice,
     check_float,
     check_numbers,
     check_shape,
 )
-from vecprep._batch.layout import Size
+from vecprep._arrays.layout import Size
 from vecprep._ops.numba.images.draws import find_wrong_value
 from vecprep._ops.stage import FIRST_THRESHOLD, NORMAL, REAL, WHOLE
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import (
+from vecprep._arrays import tree
+from vecprep._arrays.backend import (
     Array,
     Batch,
     dtype_name,
@@ -20,12 +20,13 @@ from vecprep._batch.backend import (
     to_numpy,
     to_tensor,
 )
-from vecprep._batch.checks import check_numbers
-from vecprep._batch.out import check_outs
-from vecprep._batch.rows import copy_of, pick_rows
-from vecprep._batch.seeds import Stream
+from vecprep._arrays.checks import check_numbers
+from vecprep._arrays.out import check_outs
+from vecprep._arrays.rows import copy_of, pick_rows
 from vecprep._ops import host, implementation_for
-from vecprep._ops.contract import Apply, Draw, Implementation
+from vecprep._ops.contract import Implementation
+from vecprep._ops.contract_images import Apply, Draw
+from vecprep._ops.generator import Generator
 from vecprep._ops.numba.splitmix import STEP
 from vecprep._ops.stage import Stage, chain
 from vecprep.augment._params import Param, check_values, make_rules, spans
@@ -51,7 +52,7 @@ class Plan:
         self._draws: dict[Any, Draw] = {}
         self._applies: dict[Any, Apply] = {}
 
-    def draw(self, stream: Stream, images: Array) -> Array:
+    def draw(self, stream: Generator, images: Array) -> Array:
         """Draw the parameters of a batch, where its images are."""
         ops: Implementation = host
         device = None
@@ -63,7 +64,7 @@ class Plan:
         draw = self._draws.get(ops)
         if draw is None:
             draw = self._draws[ops] = ops.images.bind_draw(make_rules(self.fields))
-        return draw(stream.position(), images.shape[0], device)
+        return draw(stream.array(), images.shape[0], device)
 
     def run(self, images: Array, drawn: Array, out: Array | None = None) -> Array:
         """Transform a batch. All three arguments have been checked."""
@@ -117,10 +118,10 @@ def _is_built_in(stage: Stage) -> bool:
     return stage.kind != "custom" and all([_is_built_in(part) for part in stage.parts])  # noqa: C419
 
 
-def skip(stream: Stream, values: int) -> int:
+def skip(stream: Generator, values: int) -> int:
     """Move a stream on, or back, by some values, and give where it was."""
-    state = stream.mark()
-    stream.set_state(state + values * int(STEP))
+    state = stream.peek()
+    stream.state = state + values * int(STEP)
     return state
 
 
@@ -163,11 +164,11 @@ class Jobs:
         }
         return check_outs(out, results)
 
-    def redraw(self, stream: Stream, draws: Draws, samples: Array) -> Draws:
+    def redraw(self, stream: Generator, draws: Draws, samples: Array) -> Draws:
         """Draw anew for the flagged samples, and leave the others their draws."""
         return {key: pick_rows(samples, new, draws[key]) for key, new in self.draw(stream).items()}
 
-    def draw(self, stream: Stream) -> Draws:
+    def draw(self, stream: Generator) -> Draws:
         """Draw for each image size."""
         draws: Draws = {}
         for path, plan in self.plans.items():
@@ -200,7 +201,7 @@ class Jobs:
         }
         return results[""] if "" in results else tree.replace_leaves(self.batch, results)
 
-    def augment(self, stream: Stream, out: Batch | None) -> Batch:
+    def augment(self, stream: Generator, out: Batch | None) -> Batch:
         """Draw and run. If a user's code fails, the draw is taken back."""
         outs = self.check_out(out)
         draws = self.draw(stream)

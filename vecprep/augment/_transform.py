@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, is_compiling
-from vecprep._batch.layout import (
+from vecprep._arrays.backend import Array, is_compiling
+from vecprep._arrays.layout import (
     ChannelAxis,
     Layout,
     Size,
@@ -18,10 +18,13 @@ from vecprep._batch.layout import (
     find_axis,
     find_layout,
 )
-from vecprep._batch.seeds import Stream, check_seed
-from vecprep._batch.stateful import Commit, State, Stateful
-from vecprep._batch.types import AnyArray, AnyBatch, Keys, Nest, Tensor
+from vecprep._arrays.types import AnyArray, AnyBatch, Keys, Nest, Tensor
+from vecprep._ops.generator import Generator, check_seed
 from vecprep._ops.stage import Stage
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.pickling import Pickled, own_class
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import Stateful
 from vecprep.augment import _custom
 from vecprep.augment._params import (
     Param,
@@ -32,14 +35,12 @@ from vecprep.augment._params import (
     to_params,
 )
 from vecprep.augment._planning import Jobs, Plan, naming
-from vecprep.pickles import Pickled, own_class
 
 Images = TypeVar("Images", bound=AnyArray | Nest)
 
 _MAX_PLANS = 64
 _METHODS = ("transform_numpy", "transform_torch")
 _HOOKS = (*_METHODS, "parameters", "output_size")
-_RELEASED = ("_plans", "_center", "_pad", "_repeats_edge", "_fixed", "_works_in_place", "_cost")
 
 _handed: ContextVar[Any] = ContextVar("vecprep_handed", default=None)
 """A combination's draw for the part whose overridden `__call__` it is running."""
@@ -73,8 +74,8 @@ class Transform(Stateful, Pickled):
     """
 
     channel_axis: ChannelAxis = "auto"
-    random_stream: Stream
-    _center_stream: Stream  # a centre's ranges hold one value each, and its draws are not saved
+    random_stream: Generator
+    _center_stream: Generator  # a centre's ranges hold one value each, and its draws are not saved
     _plans: dict[Any, Plan]
     _declared: dict[Layout, Any]
     _own_class: ClassVar[Any]
@@ -94,13 +95,13 @@ class Transform(Stateful, Pickled):
             raise TypeError(f"{cls.__name__} needs a transform_torch or a transform_numpy method")
         made = super().__new__(cls)  # so that a subclass's constructor need not call this one's
         vars(made).update(
-            random_stream=Stream(None), _center_stream=Stream(0), _plans={}, _declared={}
+            random_stream=Generator(None), _center_stream=Generator(0), _plans={}, _declared={}
         )
         return made
 
     def __init__(self, *, channel_axis: ChannelAxis = "auto", seed: int | None = None) -> None:
         vars(self)["channel_axis"] = check_channel_axis(channel_axis)
-        self.random_stream.restart(check_seed(seed))
+        self.random_stream.reseed(check_seed(seed))
 
     # For `inspect.signature` of a class with no constructor of its own.
     vars(__new__)["__wrapped__"] = __init__
@@ -312,7 +313,7 @@ class Transform(Stateful, Pickled):
         return plan.run(images, from_params(own, plan.fields, plan.layout.size, images))
 
     def _get_state(self) -> State:
-        return {"random": self.random_stream.get_state()}
+        return {"random": self.random_stream.state}
 
     def _prepare_load(self, state: State) -> Commit:
         return self.random_stream.prepare_load(state["random"])
@@ -329,12 +330,6 @@ class Transform(Stateful, Pickled):
 
     def _fill(self, contents: Any) -> None:
         self.random_stream.fill(contents)
-
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        for name in _RELEASED:
-            attributes.pop(name, None)
-        settings = {name: attributes.pop(name) for name in self._setting_names()}
-        return settings, Stream.released(attributes.pop("_stream"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Plans hold what was declared, and kernels trust it.

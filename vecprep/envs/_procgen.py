@@ -10,10 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import to_numpy
-from vecprep._batch.checks import check_bool, check_choice, check_int, check_mask, check_numbers
-from vecprep._batch.types import ArrayLike
-from vecprep._ops.numba.threads import get_num_threads
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import check_bool, check_choice, check_int, check_mask, check_numbers
+from vecprep._arrays.types import ArrayLike
+from vecprep._ops.threads import get_num_threads
 from vecprep.envs._qt import import_envpool
 
 Difficulty = Literal["easy", "hard", "extreme", "memory", "exploration"]

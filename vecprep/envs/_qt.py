@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-from vecprep._batch.checks import require
+from vecprep._arrays.checks import require
 
 _QT_LIBRARIES = ("icudata", "icuuc", "icui18n", "Qt5Core", "Qt5Gui")  # each needs those before it
 

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from vecprep._batch.checks import require
+from vecprep._arrays.checks import require
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
-    from vecprep.wrappers.sb3 import AnyEnv
+    from vecprep.wrappers._sb3 import AnyEnv
 
 
 def to_sb3(envs: "AnyEnv") -> "VecEnv":
@@ -25,6 +25,6 @@ def to_sb3(envs: "AnyEnv") -> "VecEnv":
         (4, 4)
     """
     require("stable_baselines3", "sb3")
-    from vecprep.wrappers.sb3 import StackVecEnv
+    from vecprep.wrappers._sb3 import StackVecEnv
 
     return StackVecEnv(envs)

@@ -8,9 +8,10 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
-from vecprep._batch.backend import has_float64, is_capturing, is_compiling, to_numpy
-from vecprep._batch.stateful import all_of, get_state, prepare_load, run_whole
+from vecprep._arrays.backend import has_float64, is_capturing, is_compiling, to_numpy
 from vecprep._ops.table import MEAN, VAR, WEIGHT
+from vecprep._persistence.interrupts import all_of, run_atomically
+from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.nn import _torchscript
 from vecprep.stats import Normalizer, RunningMeanStd
 
@@ -44,7 +45,7 @@ class StatisticsModule(torch.nn.Module):
         if not is_compiling():
             _examine(self)
         else:
-            from vecprep._batch.exporting import untraced
+            from vecprep._arrays.exporting import untraced
 
             untraced(_examine, self)
 
@@ -107,7 +108,7 @@ class StatisticsModule(torch.nn.Module):
                 except ValueError as error:
                     error_msgs.append(f"{keys['mean']}: {error}")
         if len(error_msgs) == errors:
-            run_whole(all_of(*commits))
+            run_atomically(all_of(*commits))
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from vecprep._batch.stateful import State, Stateful
-from vecprep.pickles import Pickled
+from vecprep._persistence.pickling import Pickled
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import Stateful
 from vecprep.replay._draws import Draws
 
 
 class Buffer(Stateful, Pickled):
     """Has a device and random draws, and is pickled as its state."""
 
+    _large_arrays = ("table", "values")
     _device: Any
     _draws: Draws
 
@@ -21,4 +23,4 @@ class Buffer(Stateful, Pickled):
 
     def _fill(self, contents: State) -> None:
         self._prepare_load(contents)()
-        self._draws.place = contents.get("place", self._draws.place)  # 0.1.0 kept none
+        self._draws.place = contents["place"]

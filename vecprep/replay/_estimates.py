@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch.backend import Array, to_kind, to_numpy
-from vecprep._batch.checks import check_numbers
-from vecprep._batch.rows import with_axes
-from vecprep.replay._advantages import gae
-from vecprep.replay._memory import zeros
-from vecprep.replay._slots import Slots
+from vecprep._arrays.backend import Array, to_kind, to_numpy
+from vecprep._arrays.checks import check_numbers
+from vecprep._arrays.rows import with_axes
+from vecprep.replay._gae import gae
+from vecprep.replay._storage.memory import zeros
+from vecprep.replay._storage.slots import Slots
 
 ESTIMATES = ("value", "advantage", "return")
 UNTOLD = -1  # in place of `first`, where the observations have to be compared

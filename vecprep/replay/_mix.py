@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, is_tensor
-from vecprep._batch.checks import check_float, check_int
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, is_tensor
+from vecprep._arrays.checks import check_float, check_int
 from vecprep.replay._prioritized import PrioritizedReplayBuffer
 from vecprep.replay._samples import KindT, Sample
 from vecprep.replay._transitions import TransitionBuffer

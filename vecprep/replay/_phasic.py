@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import Batch
-from vecprep._batch.checks import check_bool, check_int
-from vecprep._batch.stateful import Commit, State, all_of, check_same_settings
-from vecprep._batch.types import AnyBatch, Device
+from vecprep._arrays.backend import Batch
+from vecprep._arrays.checks import check_bool, check_int
+from vecprep._arrays.types import AnyBatch, Device
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.saved import State, check_same_settings
+from vecprep._persistence.stateful import locked
 from vecprep.replay._base import Buffer
-from vecprep.replay._column import check_device
 from vecprep.replay._draws import Draws, check_saved_count
-from vecprep.replay._rollout import rollout_shape
-from vecprep.replay._slots import Slots, check_extras, shuffled
-from vecprep.replay._store import Schema
+from vecprep.replay._flatten import rollout_shape
+from vecprep.replay._storage.column import check_device
+from vecprep.replay._storage.slots import Slots, check_extras, shuffled
+from vecprep.replay._storage.store import Schema
 
 _NAMES = ("obs", "value_targets")
 
@@ -107,7 +109,7 @@ class PhasicBuffer(Buffer):
         batches = dict(zip(_NAMES, (obs, value_targets), strict=True))
         slots = self._slots or self._allocate(batches, rollout_shape("obs", obs))
         writes = slots.check(batches, exact=("obs",))
-        with self._changing():
+        with locked(self._lock):
             if self._waiting:
                 self._slots, self._waiting = slots, self._waiting - 1
                 return False
@@ -149,14 +151,14 @@ class PhasicBuffer(Buffer):
         _, steps, num_envs = slots.shape
         rows = np.arange(self._held * steps * num_envs).reshape(-1, steps, num_envs)
         units = rows.reshape(-1) if flat else rows.swapaxes(1, 2).reshape(-1, steps)
-        with self._changing():
+        with locked(self._lock):
             order = shuffled(units, self._draws).reshape(-1)
         return deal(order, [segments * steps] * math.ceil(len(order) / (segments * steps)))
 
     def end_phase(self) -> None:
         """Drop the rollouts held, count the phase and start the cooldown."""
         self._filled_slots("end_phase")
-        with self._changing():
+        with locked(self._lock):
             self._held, self._waiting, self._phases = 0, self._cooldown, self._phases + 1
             if self._is_finished():
                 self._slots = None
@@ -202,11 +204,3 @@ class PhasicBuffer(Buffer):
     def _settings(self) -> dict[str, Any]:
         limits = {"cooldown": self._cooldown, "max_phases": self._max_phases}
         return {**super()._settings(), "rollouts_per_phase": self._size, **limits}
-
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], State]:
-        size, stores = {"rollouts_per_phase": attributes.pop("_size")}, attributes.pop("_stores")
-        settings = {n: attributes.pop(f"_{n}") for n in ("cooldown", "max_phases", "device")}
-        state = {n: attributes.pop(f"_{n}") for n in ("draw", "held", "waiting", "phases", "shape")}
-        slots = Slots(stores, (*size.values(), *state["shape"]), settings["device"])
-        state["stores"] = slots.get_state(state["held"])
-        return {**size, **settings, "seed": 0}, {**size, **state}

@@ -6,16 +6,17 @@ from typing import Any, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.backend import Array, dtype_name, is_tensor, to_kind, to_numpy
-from vecprep._batch.checks import check_float, check_int, check_numbers
-from vecprep._batch.stateful import Commit, State
-from vecprep._batch.types import ArrayLike, Device, Tensor
+from vecprep._arrays.backend import Array, dtype_name, is_tensor, to_kind, to_numpy
+from vecprep._arrays.checks import check_float, check_int, check_numbers
+from vecprep._arrays.types import ArrayLike, Device, Tensor
 from vecprep._ops import host
 from vecprep._ops.ring import ADDED, CURSORS, HELD, Ring
 from vecprep._ops.sum_tree import FOREIGN, NOT_FINITE, SumTree
-from vecprep.replay._buffer import ReplayBuffer, ReplayOptions, is_on_device
-from vecprep.replay._priorities import Priorities
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import State
+from vecprep.replay._replay import ReplayBuffer, ReplayOptions, is_on_device
 from vecprep.replay._samples import KindT, PrioritizedSample, PrioritizedSequenceSample
+from vecprep.replay._storage.priorities import Priorities
 
 _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _FAULTS = {

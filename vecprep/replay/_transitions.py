@@ -6,19 +6,20 @@ from typing import Any, Generic
 
 import numpy as np
 
-from vecprep._batch.backend import Array, has_float64, is_capturing, is_tensor, refuse_in_capture
-from vecprep._batch.checks import check_float, check_int
-from vecprep._batch.stateful import Commit, State
-from vecprep._batch.types import Device, TorchDevice
+from vecprep._arrays.backend import Array, has_float64, is_capturing, is_tensor, refuse_in_capture
+from vecprep._arrays.checks import check_float, check_int
+from vecprep._arrays.types import Device, TorchDevice
 from vecprep._ops import host, implementation_for
 from vecprep._ops.ring import HELD, Ring
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import State
 from vecprep.replay._base import Buffer
-from vecprep.replay._column import as_tensor, check_device
 from vecprep.replay._draws import Draws, check_saved_count
-from vecprep.replay._memory import zeros
-from vecprep.replay._rings import Rings
 from vecprep.replay._samples import KindT, Sample, SequenceSample
-from vecprep.replay._store import Store
+from vecprep.replay._storage.column import as_tensor, check_device
+from vecprep.replay._storage.memory import zeros
+from vecprep.replay._storage.rings import Rings
+from vecprep.replay._storage.store import Store
 
 
 class TransitionBuffer(Buffer, Generic[KindT]):

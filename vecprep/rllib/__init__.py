@@ -1,6 +1,6 @@
 """Callbacks for RLlib's new API stack, and Procgen for its env runners."""
 
-from vecprep._batch.checks import require as _require
+from vecprep._arrays.checks import require as _require
 
 _require("ray", "rllib")
 _require("torch", "rllib")
@@ -23,6 +23,6 @@ __all__ = [
     "procgen",
 ]
 
-# Checkpoints name the callbacks by this module. Those of 0.1.0 name the private ones, which stay.
+# So that checkpoints name the callbacks by this module, and not by a private one.
 for _callback in (AdaptiveDiscountCallback, AugmentCallback, NormalizeCallback, ScheduleCallback):
     _callback.__module__ = __name__

@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 from gymnasium.vector.utils import create_empty_array
 
-from vecprep._batch import tree
-from vecprep._batch.checks import check_float
-from vecprep._batch.types import Keys
+from vecprep._arrays import tree
+from vecprep._arrays.checks import check_float
+from vecprep._arrays.types import Keys
 from vecprep.augment import Compose, Transform
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch
@@ -107,7 +107,7 @@ class AugmentCallback(Callback):
     def _send(self) -> None:
         algorithm, seed = self._run.algorithm, None
         if isinstance(self._transform, Transform) and self._transform.random_stream.is_seeded:
-            seed = [self._transform.random_stream.get_state(), _ray.lifetime_steps(algorithm)]
+            seed = [self._transform.random_stream.state, _ray.lifetime_steps(algorithm)]
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
 
 
@@ -172,7 +172,7 @@ def _join(transform: Any, keys: Any, name: str, weight: float | None, learner: A
 def _reseed(learner: Any, name: str, seed: list[int] | None) -> None:
     for augment in learner.vecprep_augmentations:
         if augment.name == name:
-            augment.transform.random_stream.restart(seed and [*seed, _ray.learner_index(learner)])
+            augment.transform.random_stream.reseed(seed and [*seed, _ray.learner_index(learner)])
 
 
 def _with_term(

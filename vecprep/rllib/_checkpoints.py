@@ -6,7 +6,7 @@ from typing import Any
 
 from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
-from vecprep._batch.stateful import check_version, reporting_damage
+from vecprep._persistence.saved import check_version, reporting_damage
 from vecprep.rllib._ray import STATE_KEY, Algorithm
 from vecprep.state.foreign import RunsCodeError, unpickle
 

@@ -7,8 +7,10 @@ from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
-from vecprep._batch.checks import check_bool, check_float, check_int
-from vecprep._batch.stateful import Commit, from_state_dict, prepare_load
+from vecprep._arrays.checks import check_bool, check_float, check_int
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import from_state_dict
+from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._hyperparameters import Value
 from vecprep.rllib._run import Callback, Run, always, check_names
 from vecprep.rllib._runner import raw_return

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 
-from vecprep._batch.checks import listing
+from vecprep._arrays.checks import listing
 from vecprep.rllib import _ray
 from vecprep.rllib._normalizers import OF_ENVS, Normalizers, normalize_each
 from vecprep.wrappers import NormalizeObservation, NormalizeReward

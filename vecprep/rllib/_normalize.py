@@ -10,16 +10,17 @@ from typing import Any, Self, get_args
 
 from gymnasium.vector import AutoresetMode
 
-from vecprep._batch.checks import check_bool
-from vecprep._batch.stateful import Commit, reporting_damage, run_whole
+from vecprep._arrays.checks import check_bool
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _checkpoints, _ray, _runner
 from vecprep.rllib._connectors import NormalizeBatch, NormalizeValues, normalize_when_rebuilt
 from vecprep.rllib._normalizers import OF_ENVS, Name, News, Normalizers, by_module
 from vecprep.rllib._run import Callback, Run, always, check_names
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
-from vecprep.stats.normalizer import NormalizerOptions
-from vecprep.stats.rewards import RewardOptions
-from vecprep.stats.value import ValueNormalizerOptions
+from vecprep.stats._normalizer import NormalizerOptions
+from vecprep.stats._rewards import RewardOptions
+from vecprep.stats._value import ValueNormalizerOptions
 
 _STALE_SHARE = 0.01
 """With `on_replay`, the share of all samples that the learners' statistics may lag behind."""
@@ -108,10 +109,9 @@ class NormalizeCallback(Callback):
             on_replay: For DQN and SAC: keep episodes raw, and normalise each batch that is acted
                 on or replayed with the present statistics.
         """
-        # A subclass written for 0.1.0 knows only the first two.
-        new = {"values": values, "on_replay": on_replay}
-        new = {name: value for name, value in new.items() if value is not False}
-        return cls._with(observations=observations, rewards=rewards, **new)
+        return cls._with(
+            observations=observations, rewards=rewards, values=values, on_replay=on_replay
+        )
 
     # In each env runner
 
@@ -293,7 +293,7 @@ class NormalizeCallback(Callback):
                     modules = {parts[-1]: modules.get(inside[-1], {})}
                 saved = {name for module in modules.values() for name in module}
                 commit = self._merged.prepare_load({"modules": modules})
-            run_whole(commit)
+            run_atomically(commit)
             expected = {name for (_, name, _), _ in self._merged.statistics()}
             if differing := sorted((saved ^ expected) - {"rewards"} if saved else expected):
                 raise ValueError(f"only one of the two runs normalises {' and '.join(differing)}")
@@ -362,4 +362,4 @@ def _take_value_news(learner: Any) -> News:
 
 
 def _load_on_learner(learner: Any, state: Mapping[str, Any]) -> None:
-    run_whole(learner.vecprep_normalizers.prepare_load(state))
+    run_atomically(learner.vecprep_normalizers.prepare_load(state))

@@ -1,7 +1,6 @@
 """The normalisers of an algorithm's modules. The driver, runners and learners each hold a set."""
 
 import copy
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,11 +9,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vecprep._batch import tree
-from vecprep._batch.stateful import Commit, from_state_dict, prepare_load
+from vecprep import _migrations
+from vecprep._arrays import tree
+from vecprep._core.pooling import add_news, mark_shared, news
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import from_state_dict
+from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._ray import DEFAULT_MODULE, nest_of
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer
-from vecprep.stats.pooling import add_news, mark_shared, news
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 Name: TypeAlias = Literal["observations", "rewards", "values"]
@@ -183,8 +185,8 @@ class _Spaces(VectorEnv):
 
 
 def by_module(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Give each module's part of a state. That of 0.1.0 is one module's part."""
-    return state.get("modules", {DEFAULT_MODULE: state})
+    """Return each module's part of a state."""
+    return _migrations.rllib_state_by_module(state, DEFAULT_MODULE)
 
 
 def frozen_normalizer(name: Name, saved: Mapping[str, Any]) -> Any:
@@ -195,13 +197,7 @@ def frozen_normalizer(name: Name, saved: Mapping[str, Any]) -> Any:
     if name == "observations":
         normalizer: Any = Normalizer.from_state(entry)
     else:
-        if "settings" not in entry:
-            warnings.warn(
-                "vecprep 0.1.0 did not save the reward scaler's options, so the defaults are "
-                "assumed. If you set any, use normalizer_of(Algorithm.from_checkpoint(path), ...)",
-                stacklevel=4,
-            )
-        normalizer = RewardNormalizer(1, **entry.get("settings", {}))
+        normalizer = RewardNormalizer(1, **_migrations.rllib_reward_settings(entry))
         prepare_load(normalizer.stats, entry)()
     normalizer.freeze()
     return normalizer

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorWrapper
 
-from vecprep._batch.checks import check_int
+from vecprep._arrays.checks import check_int
 from vecprep.envs import make_procgen
 from vecprep.rllib import _ray
 from vecprep.rllib._ray import AlgorithmConfig, RLModuleSpec, TorchCNN

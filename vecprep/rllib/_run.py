@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any, ClassVar, Self
 
-from vecprep._batch.checks import listing
-from vecprep._batch.stateful import FORMAT_VERSION, Commit, all_of, reporting_damage, run_whole
+from vecprep._arrays.checks import listing
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
+from vecprep._persistence.saved import FORMAT_VERSION, reporting_damage
 from vecprep.pickles import BoundInit
 from vecprep.rllib import _hyperparameters, _ray
 from vecprep.rllib._checkpoints import saved_states
@@ -246,7 +247,7 @@ class Run:
                 f"the checkpoint was trained with {name}, which this config lacks", stacklevel=2
             )
         set_state(state)
-        run_whole(commit)
+        run_atomically(commit)
         self._restored = set(saved)
         self._apply()
 

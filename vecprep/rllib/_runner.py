@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vecprep._batch.stateful import reporting_damage, run_whole
+from vecprep._persistence.interrupts import run_atomically
+from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch, normalize_when_rebuilt
 from vecprep.rllib._envs import MultiAgentEnvs, SingleAgentEnvs, count_slots
@@ -45,7 +46,7 @@ class RunnerNormalization:
         """Go on from other statistics, and their gamma."""
         with reporting_damage("vecprep's part of the runner's state"):
             commit = self.normalizers.prepare_load(state)
-        run_whole(commit)
+        run_atomically(commit)
 
     def _get_state(
         self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self, SupportsFloat, TypeAlias, TypedDict, Unpack
 
-from vecprep._batch.checks import check_bool, check_float, unwrap_scalar
+from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
 from vecprep.rllib._hyperparameters import Value, module_values
 from vecprep.rllib._run import Callback, Run
 from vecprep.schedules import Constant, Cosine, Exponential, Linear, Piecewise

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
-from vecprep._batch.checks import check_choice, listing
-from vecprep._batch.stateful import reporting_damage
-from vecprep._batch.types import FilePath
+from vecprep._arrays.checks import check_choice, listing
+from vecprep._arrays.types import FilePath
+from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib._checkpoints import locate, read_states, saved_states
 from vecprep.rllib._normalizers import Name, by_module, frozen_normalizer
 from vecprep.rllib._ray import STATE_KEY, Algorithm

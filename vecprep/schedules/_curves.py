@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any, SupportsFloat
 
-from vecprep._batch.checks import check_bool, check_float, unwrap_scalar
-from vecprep.pickles import Pickled
+from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
+from vecprep._persistence.pickling import reduce_by_name
 
 
 def _check_step(step: Any) -> float:
@@ -31,7 +31,8 @@ def _set_fields(schedule: object, **values: Any) -> None:
 
 
 class _Schedule:
-    __reduce__: Any = Pickled.__reduce__  # the public name, and the fields
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_by_name(self, self.__getstate__())
 
 
 @dataclass(frozen=True)

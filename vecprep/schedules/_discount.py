@@ -4,9 +4,11 @@ import math
 import numbers
 from typing import Any, SupportsFloat
 
-from vecprep._batch.checks import check_float, unwrap_scalar
-from vecprep._batch.stateful import Commit, State, Stateful
-from vecprep.pickles import Pickled
+from vecprep._arrays.checks import check_float, unwrap_scalar
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.pickling import Pickled
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import Stateful
 
 
 def horizon_to_gamma(horizon: SupportsFloat) -> float:
@@ -122,10 +124,6 @@ class AdaptiveDiscount(Stateful, Pickled):
     def _settings(self) -> dict[str, Any]:
         pace = {"momentum": self._momentum, "horizon_multiplier": self._multiplier}
         return {"gamma": self._gamma, **pace, "bounds": (self._low, self._high)}
-
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], None]:
-        vars(self).update(attributes)  # they still have these names
-        return self._settings(), None
 
     def _get_state(self) -> State:
         return {"gamma": self._gamma}

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vecprep._batch.backend import dtype_name, to_numpy
-from vecprep._batch.blocks import blocks
+from vecprep._arrays.backend import dtype_name, to_numpy
+from vecprep._persistence.blocks import blocks
 
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # the format's limit

@@ -4,24 +4,24 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from vecprep._batch.backend import is_tensor
-from vecprep._batch.locks import holding_still
-from vecprep._batch.stateful import (
+from vecprep._arrays.backend import is_tensor
+from vecprep._arrays.tree import join
+from vecprep._arrays.types import FilePath
+from vecprep._persistence.locks import with_locks
+from vecprep._persistence.saved import (
     FORMAT_VERSION,
     State,
     check_version,
-    large_key,
+    large_keys,
     reporting_damage,
 )
-from vecprep._batch.tree import join
-from vecprep._batch.types import FilePath
 from vecprep.state import _container
 from vecprep.state._container import StoredArray
 
@@ -34,7 +34,7 @@ _ATTEMPTS = 3
 def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> None:
     """Write the named states that `take` gives. `path` holds its old content or all of the new."""
     with _replacing(check_path(path)) as file:
-        if not any(holding_still(lambda: _write_once(take, file)) for _ in range(_ATTEMPTS)):
+        if not any(with_locks(lambda: _write_once(take, file)) for _ in range(_ATTEMPTS)):
             raise RuntimeError(
                 f"{path} was not written, because the state kept changing meanwhile. Compiled "
                 "code and CUDA graphs wait for no save: call it from the thread that runs them"
@@ -58,17 +58,17 @@ def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any]]:
     return json.dumps(_take_arrays(states, "", arrays, 0)), arrays
 
 
-def _fingerprint(value: Any, crc: int = 0) -> int:
+def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
     """Hash all arrays but the large ones, whose cursors change with them."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         for block in _container.bytes_in(value):
             crc = zlib.crc32(block, crc)
     elif isinstance(value, Mapping):
-        large = large_key(value)
-        crc = _fingerprint([child for key, child in value.items() if key != large], crc)
+        large = large_keys(value, large)
+        crc = _fingerprint([child for key, child in value.items() if key not in large], crc, large)
     elif isinstance(value, list | tuple):
         for child in value:
-            crc = _fingerprint(child, crc)
+            crc = _fingerprint(child, crc, large)
     return crc
 
 
@@ -164,18 +164,27 @@ def _take_arrays(value: Any, path: str, arrays: dict[str, Any], depth: int) -> A
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _put_arrays(value: Any, arrays: dict[str, StoredArray], depth: int, read: bool = True) -> Any:
+def _put_arrays(
+    value: Any,
+    arrays: dict[str, StoredArray],
+    depth: int,
+    large: Collection[str] = (),
+    read: bool = True,
+) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError("its settings are nested too deeply")
     if isinstance(value, list):
-        return [_put_arrays(child, arrays, depth + 1) for child in value]
+        return [_put_arrays(child, arrays, depth + 1, large) for child in value]
     if not isinstance(value, dict):
         return value
     if _ARRAY in value:
         stored = arrays.pop(value[_ARRAY])  # no two owners for one array
         return stored[...] if read else stored
-    large = large_key(value)
-    return {k: _put_arrays(child, arrays, depth + 1, k != large) for k, child in value.items()}
+    large = large_keys(value, large)
+    return {
+        k: _put_arrays(child, arrays, depth + 1, large, k not in large)
+        for k, child in value.items()
+    }
 
 
 @contextlib.contextmanager

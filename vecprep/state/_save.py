@@ -4,24 +4,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from vecprep._batch.checks import listing
-from vecprep._batch.stateful import (
-    Commit,
-    Piece,
-    State,
-    all_of,
-    from_state_dict,
+from vecprep._arrays.checks import listing
+from vecprep._arrays.types import FilePath
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.saved import State, from_state_dict, reporting_damage, to_state_dict
+from vecprep._persistence.stateful import (
+    StatefulObject,
     get_state,
-    is_piece,
+    is_stateful,
     kind_of,
-    load_whole,
-    packed,
+    load_atomically,
     prepare_load,
-    reporting_damage,
 )
-from vecprep._batch.types import FilePath
 from vecprep.state._file import open_states, write_states
-from vecprep.state._pieces import Holder, choose, is_wrapper, pieces_of, states_in
+from vecprep.state._objects import Holder, choose, find_objects, is_wrapper, states_in
 from vecprep.stats import Normalizer
 
 
@@ -45,11 +41,11 @@ def save(obj: Holder, path: FilePath) -> None:
         >>> fresh.stats.mean
         array([5.])
     """
-    pieces = pieces_of(obj)
+    pieces = find_objects(obj)
     write_states(lambda: _states_of(pieces), path)
 
 
-def _states_of(pieces: Mapping[str, Piece]) -> dict[str, State]:
+def _states_of(pieces: Mapping[str, StatefulObject]) -> dict[str, State]:
     # From the outside in, as a step takes the wrappers' locks.
     states = {name: get_state(pieces[name]) for name in reversed(list(pieces))}
     return {name: states[name] for name in pieces}
@@ -70,9 +66,9 @@ def load(obj: Holder, path: FilePath) -> None:
     """
     if isinstance(obj, str | os.PathLike):
         raise TypeError("the object comes first and the file second: load(envs, path)")
-    pieces = pieces_of(obj)
+    pieces = find_objects(obj)
     with open_states(path) as saved:
-        load_whole(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, str(path)))
+        load_atomically(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, str(path)))
 
 
 def state_dict(obj: Holder) -> dict[str, Any]:
@@ -91,8 +87,8 @@ def state_dict(obj: Holder) -> dict[str, Any]:
         >>> fresh.stats.mean
         array([5.])
     """
-    pieces = pieces_of(obj)
-    return packed(lambda: {"pieces": _states_of(pieces)})
+    pieces = find_objects(obj)
+    return to_state_dict(lambda: {"pieces": _states_of(pieces)})
 
 
 def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
@@ -107,16 +103,16 @@ def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
     """
     if isinstance(obj, Mapping) and type(obj.get("format_version")) is int:
         raise TypeError("the object comes first and the state second: load_state_dict(envs, state)")
-    pieces, unpacked, source = pieces_of(obj), from_state_dict(state), "the state dict"
+    pieces, unpacked, source = find_objects(obj), from_state_dict(state), "the state dict"
     with reporting_damage(source):
         saved = {unpacked["kind"]: unpacked} if "kind" in unpacked else unpacked["pieces"]
         if not all(type(name) is type(own["kind"]) is str for name, own in saved.items()):
             raise TypeError("a piece has no name or no kind")
-    load_whole(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, source))
+    load_atomically(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, source))
 
 
 def _prepare_all(
-    pieces: Mapping[str, Piece], by_name: bool, saved: Mapping[str, State], source: str
+    pieces: Mapping[str, StatefulObject], by_name: bool, saved: Mapping[str, State], source: str
 ) -> Commit:
     states = states_in(saved)
     commits = []
@@ -136,16 +132,16 @@ def _prepare_all(
     return all_of(*commits)
 
 
-def _advice(piece: Piece, states: Mapping[str, State]) -> str:
+def _advice(piece: StatefulObject, states: Mapping[str, State]) -> str:
     """Say how to go on if the file has what a wrapper or module holds, though not that itself."""
     normalizer = getattr(piece, "normalizer", None)
     kinds = {state["kind"] for state in states.values()}
-    if is_piece(normalizer) and kind_of(normalizer) in kinds:
+    if is_stateful(normalizer) and kind_of(normalizer) in kinds:
         return f". For the statistics alone, load into the {kind_of(piece)}'s .normalizer"
     return ""
 
 
-def _prepare_one(piece: Piece, candidates: Mapping[str, State], source: str) -> Commit:
+def _prepare_one(piece: StatefulObject, candidates: Mapping[str, State], source: str) -> Commit:
     fits, faults = {}, []
     for name, state in candidates.items():
         try:

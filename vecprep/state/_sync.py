@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.checks import require
-from vecprep._batch.locks import hold, holding_still
-from vecprep._batch.stateful import all_of, run_whole
-from vecprep.state._pieces import Holder, pieces_of
-from vecprep.stats import Normalizer, RunningMeanStd, pooling
+from vecprep._arrays import tree
+from vecprep._arrays.checks import require
+from vecprep._core import pooling
+from vecprep._persistence.interrupts import all_of, run_atomically
+from vecprep._persistence.locks import lock, with_locks
+from vecprep.state._objects import Holder, find_objects
+from vecprep.stats import Normalizer, RunningMeanStd
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -48,7 +49,7 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
             dict of those.
         group: A process group; None is the world.
     """
-    found = pieces_of(obj, inside_models=True)
+    found = find_objects(obj, inside_models=True)
     pieces = {name: piece for name, piece in found.items() if isinstance(piece, _Learner)}
     if not pieces:
         raise TypeError(f"the {type(obj).__name__} holds no statistics to sync")
@@ -69,17 +70,17 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     parts = np.split(gathered, np.cumsum([history.shape[-1] for history in own])[:-1], axis=-1)
     tables = [pooling.pool(stats, list(p)) for stats, p in zip(statistics, parts, strict=True)]
     adopted = list(zip(statistics, tables, strict=True))
-    holding_still(lambda: _adopt(list(pieces.values()), adopted), changes=True)
+    with_locks(lambda: _adopt(list(pieces.values()), adopted), writes=True)
 
 
 def _adopt(pieces: list[_Learner], adopted: list[tuple[RunningMeanStd, np.ndarray]]) -> None:
     for piece in (*reversed(pieces), *(stats for stats, _ in adopted)):
-        hold(piece)
+        lock(piece)
     with contextlib.ExitStack() as stack:
         for piece in pieces:
             if isinstance(piece, _Head):
                 stack.enter_context(piece.keeping_outputs())
-        run_whole(all_of(*(partial(pooling.adopt, *pair) for pair in adopted)))
+        run_atomically(all_of(*(partial(pooling.adopt, *pair) for pair in adopted)))
 
 
 def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], RunningMeanStd]:

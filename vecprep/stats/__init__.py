@@ -1,11 +1,11 @@
 """Running moments, and the normalisers of observations, rewards and values."""
 
+from vecprep.stats._normalizer import Normalizer
 from vecprep.stats._report import Health, Report
 from vecprep.stats._returns import backward_discounted_sum
-from vecprep.stats.normalizer import Normalizer
-from vecprep.stats.rewards import RewardNormalizer
-from vecprep.stats.running import RunningMeanStd
-from vecprep.stats.value import ValueNormalizer
+from vecprep.stats._rewards import RewardNormalizer
+from vecprep.stats._running import RunningMeanStd
+from vecprep.stats._value import ValueNormalizer
 
 __all__ = [
     "Health",

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
 from vecprep._ops import implementation_for
 from vecprep._ops.contract import Part
-from vecprep._ops.table import FROZEN, LARGEST, Form
+from vecprep._ops.table import FROZEN, LARGEST, FeatureLayout
 from vecprep.stats._masks import check_part
+from vecprep.stats._running import RunningMeanStd, name_features
 from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd, name_features
 
 
 class Entry:
@@ -29,7 +29,7 @@ class Entry:
         self.name = f"the batch{tree.where(path)}"
         self.stats = RunningMeanStd(shape if axis is None else shape[axis], **decay)
         inner = 1 if axis is None else math.prod(shape[axis + 1 :])
-        self.form = Form(math.prod(shape), math.prod(self.stats.shape), inner)
+        self.form = FeatureLayout(math.prod(shape), math.prod(self.stats.shape), inner)
         self.stats.values_per_sample = self.form.values_per_feature
 
     def check(self, value: Any, mask: Any) -> tuple[Part, tuple[int, ...]]:

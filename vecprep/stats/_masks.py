@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import Array, to_numpy
-from vecprep._batch.checks import check_mask, check_numbers, check_one_device
+from vecprep._arrays.backend import Array, to_numpy
+from vecprep._arrays.checks import check_mask, check_numbers, check_one_device
 from vecprep._ops.contract import Part
 
 

@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from vecprep._batch import nesting, tree
-from vecprep._batch.checks import check_shape
+from vecprep._arrays import nesting, tree
+from vecprep._arrays.checks import check_shape
 from vecprep.stats._masks import unmasked
 
 Outline: TypeAlias = Any

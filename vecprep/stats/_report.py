@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import to_numpy
-from vecprep._batch.checks import listing
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import listing
 from vecprep._ops import host
 from vecprep._ops.table import spread
 from vecprep.stats._entry import Entry
+from vecprep.stats._running import RunningMeanStd, list_features
 from vecprep.stats._scaling import Scaling
-from vecprep.stats.running import RunningMeanStd, list_features
 
 
 @dataclass(frozen=True, eq=False)

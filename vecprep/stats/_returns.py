@@ -5,8 +5,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch.checks import check_flags, check_float, check_int, check_numbers
-from vecprep._batch.types import ArrayLike, ArrayT, Numbers
+from vecprep._arrays.checks import check_flags, check_float, check_int, check_numbers
+from vecprep._arrays.types import ArrayLike, ArrayT, Numbers
 from vecprep._ops import implementation_for
 
 

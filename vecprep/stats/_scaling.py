@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from vecprep._batch.backend import dtype_name
-from vecprep._batch.checks import check_bool, check_choice, check_float
+from vecprep._arrays.backend import dtype_name
+from vecprep._arrays.checks import check_bool, check_choice, check_float
 
 EpsilonMode: TypeAlias = Literal["floor", "var", "std"]  # in the order of the terms of `spread`
 

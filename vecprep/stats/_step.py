@@ -4,10 +4,10 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_compiling
-from vecprep._batch.stateful import run_whole
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, Batch, is_compiling
 from vecprep._ops.contract import Job
+from vecprep._persistence.interrupts import run_atomically
 from vecprep.pickles import Lock
 from vecprep.stats._entry import Entries
 
@@ -26,7 +26,7 @@ def _run_eagerly(jobs: Sequence[Job], entries: Entries) -> None:
     try:  # Ctrl-C finds no Python between a kernel and the note that it has run
         results.extend(map(operator.call, jobs))
     except BaseException:
-        run_whole(lambda: results.extend(map(operator.call, jobs[len(results) :])))
+        run_atomically(lambda: results.extend(map(operator.call, jobs[len(results) :])))
         raise
     if True in results:
         for entry in entries.values():
@@ -51,9 +51,6 @@ class BoundStep:
         plain = self._steps.get("")
         self.run = plain.run if plain else self._run_nested
         self._with_finals = plain.run_with_finals if plain else self._nested_with_finals
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # for a subclass that pickles all its attributes
 
     def _run_nested(self, batch: Batch, learn: bool) -> Batch | None:
         if is_compiling():

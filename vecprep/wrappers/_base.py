@@ -2,20 +2,22 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Batch, to_numpy
-from vecprep._batch.stateful import Stateful
-from vecprep._batch.types import AnyArray
-from vecprep.pickles import Lock, Pickled
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch
+from vecprep._arrays.types import AnyArray
+from vecprep._core.settings import refused
+from vecprep._persistence.pickling import Pickled
+from vecprep._persistence.stateful import Stateful
+from vecprep.pickles import Lock
 from vecprep.wrappers._envs import AnyEnv as AnyEnv
 from vecprep.wrappers._envs import attribute, beneath, check_env, count_envs, single_spaces
-from vecprep.wrappers._episodes import Episodes, Mode, Resetter, Restart, find_mode
+from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, Resetter, find_mode
 from vecprep.wrappers._order import find_mistakes
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
@@ -29,15 +31,6 @@ _WAITING = "vecprep_waiting"
 # What moves the envs, or gives their observations, behind the wrappers' backs.
 _WITHHELD = {"env", "obs_buf", "get_obs", "get_observations", "reset_to", "send", "recv", "xla"}
 _WITHHELD |= {"async_reset", "reset_async", "reset_wait", "step_async", "step_wait", "observations"}
-
-
-def _misplaced(name: str, advice: str) -> Any:
-    """Refuse a name that a wrapper lacks, and that Python would let a user assign to no effect."""
-
-    def refuse(wrapper: Any, value: Any = None) -> NoReturn:
-        raise AttributeError(f"{type(wrapper).__name__} has no {name}: {advice}")
-
-    return property(refuse, refuse)
 
 
 class _Forwarded:
@@ -67,14 +60,14 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     _restoring = False
     _paths: Collection[str] = ()  # the entries of an observation that it changes
-    training: Any = _misplaced("training", f"{_SWITCH}, or set update_running_mean")
-    update_running_mean: Any = _misplaced(
+    training: Any = refused("training", f"{_SWITCH}, or set update_running_mean")
+    update_running_mean: Any = refused(
         "update_running_mean", f"{_SWITCH}, or set it on each normalising wrapper"
     )
-    obs_rms: Any = _misplaced(
+    obs_rms: Any = refused(
         "obs_rms", "it belongs to NormalizeObservation; see vecprep.normalizer_of(envs).stats"
     )
-    return_rms: Any = _misplaced("return_rms", "it belongs to NormalizeReward, such as envs.env")
+    return_rms: Any = refused("return_rms", "it belongs to NormalizeReward, such as envs.env")
 
     def __init__(self, env: AnyEnv, autoreset_mode: Mode, /, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(
@@ -85,7 +78,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self.env: Any = env
         self._step_lock = Lock()  # held from before the env moves, so that saves come between steps
         self._num_envs = count_envs(env)
-        self._episodes = Episodes(find_mode(env, autoreset_mode), self._num_envs)
+        self._episodes = EpisodeTracker(find_mode(env, autoreset_mode), self._num_envs)
         self._resetter = Resetter(env, self._num_envs)
         # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
         metadata = getattr(env, "metadata", None) or {}
@@ -155,7 +148,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
                 self._episodes.restart(restart)
                 return self._after_reset(observations, restart), info
 
-    def _after_reset(self, observations: Batch, restart: Restart) -> Batch:
+    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         """Follow a reset of the envs, and give the observations to pass on."""
         raise NotImplementedError
 
@@ -171,33 +164,22 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self._restoring = True
         super()._construct(settings)
 
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        return {"env": attributes.pop("env"), "autoreset_mode": attributes.pop("_mode")}, None
+    def _locks(self) -> tuple[Lock, ...]:
+        return self._lock, self._step_lock
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
             kept = {name: vars(self)[name] for name in _KEPT}
-            waiting = self._episodes.waiting.read().copy(), self._episodes.stepped
-            return {**super().__getstate__(), **kept, _WAITING: waiting}
+            waiting = self._episodes.needs_reset.read().copy(), self._episodes.stepped
+            return {**super()._pickled(attributes), **kept, _WAITING: waiting}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        waiting, stepped = state.pop(_WAITING, None) or _released_waiting(state)
-        super().__setstate__(state)
-        if waiting is not None:
+    def _restore(self, state: Any) -> Any:
+        state = super()._restore(state)
+        if isinstance(state, dict) and _WAITING in state:
+            waiting, stepped = state.pop(_WAITING)
             self._episodes.resume(waiting)
-            self._episodes.stepped = stepped
-
-
-def _released_waiting(attributes: dict[str, Any]) -> tuple[Any, bool]:
-    """Take the flags that each wrapper of 0.1.0 kept in a way of its own."""
-    attributes.pop("_idles", None), attributes.pop("_has_finals", None)
-    if "_idle" in attributes:
-        return attributes.pop("_idle").read(), True
-    if "_running" in attributes:
-        return ~to_numpy(attributes.pop("_running")), True
-    ended = attributes.pop("_ended", None)
-    return None if ended is None else to_numpy(ended), True
+            self._episodes.stepped = stepped and waiting is not None
+        return state
 
 
 def map_space(function: Callable[[str, gym.Space], Any], space: gym.Space, path: str = "") -> Any:

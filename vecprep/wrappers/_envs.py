@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from vecprep._batch.layers import layers_of
+from vecprep._core.layers import layers_of
 
 
 class Simulator(Protocol):

@@ -16,32 +16,32 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy, to_tensor
-from vecprep._batch.checks import check_flags, check_mask, check_numbers, listing
-from vecprep._batch.layers import layers_of
-from vecprep._batch.resident import Resident
-from vecprep._batch.rows import copy_of
-from vecprep._batch.stateful import is_piece
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.checks import check_flags, check_mask, check_numbers, listing
+from vecprep._arrays.rows import copy_of
+from vecprep._core.layers import layers_of
+from vecprep._ops.mirrored import MirroredArray
+from vecprep._persistence.stateful import is_stateful
 from vecprep.wrappers._envs import attribute, beneath
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
 Mode: TypeAlias = AutoresetMode | ModeName | None
 
 
-class Step(NamedTuple):
+class StepFlags(NamedTuple):
     """What one step meant for each env, as boolean flags."""
 
     terminated: Array
     truncated: Array
     ended: Array
-    real: Array | None
+    valid: Array | None
     """Where the step was a transition; None for all envs."""
     started: Array | None
     """Where the step's observation is the first of an episode; None for no env."""
 
 
-class Restart(NamedTuple):
+class Reset(NamedTuple):
     """A call of `reset`."""
 
     mask: Array | None
@@ -67,7 +67,7 @@ class Restart(NamedTuple):
         return tree.map_leaves(lambda _, leaf: leaf[rows], observations)
 
 
-class Episodes:
+class EpisodeTracker:
     """Where the envs beneath one wrapper are in their episodes.
 
     Attributes:
@@ -80,48 +80,52 @@ class Episodes:
 
     def __init__(self, mode: AutoresetMode, num_envs: int) -> None:
         self.mode, self.shape = mode, (num_envs,)
-        self.idles = mode is AutoresetMode.NEXT_STEP
-        self.has_finals = mode is AutoresetMode.SAME_STEP
-        self.waiting = Resident(np.zeros(num_envs, np.bool_))
+        self.resets_next_step = mode is AutoresetMode.NEXT_STEP
+        self.resets_same_step = mode is AutoresetMode.SAME_STEP
+        self.needs_reset = MirroredArray(np.zeros(num_envs, np.bool_))
         self.stepped = False
 
-    def advance(self, terminated: Any, truncated: Any, device: Any, *, halts: bool = False) -> Step:
+    def advance(
+        self, terminated: Any, truncated: Any, device: Any, *, halts: bool = False
+    ) -> StepFlags:
         """Take a step's flags, and give their meaning as arrays, or as tensors on `device`.
 
         With `halts`, an env that nothing resets has no transitions from its end to its reset.
         """
-        ends = check_flags("terminated", terminated, self.shape)
-        cuts = check_flags("truncated", truncated, self.shape)
+        terminated = check_flags("terminated", terminated, self.shape)
+        truncated = check_flags("truncated", truncated, self.shape)
         if device is None:
-            ends, cuts = to_numpy(ends), to_numpy(cuts)
+            terminated, truncated = to_numpy(terminated), to_numpy(truncated)
         else:
-            ends, cuts = to_tensor(ends, device), to_tensor(cuts, device)
-        ended = ends | cuts
-        if self.has_finals or not (self.idles or halts):
-            return Step(ends, cuts, ended, None, ended if self.has_finals else None)
+            terminated, truncated = to_tensor(terminated, device), to_tensor(truncated, device)
+        ended = terminated | truncated
+        if self.resets_same_step or not (self.resets_next_step or halts):
+            return StepFlags(
+                terminated, truncated, ended, None, ended if self.resets_same_step else None
+            )
         waiting: Array = (
-            self.waiting.write() if device is None else self.waiting.on(device, write=True)
+            self.needs_reset.write() if device is None else self.needs_reset.on(device, write=True)
         )
-        real = ~waiting if device is None else ~waiting.to(device)
-        started = ~real if self.idles and self.stepped else None
-        waiting[...] = ended if self.idles else ended | ~real
+        valid = ~waiting if device is None else ~waiting.to(device)
+        started = ~valid if self.resets_next_step and self.stepped else None
+        waiting[...] = ended if self.resets_next_step else ended | ~valid
         self.stepped = True
-        return Step(ends, cuts, ended, real, started)
+        return StepFlags(terminated, truncated, ended, valid, started)
 
     def starts(self, terminated: Any, truncated: Any, device: Any) -> Array | None:
         """Give what `advance` would as `started`, and change nothing."""
-        if not self.idles:
+        if not self.resets_next_step:
             return self.advance(terminated, truncated, device).started
-        return self.waiting.read() if device is None else self.waiting.on(device)
+        return self.needs_reset.read() if device is None else self.needs_reset.on(device)
 
-    def restart(self, restart: Restart) -> None:
+    def restart(self, restart: Reset) -> None:
         """Note that a reset has been made."""
-        self.waiting.clear(restart.mask)
+        self.needs_reset.clear(restart.mask)
         self.stepped = self.stepped and restart.mask is not None
 
     def resume(self, waiting: np.ndarray | None) -> None:
         """Take saved flags; None stands for envs that were all just reset."""
-        self.waiting.assign(np.zeros(self.shape, np.bool_) if waiting is None else waiting != 0)
+        self.needs_reset.assign(np.zeros(self.shape, np.bool_) if waiting is None else waiting != 0)
         self.stepped = waiting is not None
 
 
@@ -150,18 +154,18 @@ class Resetter:
 
     def prepare(
         self, env: Any, seed: Any, env_ids: Any, options: dict[str, Any] | None
-    ) -> tuple[Restart, Callable[[], Any]]:
+    ) -> tuple[Reset, Callable[[], Any]]:
         """Check a reset's arguments; give its meaning, and the call that makes it."""
         options = options if options is None else dict(options)  # the env may remove the mask
         mask, indices = self._read(env_ids, options or {})
         call = functools.partial(env.reset, seed=seed)
         if mask is None:
-            return Restart(None, seed), functools.partial(call, options=options)
+            return Reset(None, seed), functools.partial(call, options=options)
         options = options or {}
         rest = {key: x for key, x in options.items() if key not in ("reset_mask", "env_idx")}
         if self._way is None:
             _check_whole(beneath(env)[-1], mask, indices)
-            return Restart(None, seed), functools.partial(call, options=rest or None)
+            return Reset(None, seed), functools.partial(call, options=rest or None)
         if options.get("reset_mask") is None:
             options["reset_mask"] = mask.copy()
         if self._way != "reset_mask":
@@ -169,7 +173,7 @@ class Resetter:
         if self._way == "env_ids" and not isinstance(env, VectorWrapper):
             reset = _reset_with_env_ids(env)
             call, options = functools.partial(reset, seed=seed, env_ids=options["env_idx"]), rest
-        return Restart(mask, seed), functools.partial(call, options=options or None)
+        return Reset(mask, seed), functools.partial(call, options=options or None)
 
     def _read(self, env_ids: Any, options: dict[str, Any]) -> tuple[Any, Any]:
         """Give the envs to reset as a mask, and as the indices that were given, if any."""
@@ -253,7 +257,7 @@ def _check_indices(name: str, given: Any, count: int) -> np.ndarray:
 
 def _own_mode(env: Any) -> Any:
     declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    if declared and any(map(is_piece, layers_of(env))):  # a vecprep wrapper has settled it
+    if declared and any(map(is_stateful, layers_of(env))):  # a vecprep wrapper has settled it
         return declared
     # ManiSkill's switch and mjlab's, which change nothing of what they declare.
     switches = (

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Array, Batch, is_tensor, to_numpy
-from vecprep._batch.checks import check_flags
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy
+from vecprep._arrays.checks import check_flags
 
 FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's
 
 
-class Finals(NamedTuple):
+class FinalObservations(NamedTuple):
     """A step's final observations, in either form that envs give them.
 
     Gymnasium lists one observation for each env that ended, and None for the others. GPU
@@ -40,7 +40,9 @@ class Finals(NamedTuple):
         return {**info, self.key: listed}
 
 
-def find_finals(info: dict[str, Any], terminated: Array, truncated: Array) -> Finals | None:
+def find_finals(
+    info: dict[str, Any], terminated: Array, truncated: Array
+) -> FinalObservations | None:
     """Give the final observations in a step's `info`, or None if it has none."""
     for key in FINAL_KEYS:
         given = info.get(key)
@@ -53,12 +55,12 @@ def find_finals(info: dict[str, Any], terminated: Array, truncated: Array) -> Fi
         flags = (terminated != 0) | (truncated != 0)
     flags = check_flags("the mask of final observations", flags, (len(terminated),))
     if not (isinstance(given, list) or (isinstance(given, np.ndarray) and given.dtype.hasobject)):
-        return Finals(key, given, None, flags)
+        return FinalObservations(key, given, None, flags)
     envs = to_numpy(flags).nonzero()[0]
     samples = [sample for env in envs.tolist() if (sample := given[env]) is not None]
     if len(samples) < len(envs):
         raise ValueError(f"info[{key!r}] lacks an observation for one of the envs {envs.tolist()}")
-    return Finals(key, _stack(samples), envs, None) if samples else None
+    return FinalObservations(key, _stack(samples), envs, None) if samples else None
 
 
 def _stack(samples: list[Any]) -> Batch:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.backend import Array, is_tensor, to_numpy, to_tensor
-from vecprep._batch.rows import pick_rows
+from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.rows import pick_rows
 from vecprep._ops import host, implementation_for
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 from gymnasium.error import InvalidBound
 
-from vecprep._batch.checks import check_bool, check_float
-from vecprep._batch.stateful import Commit, State, get_state, prepare_load
+from vecprep._arrays.checks import check_bool, check_float
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import Wrapper
 
@@ -71,11 +73,6 @@ class LearningWrapper(Wrapper):
 
     def _fill(self, contents: Any) -> None:
         self._normalizer, self._learning = contents  # the constructor may have made a sharer
-
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        attributes.pop("_all_envs", None)
-        contents = attributes.pop("_normalizer"), attributes.pop("_learning", True)
-        return {**super()._upgrade(attributes)[0], "normalizer": contents[0]}, contents
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self._normalizer), "update_running_mean": self._learning}

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from gymnasium.vector import SyncVectorEnv
 
-from vecprep._batch.layers import layers_of
-from vecprep._batch.stateful import is_piece, kind_of
+from vecprep._core.layers import layers_of
+from vecprep._persistence.stateful import is_stateful, kind_of
 from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
 
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
@@ -20,7 +20,7 @@ def find_mistakes(env: Any) -> list[str]:
     Other libraries' wrappers are known by their names, and so are those around each single env.
     """
     layers = layers_of(env)
-    unchecked = 1 + len([*itertools.takewhile(lambda layer: not is_piece(layer), layers[1:])])
+    unchecked = 1 + len([*itertools.takewhile(lambda layer: not is_stateful(layer), layers[1:])])
     if isinstance(layers[-1], SyncVectorEnv):
         layers += layers_of(layers[-1].envs[0])
     found = (
@@ -33,7 +33,7 @@ def find_mistakes(env: Any) -> list[str]:
 
 
 def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
-    both_ours = is_piece(outer) and is_piece(inner)
+    both_ours = is_stateful(outer) and is_stateful(inner)
     if both_ours and outer.env is inner:
         modes = [layer.metadata["autoreset_mode"].name for layer in (outer, inner)]
         if modes[0] != modes[1]:
@@ -84,11 +84,11 @@ def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
 
 
 def _name(layer: Any) -> str:
-    return kind_of(layer) if is_piece(layer) else type(layer).__name__
+    return kind_of(layer) if is_stateful(layer) else type(layer).__name__
 
 
 def _records(wrapper: Any, *, raw: bool) -> bool:
-    return is_piece(wrapper) and cast(Any, wrapper).buffer.holds_raw_data == raw
+    return is_stateful(wrapper) and cast(Any, wrapper).buffer.holds_raw_data == raw
 
 
 def _moves_each_frame(wrapper: Any) -> bool:

@@ -4,12 +4,12 @@ from typing import Any
 
 from gymnasium.wrappers import vector
 
-from vecprep._batch.checks import check_bool
-from vecprep._batch.layers import layers_of
+from vecprep._arrays.checks import check_bool
+from vecprep._core.layers import layers_of
 from vecprep.stats import Normalizer
+from vecprep.wrappers._augment_observation import AugmentObservation
 from vecprep.wrappers._learning import LearningWrapper
-from vecprep.wrappers.augment_observation import AugmentObservation
-from vecprep.wrappers.normalize_observation import NormalizeObservation
+from vecprep.wrappers._normalize_observation import NormalizeObservation
 
 
 def normalizer_of(envs: object) -> Normalizer:

@@ -8,8 +8,8 @@ Run it once for each new format version. Files that a release has shipped with n
 from pathlib import Path
 
 import vecprep
-from checks.fuzz.pieces import PIECES
-from vecprep._batch.stateful import FORMAT_VERSION
+from testing.subjects import PIECES
+from vecprep._persistence.saved import FORMAT_VERSION
 
 if __name__ == "__main__":
     folder = Path(__file__).with_name(f"version_{FORMAT_VERSION}")

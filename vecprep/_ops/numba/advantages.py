@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import uint64
 
-from vecprep._batch.backend import Array, to_numpy
+from vecprep._arrays.backend import Array, to_numpy
 from vecprep._ops.numba.jit import inline, lean_kernel
 
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)

@@ -13,7 +13,8 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-from vecprep._batch.backend import CACHE_LINE
+from vecprep._arrays.backend import CACHE_LINE
+from vecprep._ops import table
 
 # No fastmath: it lets the compiler assume that there is no NaN, and drop the checks for one.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -74,7 +75,8 @@ class _Cache(FunctionCache):
 def _cache_stamp() -> str:
     """Sum up what shapes the kernels. Numba only watches the file that defines each."""
     stamp = CACHE_LINE  # all that kernels take from outside `_ops`
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+    folder = Path(__file__).parent
+    for file in sorted([*folder.parent.glob("*.py"), *folder.rglob("*.py")]):
         stamp = zlib.crc32(file.read_bytes(), stamp)
     return f"{numba.__version__} {numba.config.BOUNDSCHECK} {stamp}"
 
@@ -102,3 +104,7 @@ def lean_kernel(function: Callable[..., Any]) -> Any:
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a small function into the kernels that call it. Python may call it as it is."""
     return numba.extending.register_jitable(forceinline=True, error_model="numpy")(function)
+
+
+inline(table.combine)
+inline(table.spread)

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core import types
 from numba.extending import overload
 
-from vecprep._batch.backend import CACHE_LINE
+from vecprep._arrays.backend import CACHE_LINE
 from vecprep._ops.numba.jit import inline, kernel, lean_kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, sqrt, store, where
 from vecprep._ops.table import (

@@ -9,13 +9,13 @@ from typing import Any
 import numba
 import numpy as np
 
-from vecprep._batch.backend import Array, host_view, is_tensor, same_kind, to_numpy
-from vecprep._batch.resident import Resident
+from vecprep._arrays.backend import Array, host_view, is_tensor, same_kind, to_numpy
 from vecprep._ops.contract import Job, Part, Scaling
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import moment_kernels as kernels
 from vecprep._ops.numba.simd import LANES
-from vecprep._ops.numba.threads import get_num_threads, split
-from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, Decay, Form, empty_table
+from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, Decay, FeatureLayout, empty_table
+from vecprep._ops.threads import get_num_threads, split
 
 _MANY_ROWS = 256
 _ALL_ROWS, _NO_FADE = np.empty(0, np.intp), np.ones(1)
@@ -62,7 +62,9 @@ def _widen(rows: np.ndarray) -> list[np.ndarray]:
     return [part for part in parts if part.size]
 
 
-def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | None) -> Job:
+def update(
+    table: MirroredArray, parts: Sequence[Part], form: FeatureLayout, decay: Decay | None
+) -> Job:
     """See `Moments.update`."""
     found = _measure_chunks(parts, form)
     moments, joined = next(found, None), None
@@ -76,7 +78,7 @@ def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | No
     return absorb(table.write(), moments, form, decay)
 
 
-def absorb(table: np.ndarray, moments: np.ndarray, form: Form, decay: Decay | None) -> Job:
+def absorb(table: np.ndarray, moments: np.ndarray, form: FeatureLayout, decay: Decay | None) -> Job:
     """Give the job that fades a table and adds the moments in the leading columns."""
     if decay is None:
         return partial(kernels.absorb, table, moments, _NO_FADE)
@@ -85,7 +87,7 @@ def absorb(table: np.ndarray, moments: np.ndarray, form: Form, decay: Decay | No
     return partial(kernels.absorb, table, moments, decay.fade(samples))
 
 
-def _measure_chunks(parts: Sequence[Part], form: Form) -> Iterator[np.ndarray]:
+def _measure_chunks(parts: Sequence[Part], form: FeatureLayout) -> Iterator[np.ndarray]:
     for batch, mask in parts:
         array, flags = to_numpy(batch), None if mask is None else to_numpy(mask)
         by_value = flags is not None and flags.size * form.width > array.size
@@ -96,7 +98,7 @@ def _measure_chunks(parts: Sequence[Part], form: Form) -> Iterator[np.ndarray]:
                 yield (_measure_values if by_value else _measure_rows)(rows, own, form)
 
 
-def _measure_values(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
+def _measure_values(rows: np.ndarray, mask: Any, form: FeatureLayout) -> np.ndarray:
     """Leave out the masked values as NaN, which then do not count as skipped."""
     taken = np.repeat(mask, rows.size // mask.size).reshape(rows.shape)
     offered = taken.any(1)
@@ -106,7 +108,7 @@ def _measure_values(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
     return moments
 
 
-def _measure_rows(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
+def _measure_rows(rows: np.ndarray, mask: Any, form: FeatureLayout) -> np.ndarray:
     picked = _ALL_ROWS if mask is None else np.flatnonzero(mask)
     offered = len(picked) or len(rows)
     parts = _widen(rows) if mask is None else [rows]
@@ -122,7 +124,7 @@ def _measure_rows(rows: np.ndarray, mask: Any, form: Form) -> np.ndarray:
 
 
 def apply(
-    x: Array, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
+    x: Array, table: MirroredArray, form: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
 ) -> Array:
     """See `Moments.apply`."""
     if scaling.dtype == "bfloat16":  # NumPy cannot view it
@@ -136,7 +138,12 @@ def apply(
 
 
 def _fill(
-    out: np.ndarray, x: Array, table: Resident, form: Form, scaling: Scaling, inverse: bool
+    out: np.ndarray,
+    x: Array,
+    table: MirroredArray,
+    form: FeatureLayout,
+    scaling: Scaling,
+    inverse: bool,
 ) -> np.ndarray:
     if not out.size:
         return out
@@ -166,9 +173,9 @@ class Step:
 
     def __init__(
         self,
-        table: Resident,
+        table: MirroredArray,
         shape: tuple[int, ...],
-        form: Form,
+        form: FeatureLayout,
         scaling: Scaling,
         decay: Decay | None,
         lock: Any,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vecprep._ops import ring as at
-from vecprep._ops.numba import threads
+from vecprep._ops import threads
 from vecprep._ops.numba.jit import lean_kernel
 from vecprep._ops.numba.replay import expand_windows
 from vecprep._ops.numba.rows import as_bytes, gather

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vecprep._ops import ring as at
-from vecprep._ops.numba import threads
+from vecprep._ops import threads
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import gather, regroup
 from vecprep._ops.numba.simd import prefetch

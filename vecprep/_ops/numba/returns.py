@@ -8,7 +8,7 @@ import numpy as np
 from numba.core.errors import NumbaError
 from numpy import empty, ndarray  # a step is short enough for lookups to show
 
-from vecprep._batch.backend import (
+from vecprep._arrays.backend import (
     Array,
     dtype_name,
     is_tensor,
@@ -16,9 +16,9 @@ from vecprep._batch.backend import (
     takes_device_path,
     to_numpy,
 )
-from vecprep._batch.resident import Resident
-from vecprep._batch.rows import copy_of
+from vecprep._arrays.rows import copy_of
 from vecprep._ops.contract import Job
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import return_kernels
 from vecprep._ops.scaler import GAMMA, BoundStep, Scaler, Stepped, unbound
 from vecprep._ops.table import LARGEST
@@ -75,7 +75,7 @@ def scale(scaler: Scaler, rewards: Array, inverse: bool) -> Array:
 def step(scaler: Scaler, rewards: Array, ends: Any, cuts: Any, skips: Any, learn: bool) -> Stepped:
     """See the contract."""
     values, ended = _floats(rewards), (to_numpy(ends) | to_numpy(cuts)).ravel()
-    if idles := isinstance(skips, Resident):
+    if idles := isinstance(skips, MirroredArray):
         idle = skips.write()
     else:
         idle = np.zeros(1, np.bool_) if skips is None else ~to_numpy(skips).ravel()
@@ -86,13 +86,13 @@ def step(scaler: Scaler, rewards: Array, ends: Any, cuts: Any, skips: Any, learn
     return same_kind(out, rewards), copy_of(rewards), same_kind(np.ones(len(out), bool), rewards)
 
 
-def bind_step(scaler: Scaler, rewards: Array, idle: Resident | None) -> BoundStep:
+def bind_step(scaler: Scaler, rewards: Array, idle: MirroredArray | None) -> BoundStep:
     """See the contract."""
     if scaler.stats.shape or dtype_name(rewards.dtype) not in ("float32", "float64"):
         return unbound
     envs, kernel, kind = len(rewards), return_kernels.step, int if is_tensor(rewards) else ndarray
     dtype, raw_dtype = np.dtype(scaler.dtype), np.dtype(dtype_name(rewards.dtype))
-    flags = idle or Resident(np.zeros(envs, np.bool_))
+    flags = idle or MirroredArray(np.zeros(envs, np.bool_))
     fixed = 0 if idle is None else return_kernels.IDLES
     learning = fixed | return_kernels.LEARNS
     packed, present = scaler.settings, np.ones(envs, np.bool_)

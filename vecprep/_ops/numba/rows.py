@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.backend import CACHE_LINE
+from vecprep._arrays.backend import CACHE_LINE
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import emit_prefetch
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from vecprep._batch.stateful import run_whole
 from vecprep._ops import ring as at
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import copy_row, prefetch_row, rows_differ
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT, Ring, Step
+from vecprep._persistence.interrupts import run_atomically
 
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are asked for early
 ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
@@ -35,7 +35,7 @@ def write(ring: Ring, step: Step) -> int:
         status = place(notes, cursors, records, slots, *numbers)
         scatter()
     except BaseException:  # no row is noted unless the step was placed
-        run_whole(scatter)
+        run_atomically(scatter)
         raise
     return status
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vecprep._batch.rows import with_axes
+from vecprep._arrays.rows import with_axes
 from vecprep._ops.torch.scan import linear_scan
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import Array, refuse_in_capture, to_tensor
-from vecprep._batch.resident import Resident
-from vecprep._ops.contract import Apply, Draw
+from vecprep._arrays.backend import Array, refuse_in_capture, to_tensor
+from vecprep._ops.contract_images import Apply, Draw
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import images as on_host
 from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Stage
 
@@ -18,7 +18,7 @@ from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Stage
 def bind_draw(rules: np.ndarray) -> Draw:
     draw = on_host.bind_draw(rules)  # one copy, where SplitMix64 would take twenty operations
 
-    def on_device(position: Resident, count: int, device: torch.device) -> Tensor:
+    def on_device(position: MirroredArray, count: int, device: torch.device) -> Tensor:
         if not len(rules):
             return torch.empty((count, 0), dtype=torch.float32, device=device)
         advice = "the fused kernels do not serve here, so call sample() before it and apply() in it"

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import has_float64, is_compiling, is_tensor, to_tensor
-from vecprep._batch.resident import Resident
+from vecprep._arrays.backend import has_float64, is_compiling, is_tensor, to_tensor
 from vecprep._ops.contract import Job, Part, Scaling
+from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,
@@ -23,7 +23,7 @@ from vecprep._ops.table import (
     VAR,
     WEIGHT,
     Decay,
-    Form,
+    FeatureLayout,
     combine,
 )
 
@@ -43,7 +43,7 @@ def is_usable(values: Tensor) -> Tensor:
     return values.abs() <= LARGEST if values.dtype == torch.float64 else values.isfinite()
 
 
-def _as_samples(x: Tensor, form: Form) -> Tensor:
+def _as_samples(x: Tensor, form: FeatureLayout) -> Tensor:
     return x.reshape(-1, form.values_per_feature // form.inner, form.features, form.inner)
 
 
@@ -77,7 +77,9 @@ def _join(total: Tensor, other: Tensor) -> Tensor:
     return torch.stack([*merged, total[SKIPPED] + other[SKIPPED]])
 
 
-def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | None) -> Job:
+def update(
+    table: ExposedArray, parts: Sequence[Part], form: FeatureLayout, decay: Decay | None
+) -> Job:
     """See `Moments.update`."""
     moments: Any = None
     device = next(batch.device for batch, _ in parts if is_tensor(batch))
@@ -131,7 +133,7 @@ def _terms(
 
 
 def apply(
-    x: Tensor, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
+    x: Tensor, table: ExposedArray, form: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
 ) -> Tensor:
     """See `Moments.apply`."""
     dtype = getattr(torch, scaling.dtype)
@@ -140,7 +142,7 @@ def apply(
     narrow = (x.dtype == torch.float32 or x.dtype.itemsize <= 2) and dtype != torch.float64
     work = torch.float32 if narrow else widest_float(x.device)
     settings = scaling, x.device, work, inverse
-    shift, scale, offset = table.derive(x.device, settings, lambda t: _terms(t, *settings))
+    shift, scale, offset = table.cached(x.device, settings, lambda t: _terms(t, *settings))
     values = _as_samples(x, form).to(work)
     result = torch.addcmul(offset, values if inverse else values - shift, scale)
     if scaling.limit < math.inf and not inverse:

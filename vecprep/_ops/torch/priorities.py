@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import has_float64
-from vecprep._batch.stateful import run_whole
+from vecprep._arrays.backend import has_float64
 from vecprep._ops import sum_tree
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
 from vecprep._ops.sum_tree import FAN, SumTree
 from vecprep._ops.torch.replay import random_bits
+from vecprep._persistence.interrupts import run_atomically
 
 
 def _entries(tree: SumTree, ring: Ring, envs: Tensor, ages: Tensor) -> Tensor:
@@ -88,5 +88,5 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
         tree.largest.copy_(largest)
         tree.faults.copy_(faults)
 
-    run_whole(commit)
+    run_atomically(commit)
     return -1

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vecprep._batch.stateful import run_whole
 from vecprep._ops import ring as at
 from vecprep._ops.numba.splitmix import MULTIPLIERS, SHIFTS
 from vecprep._ops.ring import CONTINUED, FLAGS, SLOT, Ring, Sequences, Step, Windows
+from vecprep._persistence.interrupts import run_atomically
 
 
 def write(ring: Ring, step: Step) -> int:
@@ -83,7 +83,7 @@ def write(ring: Ring, step: Step) -> int:
             store.index_copy_(0, rows.flatten(), values.flatten(0, rows.ndim - 1))
         ring.cursors.copy_(cursors)
 
-    run_whole(commit)
+    run_atomically(commit)
     return at.STORED
 
 

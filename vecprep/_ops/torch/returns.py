@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import is_compiling, to_tensor
-from vecprep._batch.resident import Resident
-from vecprep._batch.rows import with_axes
-from vecprep._batch.stateful import Commit, all_of, run_whole
+from vecprep._arrays.backend import is_compiling, to_tensor
+from vecprep._arrays.rows import with_axes
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS, BoundStep, Scaler, Stepped, unbound
-from vecprep._ops.table import VAR, Form
+from vecprep._ops.table import VAR, FeatureLayout
 from vecprep._ops.torch.moments import is_usable, update, widest_float
 from vecprep._ops.torch.scan import linear_scan
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 
 
 def accumulate(rewards: Tensor, firsts: Any, gamma: float, start: Any) -> Tensor:
@@ -77,7 +77,7 @@ def step(scaler: Scaler, rewards: Tensor, ends: Any, cuts: Any, skips: Any, lear
     device, stats = rewards.device, scaler.stats
     jobs: list[Any] = []
     ended = to_tensor(ends, device) | to_tensor(cuts, device)
-    if isinstance(skips, Resident):
+    if isinstance(skips, MirroredArray):
         idle = skips.on(device, write=True)
         skips = ~idle.to(device)
         jobs.append(lambda: _write(idle, ended))
@@ -86,15 +86,17 @@ def step(scaler: Scaler, rewards: Tensor, ends: Any, cuts: Any, skips: Any, lear
     returns, keep = advance(scaler, rewards[None], None, restarts[None], real)
     if learn:
         features = math.prod(stats.shape)
-        jobs.append(update(stats.table, [(returns, real)], Form(features, features), stats.fading))
+        jobs.append(
+            update(stats.table, [(returns, real)], FeatureLayout(features, features), stats.fading)
+        )
     commit = all_of(keep, *jobs)
     if is_compiling():
         commit()
     else:
-        run_whole(commit)
+        run_atomically(commit)
     return scale(scaler, rewards, False), rewards.clone(), ended.new_ones(len(rewards))
 
 
-def bind_step(scaler: Scaler, rewards: Tensor, idle: Resident | None) -> BoundStep:
+def bind_step(scaler: Scaler, rewards: Tensor, idle: MirroredArray | None) -> BoundStep:
     """Give no quicker step: the checks cost nothing beside torch's operations."""
     return unbound

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._batch.backend import refuse_in_capture
+from vecprep._arrays.backend import refuse_in_capture
 
 Trial = Callable[[], Sequence[Tensor]]
 

@@ -10,10 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._batch.backend import is_tensor, refuse_in_capture, suits_fused_kernels, to_tensor
-from vecprep._batch.resident import Resident
+from vecprep._arrays.backend import is_tensor, refuse_in_capture, suits_fused_kernels, to_tensor
 from vecprep._ops.contract import Job, Part, Scaling
-from vecprep._ops.table import FROZEN, MOMENT_ROWS, TABLE_ROWS, VAR, Decay, Form, empty_table
+from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.table import (
+    FROZEN,
+    MOMENT_ROWS,
+    TABLE_ROWS,
+    VAR,
+    Decay,
+    FeatureLayout,
+    empty_table,
+)
 from vecprep._ops.torch import moments as reference
 from vecprep._ops.triton import moment_kernels as kernels
 from vecprep._ops.triton.launch import Launcher, trusted
@@ -31,13 +39,13 @@ _DTYPES |= {torch.float, torch.double}
 class _Variant(NamedTuple):
     """All that makes Triton compile other code."""
 
-    form: Form
+    form: FeatureLayout
     learned: tuple[tuple[torch.dtype, int], ...]  # each dtype, and how many values a flag covers
     applied: tuple[torch.dtype, torch.dtype] | None  # of the input and of the output
     inverse: bool
 
 
-def _tiling(form: Form, itemsize: int) -> dict[str, int]:
+def _tiling(form: FeatureLayout, itemsize: int) -> dict[str, int]:
     """Take 128 bytes of a row, or down to 32 where that would leave too few programs."""
     columns = triton.next_power_of_2(min(form.features, max(128 // (itemsize * form.inner), 1)))
     while columns * itemsize > 32 and form.features * _MERGED < _ENOUGH_PROGRAMS * columns**2 * 0.9:
@@ -83,8 +91,8 @@ def _settings(device: torch.device, scaling: tuple[float, ...], decay: Decay | N
 
 
 def _prepare(
-    table: Resident,
-    form: Form,
+    table: ExposedArray,
+    form: FeatureLayout,
     scaling: Scaling | None,
     decay: Decay | None,
     parts: Sequence[Part],
@@ -123,7 +131,7 @@ def _try(device: torch.device, variant: _Variant, scaling: Any, decay: Any) -> l
     rng, rows = np.random.default_rng(0), min(max(4096 // form.width, 3), 150)
     start = empty_table(form.features)
     start[: VAR + 1, :-1], start[FROZEN, 1:-1:7] = rng.uniform(1, 50, (3, form.features)), 1
-    table, results = Resident(start), []
+    table, results = ExposedArray(start), []
 
     def draw(dtype: torch.dtype, width: int) -> Tensor:
         values = rng.integers(0, 2 if dtype == torch.bool else 100, (rows, width)) * 1.25
@@ -152,7 +160,9 @@ def _suits(x: Tensor) -> bool:
     return x.dtype in _DTYPES and 0 < x.numel() < _MOST_VALUES
 
 
-def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | None) -> Job:
+def update(
+    table: ExposedArray, parts: Sequence[Part], form: FeatureLayout, decay: Decay | None
+) -> Job:
     """See `Moments.update`."""
     device = next(batch.device for batch, _ in parts if is_tensor(batch))
     tensors: list[Any] = [
@@ -164,7 +174,7 @@ def update(table: Resident, parts: Sequence[Part], form: Form, decay: Decay | No
 
 
 def apply(
-    x: Tensor, table: Resident, form: Form, scaling: Scaling, out: Any, inverse: bool
+    x: Tensor, table: ExposedArray, form: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
 ) -> Tensor:
     """See `Moments.apply`."""
     if _suits(x) and (out is None or out.is_contiguous()):
@@ -182,9 +192,9 @@ class Step:
 
     def __init__(
         self,
-        table: Resident,
+        table: ExposedArray,
         shape: tuple[int, ...],
-        form: Form,
+        form: FeatureLayout,
         scaling: Scaling,
         decay: Decay | None,
         lock: Any,

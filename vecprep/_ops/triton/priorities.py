@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._batch.stateful import run_whole
 from vecprep._ops import sum_tree
 from vecprep._ops.ring import Ring
 from vecprep._ops.sum_tree import SumTree
@@ -17,6 +16,7 @@ from vecprep._ops.triton import ring_trials
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._ops.triton.writing import ADDED, HELD, NEXT, back, block_of
+from vecprep._persistence.interrupts import run_atomically
 
 _FAN, _STRIDE = tl.constexpr(sum_tree.FAN), tl.constexpr(sum_tree.LEVEL_STRIDE)
 _LEAST, _MOST = tl.constexpr(sum_tree.LEAST_MASS), tl.constexpr(sum_tree.MOST_MASS)
@@ -91,7 +91,7 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
         )  # fmt: skip
         _add_up_above(tree, entries, masses)
 
-    run_whole(commit)
+    run_atomically(commit)
     return -1
 
 

@@ -10,8 +10,8 @@ import torch
 import triton
 from torch import Tensor
 
-from vecprep._batch.backend import suits_fused_kernels, to_tensor
-from vecprep._batch.resident import Resident
+from vecprep._arrays.backend import suits_fused_kernels, to_tensor
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import BoundStep, Scaler, Stepped, pack_settings
 from vecprep._ops.table import MEAN, MOMENT_ROWS, VAR, WEIGHT, Decay, empty_table
 from vecprep._ops.torch import returns as reference
@@ -80,12 +80,12 @@ def scale(scaler: Scaler, rewards: Tensor, inverse: bool) -> Tensor:
 def step(scaler: Scaler, rewards: Tensor, ends: Any, cuts: Any, skips: Any, learn: bool) -> Stepped:
     """See the contract."""
     ends, cuts = (to_tensor(flags, rewards.device).contiguous() for flags in (ends, cuts))
-    if not (skips is None or isinstance(skips, Resident)):
+    if not (skips is None or isinstance(skips, MirroredArray)):
         skips = to_tensor(skips, rewards.device).contiguous()
     return _step(scaler, rewards.contiguous(), ends, cuts, skips, learn)
 
 
-def bind_step(scaler: Scaler, rewards: Tensor, idle: Resident | None) -> BoundStep:
+def bind_step(scaler: Scaler, rewards: Tensor, idle: MirroredArray | None) -> BoundStep:
     """See the contract."""
     device, shape, scales = rewards.device, rewards.shape, scaler.stats.shape
     envs = shape[:1]
@@ -108,7 +108,7 @@ def _step(
     scaler: Scaler, rewards: Tensor, ends: Tensor, cuts: Tensor, skips: Any, learn: bool
 ) -> Stepped:
     device, size, envs = rewards.device, rewards.numel(), rewards.shape[0]
-    kind = "none" if skips is None else "idle" if isinstance(skips, Resident) else "real"
+    kind = "none" if skips is None else "idle" if isinstance(skips, MirroredArray) else "real"
     flags = ends if skips is None else skips.on(device, write=True) if kind == "idle" else skips
     types = device, rewards.dtype, ends.dtype, cuts.dtype, scaler.dtype
     sizes = size, envs, ends.numel(), flags.numel()
@@ -132,9 +132,9 @@ def _trial_scaler(like: Scaler) -> Scaler:
     rng, table = np.random.default_rng(0), empty_table(math.prod(like.stats.shape))
     table[WEIGHT], table[[MEAN, VAR], :-1] = 100, rng.random((2, table.shape[1] - 1))
     decay = Decay(0.999, True)
-    stats = SimpleNamespace(shape=like.stats.shape, table=Resident(table), fading=decay)
+    stats = SimpleNamespace(shape=like.stats.shape, table=MirroredArray(table), fading=decay)
     returns, settings = rng.normal(size=like.returns.shape), pack_settings(0.9, 0.1, 3, True, decay)
-    return Scaler(stats, like.switch, Resident(returns), Resident(settings), like.dtype)
+    return Scaler(stats, like.switch, MirroredArray(returns), MirroredArray(settings), like.dtype)
 
 
 def _trial_rewards(like: Tensor) -> Tensor:
@@ -148,8 +148,8 @@ def _trial_step(
     like: Scaler, rewards: Tensor, ends: Tensor, cuts: Tensor, skips: Any, learn: bool
 ) -> list[Tensor]:
     rng, scaler, device = np.random.default_rng(2), _trial_scaler(like), rewards.device
-    if idles := isinstance(skips, Resident):
-        skips = Resident(rng.random(skips.shape) < 0.2)
+    if idles := isinstance(skips, MirroredArray):
+        skips = MirroredArray(rng.random(skips.shape) < 0.2)
     elif skips is not None:
         skips = to_tensor(rng.random(skips.shape) < 0.8, device)
     ends, cuts = (to_tensor(rng.random(x.shape) < 0.2, device, x.dtype) for x in (ends, cuts))

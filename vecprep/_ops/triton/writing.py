@@ -6,12 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._batch.stateful import run_whole
 from vecprep._ops import ring as at
 from vecprep._ops.ring import Ring, Step
 from vecprep._ops.torch import replay as reference
 from vecprep._ops.triton import ring_trials
 from vecprep._ops.triton.launch import launch, trusted
+from vecprep._persistence.interrupts import run_atomically
 
 SLOT, FLAGS, TERMINATED, TRUNCATED, CONTINUED = map(
     tl.constexpr, (at.SLOT, at.FLAGS, at.TERMINATED, at.TRUNCATED, at.CONTINUED)
@@ -76,7 +76,7 @@ def write(ring: Ring, step: Step) -> int:
         )  # fmt: skip
         scatter()
     except BaseException:  # no row is noted unless the step was placed
-        run_whole(scatter)
+        run_atomically(scatter)
         raise
     return at.STORED
 

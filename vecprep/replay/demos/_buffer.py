@@ -11,15 +11,16 @@ from typing import Any, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._batch import tree
-from vecprep._batch.backend import to_numpy
-from vecprep._batch.checks import check_bool, check_int, require
-from vecprep._batch.stateful import Commit, State
-from vecprep._batch.types import Device, FilePath, Tensor
+from vecprep._arrays import tree
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import check_bool, check_int, require
+from vecprep._arrays.types import Device, FilePath, Tensor
 from vecprep._ops import ring
-from vecprep.replay._rings import Rings
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import State
 from vecprep.replay._samples import KindT
-from vecprep.replay._store import Store
+from vecprep.replay._storage.rings import Rings
+from vecprep.replay._storage.store import Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _hdf5
 from vecprep.replay.demos._entries import Keys
@@ -151,9 +152,7 @@ class DemoBuffer(TransitionBuffer[KindT]):
         return {**super()._get_state(), **demos}
 
     def _prepare_load(self, state: State) -> Commit:
-        is_same = (state["transitions"], state["fingerprint"]) == (len(self), self._fingerprint)
-        # 0.1.0 read some files differently, so its fingerprint of those cannot be checked.
-        if not (is_same or (self._is_corrected and "reader" not in state)):
+        if (state["transitions"], state["fingerprint"]) != (len(self), self._fingerprint):
             raise ValueError(
                 f"the state was saved with other demonstrations ({state['transitions']} "
                 f"transitions; these have {len(self)}): pass the same files and filters"
@@ -176,14 +175,6 @@ class DemoBuffer(TransitionBuffer[KindT]):
         table, saved, self._draws.place = contents
         stores = [Store.from_state("data", state, (1, rows), rows, None) for state, rows in saved]
         self._take(np.require(table, requirements=["C", "W"]), *stores)
-
-    def _upgrade(self, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        settings = {name: attributes.pop(f"_{name}") for name in ("n_step", "gamma", "device")}
-        settings["seed"] = 0 if attributes.pop("_is_seeded") else None
-        table, stores, *place = map(attributes.pop, ("_table", "_stores", "_draw", "_process"))
-        for name in ("window", "probe", "cursors", "slots"):
-            del attributes[f"_{name}"]
-        return settings, _contents(table, stores, place)
 
 
 def _contents(records: Any, stores: Iterable[Store], place: Any) -> Any:

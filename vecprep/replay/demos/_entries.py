@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Batch
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch
 from vecprep.replay.demos._hdf5 import (
     Jpeg,
     Source,

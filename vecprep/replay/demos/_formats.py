@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch import tree
-from vecprep._batch.backend import Batch
-from vecprep.replay._column import Spec
-from vecprep.replay._store import Schema
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch
+from vecprep.replay._storage.column import Spec
+from vecprep.replay._storage.store import Schema
 from vecprep.replay.demos._entries import Keys, choose
 from vecprep.replay.demos._hdf5 import (
     Jpeg,

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from vecprep._batch.checks import listing, require
+from vecprep._arrays.checks import listing, require
 
 Jpeg: TypeAlias = Literal["pillow", "opencv"] | None
 """Who wrote the JPEG frames that an array may hold. OpenCV reverses the order of colours."""

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._batch import tree
+from vecprep._arrays import tree
 from vecprep._ops import ring
-from vecprep.replay._column import BYTE
-from vecprep.replay._memory import TooLargeError, check_fits, format_bytes
-from vecprep.replay._store import Schema, Store
+from vecprep.replay._storage.column import BYTE
+from vecprep.replay._storage.memory import TooLargeError, check_fits, format_bytes
+from vecprep.replay._storage.store import Schema, Store
 from vecprep.replay.demos._formats import Stretch
 from vecprep.replay.demos._hdf5 import Source
 

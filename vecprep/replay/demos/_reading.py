@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from vecprep._batch.checks import listing
-from vecprep.replay._store import Schema
+from vecprep._arrays.checks import listing
+from vecprep.replay._storage.store import Schema
 from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._formats import Choice, Stretch
 from vecprep.replay.demos._loader import Loader
@@ -17,7 +17,7 @@ class Reading:
     """The stretches that a choice picks in some files.
 
     Attributes:
-        is_corrected: Whether release 0.1.0 made other transitions of the same files.
+        is_corrected: Whether the files' own flags or pairing of steps had to be corrected.
     """
 
     def __init__(self, files: list[Path], choice: Choice, bar: Any) -> None:

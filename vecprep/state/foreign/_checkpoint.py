@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from vecprep._batch.checks import listing, require
-from vecprep._batch.types import FilePath
+from vecprep._arrays.checks import listing, require
+from vecprep._arrays.types import FilePath
 from vecprep.state._file import check_file, is_safetensors
 from vecprep.state.foreign._unpickle import NUMPY_NAMES, Record, RunsCodeError, unpickle
 

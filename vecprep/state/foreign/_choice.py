@@ -7,8 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from vecprep._batch.stateful import reporting_damage
-from vecprep.state._pieces import choose
+from vecprep._persistence.saved import reporting_damage
+from vecprep.state._objects import choose
 from vecprep.state.foreign._libraries import Found, numbers
 
 # "assymetric" is how rl_games spells its central critic.

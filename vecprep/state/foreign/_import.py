@@ -6,17 +6,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from vecprep._batch.checks import check_choice, listing
-from vecprep._batch.stateful import reporting_damage
-from vecprep._batch.tree import where
+from vecprep._arrays.checks import check_choice, listing
+from vecprep._arrays.tree import where
 from vecprep._ops.table import LARGEST
-from vecprep.state._pieces import choose
+from vecprep._persistence.saved import reporting_damage
+from vecprep.state._objects import choose
 from vecprep.state.foreign._checkpoint import read_checkpoint
 from vecprep.state.foreign._choice import choose_default
 from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
-from vecprep.stats.normalizer import NormalizerOptions
+from vecprep.stats._normalizer import NormalizerOptions
 
 _LARGEST_VAR = LARGEST**2
 

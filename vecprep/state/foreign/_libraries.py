@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from vecprep._batch.backend import to_numpy
-from vecprep._batch.checks import check_numbers
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import check_numbers
 from vecprep.state.foreign._search import Node, Search
 from vecprep.state.foreign._unpickle import Record, to_array
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vecprep.state._pieces import is_model
+from vecprep.state._objects import is_model
 from vecprep.state.foreign._unpickle import Record
 
 _PACKAGES = {

@@ -5,13 +5,13 @@ import sys
 
 import numpy as np
 
-from vecprep._batch.backend import Array, to_numpy
-from vecprep._ops.contract import Apply
+from vecprep._arrays.backend import Array, to_numpy
+from vecprep._ops.contract_images import Apply
 from vecprep._ops.numba.images.combine import cost_of, step_of
 from vecprep._ops.numba.images.draws import bind_draw
 from vecprep._ops.numba.images.steps import run, run_part
-from vecprep._ops.numba.threads import is_worth_splitting, split
 from vecprep._ops.stage import Stage
+from vecprep._ops.threads import is_worth_splitting, split
 
 __all__ = ["bind", "bind_draw"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._batch.resident import Resident
-from vecprep._ops.contract import Draw
+from vecprep._ops.contract_images import Draw
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep._ops.stage import FIRST_THRESHOLD, KIND, LOW, MINUS, NORMAL, SPAN, THRESHOLDS, WHOLE
@@ -15,7 +15,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def bind_draw(rules: np.ndarray) -> Draw:
-    def draw(position: Resident, count: int, device: Any) -> np.ndarray:
+    def draw(position: MirroredArray, count: int, device: Any) -> np.ndarray:
         table = np.empty((count, len(rules)), np.float32)
         _fill_table(position.write(), rules, table)
         return table

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._batch.layout import Layout
+from vecprep._arrays.layout import Layout
 from vecprep._ops.numba.jit import inline
 from vecprep._ops.numba.simd import address, repeat, shuffle
 

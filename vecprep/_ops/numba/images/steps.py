@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._batch.layout import Layout
+from vecprep._arrays.layout import Layout
 from vecprep._ops.numba.images.moves import is_chosen
 
 Step: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]

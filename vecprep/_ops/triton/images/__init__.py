@@ -9,10 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
-from vecprep._batch.backend import Array, to_tensor
-from vecprep._batch.layout import Layout
-from vecprep._batch.rows import pick_rows
-from vecprep._ops.contract import Apply
+from vecprep._arrays.backend import Array, to_tensor
+from vecprep._arrays.layout import Layout
+from vecprep._arrays.rows import pick_rows
+from vecprep._ops.contract_images import Apply
 from vecprep._ops.stage import Stage
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.images import pixels, rows

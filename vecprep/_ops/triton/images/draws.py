@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._batch.resident import Resident
 from vecprep._ops import stage as rule
-from vecprep._ops.contract import Draw
+from vecprep._ops.contract_images import Draw
+from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
@@ -29,7 +29,7 @@ def bind_draw(rules: np.ndarray) -> Draw:
     content, has_normal = rules.tobytes(), bool((rules[:, rule.KIND] == rule.NORMAL).any())
 
     def trial(device: Any) -> list[Tensor]:
-        position = Resident(np.full(2, -1, np.int64))
+        position = MirroredArray(np.full(2, -1, np.int64))
         return [draw(position, 2 + 1024 // columns, device), position.on(device)]
 
     @functools.lru_cache(64)
@@ -38,7 +38,7 @@ def bind_draw(rules: np.ndarray) -> Draw:
         fixed = (count, copies, columns, width, has_normal)
         return Launcher(_draw, programs, fixed, enable_fp_fusion=False)
 
-    def draw(position: Resident, count: int, device: Any) -> Tensor:
+    def draw(position: MirroredArray, count: int, device: Any) -> Tensor:
         if count * columns == 0:
             return torch.empty((count, columns), dtype=torch.float32, device=device)
         if not trusted("drawing augmentations", device, content, lambda: trial(device)):

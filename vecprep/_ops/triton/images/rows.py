@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from vecprep._batch.layout import Layout
+from vecprep._arrays.layout import Layout
 from vecprep._ops.triton.images.stages import Constants, color_of, covers, inside, trace
 
 # How a tile is moved. A GPU needs wide accesses to reach its memory's speed, so uint8 goes by

@@ -1,0 +1,1 @@
+"""Envs, subjects and harnesses that tests, checks and benchmarks share."""

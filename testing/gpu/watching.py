@@ -1,0 +1,133 @@
+"""Seeing the kernels and torch operations that a call launches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import vecprep
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf)]
+
+
+def name_of(operation: Any) -> str:
+    return operation.overloadpacket.__name__
+
+
+def is_launch(operation: Any) -> bool:
+    """Tell an operation that runs on the device from a view or an allocation."""
+    return not operation.is_view and name_of(operation) not in {*_ALLOCATIONS, "_unsafe_view"}
+
+
+def fused_path(device: str) -> Any:
+    """Give the context in which tensors on `device` take the kernels."""
+    return vecprep.use_device_path(fused=True) if device == "cpu" else ExitStack()
+
+
+@contextmanager
+def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
+    """Call `handle(kernel, grid, args, constants)` in place of each launch."""
+    from triton.runtime.jit import KernelInterface
+
+    def launcher(kernel: Any, grid: Any) -> Any:
+        def launch(*args: Any, **constants: Any) -> None:
+            with _disable_current_modes():
+                handle(kernel, grid, args, constants)
+
+        return launch
+
+    with mock.patch.object(KernelInterface, "__getitem__", launcher):
+        yield
+
+
+@contextmanager
+def torch_operations(handle: Callable[..., object]) -> Iterator[None]:
+    """Call `handle(operation, args, kwargs)` in place of each of torch's operations."""
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            return handle(operation, args, kwargs or {})
+
+    with Mode():
+        yield
+
+
+@contextmanager
+def dry_run(handle: Callable[..., object]) -> Iterator[None]:
+    """Send CPU tensors to the kernels, untried, and hand each launch to `handle` and no further."""
+    from vecprep._ops.triton.launch import deciding
+
+    with fused_path("cpu"), deciding(fused=True), kernel_launches(handle):
+        yield
+
+
+def count(call: Callable[[], object]) -> tuple[list[str], float | None]:
+    """Give a warm call's launches by name, and what it allocates over what it returns.
+
+    No kernel runs, so any size is quick and needs no GPU.
+    """
+    launches, allocated = [], []
+
+    def note_operation(operation: Any, args: Any, kwargs: Any) -> Any:
+        result = operation(*args, **kwargs)
+        if is_launch(operation):
+            launches.append(name_of(operation))
+        given = {x.untyped_storage().data_ptr() for x in tensors_in((args, kwargs))}
+        storages = (x.untyped_storage() for x in tensors_in(result))
+        allocated.extend(s.nbytes() for s in storages if s.data_ptr() not in given)
+        return result
+
+    with dry_run(lambda kernel, *_: launches.append(kernel.fn.__name__)):
+        call()
+        launches.clear()
+        with torch_operations(note_operation):
+            returned = sum(x.nbytes for x in tensors_in(call()))
+    return launches, sum(allocated) / returned if returned else None
+
+
+@contextmanager
+def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
+    """Do on the CPU what capturing a CUDA graph does: list the device's work, and keep its memory.
+
+    Calling the steps in order is a replay, in which none of the host's code runs.
+    """
+
+    def note_launch(kernel: Any, grid: Any, args: Any, constants: Any) -> None:
+        steps.append(partial(kernel.run, *args, grid=grid, warmup=False, **constants))
+
+    def note_operation(operation: Any, args: Any, kwargs: Any) -> Any:
+        if name_of(operation) in ("_local_scalar_dense", "nonzero", "lift_fresh"):
+            raise RuntimeError(f"{operation} involves the host, so a GPU could not capture it")
+        if not is_launch(operation):
+            return operation(*args, **kwargs)
+        if operation._schema.is_mutable:
+            steps.append(partial(operation, *args, **kwargs))
+            return kwargs.get("out", args[0])
+        result = _shaped_like(operation, args, kwargs)
+        copies = [x.zero_() for x in tensors_in(result)]
+        steps.append(lambda: torch._foreach_copy_(copies, tensors_in(operation(*args, **kwargs))))
+        return result
+
+    with (
+        mock.patch("torch.cuda.is_initialized", return_value=True),
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
+        kernel_launches(note_launch),
+        torch_operations(note_operation),
+    ):
+        yield
+
+
+def _shaped_like(operation: Any, args: Any, kwargs: Any) -> Any:
+    """Allocate an operation's result without running it, since its inputs hold nothing yet."""
+    on_meta, on_cpu = (partial(torch.empty_like, device=device) for device in ("meta", "cpu"))
+    args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+    return tree_map_only(torch.Tensor, on_cpu, operation(*args, **kwargs))

@@ -1,1 +1,0 @@
-"""What every part shares: backends, nested batches, checks, kernels and saved state."""

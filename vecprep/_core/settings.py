@@ -1,0 +1,42 @@
+"""Class attributes that keep an assignment to a setting from being silently ignored."""
+
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+
+Value = TypeVar("Value")
+
+
+class FixedSetting(Generic[Value]):
+    """A constructor argument, read from the object's `_settings()`. Changing it raises.
+
+    A subclass may keep an attribute of this name by setting it before `super().__init__`.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, obj: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(self, obj: object, owner: Any = None) -> Value: ...
+    def __get__(self, obj: Any, owner: Any = None) -> Any:
+        if obj is None:
+            return self
+        own = vars(obj)
+        return own[self._name] if self._name in own else obj._settings()[self._name]  # noqa: SLF001
+
+    def __set__(self, obj: Any, value: Value) -> None:
+        if self._name in vars(obj) or not hasattr(obj, self._name):
+            vars(obj)[self._name] = value
+        elif (value == self.__get__(obj)) is not True:
+            raise AttributeError(
+                f"{self._name} is fixed: make a new {type(obj).__name__} to change it"
+            )
+
+
+def refused(name: str, advice: str) -> Any:
+    """Return a property for a name that users may expect, and that raises with some advice."""
+
+    def refuse(obj: Any, value: Any = None) -> NoReturn:
+        raise AttributeError(f"{type(obj).__name__} has no {name}: {advice}")
+
+    return property(refuse, refuse)

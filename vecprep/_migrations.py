@@ -1,0 +1,407 @@
+"""All that knows what earlier releases stored. Importing this module makes those files load.
+
+Release 0.1.0 pickled each object's private attributes, under the name of its private module. In
+0.2.0, a subclass whose `__getstate__` returned `vars(self)` did the same. Here their private
+classes become plain records, and their attributes today's settings and contents.
+`tests/released/` keeps files of every release.
+"""
+
+import importlib.util
+import inspect
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from vecprep import augment, replay, schedules, stats, wrappers
+from vecprep._arrays.backend import is_tensor, to_numpy
+from vecprep._arrays.nesting import to_json
+from vecprep._persistence import pickling, stateful
+from vecprep._persistence.saved import State
+
+# Classes that are public today, by the private modules that stored pickles look for them in.
+_MOVED_CLASSES = {
+    "augment._color_jitter": "ColorJitter",
+    "augment._combine": "Compose OneOf",
+    "augment._cutout": "Cutout",
+    "augment._draws": "Params",
+    "augment._grayscale": "Grayscale",
+    "augment._random_conv": "RandomConv",
+    "augment._transform": "Identity Transform",
+    "augment._turn": "Flip Rotate90",
+    "augment._window": "Crop Translate",
+    "nn.normalize": "Normalize",
+    "nn.popart": "PopArt",
+    "replay._buffer": "ReplayBuffer",
+    "replay._demos": "DemoBuffer",
+    "replay._phasic": "PhasicBuffer",
+    "rllib._augment": "AugmentCallback",
+    "rllib._discount": "AdaptiveDiscountCallback",
+    "rllib._normalize": "NormalizeCallback",
+    "rllib._schedule": "ScheduleCallback",
+    "schedules._curves": "Constant Cosine Exponential Linear Piecewise",
+    "schedules._discount": "AdaptiveDiscount",
+    "stats._report": "Health Report",
+    "stats.normalizer": "Normalizer",
+    "stats.rewards": "RewardNormalizer",
+    "stats.running": "RunningMeanStd",
+    "stats.value": "ValueNormalizer",
+    "wrappers.augment_observation": "AugmentObservation",
+    "wrappers.frame_stack": "FrameStack",
+    "wrappers.normalize_observation": "NormalizeObservation",
+    "wrappers.normalize_reward": "NormalizeReward",
+    "wrappers.record_transitions": "RecordTransitions",
+    "wrappers.sb3": "StackVecEnv",
+}
+# Private classes, which load as records. One that still exists under its name serves as its own.
+_PRIVATE_CLASSES = {
+    "_batch": "",
+    "_batch.layout": "Layout",
+    "_batch.resident": "Resident",
+    "_batch.seeds": "Stream",
+    "_ops.ring": "Ring",
+    "_ops.scaler": "Binding Scaler",
+    "_ops.stage": "Stage",
+    "_ops.sum_tree": "SumTree",
+    "_ops.table": "Decay Form",
+    "augment._custom": "Function",
+    "augment._draws": "Stream",
+    "augment._layout": "Layout",
+    "augment._plan": "Plan",
+    "augment._planning": "Plan",
+    "replay._column": "Column Spec",
+    "replay._draws": "Draws",
+    "replay._priorities": "Priorities",
+    "replay._rings": "Rings",
+    "replay._stacks": "Stacking",
+    "replay._store": "Layout Store",
+    "stats._entry": "Entry",
+    "stats._scaling": "Scaling",
+    "stats.rewards": "_Switch",
+    "wrappers._episodes": "Episodes Resetter",
+    "wrappers._frames": "Frames",
+}
+
+
+class _Record:
+    """Stands for a private class: holds its attributes, and in `args` what it was called with."""
+
+    args: tuple[Any, ...]
+
+    def __new__(cls, *args: Any) -> "_Record":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+
+def _old_names(module: str) -> dict[str, Any]:
+    """Return what pickles look for in an old module, such as "stats.rewards"."""
+    names = dict.fromkeys(_PRIVATE_CLASSES.get(module, "").split(), _Record)
+    home = "wrappers._sb3" if module == "wrappers.sb3" else module.partition(".")[0]
+    moved = _MOVED_CLASSES.get(module, "").split()
+    return names | {name: pkgutil.resolve_name(f"vecprep.{home}:{name}") for name in moved}
+
+
+class _OldModules:
+    """Imports the modules that are gone, on demand, since some need torch or Ray."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        package, _, module = name.partition(".")
+        if package == "vecprep" and (module in _MOVED_CLASSES or module in _PRIVATE_CLASSES):
+            return importlib.util.spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, value in _old_names(module.__name__.partition(".")[2]).items():
+            vars(module).setdefault(name, value)
+
+
+class _Attributes:
+    """The pickled attributes of an object. What is read or dropped is vecprep's, and is removed."""
+
+    def __init__(self, obj: Any, attributes: dict[str, Any]) -> None:
+        self.cls, self.rest = pickling.own_class(type(obj)), attributes
+
+    def __call__(self, *names: str, default: Any = None) -> Any:
+        """Take an attribute that has had several names."""
+        found = [self.rest.pop(name) for name in names if name in self.rest]
+        return found[0] if found else default
+
+    def named(self, names: str) -> dict[str, Any]:
+        """Take attributes that had these names, with or without a leading underscore."""
+        return {name: self(f"_{name}", name) for name in names.split()}
+
+    def drop(self, names: str) -> None:
+        self(*names.split())
+
+
+Upgraded = tuple[dict[str, Any], Any]
+
+
+def _array(resident: Any) -> np.ndarray:
+    return resident.args[0]
+
+
+def _scaling(record: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names.split()}
+
+
+def _generator(stream: Any) -> tuple[int, bool, int]:
+    if hasattr(stream, "state"):
+        return int(stream.state[0]), stream.is_seeded, os.getpid()
+    state = int(_array(vars(stream)["_position"])[0]) % 2**64
+    return state, stream.is_seeded, vars(stream)["_process"]
+
+
+def _running_mean_std(old: _Attributes) -> Upgraded:
+    old.drop("_features fading")
+    sync_state = old.named("values_per_sample shared inherited warns_as")
+    return old.named("shape decay decay_per"), (_array(old("_table", "table")), sync_state)
+
+
+def _normalizer(old: _Attributes) -> Upgraded:
+    old.drop("_fuses _paths _step _learns_unchecked")
+    settings = _scaling(old("_scaling", "scaling"), "clip epsilon epsilon_mode center dtype")
+    settings |= old("_decay") | old.named("channel_axis keys update_first on_nonfinite")
+    statistics = {path: entry.stats for path, entry in old("_entries").items()}
+    return settings, (old("_layout", "_outline"), statistics, old("_frozen"))
+
+
+def _reward_normalizer(old: _Attributes) -> Upgraded:
+    old.drop("_dtype _packed _env_axis _binding step_lock")
+    settings = old.named("num_envs gamma per_env reset_on_done") | {"shape": old("_fixed_shape")}
+    settings |= _scaling(old("_scaling"), "clip epsilon dtype")
+    if scaler := old("_scaler"):
+        moments, switch, returns = scaler.stats, scaler.switch, scaler.returns
+    else:
+        moments, switch, returns = old("_stats"), vars(old("_switch")), old("_returns")
+        switch.pop("args", None)
+    return settings, (moments, switch, _array(returns), old("_wrapped"))
+
+
+def _value_normalizer(old: _Attributes) -> Upgraded:
+    inner = old("_normalizer")
+    settings = {name: getattr(inner, name) for name in ("decay", "decay_per", "dtype")}
+    return settings | {"shape": inner.stats.shape, "min_var": inner.epsilon}, inner.stats
+
+
+def _adaptive_discount(old: _Attributes) -> Upgraded:
+    settings = {"horizon_multiplier": old("_multiplier"), "bounds": (old("_low"), old("_high"))}
+    return settings | old.named("gamma momentum"), None
+
+
+def _transform(old: _Attributes) -> Upgraded:
+    old.drop("_plans _center _pad _repeats_edge _fixed _works_in_place _cost")
+    old.drop("_center_stream _declared _operation _parts")
+    names = inspect.signature(old.cls.__init__).parameters.keys() - {"self", "seed"}
+    settings = {name: old(name, default="auto") for name in names}  # only channel_axis can lack
+    return settings, _generator(old("_stream", "random_stream"))
+
+
+def _store(store: Any, groups: tuple[int, ...], used: int | None = None) -> State:
+    """Return the state of a store of 0.1.0, whose rows are bytes or, on a device, integers."""
+    leaves = []
+    for column in store.columns.values():
+        (shape, dtype), rows = column.spec.args, column.data
+        if is_tensor(rows) or dtype == "bfloat16":
+            torch = importlib.import_module("torch")
+            rows = to_numpy(torch.as_tensor(rows).view(getattr(torch, dtype)))
+        else:
+            rows = np.ndarray((len(rows), *shape), dtype, rows)
+        leaves.append({"dtype": dtype, "values": rows.reshape(groups + shape)[:, :used]})
+    return {"nesting": to_json(store.layout.nesting), "leaves": leaves}
+
+
+def _unused_buffer(old: _Attributes, settings: dict[str, Any]) -> Upgraded:
+    """Upgrade a subclass from 0.2.0, which could pickle its attributes only while empty."""
+    draws = vars(old("_draws"))
+    settings |= {"device": old("_device"), "seed": 0 if draws["is_seeded"] else None}
+    draw = int(draws["_counter"][0])
+    contents = old.cls(**settings)._contents()  # noqa: SLF001
+    return settings, contents | {"draw": draw, "place": (draw, draws["_process"])}
+
+
+def _buffer_of_0_1(old: _Attributes, settings: dict[str, Any], state: State) -> Upgraded:
+    draw = old("_draw")
+    state |= {"draw": draw, "place": (draw, os.getpid())}
+    return settings | {"device": old("_device"), "seed": 0}, settings | state
+
+
+def _replay_buffer(old: _Attributes) -> Upgraded:
+    old.drop("_shape _window _probe _seen_filled _warned _all _none _written _longest _rings")
+    old.drop("_captured_n_step _gamma_array _gamma_tensor")
+    settings, was_set = old.named("num_envs capacity n_step gamma"), old("_n_step_was_set")
+    if stacking := old("_stacking"):
+        if (counts := vars(stacking)["_counts"]) is not None:
+            settings |= {"frame_stack": counts, "stack_axis": vars(stacking)["_axis"]}
+        if priorities := old("_priorities"):
+            settings |= dict(
+                zip(("alpha", "epsilon"), _fields(priorities.on_host)[6:], strict=False)
+            )
+        settings, contents = _unused_buffer(old, settings)
+        return settings, contents | ({"n_step": settings["n_step"]} if was_set else {})
+    cursors, stores = to_numpy(old("_cursors")), old("_stores") or ()
+    used, sizes = int(cursors[3].max()), (old("_slots"), settings["capacity"])
+    saved = [
+        _store(s, (settings["num_envs"], n), used) for s, n in zip(stores, sizes, strict=False)
+    ]
+    state: State = dict(zip(("obs", "action"), saved or (None, None), strict=True))
+    state |= {"cursors": cursors, "table": old("_table")[:, :used]}
+    settings, contents = _buffer_of_0_1(old, settings, state)
+    del contents["n_step"]  # or it would count as set after construction
+    return settings, contents | {"nestings": [store.layout.nesting for store in stores]}
+
+
+def _fields(named_tuple: Any) -> tuple[Any, ...]:
+    return getattr(named_tuple, "args", named_tuple)
+
+
+def _demo_buffer(old: _Attributes) -> Upgraded:
+    old.drop("_window _probe _cursors _slots _seen_filled _num_episodes _fingerprint")
+    settings = old.named("n_step gamma device") | {"seed": 0 if old("_is_seeded") else None}
+    stores = [(store, len(next(iter(store.columns.values())).data)) for store in old("_stores")]
+    saved = [(_store(store, (1, rows)), rows) for store, rows in stores]
+    return settings, (to_numpy(old("_table"))[0], saved, (old("_draw"), old("_process")))
+
+
+def _phasic_buffer(old: _Attributes) -> Upgraded:
+    settings = {"rollouts_per_phase": old("_size")} | old.named("cooldown max_phases")
+    counts = old.named("held waiting phases")
+    if "_draws" in old.rest:
+        old.drop("_slots")
+        settings, contents = _unused_buffer(old, settings)
+        return settings, contents | counts
+    shape = old("_shape")
+    groups = (1, settings["rollouts_per_phase"], *shape)
+    stores = {name: _store(store, groups, counts["held"]) for name, store in old("_stores").items()}
+    return _buffer_of_0_1(old, settings, counts | {"shape": shape, "stores": stores})
+
+
+def _rollout_buffer(old: _Attributes) -> Upgraded:
+    old.drop("_all _untold _slots _finished _held")
+    return _unused_buffer(old, dict(zip(("steps", "num_envs"), old("_shape"), strict=True)))
+
+
+def _wrapper(old: _Attributes) -> dict[str, Any]:
+    """Take what all wrappers have, and put the envs that wait for a reset where today's go."""
+    old.drop("_idles _has_finals _all_envs _step_lock _num_envs _resetter _restoring _paths")
+    mode, waiting, stepped = old("_mode"), old("_ended"), True
+    if episodes := old("_episodes"):
+        own = vars(episodes)
+        mode, waiting, stepped = own["mode"], _array(own["waiting"]), own["stepped"]
+    elif idle := old("_idle"):
+        waiting = _array(idle)
+    elif (running := old("_running")) is not None:
+        waiting = ~to_numpy(running)
+    old.rest["vecprep_waiting"] = None if waiting is None else to_numpy(waiting), stepped
+    return {"env": old("env"), "autoreset_mode": mode}
+
+
+def _normalizing_wrapper(old: _Attributes) -> Upgraded:
+    old.drop("_binding")
+    contents = old("_normalizer"), old("_learning", default=True)
+    return _wrapper(old) | {"normalizer": contents[0]}, contents
+
+
+def _augment_observation(old: _Attributes) -> Upgraded:
+    old.drop("_plans _plain _whole _shares_stream")
+    follows_reset, redraw = old("_follows_reset"), "episode" if old("_per_episode") else "step"
+    seed = 0 if follows_reset else old.rest["_saved_kwargs"]["seed"]
+    settings = old.named("transform keys") | {"redraw": redraw, "seed": seed}
+    generator = _generator(old("_stream"))
+    contents = generator, follows_reset, old("_enabled"), old("_tables", "_draws")
+    return _wrapper(old) | settings, contents
+
+
+def _frame_stack(old: _Attributes) -> Upgraded:
+    old.drop("_spaces _bound")
+    frames = {path: vars(own) for path, own in old("_frames").items()}
+    stacks = {path: to_numpy(own["_ring"][own["rows"]]) for path, own in frames.items()}
+    return _wrapper(old) | old.named("size padding keys"), stacks
+
+
+def _record_transitions(old: _Attributes) -> Upgraded:
+    old.drop("_shape _nests_actions _missed_obs _shown_anew")
+    return _wrapper(old) | old.named("buffer keys"), old("_obs")
+
+
+# Each class, the attributes of which one marks its old pickles, and what upgrades those.
+_UPGRADES: list[tuple[type, str, Callable[[_Attributes], Upgraded]]] = [
+    (stats.RunningMeanStd, "_decay_per", _running_mean_std),
+    (stats.Normalizer, "_entries", _normalizer),
+    (stats.RewardNormalizer, "_reset_on_done", _reward_normalizer),
+    (stats.ValueNormalizer, "_normalizer", _value_normalizer),
+    (schedules.AdaptiveDiscount, "_multiplier", _adaptive_discount),
+    (augment.Transform, "_plans", _transform),
+    (replay.ReplayBuffer, "_capacity", _replay_buffer),
+    (replay.DemoBuffer, "_fingerprint", _demo_buffer),
+    (replay.PhasicBuffer, "_max_phases", _phasic_buffer),
+    (replay.RolloutBuffer, "_untold", _rollout_buffer),
+    (wrappers.NormalizeObservation, "_normalizer", _normalizing_wrapper),
+    (wrappers.NormalizeReward, "_normalizer", _normalizing_wrapper),
+    (wrappers.AugmentObservation, "_per_episode", _augment_observation),
+    (wrappers.FrameStack, "_frames", _frame_stack),
+    (wrappers.RecordTransitions, "_buffer", _record_transitions),
+]
+
+
+def _upgrade_pickle(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    for cls, marker, upgrade in _UPGRADES:
+        if isinstance(obj, cls) and marker in attributes and pickling.OWN_KEY not in attributes:
+            old = _Attributes(obj, attributes)
+            old.drop("_lock")
+            attributes[pickling.OWN_KEY] = upgrade(old)
+    return attributes
+
+
+def _upgrade_state(obj: Any, state: State) -> State:
+    if isinstance(obj, replay.DemoBuffer):
+        # 0.1.0 made other transitions of some files, so its fingerprint of those cannot match.
+        if "reader" not in state and obj._settings()["corrected"]:  # noqa: SLF001
+            own = obj._get_state()  # noqa: SLF001
+            return state | {name: own[name] for name in ("transitions", "fingerprint")}
+    elif isinstance(obj, replay.ReplayBuffer | replay.PhasicBuffer):
+        return _rename_children(state)
+    return state
+
+
+def _rename_children(value: Any) -> Any:
+    """In a buffer's state from 0.1.0, the entries of a nesting are called "children"."""
+    if isinstance(value, list):
+        return [_rename_children(child) for child in value]
+    if not isinstance(value, dict):
+        return value
+    names = {"children": "entries"} if value.keys() <= {"keys", "children"} else {}
+    return {names.get(key, key): _rename_children(child) for key, child in value.items()}
+
+
+def rllib_state_by_module(state: Mapping[str, Any], default_module: str) -> Mapping[str, Any]:
+    """Return each module's part of a `NormalizeCallback`'s state. 0.1.0 had only one module."""
+    return state.get("modules", {default_module: state})
+
+
+def rllib_reward_settings(saved: State) -> dict[str, Any]:
+    """Return the options of the reward scaler in a checkpoint, which 0.1.0 did not save."""
+    if "settings" not in saved:
+        warnings.warn(
+            "vecprep 0.1.0 did not save the reward scaler's options, so the defaults are "
+            "assumed. If you set any, use normalizer_of(Algorithm.from_checkpoint(path), ...)",
+            stacklevel=5,
+        )
+    return saved.get("settings", {})
+
+
+pickling.upgrades.append(_upgrade_pickle)
+stateful.upgrades.append(_upgrade_state)
+sys.meta_path.append(_finder := _OldModules())
+for _name in _MOVED_CLASSES | _PRIVATE_CLASSES:  # modules that live on may have lost a name
+    if _module := sys.modules.get(f"vecprep.{_name}"):
+        _finder.exec_module(_module)

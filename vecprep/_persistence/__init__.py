@@ -1,0 +1,1 @@
+"""How objects are saved, loaded and pickled, safely beside threads and Ctrl-C."""

@@ -1,0 +1,183 @@
+"""A value head whose outputs survive changes of its targets' scale."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack, overload
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vecprep._arrays.backend import Array, is_compiling, to_numpy
+from vecprep._arrays.checks import check_int, check_numbers
+from vecprep._arrays.types import ArrayLike, ArrayT, Numbers
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.saved import State, check_saved_array
+from vecprep._persistence.stateful import get_state, prepare_load
+from vecprep.nn._statistics_module import StatisticsModule
+from vecprep.pickles import Lock
+from vecprep.stats import Normalizer, RunningMeanStd, ValueNormalizer
+from vecprep.stats._value import ValueNormalizerOptions
+
+
+class PopArt(StatisticsModule, torch.nn.Linear):
+    """A linear head with normalised outputs (van Hasselt et al. 2016).
+
+    When `update` moves the targets' mean and deviation from `m, s` to `m', s'`, it sets
+
+        W' = W s / s'        b' = (b s + m - m') / s'
+
+    so that `denormalize(head(x))` does not move. Call it before the forward pass of a loss.
+
+    Args:
+        in_features: The size of the input.
+        out_features: The number of values, each with its own statistics. With one, targets may
+            come with or without their last axis.
+        **value_normalizer_options: Those of `ValueNormalizer`.
+
+    Examples:
+        >>> head, x = PopArt(4), torch.ones(1, 4)
+        >>> before = head.denormalize(head(x))
+        >>> head.update(torch.tensor([10.0, 50.0]))
+        >>> torch.allclose(head.denormalize(head(x)), before, atol=1e-4)
+        True
+    """
+
+    __jit_unused_properties__: ClassVar = ["stats"]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        **value_normalizer_options: Unpack[ValueNormalizerOptions],
+    ) -> None:
+        in_features = check_int("in_features", in_features, 1)
+        super().__init__(in_features, check_int("out_features", out_features, 1))
+        self._values = ValueNormalizer(out_features, **value_normalizer_options)
+        self._lock = Lock()  # the statistics and the weights change together
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_lock": Lock()})
+
+    def _locks(self) -> tuple[Lock, ...]:
+        return (self._lock,)
+
+    @property
+    def stats(self) -> RunningMeanStd:
+        """The statistics of the targets, one for each output."""
+        return self._values.stats
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Give normalised values."""
+        if not torch.jit.is_scripting():
+            self._note_use()
+        return torch.nn.functional.linear(input, self.weight, self.bias)
+
+    def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
+        """Learn from unnormalised targets, and rescale the head.
+
+        Args:
+            targets: Any sample axes, and then the outputs.
+            mask: True for each sample, or for each target, that counts.
+        """
+        values = check_numbers("targets", targets)
+        flag_each = mask is not None and check_numbers("mask", mask).ndim == values.ndim
+        if self.out_features == 1 and (flag_each or values.shape[-1:] != (1,)):
+            values = values[..., None]
+        with nullcontext() if is_compiling() else self._lock:
+            rescale = self._prepare_rescaling()
+            try:
+                self._values.update(values, mask)
+                rescale()
+            except BaseException:
+                # After Ctrl-C, or a warning that is an error, the statistics have moved.
+                run_atomically(rescale)
+                raise
+
+    if TYPE_CHECKING:
+
+        @overload
+        def normalize(self, values: ArrayT) -> ArrayT: ...
+        @overload
+        def normalize(self, values: Numbers) -> NDArray[Any]: ...
+        def normalize(self, values: Any) -> Any: ...
+        @overload
+        def denormalize(self, values: ArrayT) -> ArrayT: ...
+        @overload
+        def denormalize(self, values: Numbers) -> NDArray[Any]: ...
+        def denormalize(self, values: Any) -> Any: ...
+
+    else:  # TorchScript reads these annotations
+
+        def normalize(self, values: Tensor) -> Tensor:
+            """Bring targets to the scale of the head's outputs."""
+            return self._convert(values, False)
+
+        def denormalize(self, values: Tensor) -> Tensor:
+            """Bring the head's outputs to the scale of returns."""
+            return self._convert(values, True)
+
+    def _convert(self, values: Tensor, inverse: bool) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._run(values, inverse)
+        return self._scripted(values, "", inverse).reshape(values.shape)
+
+    def _run(self, values: Array, inverse: bool) -> Array:
+        self._note_use()
+        values, single = check_numbers("values", values), self.out_features == 1
+        values = values[..., None] if single else values
+        if torch.jit.is_tracing():
+            result = self._traced(values, "", inverse)
+        else:
+            result = self._values.denormalize(values) if inverse else self._values.normalize(values)
+        return result[..., 0] if single else result
+
+    @contextmanager
+    def keeping_outputs(self) -> Iterator[None]:
+        """Internal: rescale the head by however the statistics change inside."""
+        with self._lock:
+            rescale = self._prepare_rescaling()
+            try:
+                yield
+            finally:
+                run_atomically(rescale)
+
+    def _prepare_rescaling(self) -> Commit:
+        """Give what sets the head so that it keeps today's outputs, whatever the statistics are."""
+        old_mean, old_std = self._values.mean_and_spread(self.weight.device)
+        weight, bias = (
+            x.detach().to(old_std.device).to(old_std.dtype, copy=True)
+            for x in (self.weight, self.bias)
+        )
+
+        def rescale() -> None:
+            mean, std = self._values.mean_and_spread(self.weight.device)
+            with torch.no_grad():
+                ratio = old_std / std
+                self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
+                self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
+
+        return rescale
+
+    def _held(self) -> Normalizer:
+        return self._values.normalizer
+
+    def _get_state(self) -> State:
+        head = {name: to_numpy(x).astype(np.float64) for name, x in self.named_parameters()}
+        return {"values": get_state(self._values), "head": head}
+
+    def _prepare_load(self, state: State) -> Commit:
+        load_values = prepare_load(self._values, state["values"])
+        head = [
+            (x, check_saved_array(name, state["head"][name], tuple(x.shape), np.float64))
+            for name, x in self.named_parameters()
+        ]
+
+        def commit() -> None:
+            load_values()
+            with torch.no_grad():
+                for parameter, saved in head:
+                    parameter.copy_(torch.tensor(saved, dtype=parameter.dtype))
+
+        return commit

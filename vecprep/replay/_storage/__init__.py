@@ -1,0 +1,1 @@
+"""The memory of buffers: allocating, checking, saving and loading it."""

@@ -1,0 +1,96 @@
+"""Which leaves of an observation are stacks of frames, and where their frames lie."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array
+from vecprep._arrays.checks import check_int
+from vecprep._arrays.rows import copy_of
+
+FrameCounts: TypeAlias = int | Mapping[Any, int]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Stack(NamedTuple):
+    """So many equal parts along one axis of a row, oldest first, kept in rings of `slots`."""
+
+    frames: int
+    axis: int
+    slots: int
+
+    def frame_shape(self, shape: Shape) -> Shape:
+        return tuple(n // self.frames if axis == self.axis else n for axis, n in enumerate(shape))
+
+    def whole_shape(self, shape: Shape) -> Shape:
+        return tuple(n * self.frames if axis == self.axis else n for axis, n in enumerate(shape))
+
+    def _split(self, stacks: Array) -> Array:
+        """View a batch as [sample, run, frame, element]."""
+        outer, inner = stacks.shape[1 : self.axis + 1], stacks.shape[self.axis + 1 :]
+        sizes = math.prod(outer), self.frames, math.prod(inner) // self.frames
+        return stacks.reshape(len(stacks), *sizes)
+
+    def follows(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Tell for each sample whether `new` is `old` moved on by one frame, bit for bit."""
+        old, new = (self._split(np.ascontiguousarray(x, old.dtype)).view("u1") for x in (old, new))
+        return (old[:, :, 1:] == new[:, :, :-1]).all((1, 2, 3))
+
+    def moved_on(self, stacks: Array) -> Array:
+        """Drop the oldest frame, and repeat the newest."""
+        parts = self._split(stacks)
+        moved = copy_of(parts)
+        moved[:, :, :-1] = parts[:, :, 1:]
+        return moved.reshape(stacks.shape)
+
+
+SINGLE = Stack(1, 0, 0)
+
+
+class Stacking:
+    """A buffer's `frame_stack` and `stack_axis`, and the size of the rings that follows."""
+
+    def __init__(self, frame_stack: FrameCounts | None, stack_axis: int, capacity: int) -> None:
+        self._counts: dict[str, int] | int | None = None
+        if isinstance(frame_stack, Mapping):
+            keys = tree.check_keys(list(frame_stack), "the keys of frame_stack") or ()
+            counts = [check_int("each count in frame_stack", n, 1) for n in frame_stack.values()]
+            self._counts, self.depth = dict(zip(keys, counts, strict=True)), max(counts)
+        elif frame_stack is not None:
+            self._counts = self.depth = check_int("frame_stack", frame_stack, 1)
+        else:
+            self.depth = 1
+        self._axis = check_int("stack_axis", stack_axis)
+        if not self._axis:
+            raise ValueError("stack_axis must be an axis of the frames, and 0 is that of the envs")
+        if frame_stack is None and self._axis != 1:
+            raise ValueError("stack_axis has no effect without frame_stack: pass that too")
+        self.capacity, self.slots = capacity, capacity + self.depth
+
+    def settings(self) -> dict[str, Any]:
+        return {"frame_stack": self._counts, "stack_axis": self._axis}
+
+    def find(self, shapes: Mapping[str, Shape], *, whole: bool = True) -> dict[str, Stack]:
+        """Give the stacks among leaves whose rows have these shapes, `whole` or of one frame."""
+        if isinstance(self._counts, dict):  # a key within another overrules it
+            by_depth = sorted(self._counts.items(), key=lambda item: len(item[0]))
+            counts = {path: n for key, n in by_depth for path in tree.select(shapes, [key])}
+        else:
+            counts = dict.fromkeys(shapes, self.depth)
+        stacks = {}
+        for path, frames in counts.items():
+            shape, axis = tuple(shapes[path]), self._axis - (self._axis > 0)
+            if frames == 1:
+                continue
+            if not -len(shape) <= axis < len(shape) or (whole and shape[axis] % frames):
+                sizes = ", ".join(map(str, ("env", *shape)))
+                raise ValueError(
+                    f"obs{tree.where(path)} has shape ({sizes}), whose axis {self._axis} does not "
+                    f"divide into {frames} frames: set stack_axis to the axis that holds them, "
+                    f"or name the stacks by key, as in frame_stack={{'camera': {frames}}}"
+                )
+            stacks[path] = Stack(frames, axis % len(shape), self.slots)
+        return stacks

@@ -1,0 +1,127 @@
+"""Finding the pieces in what a user hands over, and the states in what a file holds."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gymnasium.vector import VectorEnv
+
+from vecprep._arrays.checks import listing
+from vecprep._arrays.tree import join
+from vecprep._core.layers import layers_of
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import StatefulObject, is_stateful, kind_of
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Holder: TypeAlias = "StatefulObject | Module | VectorEnv[Any, Any, Any] | Mapping[str, Any]"
+"""One piece, a wrapper stack, or a dict of those."""
+
+
+def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, StatefulObject]:
+    """Name every piece in one piece, a wrapper stack, or a dict of those or of further dicts.
+
+    A lone piece and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
+    get `_2`, `_3`, counted outwards from the env. Dict keys go in front: `"env/NormalizeReward"`.
+    A lone piece in a dict has just its key.
+
+    Args:
+        obj: What to search. It, and every value of a dict, must hold at least one piece.
+        inside_models: Also search torch modules, whose pieces are named by attribute path.
+    """
+    pieces: dict[str, StatefulObject] = {}
+    for name, piece in _walk(obj, "", inside_models):
+        if name in pieces:
+            raise ValueError(f"two pieces share the name {name!r}; rename one of their keys")
+        pieces[name] = piece
+    return pieces
+
+
+def is_wrapper(obj: object) -> bool:
+    """Tell whether an object wraps an env."""
+    return getattr(obj, "env", None) is not None
+
+
+def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, Mapping):
+        found: list[tuple[str, Any]] = []
+        for key, child in obj.items():
+            if not isinstance(key, str) or not key:
+                raise TypeError(f"the names of pieces must be non-empty strings, got {key!r}")
+            found += _walk(child, join(prefix, key), inside_models)
+    elif is_stateful(obj) and not is_wrapper(obj):
+        found = [(prefix or kind_of(obj), obj)]
+    elif is_model(obj) and inside_models:
+        modules = obj.named_modules()
+        found = [(join(prefix, name), module) for name, module in modules if is_stateful(module)]
+    else:
+        found = [(join(prefix, name), wrapper) for name, wrapper in _wrappers(obj)]
+    if not found:
+        what = f"the {type(obj).__name__}" + (f" named {prefix!r}" if prefix else "")
+        advice = (
+            "a model's weights and statistics are in its own state_dict()"
+            if is_model(obj) and not inside_models
+            else "expected a vecprep object, an env in vecprep wrappers, or a dict of those"
+        )
+        raise TypeError(f"{what} has no vecprep state: {advice}")
+    yield from found
+
+
+def is_model(obj: object) -> bool:
+    """Tell whether an object is a torch module."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(obj, torch.nn.Module)
+
+
+def _wrappers(stack: Any) -> Iterator[tuple[str, Any]]:
+    layers = layers_of(stack)
+    for env in layers:
+        if {"obs_rms", "return_rms"} & set(getattr(env, "__dict__", ())) and not is_stateful(env):
+            warnings.warn(
+                f"the statistics of {type(env).__module__}.{type(env).__name__} are left out, "
+                "since it is not vecprep's: use the wrapper in vecprep.wrappers",
+                stacklevel=1,  # how far away the caller is depends on the nesting
+            )
+    seen: Counter[str] = Counter()
+    for wrapper in filter(is_stateful, reversed(layers)):
+        kind = kind_of(wrapper)
+        seen[kind] += 1
+        yield (kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"), wrapper
+
+
+def states_in(saved: Mapping[str, State]) -> dict[str, State]:
+    """List by path the states of saved pieces and of the pieces they hold, at any depth."""
+    return {**dict(_nested_states(saved, "")), **saved}
+
+
+def _nested_states(value: Any, path: str) -> Iterator[tuple[str, State]]:
+    if isinstance(value, dict):
+        if isinstance(value.get("kind"), str):
+            yield path, value
+        for key, child in value.items():
+            yield from _nested_states(child, join(path, key))
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            yield from _nested_states(child, join(path, index))
+
+
+def choose(names: Iterable[str], name: str | None, source: str) -> str:
+    """Pick the only normaliser in `names`, or the only one whose path `name` is a part of."""
+    names = list(names)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, got {name!r}")
+    if name in names:
+        return str(name)
+    part = (name or "").replace(".", "/").strip("/")
+    paths = {path: f"/{path.replace('.', '/')}/" for path in names}
+    # Whole steps of a path come first, so that "critic" does not also mean "target_critic".
+    for pattern in (f"/{part}/", f"/{part}", part) if part else ("",):
+        matches = [path for path in names if pattern in paths[path]]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise ValueError(f"{source} holds several normalisers; name one of {listing(matches)}")
+    raise ValueError(f"{source} holds no normaliser named {name!r}; it has {listing(names)}")

@@ -1,0 +1,149 @@
+"""Normalising the observations of a vector env."""
+
+from typing import Any, Unpack
+
+import gymnasium as gym
+import numpy as np
+
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch
+from vecprep._arrays.types import BatchT
+from vecprep.stats import Normalizer
+from vecprep.stats._normalizer import OptionsButEpsilon
+from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
+from vecprep.wrappers._episodes import Mode, Reset
+from vecprep.wrappers._finals import find_finals
+from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
+
+
+class NormalizeObservation(LearningWrapper):
+    """Normalises observations by their running mean and variance.
+
+    Every observation that the env produces counts once, final ones included, under all three
+    autoreset modes and after partial resets. Without `keys`, the Box entries of a Dict or Tuple
+    space are normalised and the rest pass through, as does one named `action_mask`.
+
+    Args:
+        env: A vector env that gives arrays or tensors.
+        epsilon: Keeps the denominator above 0.
+        normalizer: One to use, and so to share with whoever else uses it.
+        update_running_mean: False starts without learning, as for evaluation.
+        autoreset_mode: The env's mode, if it does not say so itself.
+        **normalizer_options: Those of `Normalizer`, for a new one.
+
+    Examples:
+        >>> envs = NormalizeObservation(gym.make_vec("CartPole-v1", num_envs=4))
+        >>> observations, info = envs.reset(seed=0)
+        >>> observations.std(axis=0).round(2), envs.obs_rms.count
+        (array([1., 1., 1., 1.], dtype=float32), 4.0)
+    """
+
+    _normalizer: Normalizer
+
+    def __init__(
+        self,
+        env: AnyEnv,
+        epsilon: float = DEFAULT_EPSILON,
+        *,
+        normalizer: Normalizer | None = None,
+        update_running_mean: bool = True,
+        autoreset_mode: Mode = None,
+        **normalizer_options: Unpack[OptionsButEpsilon],
+    ) -> None:
+        super().__init__(
+            env,
+            autoreset_mode,
+            epsilon=epsilon,
+            normalizer=normalizer,
+            update_running_mean=update_running_mean,
+            **normalizer_options,
+        )
+        options: dict[str, Any] = {**normalizer_options}
+        if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
+            options["epsilon"] = epsilon
+        if normalizer is None:
+            normalizer = Normalizer(**options)
+        else:
+            self._check_given(normalizer, Normalizer, options)
+        self._normalizer = normalizer
+        self._set_observation_space(_fit(normalizer, self.single_observation_space))
+        self._paths = list(normalizer.shapes())
+        self._check_stack()
+
+    @property
+    def normalizer(self) -> Normalizer:
+        """The normaliser, to save, to serve with, or to pass to an evaluation env."""
+        return self._normalizer
+
+    @property
+    def obs_rms(self) -> Any:
+        """The normaliser's `stats`. Assigning vecprep's shares them; Gymnasium's are copied."""
+        return self._normalizer.stats
+
+    @obs_rms.setter
+    def obs_rms(self, stats: Any) -> None:
+        own, given = self._normalizer.statistics(), tree.flatten(stats)
+        if any(given.get(path) is None for path in own):
+            raise ValueError(f"obs_rms needs statistics for {list(own)}, got {list(given)}")
+        checked = {path: own[path].replaced_by(given[path]) for path in own}
+        self._normalizer.take_statistics({path: held for path, (held, _) in checked.items()})
+        for _, fill in checked.values():
+            fill()
+
+    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
+        mask = restart.mask if restart.listed(observations) is None else None
+        return self._normalizer.run(observations, self._learning, mask)
+
+    def step(self, actions: Any) -> StepResult:
+        """Step the envs, and learn from the new observations and any final ones."""
+        with self._step_lock:
+            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            has_finals = info and self._episodes.resets_same_step
+            if has_finals and (finals := find_finals(info, terminated, truncated)):
+                observations, last = self._normalizer.run_with_finals(
+                    observations, self._learning, finals.batch, finals.mask
+                )
+                info = finals.replaced(info, last)
+            else:
+                observations = self._normalizer.run(observations, self._learning)
+        return observations, rewards, terminated, truncated, info
+
+    def observations(self, observations: BatchT) -> BatchT:
+        """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
+        return self._normalizer.run(observations, self._learning)
+
+
+def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
+    """Give the normaliser the space's shapes, or check its own, and give the output's space."""
+    nest = nest_of(space)
+    leaves, keys = tree.flatten(nest), normalizer.settings()["keys"]
+    named, wanted = normalizer.choose(leaves), set(keys or ())
+    # A key that names a whole group means its Boxes; one that names a leaf means that leaf.
+    chosen = [path for path in named if isinstance(leaves[path], gym.spaces.Box) or path in wanted]
+    if not chosen:
+        raise TypeError(f"NormalizeObservation needs a Box to normalise, but the space is {space}")
+    for path in chosen:
+        if leaves[path].shape is None:
+            raise TypeError(f"cannot normalise the space{tree.where(path)}: {leaves[path]}")
+    scaling = normalizer.scaling
+    if scaling.dtype == "bfloat16":
+        raise ValueError("no Gymnasium space has dtype bfloat16: use float16, float32 or float64")
+    shapes = {path: tuple(leaves[path].shape) for path in chosen}
+    own = normalizer.shapes()
+    if own == {path: leaves[path].shape for path in named}:
+        shapes = own
+    elif not own or own == shapes:  # which has not met the discrete entries before
+        outline = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
+        normalizer.take_shapes(outline, None if len(chosen) == len(named) else tuple(chosen))
+    else:
+        raise ValueError(
+            f"the normalizer takes samples of shape {own.get('', own)}, "
+            f"but the env gives {shapes.get('', shapes)}"
+        )
+    dtype = np.dtype(scaling.dtype).type
+    limit = dtype(scaling.limit) if scaling.limit <= float(np.finfo(dtype).max) else np.inf
+
+    def normalized(path: str, leaf: gym.Space) -> gym.Space:
+        return gym.spaces.Box(-limit, limit, shapes[path], dtype) if path in shapes else leaf
+
+    return map_space(normalized, space)

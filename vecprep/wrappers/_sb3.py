@@ -1,0 +1,203 @@
+"""A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
+from vecprep._core.layers import layers_of
+from vecprep._persistence.stateful import is_stateful
+from vecprep.wrappers._envs import AnyEnv, attribute, beneath, check_env, count_envs, single_spaces
+from vecprep.wrappers._episodes import find_mode
+from vecprep.wrappers._finals import FINAL_KEYS, find_finals
+from vecprep.wrappers._order import find_mistakes
+
+Infos = list[dict[str, Any]]
+
+
+class StackVecEnv(VecEnv):
+    """Gives a stack's steps as arrays of their own, with one info an env."""
+
+    def __init__(self, env: AnyEnv) -> None:
+        check_env(env, "to_sb3")
+        if (mode := find_mode(env, None)) is not AutoresetMode.SAME_STEP:
+            raise ValueError(
+                f"Stable-Baselines3 needs the autoreset mode SAME_STEP, but the envs have "
+                f'{mode.name}. Make them with gymnasium.make_vec(env_id, num_envs, "sync", '
+                'vector_kwargs={"autoreset_mode": "SameStep"})'
+            )
+        for mistake in () if is_stateful(env) else find_mistakes(env):
+            warnings.warn(mistake, stacklevel=3)
+        self.env: Any = env
+        self._base = beneath(env)[0]
+        super().__init__(count_envs(env), *single_spaces(env))
+        self._actions: Any = None
+        self._observations: Batch = None
+        self._device: Any = None  # where the envs' tensors are, if they give any
+        self._has_warned = False
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        self._start = time.time()
+        # Those know of episodes that span several lives, and of rewards before clipping.
+        self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
+
+    @property
+    def _has_single_envs(self) -> bool:
+        return isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
+
+    def reset(self) -> Any:
+        """Reset all envs, with what `seed` and `set_options` were given."""
+        options = self._options[0]
+        if any(repr(own) != repr(options) for own in self._options):
+            raise ValueError("the envs are reset together: give set_options one dict for all")
+        observations, info = self.env.reset(seed=self._seeds[0], options=options or None)
+        self._reset_seeds()
+        self._reset_options()
+        tensors = filter(is_tensor, tree.flatten(observations).values())
+        self._device = next((tensor.device for tensor in tensors), None)
+        self._returns[:] = self._lengths[:] = 0
+        self._observations, self.reset_infos = _arrays(observations), _split(info, self.num_envs)
+        return self._observations
+
+    def step_async(self, actions: Any) -> None:
+        """Keep the actions for `step_wait`."""
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        """Step the envs."""
+        if self._observations is None:
+            raise gym.error.ResetNeeded("call reset() before step()")
+        actions = self._actions
+        if self._device is not None:
+            actions = tree.map_leaves(lambda _, leaf: to_tensor(leaf, self._device), actions)
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if rewards.shape != (self.num_envs,):
+            raise ValueError(
+                f"Stable-Baselines3 takes one reward an env, got shape {tuple(rewards.shape)}"
+            )
+        terminated, truncated = to_numpy(terminated) != 0, to_numpy(truncated) != 0
+        dones, infos = terminated | truncated, _split(info, self.num_envs)
+        self._returns += to_numpy(info.get("raw_reward", rewards))
+        self._lengths += 1
+        if dones.any():
+            self._end_episodes(infos, self._finals(info, terminated, truncated))
+        for own, timed_out in zip(infos, (truncated & ~terminated).tolist(), strict=True):
+            own["TimeLimit.truncated"] = timed_out
+            if "episode" in own and not _has_summary(own):  # ManiSkill's would fail in the logger
+                del own["episode"]
+        self._observations = _arrays(observations)
+        return self._observations, to_numpy(rewards).astype(np.float32), dones, infos
+
+    def _finals(self, info: Any, terminated: np.ndarray, truncated: np.ndarray) -> dict[int, Batch]:
+        """Give the final observation of each env that ended, or else its last one."""
+        known = {}
+        if finals := find_finals(info, terminated, truncated):
+            batch, envs, rows = _arrays(finals.batch), finals.envs, range(self.num_envs)
+            if envs is None:
+                rows = envs = np.flatnonzero(to_numpy(finals.mask))  # type: ignore[assignment]
+            known = {int(env): _row(batch, row) for env, row in zip(envs, rows, strict=False)}
+        if not self._has_warned and set(np.flatnonzero(truncated & ~terminated)) - known.keys():
+            self._has_warned = True
+            warnings.warn(
+                "the envs give no final observation, so a time limit is bootstrapped from the "
+                "observation before it",
+                stacklevel=4,
+            )
+        ended = np.flatnonzero(terminated | truncated).tolist()
+        return {env: known[env] if env in known else _row(self._observations, env) for env in ended}
+
+    def _end_episodes(self, infos: Infos, finals: dict[int, Batch]) -> None:
+        for env, final in finals.items():
+            last = infos[env].pop("final_info", None) or {}
+            self.reset_infos[env] = infos[env]
+            own = infos[env] = {**infos[env], **last, "terminal_observation": final}
+            if not self._has_monitors and not _has_summary(own):
+                elapsed = round(time.time() - self._start, 6)
+                length = int(self._lengths[env])
+                own["episode"] = {"r": float(self._returns[env]), "l": length, "t": elapsed}
+            self._returns[env] = self._lengths[env] = 0
+
+    def close(self) -> None:
+        """Close the envs."""
+        self.env.close()
+
+    def get_images(self) -> Any:
+        """Render the envs."""
+        return self.env.render()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """Read an attribute of each single env, or of the simulator once for each."""
+        if not self._has_single_envs:
+            values = [attribute(self.env, attr_name)] * self.num_envs
+        elif all(self._base.call("has_wrapper_attr", attr_name)):  # a failure would end a worker
+            values = self._base.call("get_wrapper_attr", attr_name)
+        else:
+            raise AttributeError(f"the envs have no attribute {attr_name!r}")
+        return [values[env] for env in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Set an attribute of each single env, or of the simulator."""
+        if self._has_single_envs:
+            self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
+        else:
+            self._check_all(indices)
+            setattr(beneath(self.env)[-1], attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
+        """Call a method of each single env, or once of the simulator."""
+        if isinstance(self._base, SyncVectorEnv):
+            envs = [self._base.envs[env] for env in self._get_indices(indices)]
+            return [env.get_wrapper_attr(method_name)(*args, **kwargs) for env in envs]
+        self._check_all(indices)
+        if self._has_single_envs:
+            return list(self._base.call(method_name, *args, **kwargs))
+        return [attribute(self.env, method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        """Tell whether a wrapper is in the stack. It always does the work of a `Monitor`."""
+        singles = self._base.envs[:1] if isinstance(self._base, SyncVectorEnv) else []
+        layers = [layer for env in (self.env, *singles) for layer in layers_of(env)]
+        found = wrapper_class is Monitor or any(isinstance(x, wrapper_class) for x in layers)
+        return [found for _ in self._get_indices(indices)]
+
+    def _check_all(self, indices: Any) -> None:
+        if list(self._get_indices(indices)) != list(range(self.num_envs)):
+            raise ValueError(f"{self._base} takes a call for all its envs: leave out indices")
+
+
+def _has_summary(info: dict[str, Any]) -> bool:
+    return isinstance(info.get("episode"), dict) and "r" in info["episode"]
+
+
+def _arrays(batch: Batch) -> Batch:
+    """Copy a batch to arrays, since the algorithms keep it while the env reuses its own."""
+    return tree.map_leaves(lambda _, leaf: np.array(to_numpy(leaf)), batch)
+
+
+def _row(batch: Batch, row: int) -> Batch:
+    return tree.map_leaves(lambda _, leaf: leaf[row].copy(), batch)
+
+
+def _split(info: Mapping[str, Any], count: int) -> Infos:
+    """Turn one dict of batches into a dict for each env. All get a value that is no batch."""
+    infos: Infos = [{} for _ in range(count)]
+    for key, value in info.items():
+        if key in FINAL_KEYS or (str(key).startswith("_") and key[1:] in info):
+            continue
+        if isinstance(value, Mapping):
+            value = _split(value, count)
+        elif tuple(getattr(value, "shape", ())[:1]) == (count,):
+            value = np.array(to_numpy(value))
+        elif not (isinstance(value, list) and len(value) == count):
+            value = [value] * count
+        mask = info.get(f"_{key}")
+        for env in range(count) if mask is None else np.flatnonzero(to_numpy(mask)).tolist():
+            infos[env][key] = value[env]
+    return infos

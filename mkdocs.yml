@@ -21,7 +21,6 @@ nav:
   - saving.md
   - deployment.md
   - migrating.md
-  - upgrading.md
   - performance.md
   - conformance.md
   - learning.md
@@ -33,7 +32,6 @@ plugins:
       handlers:
         python:
           options:
-            extensions: [docs/hide_internal.py]
             heading_level: 3
             inherited_members: true
             members_order: source

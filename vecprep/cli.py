@@ -15,6 +15,7 @@ import numpy as np
 
 from vecprep._arrays.checks import require
 from vecprep._arrays.tree import join
+from vecprep._core import core_of
 from vecprep.replay.demos import outline
 from vecprep.state._conversion import convert
 from vecprep.state._summary import Item, summarize
@@ -150,7 +151,7 @@ def _as_json(item: Item) -> dict[str, Any]:
             "shape": stats.shape,
             "count": stats.count,
             "skipped": stats.skipped,
-            "constant": stats.constant_features(),
+            "constant": core_of(stats).constant_features(),
             "mean": stats.mean.tolist(),
             "var": stats.var.tolist(),
         }
@@ -178,7 +179,7 @@ def _describe(item: Item) -> list[str]:
 
 
 def _in_brief(stats: RunningMeanStd) -> list[str]:
-    counts = f"{stats.count:,.0f}", str(len(stats.constant_features())), str(stats.skipped)
+    counts = f"{stats.count:,.0f}", str(len(core_of(stats).constant_features())), str(stats.skipped)
     return [_shape(stats.shape), counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
 
 

@@ -7,6 +7,7 @@ import torch
 from testing.gpu.case import Case
 from testing.timing import Contest
 from vecprep import Normalizer, RunningMeanStd
+from vecprep._core import core_of
 
 
 class RslFormula:
@@ -55,7 +56,9 @@ def with_finals(device: str, tiny: bool) -> Contest:
     x, finals = _vectors(device, tiny), _vectors(device, tiny, seed=1)
     normalizer = Normalizer(x.shape[1], decay=0.9)
     normalizer(x)  # as a reset does
-    return Contest(partial(normalizer.run_with_finals, x, True, finals, _flags(x, 1)), {}, x.clone)
+    return Contest(
+        partial(core_of(normalizer).run_with_finals, x, True, finals, _flags(x, 1)), {}, x.clone
+    )
 
 
 def awkward(device: str, tiny: bool) -> Contest:
@@ -93,7 +96,7 @@ CASES = [
     Case("learn and normalise 4096 x 235", partial(step, learn=True), 2, lean=True, at_least=3),
     Case("normalise 4096 x 235, frozen", partial(step, learn=False), 1, lean=True, at_least=3),
     Case("normalise 4096 x 235 with final observations", with_finals, 4, lean=True),
-    Case("normalise 4096 x 235 with a mask, NaN and decay", awkward, 3, lean=True),
+    Case("normalise 4096 x 235 with a mask, NaN and decay", awkward, 2, lean=True),
     Case("normalise 1024 frames by pixel", partial(frames, channel_axis=None), 2, lean=True),
     Case("normalise 1024 frames by channel, first", partial(frames, channel_axis=1), 2, lean=True),
     Case("normalise 1024 frames by channel, last", partial(frames, channel_axis=-1), 2, lean=True),

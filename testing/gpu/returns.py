@@ -15,8 +15,8 @@ from vecprep.wrappers import NormalizeReward
 def _step_data(device: str, envs: int, shape: tuple[int, ...]) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     rewards = 1 + 3 * torch.randn(envs, *shape, generator=generator)
-    ends, cuts = torch.rand(2, envs, generator=generator) < 0.1
-    return [x.to(device, copy=True) for x in (rewards, ends, cuts)]
+    terminated, truncated = torch.rand(2, envs, generator=generator) < 0.1
+    return [x.to(device, copy=True) for x in (rewards, terminated, truncated)]
 
 
 def _like_rsl_rl(rewards: torch.Tensor) -> Call:
@@ -47,9 +47,9 @@ def _wrapped(
     decay: float | None = None,
     **options: bool,
 ) -> Contest:
-    rewards, ends, cuts = _step_data(device, tiny_envs if tiny else envs, axes)
+    rewards, terminated, truncated = _step_data(device, tiny_envs if tiny else envs, axes)
     env = FreeEnv(torch.zeros(len(rewards), 1))
-    env.result = (None, rewards, ends, cuts, {})
+    env.result = (None, rewards, terminated, truncated, {})
     wrapper = NormalizeReward(env, autoreset_mode=mode, **options)
     if decay:
         wrapper.return_rms = vecprep.RunningMeanStd(decay=decay, decay_per="sample")

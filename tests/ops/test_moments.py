@@ -10,10 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from testing.paths import FUSED, PATHS
 from vecprep import Normalizer
+from vecprep._core import core_of
 from vecprep._ops import implementation_for
 from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.normalization import Leaf, Normalization, Scaling
 from vecprep._ops.table import FROZEN, MEAN, SKIPPED, VAR, WEIGHT, Decay, FeatureLayout, empty_table
-from vecprep.stats._scaling import Scaling
+from vecprep.pickles import Lock
 
 interpreted = [pytest.param(path, marks=pytest.mark.slow) for path in FUSED]
 pytestmark = pytest.mark.parametrize("any_path", [*PATHS, *interpreted], ids=str, indirect=True)
@@ -35,7 +37,13 @@ def untried(any_path):
         yield
 
 
-def form_of(sample):
+def run(table, sample, decay, scaling, learns, output, *args):
+    leaves = {"": Leaf(table, sample, layout_of(sample), decay)}
+    state = Normalization(leaves, scaling, learns, output, Lock())
+    return implementation_for(args[0]).moments.bind(state, *args)(*args)
+
+
+def layout_of(sample):
     return FeatureLayout(math.prod(sample), sample[1], sample[2])
 
 
@@ -50,28 +58,33 @@ def draw(rng, shape, dtype, holes=False):
 @settings(max_examples=25, phases=[Phase.generate])
 @given(samples, lengths, dtypes, decays, st.sampled_from([None, 1, 3, 4]), st.booleans(), seeds)
 def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
-    rng, form = np.random.default_rng(seed), form_of(sample)
-    table, shape = ExposedArray(empty_table(form.features)), (length, *sample)
-    frozen = table.write()[FROZEN, :-1] = rng.random(form.features) < 0.2
+    rng, layout = np.random.default_rng(seed), layout_of(sample)
+    table, shape = ExposedArray(empty_table(layout.features)), (length, *sample)
+    frozen = table.write()[FROZEN, :-1] = rng.random(layout.features) < 0.2
     seen, weights, count, skipped = np.zeros((0, *sample)), np.zeros((0, *sample)), 0.0, 0
     for number in (2, 1):  # of the parts of one update
         batches = [draw(rng, shape, dtype, holes) for _ in range(number)]
         flags = rng.random((number, *shape[: mask_axes or 1])) < (0.7 if mask_axes else 1)
-        masks = [any_path.put(mask) if mask_axes else None for mask in flags]
-        parts = list(zip(map(any_path.put, batches), masks, strict=True))
-        implementation_for(parts[0][0]).moments.update(table, parts, form, decay)()
+        flags[:-1] = True  # beside final observations, the mask is theirs alone
+        x, *finals = map(any_path.put, batches)
+        mask, scaling = (
+            any_path.put(flags[-1]) if mask_axes else None,
+            Scaling(9, 1, "var", True, None),
+        )
+        output = "normalized" if seed % 2 else None
+        run(table, sample, decay, scaling, True, output, x, mask, None, *finals or [None])
 
         values = np.concatenate(batches).astype(np.longdouble)
         flags = np.concatenate(flags)
         flags = np.broadcast_to(flags[(..., *[None] * (4 - flags.ndim))], values.shape)
         offered = np.append(flags.mean((1, 3)).sum(0), flags.any((1, 2, 3)).sum())
-        fade = np.ones(offered.shape)
+        factor = np.ones(offered.shape)
         if decay:
-            fade = decay.rate ** (offered if decay.per_sample else offered > 0)
+            factor = decay.rate ** (offered if decay.per_sample else offered > 0)
         taken = flags & np.isfinite(values) & ~frozen[:, None]
         seen = np.concatenate([seen, np.where(taken, values, 0)])
-        weights = np.concatenate([weights * fade[:-1, None], taken])
-        count, skipped = count * fade[-1] + offered[-1], skipped + (flags & ~taken).sum((0, 1, 3))
+        weights = np.concatenate([weights * factor[:-1, None], taken])
+        count, skipped = count * factor[-1] + offered[-1], skipped + (flags & ~taken).sum((0, 1, 3))
     total = weights.sum((0, 1, 3))
     mean = (weights * seen).sum((0, 1, 3)) / np.where(total, total, 1)
     var = (weights * (seen - mean[:, None]) ** 2).sum((0, 1, 3)) / np.where(total, total, 1)
@@ -89,16 +102,15 @@ def test_update(any_path, sample, length, dtype, decay, mask_axes, holes, seed):
     st.booleans(), st.booleans(), seeds,
 )  # fmt: skip
 def test_apply(any_path, sample, length, dtype, mode, clip, out_dtype, center, inverse, seed):
-    rng, form = np.random.default_rng(seed), form_of(sample)
-    table = empty_table(form.features)
-    table[MEAN], table[VAR] = rng.uniform(0, 200, (2, form.features + 1))
+    rng, layout = np.random.default_rng(seed), layout_of(sample)
+    table = empty_table(layout.features)
+    table[MEAN], table[VAR] = rng.uniform(0, 200, (2, layout.features + 1))
     mean, var = table[MEAN, :-1, None] * center, table[VAR, :-1, None]
     spread = {"var": (var + 30) ** 0.5, "std": var**0.5 + 30, "floor": var.clip(30) ** 0.5}[mode]
     values = draw(rng, (length, *sample), dtype, holes=True)
     x, scaling = any_path.put(values), Scaling(clip, 30, mode, center, out_dtype)
-    result = implementation_for(x).moments.apply(
-        x, ExposedArray(table), form, scaling, None, inverse
-    )
+    output = "denormalized" if inverse else "normalized"
+    result = run(ExposedArray(table), sample, None, scaling, False, output, x, None, None, None)
     expected = ((values - mean) / spread).clip(-scaling.limit, scaling.limit)
     tolerance = 4 * np.finfo(out_dtype).eps
     assert any_path.get(result).dtype == out_dtype
@@ -109,7 +121,7 @@ def test_apply(any_path, sample, length, dtype, mode, clip, out_dtype, center, i
 @settings(max_examples=10, phases=[Phase.generate])
 @given(samples, lengths, st.sampled_from(["float32", "uint8"]), decays, st.booleans(), seeds)
 @pytest.mark.parametrize("nested", [False, True])
-def test_the_bound_step_does_what_the_checked_route_does(
+def test_one_kernel_does_what_an_update_and_a_normalisation_do(
     any_path, nested, sample, length, dtype, decay, by_channel, seed
 ):
     rng = np.random.default_rng(seed)
@@ -129,12 +141,20 @@ def test_the_bound_step_does_what_the_checked_route_does(
             assert_allclose(found[key], expected[key], rtol=1e-6, atol=1e-6)
 
     x, finals, everything = batch(length), batch(3), np.ones(length + 3, bool)
-    same(bound(any_path.put(x)), checked(any_path.put(x), any_path.put(everything[3:])))
-    results = bound.run_with_finals(any_path.put(x), True, any_path.put(finals), None)
+    checked.update(any_path.put(x))
+    same(bound(any_path.put(x)), checked.normalize(any_path.put(x)))
+    mask = any_path.put(rng.random(length) < 0.5)
+    checked.update(any_path.put(x), mask)
+    out = checked.denormalize(any_path.put(x))
+    bound(any_path.put(x), mask, out)
+    same(out, checked.normalize(any_path.put(x)))
+    results = core_of(bound).run_with_finals(any_path.put(x), True, any_path.put(finals), None)
     both = {k: np.vstack([x[k], finals[k]]) for k in x} if nested else np.vstack([x, finals])
     checked.update(any_path.put(both))
     checked.freeze()
     for result, raw, rows in zip(results, (x, finals), (length, 3), strict=True):
         same(result, checked(any_path.put(raw), any_path.put(everything[:rows])))
-    for path, stats in checked.statistics().items():
-        assert_allclose(bound.statistics()[path].table.read(), stats.table.read(), 1e-11, 1e-12)
+    for path, stats in core_of(checked).statistics().items():
+        assert_allclose(
+            core_of(bound).statistics()[path].table.read(), stats.table.read(), 1e-11, 1e-12
+        )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from vecprep import RewardNormalizer, RunningMeanStd
+from vecprep._core import core_of
 from vecprep._ops import implementation_for
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.table import VAR
@@ -25,12 +26,12 @@ def draw(seed, shape, dtype="float64"):
     return rewards, rng.random(shape) < 0.2, rng.random(shape) < 0.2, rng.random(shape) < 0.8
 
 
-def plain_returns(rewards, firsts, dones, real, gamma, start):
+def plain_returns(rewards, firsts, dones, valid, gamma, start):
     sums, running = np.zeros(rewards.shape), np.array(start)
     for index in np.ndindex(rewards.shape):
         lane, reward = index[1:], float(rewards[index])
         value = 0.0 if firsts[index] else running[lane]
-        if real[index]:
+        if valid[index]:
             value = gamma * value + (reward if np.isfinite(reward) else 0.0)
         sums[index], running[lane] = value, 0.0 if dones[index] else value
     return sums, running
@@ -48,15 +49,17 @@ def test_accumulate(any_path, shape, seed):
 
 
 @given(steps=st.integers(1, 7), envs=st.sampled_from([1, 16, 19]), seed=st.integers(0, 99))
-def test_advance(any_path, steps, envs, seed):
-    scaler, running = RewardNormalizer(envs, gamma=0.9999)._scaler, np.zeros(envs)
+def test_rollout(any_path, steps, envs, seed):
+    normalizer, running, seen = RewardNormalizer(envs, gamma=0.9999), np.zeros(envs), []
     for turn in range(2):
         rewards, *flags = drawn = draw([seed, turn], (steps, envs), "float32")
-        expected, running = plain_returns(rewards, *flags, 0.9999, running)
-        sums, keep = operations(any_path).advance(scaler, *any_path.put(drawn))
-        sums, _ = any_path.get(sums), keep()
-        assert_allclose(sums, np.where(np.isfinite(rewards), expected, np.nan), atol=1e-12)
-        assert_allclose(scaler.returns.read(), running, atol=1e-12)
+        sums, running = plain_returns(rewards, *flags, 0.9999, running)
+        operations(any_path).rollout(core_of(normalizer).scaler, *any_path.put(drawn), True)
+        seen += [*sums[np.isfinite(rewards) & flags[2]]]
+        assert_allclose(normalizer.returns, running, atol=1e-12)
+        stats, expected = normalizer.stats, (np.mean(seen), np.var(seen)) if seen else (0, 1)
+        assert_allclose([stats.mean, stats.var], expected, atol=1e-12)
+        assert stats.feature_counts == len(seen)
 
 
 @settings(max_examples=10)
@@ -66,53 +69,47 @@ def test_scale(any_path, features, samples):
     normalizer.stats.var = var = np.linspace(3, 0, features)
     rewards, divisor = draw(0, (samples, features))[0], np.where(var > 0.5, (var + 0.5) ** 0.5, 1)
     for inverse, expected in [(False, (rewards / divisor).clip(-2, 2)), (True, rewards * divisor)]:
-        scaled = operations(any_path).scale(normalizer._scaler, any_path.put(rewards), inverse)
+        scaled = operations(any_path).scale(
+            core_of(normalizer).scaler, any_path.put(rewards), inverse
+        )
         assert_allclose(any_path.get(scaled), expected, rtol=1e-14)
 
 
 def numbers_of(normalizer):
-    table = normalizer.stats.table.read()
+    table = core_of(normalizer.stats).table.read()
     # The count's column has no variance.
     return [*normalizer.returns.flat, *np.delete(table, (VAR + 1) * table.shape[1] - 1)]
 
 
 def check_steps(path, envs, axes, dtype, per_env, restarts, decay, skips, seed):
-    """Compare the bound step, the checked one, and rollouts of one step on the host."""
+    """Compare a step that is bound once with rollouts of one step on the host."""
     options = {"shape": axes, "gamma": 0.9, "clip": 2.0, "per_env": per_env}
-    bound, checked, host = scalers = [
-        RewardNormalizer(envs, reset_on_done=restarts, **options) for _ in range(3)
+    bound, host = scalers = [
+        RewardNormalizer(envs, reset_on_done=restarts, **options) for _ in "ab"
     ]
     for scaler in scalers if decay else []:
-        scaler.replace_stats(RunningMeanStd(bound.stats.shape, decay=0.99, decay_per=decay))
-    idle = [MirroredArray(np.zeros(envs, bool)) if skips == "idle" else None for _ in range(2)]
-    shape, ended = (envs, *axes), np.zeros(envs, bool)
-    step = bound.bind_step(path.put(np.zeros(shape, dtype)), idle[0])
+        stats = RunningMeanStd(bound.stats.shape, decay=0.99, decay_per=decay)
+        core_of(scaler).replace_statistics(stats)
+    needs_reset = MirroredArray(np.zeros(envs, bool)) if skips == "resets" else None
+    shape, ended, step = (envs, *axes), np.zeros(envs, bool), None
     for turn in range(4):
         rewards, _, _, each = draw([seed, turn], shape, dtype)
-        _, ends, cuts, real = draw([turn, seed, 1], envs)
-        real = {None: None, "idle": ~ended, "real": real, "each": each}[skips]
-        learn, ended = turn != 2, ends | cuts
+        _, terminated, truncated, valid = draw([turn, seed, 1], envs)
+        valid = {None: None, "resets": ~ended, "envs": valid, "each": each}[skips]
+        learn, ended = turn != 2, terminated | truncated
         host.unfreeze() if learn else host.freeze()
         expected = host.rollout(
-            rewards[None], ended[None], mask=real if real is None else real[None]
+            rewards[None], ended[None], mask=valid if valid is None else valid[None]
         )
-        arguments, mask = path.put((rewards, ends, cuts)), None
-        if skips in ("real", "each"):
-            mask = path.put(real)
-        results = {checked: checked.take_step(*arguments, idle[1] or mask, learn)}
-        if mask is None and (stepped := step(*arguments, learn)):
-            results[bound] = stepped
-        elif mask is None and path.name != "device":
-            assert path.device != "cuda"
-            assert path.name != "fused"
-            assert per_env or axes or decay
-        for scaler, result in results.items():
-            scaled, raw, present = path.get(result)
-            assert_allclose(scaled, expected[0], rtol=1e-6)
-            assert_array_equal(raw, rewards, strict=True)
-            assert_array_equal(present, np.ones(envs, bool), strict=True)
-            assert_allclose(numbers_of(scaler), numbers_of(host), rtol=1e-11, atol=1e-12)
-            assert skips != "idle" or (idle[scaler is checked].read() == ended).all()
+        mask = path.put(valid) if skips in ("envs", "each") else None
+        arguments = *path.put((rewards, terminated, truncated)), mask, learn
+        step = step or core_of(bound).bind(needs_reset, *arguments)
+        scaled, raw, present = path.get(step(*arguments))
+        assert_allclose(scaled, expected[0], rtol=1e-6)
+        assert_array_equal(raw, rewards, strict=True)
+        assert_array_equal(present, np.ones(envs, bool), strict=True)
+        assert_allclose(numbers_of(bound), numbers_of(host), rtol=1e-11, atol=1e-12)
+        assert needs_reset is None or (needs_reset.read() == ended).all()
 
 
 @settings(max_examples=15)
@@ -123,7 +120,7 @@ def check_steps(path, envs, axes, dtype, per_env, restarts, decay, skips, seed):
     per_env=st.booleans(),
     restarts=st.booleans(),
     decay=st.sampled_from([None, None, "update", "sample"]),
-    skips=st.sampled_from([None, "idle", "real", "each"]),
+    skips=st.sampled_from([None, "resets", "envs", "each"]),
     seed=st.integers(0, 99),
 )
 @pytest.mark.slow
@@ -136,11 +133,11 @@ def test_steps_do_what_a_rollout_does(
 @pytest.mark.parametrize(
     ("envs", "axes", "per_env", "skips"),
     [
-        (37, (), False, "idle"),
+        (37, (), False, "resets"),
         pytest.param(2100, (), False, None, marks=pytest.mark.slow),
-        pytest.param(8200, (), False, "idle", marks=pytest.mark.slow),
+        pytest.param(8200, (), False, "resets", marks=pytest.mark.slow),
         pytest.param(600, (9,), False, "each", marks=pytest.mark.slow),
-        pytest.param(100, (3,), True, "idle", marks=pytest.mark.slow),
+        pytest.param(100, (3,), True, "resets", marks=pytest.mark.slow),
     ],
 )
 def test_steps_of_one_tile_and_of_many(any_path, envs, axes, per_env, skips):
@@ -167,7 +164,7 @@ def test_rewards_and_flags_of_any_dtype_and_stride(any_path, dtype):
 
 def test_frozen_features_stay(any_path):
     scaler = RewardNormalizer(2)
-    scaler.stats.set_frozen(np.ones(1))
+    core_of(scaler.stats).freeze(np.ones(1))
     scaled = scaler(*any_path.put(([1.0, 9.0], [False, False])))
     assert_allclose(any_path.get(scaled), [1, 9])
     assert (scaler.stats.var, scaler.stats.feature_counts) == (1, 0)
@@ -175,7 +172,8 @@ def test_frozen_features_stay(any_path):
 
 def test_the_bound_step_leaves_what_does_not_suit_it(any_path):
     normalizer, rewards, flags = RewardNormalizer(3), np.ones(3), np.zeros(3, bool)
-    step, before = normalizer.bind_step(any_path.put(rewards), None), normalizer.state_dict()
+    step = core_of(normalizer).bind(None, *any_path.put((rewards, flags, flags)), None, True)
+    before = normalizer.state_dict()
     for unsuited in [
         (rewards[:2], flags, flags),
         (rewards, flags[:2], flags),
@@ -183,7 +181,7 @@ def test_the_bound_step_leaves_what_does_not_suit_it(any_path):
         (rewards.astype(complex), flags, flags),
         (rewards, flags, flags.astype(complex)),
     ]:
-        assert step(*any_path.put(unsuited), True) is None
-    assert step(8, 8, 8, True) is None
-    assert step([1.0] * 3, None, "no", True) is None
+        assert step(*any_path.put(unsuited), None, True) is None
+    assert step(8, 8, 8, None, True) is None
+    assert step([1.0] * 3, None, "no", None, True) is None
     assert normalizer.state_dict() == before

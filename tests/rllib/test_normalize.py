@@ -30,6 +30,7 @@ from tests.rllib.support import (
     weights,
 )
 from vecprep import Normalizer
+from vecprep._core import core_of
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
     NormalizeCallback,
@@ -212,7 +213,7 @@ def test_rllibs_example_of_action_masks_trains(build):
     for _ in range(2):  # the env raises on an action that is masked
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
     assert moved(start, weights(algorithm))
-    assert list(normalizer_of(algorithm).statistics()) == ["observations"]
+    assert list(core_of(normalizer_of(algorithm)).statistics()) == ["observations"]
 
 
 class WrapsTheEnv(RLlibCallback):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from tests.state.sync_ranks import RANKS, SCENARIOS
 from vecprep import RunningMeanStd, sync
-from vecprep._core import pooling
+from vecprep._core import core_of, pooling
 from vecprep.state._sync import _carrier
 
 
@@ -65,8 +65,8 @@ def test_pooling_is_as_exact_as_one_process_however_heavy_the_past(history, turn
             batch = rng.normal(1e4 + turn, 2, length)
             stats.update(batch)
             alone.update(batch)
-        histories = [pooling.history(stats) for stats in ranks]
-        for stats in ranks:
+        histories = [pooling.history(core_of(stats)) for stats in ranks]
+        for stats in map(core_of, ranks):
             pooling.adopt(stats, pooling.pool(stats, histories))
     for stats in ranks:
         assert stats.count == alone.count
@@ -77,9 +77,9 @@ def test_ranks_with_unrelated_pasts_are_refused():
     ranks = [RunningMeanStd(), RunningMeanStd()]
     for value, stats in enumerate(ranks):
         stats.update([value])
-        pooling.mark_shared(stats)
+        pooling.mark_synced(core_of(stats))
     with pytest.raises(ValueError, match="different statistics"):
-        pooling.pool(ranks[0], [pooling.history(stats) for stats in ranks])
+        pooling.pool(core_of(ranks[0]), [pooling.history(core_of(stats)) for stats in ranks])
 
 
 def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 import vecprep
 from tests.state.test_save import Holder, trained
+from vecprep._core import core_of
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
@@ -99,7 +100,7 @@ def test_a_change_that_takes_no_lock_is_noticed(file, content):
 
 def test_a_save_in_the_middle_of_this_threads_own_change_raises(file):
     vecprep.save(normalizer := trained(1), file)
-    with normalizer._lock, pytest.raises(RuntimeError, match="signal handler"):
+    with core_of(normalizer).lock, pytest.raises(RuntimeError, match="signal handler"):
         vecprep.save({"other": trained(2), "busy": normalizer}, file)
     assert vecprep.load_normalizer(file).stats.mean == 1
 

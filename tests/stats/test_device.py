@@ -9,7 +9,9 @@ import vecprep
 from testing.gpu.moments import RslFormula
 from testing.gpu.watching import is_launch, recording, torch_operations
 from vecprep import Normalizer, RewardNormalizer, ValueNormalizer
+from vecprep._core import core_of
 from vecprep._ops import mirrored as resident
+from vecprep._ops.table import VAR
 from vecprep._ops.torch import moments
 
 
@@ -66,8 +68,8 @@ def test_compiles_to_one_graph_that_learns(name):
     compiled = torch.compile(lambda *args: use(traced, *args), fullgraph=True, backend="aot_eager")
     for seed in range(3):
         assert_allclose(compiled(*batch(seed)), use(eager, *batch(seed)), atol=1e-5)
-    for path, stats in eager.statistics().items():
-        assert_allclose(traced.statistics()[path].var, stats.var, rtol=1e-9)
+    for path, stats in core_of(eager).statistics().items():
+        assert_allclose(core_of(traced).statistics()[path].row(VAR), stats.row(VAR), rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", USES)
@@ -184,7 +186,7 @@ def test_a_frozen_step_keeps_its_constants_until_the_statistics_change():
         with torch_operations(note):
             normalizer.normalize(x)
         assert len(launches) == 3
-        normalizer.stats.table.share(x.device).data[1] = 1
+        core_of(normalizer.stats).table.share(x.device).data[1] = 1
         assert_allclose(normalizer.normalize(x), [[4]], rtol=1e-6)
 
 
@@ -192,10 +194,10 @@ def test_a_frozen_step_keeps_its_constants_until_the_statistics_change():
 def test_reading_and_assigning_leave_a_captured_graph_its_statistics(learn):
     normalizer, x = Normalizer(()), torch.tensor([0.0, 2.0])
     with vecprep.use_device_path():
-        normalizer.run(x, learn)
+        core_of(normalizer).run(x, learn)
         assert normalizer.stats.mean == learn
         with recording(steps := []):
-            result = normalizer.run(x, learn)
+            result = core_of(normalizer).run(x, learn)
         assert normalizer.stats.var == 1
         normalizer.stats.update_from_moments(1.0, 1.0, 1e12)
         normalizer.stats.var = 4.0

@@ -1,21 +1,29 @@
 """Writing into memory that exists already, as the `out` argument asks."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, dtype_name, is_compiling, is_tensor, to_tensor
+from vecprep._arrays.backend import (
+    Array,
+    Batch,
+    dtype_name,
+    host_view,
+    is_compiling,
+    is_tensor,
+    to_tensor,
+)
 
 Result = tuple[Array, tuple[int, ...], str]
 """An input, and the shape and the dtype's name of its result."""
 
 
 def check_outs(out: Batch, results: Mapping[str, Result]) -> dict[str, Array]:
-    """Require memory of its own for the result at each path, and give it by path."""
+    """Require memory of its own for the result at each path, and return it by path."""
     outs = {"": out} if "" in results else tree.flatten(out)
     taken = [(batch, "the input") for batch, _, _ in results.values()]
     for path, result in results.items():
@@ -30,8 +38,26 @@ def check_outs(out: Batch, results: Mapping[str, Result]) -> dict[str, Array]:
     return outs
 
 
+def overlaps(batch: Batch, out: Batch, paths: Iterable[str]) -> bool:
+    """Return whether `out` shares memory with the inputs at `paths`, or with itself.
+
+    The arguments need not have been checked. A bound step cannot know this, so ask on each call.
+    """
+    if is_compiling():
+        return False
+    if type(batch) is type(out) is np.ndarray:
+        return np.shares_memory(batch, out)
+    if (view := host_view(batch)) is not None and (other := host_view(out)) is not None:
+        return np.shares_memory(view, other)
+    inputs, outs = (
+        [x for x in map(tree.flatten(given).get, paths) if is_tensor(x) or type(x) is np.ndarray]
+        for given in (batch, out)
+    )
+    return any(_overlap(x, other) for i, x in enumerate(outs) for other in inputs + outs[:i])
+
+
 def overwritten(old: Array, new: Array) -> Array:
-    """Give `new`, in the memory of `old` if that is a tensor which can take it."""
+    """Return `new`, in the memory of `old` if that is a tensor which can take it."""
     if not is_tensor(old) or old.is_meta or (is_tensor(new) and new.device != old.device):
         return new
     with sys.modules["torch"].inference_mode(old.is_inference()):
@@ -64,7 +90,7 @@ def _overlap(out: Array, other: Array) -> bool:
 
 
 def _place(value: Array) -> str:
-    return str(value.device) if is_tensor(value) else "cpu"
+    return str(value.device) if is_tensor(value) and not value.is_cpu else "cpu"
 
 
 def _describe(like: Array, shape: tuple[int, ...], dtype: str) -> str:
@@ -73,9 +99,11 @@ def _describe(like: Array, shape: tuple[int, ...], dtype: str) -> str:
 
 
 def _footprint(value: Array) -> np.ndarray:
-    """Give an array with the addresses of `value`, which must never be read."""
+    """Return an array with the addresses of `value`, which must never be read."""
     if not is_tensor(value):
         return value
+    if (view := host_view(value)) is not None:
+        return view
     if value.numel() == 0:
         return np.empty(0)
     interface = {

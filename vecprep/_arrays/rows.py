@@ -24,3 +24,9 @@ def pick_rows(flags: Array, new: Array, old: Array) -> Array:
         flags, old = to_tensor(flags, new.device), to_tensor(old, new.device)
         return sys.modules["torch"].where(flags, new, old)
     return np.where(to_numpy(flags), new, to_numpy(old))
+
+
+def move_axis(values: Array, source: int, target: int) -> Array:
+    """View an array or tensor with one axis in another place."""
+    move = np.moveaxis if isinstance(values, np.ndarray) else type(values).movedim
+    return values if source == target else move(values, source, target)

@@ -1,69 +1,51 @@
 """Merging statistics between processes, at no cost to a step.
 
-Statistics remember their *base*: the table that was last agreed on, loaded or assigned. What they
-have seen since, their *news*, is the present table with the base taken out again. That loses
-digits of the news when the base is much heavier, but only as many as adding it back rounds away.
+Statistics remember their *baseline*: the table as it was last synced, loaded or assigned. What they
+have seen since, their *delta*, is the present table with the baseline taken out again. That loses
+digits of the delta when the baseline is much heavier, but no more than adding it back rounds away.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from vecprep._ops.table import (
-    FROZEN,
-    MEAN,
-    RETAINED,
-    SKIPPED,
-    VAR,
-    WEIGHT,
-    combine,
-)
+from vecprep._core.moments import Moments
+from vecprep._ops.table import FROZEN, MEAN, RETAINED, SKIPPED, VAR, WEIGHT, combine, empty_table
 from vecprep._persistence.interrupts import run_atomically
-from vecprep.stats._running import RunningMeanStd
 
 _MOMENTS = slice(WEIGHT, VAR + 1)
 _ROUNDING = 2.0**-50
 
 
-def _difference(table: np.ndarray, base: np.ndarray) -> np.ndarray:
-    carried = base[WEIGHT] * table[RETAINED]
-    grown = table[WEIGHT] - carried > table[WEIGHT] * _ROUNDING
-    result = table[:FROZEN].copy()
+def _subtract(table: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     weight, mean, var = table[_MOMENTS]
-    moments = combine(weight, mean, var, -carried * grown, base[MEAN], base[VAR])
-    result[_MOMENTS] = np.where(grown, moments, 0.0)
-    result[SKIPPED] -= base[SKIPPED]
-    return result
+    old_weight = baseline[WEIGHT] * table[RETAINED]  # what decay has left of it
+    has_grown = weight - old_weight > weight * _ROUNDING
+    rest = combine(weight, mean, var, -old_weight * has_grown, baseline[MEAN], baseline[VAR])
+    delta = table[:FROZEN].copy()
+    delta[_MOMENTS] = np.where(has_grown, rest, 0.0)
+    delta[SKIPPED] -= baseline[SKIPPED]
+    return delta
 
 
-def _sum(stats: RunningMeanStd, base: np.ndarray, parts: Sequence[np.ndarray]) -> np.ndarray:
-    table = base.copy()
-    if parts:
-        # Processes update side by side, so per update the base has aged as in the busiest one.
-        # Per sample it has aged by the samples of all.
-        age = np.prod if stats.fading and stats.fading.per_sample else np.min
-        table[WEIGHT] *= age([part[RETAINED] for part in parts], axis=0)
-    for part in parts:
-        merged = combine(*table[_MOMENTS], *part[_MOMENTS])
-        table[_MOMENTS] = np.where(part[WEIGHT] > 0, merged, table[_MOMENTS])
-        table[SKIPPED] += part[SKIPPED]
+def _add(moments: Moments, baseline: np.ndarray, deltas: Sequence[np.ndarray]) -> np.ndarray:
+    table = baseline.copy()
+    if deltas:
+        # Processes update side by side. So with decay per update, the baseline decays as in the
+        # process that made the most updates; with decay per sample, by the samples of all.
+        join = np.prod if moments.decay and moments.decay.per_sample else np.min
+        table[WEIGHT] *= join([delta[RETAINED] for delta in deltas], axis=0)
+    for delta in deltas:
+        merged = combine(*table[_MOMENTS], *delta[_MOMENTS])
+        table[_MOMENTS] = np.where(delta[WEIGHT] > 0, merged, table[_MOMENTS])
+        table[SKIPPED] += delta[SKIPPED]
     table[VAR] = np.maximum(table[VAR], 0.0)
     return table
 
 
-def has_base(stats: RunningMeanStd) -> bool:
-    """Tell whether any data were synced, loaded or assigned."""
-    return bool(stats.base()[WEIGHT].any())
-
-
-def snapshot(stats: RunningMeanStd) -> np.ndarray:
-    """Copy the present statistics, for `adopt`."""
-    return stats.table.read().copy()
-
-
-def adopt(stats: RunningMeanStd, table: np.ndarray) -> None:
-    """Take agreed statistics as the present ones and as the base. Frozen features stay frozen."""
-    own = stats.warn_of_skipped()  # warns now, since afterwards no skipped value is new
+def adopt(moments: Moments, table: np.ndarray) -> None:
+    """Take a merged table as the present one and as the baseline. Frozen features stay frozen."""
+    own = moments.read()  # warns of NaN now, since afterwards no skipped value is new
     if table.shape != own.shape:
         raise ValueError(
             f"cannot adopt statistics of {table.shape[-1] - 1} features: "
@@ -73,54 +55,53 @@ def adopt(stats: RunningMeanStd, table: np.ndarray) -> None:
     table[RETAINED], table[FROZEN] = 1.0, own[FROZEN]
 
     def commit() -> None:
-        stats.shared, stats.inherited = table, None
-        stats.table.assign(table)
+        moments.synced, moments.loaded = table, None
+        moments.table.assign(table)
 
-    with stats.table_lock:
+    with moments.lock:
         run_atomically(commit)
 
 
-def mark_shared(stats: RunningMeanStd) -> None:
-    """Make the present statistics the base."""
-    adopt(stats, snapshot(stats))
+def mark_synced(moments: Moments) -> None:
+    """Make the present statistics the baseline."""
+    adopt(moments, moments.table.read())
 
 
-def news(stats: RunningMeanStd) -> np.ndarray:
-    """Give what has been seen since the base."""
-    return _difference(stats.table.read(), stats.base())
+def delta(moments: Moments) -> np.ndarray:
+    """Return what has been seen since the baseline."""
+    return _subtract(moments.table.read(), moments.baseline())
 
 
-def add_news(stats: RunningMeanStd, parts: Sequence[np.ndarray]) -> None:
-    """Adopt the base plus the given news; the statistics' own count only if they are listed."""
-    adopt(stats, _sum(stats, stats.base(), parts))
+def add_deltas(moments: Moments, deltas: Sequence[np.ndarray]) -> None:
+    """Adopt the baseline plus these deltas. This process's own counts only if it is listed."""
+    adopt(moments, _add(moments, moments.baseline(), deltas))
 
 
-def history(stats: RunningMeanStd) -> np.ndarray:
-    """Give what `pool` needs of one process: what was shared, what was inherited, and the news."""
-    shared = stats.blank_table() if stats.shared is None else stats.shared
-    inherited = _difference(stats.base(), shared)
-    return np.stack([shared[:FROZEN], inherited, news(stats)])
+def history(moments: Moments) -> np.ndarray:
+    """Return what `pool` needs of one process: the last sync, what a load added, and the delta."""
+    synced = empty_table(moments.features) if moments.synced is None else moments.synced
+    return np.stack([synced[:FROZEN], _subtract(moments.baseline(), synced), delta(moments)])
 
 
-def pool(stats: RunningMeanStd, histories: Sequence[np.ndarray]) -> np.ndarray:
-    """Give the table of all that the processes have seen, each sample counted once.
+def pool(moments: Moments, histories: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the table of all that the processes have seen, with each sample counted once.
 
-    Processes that loaded the same file inherited the same numbers, which count once. Those that
-    each loaded their own file, or none, differ there, and all of that counts.
+    Processes that loaded the same file have equal loaded parts, which count once. Those that each
+    loaded a file of their own differ there, and all of those count.
     """
-    shared = _distinct([entry[0] for entry in histories if entry[0][WEIGHT].any()])
-    if len(shared) > 1:
+    synced, loaded, deltas = zip(*histories, strict=True)
+    common = _distinct([part for part in synced if part[WEIGHT].any()])
+    if len(common) > 1:
         raise ValueError(
             "the ranks were last synced to different statistics, so what they have in common is "
             "unknown: load the same checkpoint on all of them, and sync with one group"
         )
-    table = stats.blank_table()
-    if shared:
-        table[:FROZEN] = shared[0]
-    table = _sum(stats, table, _distinct([entry[1] for entry in histories]))
-    table = _sum(stats, table, [entry[2] for entry in histories])
+    table = empty_table(moments.features)
+    if common:
+        table[:FROZEN] = common[0]
+    table = _add(moments, _add(moments, table, _distinct(loaded)), deltas)
     # A mean and variance that were assigned with no count are still the ones to use.
-    return np.where(table[WEIGHT] + table[SKIPPED] > 0, table, snapshot(stats))
+    return np.where(table[WEIGHT] + table[SKIPPED] > 0, table, moments.table.read())
 
 
 def _distinct(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -6,7 +6,9 @@ Value = TypeVar("Value")
 
 
 class FixedSetting(Generic[Value]):
-    """A constructor argument, read from the object's `_settings()`. Changing it raises.
+    """A constructor argument, which can be read. Changing it raises.
+
+    Its value is in the object's `_settings()`, or else an attribute of the normaliser in those.
 
     A subclass may keep an attribute of this name by setting it before `super().__init__`.
     """
@@ -21,8 +23,14 @@ class FixedSetting(Generic[Value]):
     def __get__(self, obj: Any, owner: Any = None) -> Any:
         if obj is None:
             return self
-        own = vars(obj)
-        return own[self._name] if self._name in own else obj._settings()[self._name]  # noqa: SLF001
+        if self._name in vars(obj):
+            return vars(obj)[self._name]
+        settings = obj._settings()  # noqa: SLF001
+        return (
+            settings[self._name]
+            if self._name in settings
+            else getattr(settings["normalizer"], self._name)
+        )
 
     def __set__(self, obj: Any, value: Value) -> None:
         if self._name in vars(obj) or not hasattr(obj, self._name):

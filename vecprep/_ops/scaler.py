@@ -1,15 +1,17 @@
 """The state of a reward scaler, as all implementations read it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from vecprep._arrays.backend import Array
+from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.table import Decay
+from vecprep._persistence.stateful import locked
+from vecprep.pickles import Lock
 
 GAMMA, EPSILON, LIMIT, RESTARTS, DECAY, PER_SAMPLE = range(6)
 
@@ -21,35 +23,43 @@ def pack_settings(
     return np.array([gamma, epsilon, limit, restarts, *(decay or (1, False))], np.float64)
 
 
-@dataclass(slots=True)
-class Scaler:
-    """What a step reads and changes."""
+class Statistics(Protocol):
+    """The moments of the returns. Rewards end in their `shape`."""
 
-    stats: Any
-    """Has a `shape`, a `table` and its `fading`. Rewards end in that shape."""
+    shape: tuple[int, ...]
+    table: ExposedArray
+    decay: Decay | None
+    lock: Lock
+
+
+@dataclass(slots=True)
+class ScalerState:
+    """What a step reads and changes. Its fields may be replaced while steps are bound to it."""
+
+    stats: Statistics
     switch: dict[str, bool]
-    """Holds `"frozen"`. Scalers that share statistics share it too."""
+    """Holds `"frozen"`. Scalers that share statistics share this dict too."""
     returns: ExposedArray
     settings: MirroredArray
     dtype: str
 
 
-Stepped: TypeAlias = tuple[Array, Array, Array]
+Scaled: TypeAlias = tuple[Array, Array, Array]
 """The scaled rewards, a copy of the raw ones, and True for each env."""
 
-BoundStep: TypeAlias = Callable[[Any, Any, Any, bool], Stepped | None]
-"""Takes unchecked rewards, terminations and truncations, and whether to learn.
 
-If they are not like those that it was bound to, it changes nothing and gives None.
-"""
+def bind_general(
+    step: Any, scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any
+) -> BoundStep:
+    """Bind an implementation's `step`, which takes any checked input, to an example."""
+    shape = scaler.stats.shape
 
+    def run(rewards: Array, terminated: Array, truncated: Array, mask: Any, learn: bool) -> Any:
+        with locked(scaler.stats.lock):
+            if scaler.stats.shape != shape:  # a scaler that shares them has fixed another
+                return None
+            valid = mask if needs_reset is None else needs_reset
+            learn = learn and not scaler.switch["frozen"]
+            return step(scaler, rewards, terminated, truncated, valid, learn)
 
-def unbound(rewards: Any, terminated: Any, truncated: Any, learn: bool) -> None:
-    """Suit no step."""
-
-
-class Binding:
-    """Holds a bound step. A copy holds none, since the step would go on changing the original."""
-
-    def __init__(self) -> None:
-        self.step: BoundStep = unbound
+    return guarded(run, *example)

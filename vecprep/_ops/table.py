@@ -12,7 +12,7 @@ import numpy as np
 WEIGHT, MEAN, VAR, SKIPPED = range(4)
 MOMENT_ROWS = 4
 RETAINED = 4
-"""The factor by which decay has shrunk the statistics that processes last agreed on."""
+"""The factor by which decay has shrunk the statistics of the last sync."""
 FROZEN = 5
 TABLE_ROWS = 6
 
@@ -38,21 +38,21 @@ class Decay(NamedTuple):
     rate: float
     per_sample: bool
 
-    def fade(self, samples: Any) -> Any:
-        """Give the factor on the old weight in an update with so many samples."""
+    def factor(self, samples: Any) -> Any:
+        """Return the factor on the old weight in an update with so many samples."""
         # The quotient is 1 with samples and 0 without, in a form that keeps a tensor in float64.
         return self.rate ** (samples if self.per_sample else samples / (samples + 1e-300))
 
 
 def empty_table(features: int) -> np.ndarray:
-    """Give the table before any data."""
+    """Return the table before any data."""
     table = np.zeros((TABLE_ROWS, features + 1))
     table[VAR] = table[RETAINED] = 1.0
     return table
 
 
 def combine(a: Any, mean_a: Any, var_a: Any, b: Any, mean_b: Any, var_b: Any) -> Any:
-    """Give the weight, mean and variance of two groups with weights `a` and `b`, taken together.
+    """Return the weight, mean and variance of two groups with weights `a` and `b`, taken together.
 
         n    = a + b
         mean = mean_a + (mean_b - mean_a) b / n
@@ -70,5 +70,5 @@ def combine(a: Any, mean_a: Any, var_a: Any, b: Any, mean_b: Any, var_b: Any) ->
 
 
 def spread(var: Any, floor: float, inside: float, outside: float) -> Any:
-    """Give the denominator of a normalisation. Each `epsilon_mode` sets one of the three terms."""
+    """Return the denominator of a normalisation. Each `epsilon_mode` sets one of the terms."""
     return np.sqrt(np.maximum(var, floor) + inside) + outside

@@ -91,6 +91,11 @@ class Stateful(ABC):
         load_atomically(lambda: prepare_load(self, unpacked))
 
 
+def new_lock() -> Any:
+    """Return a lock, or None under `torch.compile`, which cannot make one."""
+    return None if is_compiling() else Lock()
+
+
 def locked(lock: Lock) -> AbstractContextManager[Any]:
     """Return the lock, or a no-op under `torch.compile`, which cannot trace one."""
     return nullcontext() if is_compiling() else lock

@@ -1,8 +1,8 @@
 """Torch modules that hold statistics, and helpers for categorical policies."""
 
-from vecprep._arrays.checks import require
+from vecprep._arrays.checks import require as _require
 
-require("torch", "torch")
+_require("torch", "torch")
 
 from vecprep.nn._categorical import entropy, kl, log_prob, sample_actions  # noqa: E402
 from vecprep.nn._normalize import Normalize  # noqa: E402

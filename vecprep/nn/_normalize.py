@@ -9,12 +9,15 @@ from torch import Tensor
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.types import BatchT
+from vecprep._core import core_of
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.options import NormalizerOptions, Shape
+from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import Normalizer, RunningMeanStd
-from vecprep.stats._normalizer import NormalizerOptions, Shape
 
 
 class Normalize(StatisticsModule):
@@ -34,6 +37,18 @@ class Normalize(StatisticsModule):
         >>> policy.state_dict()["0.mean"]
         tensor([2., 2., 2.], dtype=torch.float64)
     """
+
+    shape = FixedSetting[Any]()
+    clip = FixedSetting[Any]()
+    epsilon = FixedSetting[Any]()
+    epsilon_mode = FixedSetting[Any]()
+    center = FixedSetting[Any]()
+    channel_axis = FixedSetting[Any]()
+    decay = FixedSetting[Any]()
+    decay_per = FixedSetting[Any]()
+    keys = FixedSetting[Any]()
+    update_first = FixedSetting[Any]()
+    on_nonfinite = FixedSetting[Any]()
 
     def __init__(self, shape: Shape, **normalizer_options: Unpack[NormalizerOptions]) -> None:
         super().__init__()
@@ -81,12 +96,17 @@ class Normalize(StatisticsModule):
         self.normalizer.unfreeze()
 
     def extra_repr(self) -> str:
-        """Give the shapes, for printing the model."""
-        shapes = self.normalizer.shapes()
+        """Return the shapes, for printing the model."""
+        shapes = self._held().shapes()
         return str(shapes.get("", shapes))
 
-    def _held(self) -> Normalizer:
-        return self.normalizer
+    def _held(self) -> NormalizerCore:
+        return core_of(self.normalizer)
+
+    _core: Any = property(_held)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"normalizer": self.normalizer}
 
     def _output_dtype(self) -> torch.dtype:
         """Follow `.half()` or `.double()`, so that the next layer can take the output."""
@@ -94,7 +114,7 @@ class Normalize(StatisticsModule):
         return self._probe.dtype if own is torch.float32 else own
 
     def _run(self, x: Batch, learn: bool, inverse: bool) -> Batch:
-        normalizer = self.normalizer
+        normalizer = self._held()
         self._note_use()
         if torch.jit.is_tracing():
             self._warn_if_learning(learn)
@@ -107,7 +127,7 @@ class Normalize(StatisticsModule):
 
     def _map(self, function: Any, batch: Batch) -> Batch:
         """Change the entries that are normalised."""
-        paths = self.normalizer.shapes()
+        paths = self._held().shapes()
         return tree.map_leaves(lambda p, leaf: function(p, leaf) if p in paths else leaf, batch)
 
     def _warn_if_learning(self, learn: bool) -> None:
@@ -121,7 +141,7 @@ class Normalize(StatisticsModule):
     def __prepare_scriptable__(self) -> Self:
         stats = self.normalizer.stats
         if not isinstance(stats, RunningMeanStd):
-            if not isinstance(stats, dict) or stats != self.statistics():
+            if not isinstance(stats, dict) or stats != tree.flatten(stats):
                 raise TypeError(
                     "torch.jit.script takes a Normalize of one tensor or of a flat dict with "
                     "string keys; export other nestings with torch.jit.trace or torch.export"
@@ -152,9 +172,6 @@ class Normalize(StatisticsModule):
         super()._load_from_state_dict(rest, prefix, *args)
         if frozen and len(error_messages) == errors:
             self.freeze()
-
-    def _locks(self) -> tuple[()]:
-        return ()
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self.normalizer)}

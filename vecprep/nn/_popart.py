@@ -1,24 +1,25 @@
 """A value head whose outputs survive changes of its targets' scale."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vecprep._arrays.backend import Array, is_compiling, to_numpy
+from vecprep._arrays.backend import Array, to_numpy
 from vecprep._arrays.checks import check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, ArrayT, Numbers
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._core import core_of
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.options import ValueNormalizerOptions
+from vecprep._core.popart import PopArtCore
+from vecprep._core.settings import FixedSetting
+from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.saved import State, check_saved_array
-from vecprep._persistence.stateful import get_state, prepare_load
+from vecprep._persistence.stateful import get_state, locked, prepare_load
 from vecprep.nn._statistics_module import StatisticsModule
-from vecprep.pickles import Lock
-from vecprep.stats import Normalizer, RunningMeanStd, ValueNormalizer
-from vecprep.stats._value import ValueNormalizerOptions
+from vecprep.stats import RunningMeanStd, ValueNormalizer
 
 
 class PopArt(StatisticsModule, torch.nn.Linear):
@@ -44,7 +45,9 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         True
     """
 
-    __jit_unused_properties__: ClassVar = ["stats"]
+    decay = FixedSetting[Any]()
+    decay_per = FixedSetting[Any]()
+    min_var = FixedSetting[Any]()
 
     def __init__(
         self,
@@ -55,13 +58,6 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         in_features = check_int("in_features", in_features, 1)
         super().__init__(in_features, check_int("out_features", out_features, 1))
         self._values = ValueNormalizer(out_features, **value_normalizer_options)
-        self._lock = Lock()  # the statistics and the weights change together
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_lock": Lock()})
-
-    def _locks(self) -> tuple[Lock, ...]:
-        return (self._lock,)
 
     @property
     def stats(self) -> RunningMeanStd:
@@ -69,7 +65,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         return self._values.stats
 
     def forward(self, input: Tensor) -> Tensor:
-        """Give normalised values."""
+        """Return normalised values."""
         if not torch.jit.is_scripting():
             self._note_use()
         return torch.nn.functional.linear(input, self.weight, self.bias)
@@ -85,15 +81,15 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         flag_each = mask is not None and check_numbers("mask", mask).ndim == values.ndim
         if self.out_features == 1 and (flag_each or values.shape[-1:] != (1,)):
             values = values[..., None]
-        with nullcontext() if is_compiling() else self._lock:
-            rescale = self._prepare_rescaling()
-            try:
+        with locked(self._held().lock):
+            rescale = self._core.prepare_rescaling()
+
+            def update() -> None:
                 self._values.update(values, mask)
                 rescale()
-            except BaseException:
-                # After Ctrl-C, or a warning that is an error, the statistics have moved.
-                run_atomically(rescale)
-                raise
+
+            # After Ctrl-C, or a warning that is an error, the statistics may have moved.
+            run_or_repair(update, rescale)
 
     if TYPE_CHECKING:
 
@@ -133,35 +129,15 @@ class PopArt(StatisticsModule, torch.nn.Linear):
             result = self._values.denormalize(values) if inverse else self._values.normalize(values)
         return result[..., 0] if single else result
 
-    @contextmanager
-    def keeping_outputs(self) -> Iterator[None]:
-        """Internal: rescale the head by however the statistics change inside."""
-        with self._lock:
-            rescale = self._prepare_rescaling()
-            try:
-                yield
-            finally:
-                run_atomically(rescale)
+    def _held(self) -> NormalizerCore:
+        return core_of(self._values)
 
-    def _prepare_rescaling(self) -> Commit:
-        """Give what sets the head so that it keeps today's outputs, whatever the statistics are."""
-        old_mean, old_std = self._values.mean_and_spread(self.weight.device)
-        weight, bias = (
-            x.detach().to(old_std.device).to(old_std.dtype, copy=True)
-            for x in (self.weight, self.bias)
-        )
+    @property
+    def _core(self) -> PopArtCore:
+        return PopArtCore(self._held(), self.weight, self.bias)
 
-        def rescale() -> None:
-            mean, std = self._values.mean_and_spread(self.weight.device)
-            with torch.no_grad():
-                ratio = old_std / std
-                self.weight.copy_((weight * ratio[:, None]).to(self.weight.dtype))
-                self.bias.copy_((bias * ratio + (old_mean - mean) / std).to(self.bias.dtype))
-
-        return rescale
-
-    def _held(self) -> Normalizer:
-        return self._values.normalizer
+    def _settings(self) -> dict[str, Any]:
+        return {"normalizer": self._values}
 
     def _get_state(self) -> State:
         head = {name: to_numpy(x).astype(np.float64) for name, x in self.named_parameters()}

@@ -2,38 +2,45 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
 import numpy as np
 import torch
 
 from vecprep._arrays.backend import has_float64, is_capturing, is_compiling, to_numpy
-from vecprep._ops.table import MEAN, VAR, WEIGHT
-from vecprep._persistence.interrupts import all_of, run_atomically
-from vecprep._persistence.stateful import get_state, prepare_load
+from vecprep._core import HasCore, core_of
+from vecprep._core.moments import Moments
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table
+from vecprep._persistence.interrupts import run_atomically
+from vecprep._persistence.pickling import reduce_by_name
 from vecprep.nn import _torchscript
-from vecprep.stats import Normalizer, RunningMeanStd
+from vecprep.pickles import Lock
 
 # Looking at a device's statistics waits for it, so each module is looked at once.
 _examined: "WeakSet[StatisticsModule]" = WeakSet()
 
 
-class StatisticsModule(torch.nn.Module):
+class StatisticsModule(torch.nn.Module, HasCore[Any]):
     """Puts statistics in `state_dict()` and moves them with `.to()`, without making them buffers.
 
     Buffers would be rounded by `.half()`, and overwritten with rank 0's by
     DistributedDataParallel.
     """
 
-    _probe = torch.empty(0)  # takes every move and cast, to show what they were
+    _probe = torch.empty(0)  # goes through every `to`, and so has the module's device and dtype
 
-    def _held(self) -> Normalizer:
+    __jit_unused_properties__: ClassVar = ["_core", "stats"]
+
+    def _held(self) -> NormalizerCore:
         raise NotImplementedError
 
-    def statistics(self) -> dict[str, RunningMeanStd]:
-        """Internal: give the statistics by path."""
-        return self._held().statistics()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_by_name(self, self.__getstate__())
+
+    def _locks(self) -> tuple[Lock, ...]:
+        return (self._held().lock,)
 
     def _output_dtype(self) -> torch.dtype:
         return getattr(torch, self._held().scaling.dtype)
@@ -50,7 +57,7 @@ class StatisticsModule(torch.nn.Module):
             untraced(_examine, self)
 
     def _traced(self, x: torch.Tensor, path: str, inverse: bool) -> torch.Tensor:
-        """Give `torch.jit.trace` today's statistics, and none of the checks."""
+        """Normalise for `torch.jit.trace`: with the present statistics as constants, unchecked."""
         normalizer = self._held()
         terms, limit = _torchscript.terms_of(normalizer)[path], normalizer.scaling.limit
         return _torchscript.apply(x, terms, limit, self._output_dtype(), inverse)
@@ -69,23 +76,23 @@ class StatisticsModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._probe = fn(self._probe)
-        for stats in self.statistics().values():
+        for stats in self._held().statistics().values():
             stats.table.move_to(self._probe.device)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         device = self._probe.device if has_float64(self._probe.device) else "cpu"
-        for path, stats in self.statistics().items():
-            state = get_state(stats)
-            shared = stats.blank_table() if state["shared"] is None else state["shared"]
-            ledger = torch.tensor(np.stack([state["table"], shared]), device=device)
+        for path, stats in self._held().statistics().items():
+            state = stats.get_state()
+            synced = empty_table(stats.features) if state["shared"] is None else state["shared"]
+            tables = torch.tensor(np.stack([state["table"], synced]), device=device)
             for name, view in _views(stats.table.share(self._probe.device), stats.shape).items():
                 # A storage for each, since libraries that save models drop tensors that share one.
                 destination[_key(prefix, path, name)] = (
                     view if view.is_meta else torch.from_dlpack(view)
                 )
-            destination[_key(prefix, path, "ledger")] = ledger
+            destination[_key(prefix, path, "ledger")] = tables
 
     def _load_from_state_dict(
         self,
@@ -98,30 +105,32 @@ class StatisticsModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest, commits, errors = dict(state_dict), [], len(error_msgs)
-        for path, stats in self.statistics().items():
+        for path, stats in self._held().statistics().items():
             keys = {name: _key(prefix, path, name) for name in _NAMES}
             found = {name: to_numpy(rest.pop(key)) for name, key in keys.items() if key in rest}
             missing_keys += [keys[name] for name in _NAMES[:-1] if name not in found]
             if found.keys() >= {"mean", "var", "count"}:
                 try:
-                    commits.append(prepare_load(stats, _from_arrays(stats, found)))
+                    commits.append(stats.prepare_load(_from_arrays(stats, found)))
                 except ValueError as error:
                     error_msgs.append(f"{keys['mean']}: {error}")
         if len(error_msgs) == errors:
-            run_atomically(all_of(*commits))
+            run_atomically(*commits)
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
 
-_NAMES = ("mean", "var", "count", "ledger", "feature_counts")  # release 0.1.0 lacks the last
+# "ledger" is the whole table and that of the last sync. "feature_counts" repeats a row of it, so a
+# `state_dict` may lack that.
+_NAMES = ("mean", "var", "count", "ledger", "feature_counts")
 
 
 def _examine(module: StatisticsModule) -> None:
     if module in _examined or is_capturing() or module._probe.is_meta:  # noqa: SLF001
         return
     _examined.add(module)
-    if all(stats.is_blank() for stats in module.statistics().values()):
+    if all(stats.is_empty() for stats in core_of(module).statistics().values()):
         warnings.warn(
             f"this {type(module).__name__} is used in eval() but has never seen data, so it has "
             "mean 0 and variance 1. If it is a copy, give it the statistics with load_state_dict: "
@@ -136,7 +145,7 @@ def _key(prefix: str, path: str, name: str) -> str:
 
 
 def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
-    """View the parts of a table that people look for. The ledger has two whole tables."""
+    """View the parts of a table that people look for."""
     return {
         "mean": table[MEAN, :-1].reshape(shape),
         "var": table[VAR, :-1].reshape(shape),
@@ -145,16 +154,16 @@ def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
     }
 
 
-def _from_arrays(stats: RunningMeanStd, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    ledger = np.stack([stats.blank_table()] * 2)
-    (table, shared), recounted = ledger, False
-    for name, place in {"ledger": ledger, **_views(table, stats.shape)}.items():
+def _from_arrays(stats: Moments, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    tables = np.stack([empty_table(stats.features)] * 2)
+    (table, synced), count_was_set = tables, False
+    for name, place in {"ledger": tables, **_views(table, stats.shape)}.items():
         values = arrays.get(name, place)
         if values.shape != place.shape:
             raise ValueError(f"the saved {name} has shape {values.shape}, expected {place.shape}")
         if name in ("count", "feature_counts") and (values != place).any():
-            recounted = name == "count"  # alone, so it was set by hand
+            count_was_set = name == "count"  # it differs and feature_counts does not
         place[...] = values
-    if recounted:
-        table[WEIGHT] = stats.weights_for(arrays["count"])
-    return get_state(stats) | {"table": table, "shared": shared if shared[WEIGHT].any() else None}
+    if count_was_set:
+        table[WEIGHT] = stats.check_row(WEIGHT, arrays["count"])
+    return stats.get_state() | {"table": table, "shared": synced if synced[WEIGHT].any() else None}

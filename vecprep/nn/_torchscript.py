@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vecprep._core.normalizer import NormalizerCore
 from vecprep._ops.table import MEAN, VAR, spread
-from vecprep.stats import Normalizer
 
 _FLOAT32 = np.finfo(np.float32)
 
 
-def terms_of(normalizer: Normalizer) -> dict[str, Tensor]:
-    """Give by path the mean, as a float32 and what that leaves, and the spread."""
+def terms_of(normalizer: NormalizerCore) -> dict[str, Tensor]:
+    """Return for each path the mean in float32, its rounding error, and the spread."""
     scaling, channel_axis = normalizer.scaling, normalizer.settings()["channel_axis"]
     statistics, found = normalizer.statistics(), {}
     for path, shape in normalizer.shapes().items():

@@ -191,7 +191,7 @@ class MultiAgentEnvs:
             slots.reshape(len(self._sums), -1)[env_index] = True
             for module_id in self._normalizers.modules():
                 scaler = self._normalizers.get(module_id, "rewards")
-                if scaler.settings()["reset_on_done"]:
+                if scaler.reset_on_done:
                     scaler.reset(slots)
 
     def raw_returns(self, env_index: int) -> dict[Hashable, float]:

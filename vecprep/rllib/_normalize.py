@@ -11,16 +11,15 @@ from typing import Any, Self, get_args
 from gymnasium.vector import AutoresetMode
 
 from vecprep._arrays.checks import check_bool
+from vecprep._core import core_of
+from vecprep._core.options import NormalizerOptions, RewardOptions, ValueNormalizerOptions
 from vecprep._persistence.interrupts import Commit, run_atomically
 from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _checkpoints, _ray, _runner
 from vecprep.rllib._connectors import NormalizeBatch, NormalizeValues, normalize_when_rebuilt
-from vecprep.rllib._normalizers import OF_ENVS, Name, News, Normalizers, by_module
+from vecprep.rllib._normalizers import OF_ENVS, Deltas, Name, Normalizers, by_module
 from vecprep.rllib._run import Callback, Run, always, check_names
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
-from vecprep.stats._normalizer import NormalizerOptions
-from vecprep.stats._rewards import RewardOptions
-from vecprep.stats._value import ValueNormalizerOptions
 
 _STALE_SHARE = 0.01
 """With `on_replay`, the share of all samples that the learners' statistics may lag behind."""
@@ -98,7 +97,7 @@ class NormalizeCallback(Callback):
         values: bool | ValueNormalizerOptions = False,
         on_replay: bool = False,
     ) -> type[Self]:
-        """Give what `config.callbacks` takes.
+        """Return what `config.callbacks` takes.
 
         Args:
             observations: True, False, or the options of `NormalizeObservation`.
@@ -226,10 +225,10 @@ class NormalizeCallback(Callback):
     def _merge(self) -> None:
         algorithm = self._run.algorithm
         reports = algorithm.env_runner_group.foreach_env_runner(
-            _runner.take_news, timeout_seconds=algorithm.config.sample_timeout_s
+            _runner.take_deltas, timeout_seconds=algorithm.config.sample_timeout_s
         )
         if "values" in self._options:
-            reports += _ray.on_learners(algorithm, _take_value_news)
+            reports += _ray.on_learners(algorithm, _take_value_deltas)
         self._merged.merge([report for report in reports if report is not None])
         self._merged_at = _ray.lifetime_steps(algorithm)
 
@@ -330,7 +329,9 @@ def _common_normalizers(algorithm: Any) -> Normalizers:
         for module_id in each.modules():
             if (normalizer := each.get(module_id, "observations")) is None:
                 continue
-            if (own := normalizer.shapes()) != (first := shapes.setdefault(module_id, own)):
+            if (own := core_of(normalizer).shapes()) != (
+                first := shapes.setdefault(module_id, own)
+            ):
                 raise ValueError(
                     "all env runners, those for evaluation too, must have observations of one "
                     f"shape to share statistics, got {first.get('', first)} and {own.get('', own)}"
@@ -357,8 +358,8 @@ def _join_learner(learner: Any, normalizers: Normalizers) -> None:
         pipeline.connectors[pipeline.connectors.index(estimator)] = NormalizeValues(estimator, own)
 
 
-def _take_value_news(learner: Any) -> News:
-    return learner.vecprep_normalizers.take_news(("values",))
+def _take_value_deltas(learner: Any) -> Deltas:
+    return learner.vecprep_normalizers.take_deltas(("values",))
 
 
 def _load_on_learner(learner: Any, state: Mapping[str, Any]) -> None:

@@ -11,12 +11,15 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep import _migrations
 from vecprep._arrays import tree
-from vecprep._core.pooling import add_news, mark_shared, news
+from vecprep._core import core_of
+from vecprep._core.moments import Moments
+from vecprep._core.pooling import add_deltas, delta, mark_synced
+from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import from_state_dict
 from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._ray import DEFAULT_MODULE, nest_of
-from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd, ValueNormalizer
+from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 Name: TypeAlias = Literal["observations", "rewards", "values"]
@@ -26,7 +29,7 @@ Options: TypeAlias = Mapping[Name, Mapping[str, Any]]
 OF_ENVS: tuple[Name, ...] = ("observations", "rewards")
 
 
-class News(NamedTuple):
+class Deltas(NamedTuple):
     """What one process has seen since it was last asked."""
 
     tables: dict[tuple[str, Name, str], np.ndarray]
@@ -50,7 +53,7 @@ class Normalizers:
         self._unannounced: dict[str, gym.Space] = {}
 
     def get(self, module_id: str, name: Name, space: gym.Space | None = None) -> Any:
-        """Give a normaliser, or None if there is none. One for observations needs their space."""
+        """Return a normaliser, or None if there is none. One for observations needs their space."""
         if (module_id, name) not in self._made:
             if name not in self.options or (name == "observations" and space is None):
                 return None
@@ -60,10 +63,10 @@ class Normalizers:
         return self._made[module_id, name]
 
     def _put(self, module_id: str, name: Name, normalizer: Any) -> None:
-        """Hold a normaliser. What it has seen so far is no news."""
+        """Hold a normaliser. What it has seen so far belongs to no delta."""
         self._made[module_id, name] = normalizer
-        for stats in normalizer.statistics().values() if normalizer is not None else ():
-            mark_shared(stats)
+        for stats in core_of(normalizer).statistics().values() if normalizer is not None else ():
+            mark_synced(stats)
 
     def replace(self, module_id: str, name: Name, sharer: Any) -> None:
         """Hold another normaliser that has the same statistics."""
@@ -78,7 +81,7 @@ class Normalizers:
         return {module_id for module_id, _ in self._made}
 
     def output_space(self, space: gym.Space) -> gym.Space:
-        """Give the space of normalised observations."""
+        """Return the space of normalised observations."""
         wrapper = self._observing(space) if "observations" in self.options else None
         return space if wrapper is None else wrapper.single_observation_space
 
@@ -87,22 +90,24 @@ class Normalizers:
         if "rewards" in self.options and "gamma" not in self.options["rewards"]:
             self.get(module_id, "rewards").gamma = gamma
 
-    def statistics(self) -> Iterator[tuple[tuple[str, Name, str], RunningMeanStd]]:
+    def statistics(self) -> Iterator[tuple[tuple[str, Name, str], Moments]]:
         """List the statistics by module, name and path."""
         for (module_id, name), normalizer in self._made.items():
-            for path, stats in normalizer.statistics().items() if normalizer is not None else ():
+            for path, stats in (
+                core_of(normalizer).statistics().items() if normalizer is not None else ()
+            ):
                 yield (module_id, name, path), stats
 
-    def take_news(self, names: Collection[Name]) -> News:
-        """Give what has been seen since the last time, so that nothing is given twice."""
+    def take_deltas(self, names: Collection[Name]) -> Deltas:
+        """Return what has been seen since the last time, so that nothing counts twice."""
         tables = {}
         for key, stats in self.statistics():
             if key[1] in names:
-                tables[key] = news(stats)
-                mark_shared(stats)
-        return News(tables, dict(self._unannounced))
+                tables[key] = delta(stats)
+                mark_synced(stats)
+        return Deltas(tables, dict(self._unannounced))
 
-    def merge(self, reports: Sequence[News]) -> None:
+    def merge(self, reports: Sequence[Deltas]) -> None:
         """Add what other processes have seen."""
         for report in reports:
             for module_id, space in report.spaces.items():
@@ -111,17 +116,20 @@ class Normalizers:
                 self.get(module_id, name)
         for key, stats in self.statistics():
             if parts := [report.tables[key] for report in reports if key in report.tables]:
-                add_news(stats, parts)
+                add_deltas(stats, parts)
 
     def get_state(self, names: Collection[Name] | None = None) -> dict[str, Any]:
-        """Give plain data, without running returns, which end with their episodes."""
+        """Return plain data, without running returns, which end with their episodes."""
         modules: dict[str, Any] = {}
         for (module_id, name), normalizer in self._made.items():
             saved = modules.setdefault(module_id, {})
             if normalizer is None or (names is not None and name not in names):
                 continue
             if name == "rewards":
-                saved[name] = {**normalizer.stats.state_dict(), "settings": normalizer.settings()}
+                saved[name] = {
+                    **normalizer.stats.state_dict(),
+                    "settings": core_of(normalizer).settings(),
+                }
             else:
                 saved[name] = normalizer.state_dict()
         return {"modules": modules}
@@ -133,7 +141,7 @@ class Normalizers:
             for name in self.options.keys() & saved.keys():
                 entry, own = from_state_dict(saved[name]), self._made.get((module_id, name))
                 if own is None and name == "observations":
-                    own = Normalizer.from_state(entry)
+                    own = rebuild(Normalizer, entry)
                 elif own is None:
                     own = self._new(name)
                 load = prepare_load(own.stats if name == "rewards" else own, entry)
@@ -193,9 +201,9 @@ def frozen_normalizer(name: Name, saved: Mapping[str, Any]) -> Any:
     """Build a normaliser that learns nothing from its part of a state."""
     entry = from_state_dict(saved)
     if name == "values":
-        return ValueNormalizer.from_state(entry)  # only its `update` learns
+        return rebuild(ValueNormalizer, entry)  # only its `update` learns
     if name == "observations":
-        normalizer: Any = Normalizer.from_state(entry)
+        normalizer: Any = rebuild(Normalizer, entry)
     else:
         normalizer = RewardNormalizer(1, **_migrations.rllib_reward_settings(entry))
         prepare_load(normalizer.stats, entry)()
@@ -208,7 +216,7 @@ def normalize_each(normalizer: Normalizer, samples: Sequence[Any], learn: bool) 
     run = normalizer if learn else normalizer.normalize
     if not isinstance(samples[0], Mapping | tuple):
         return run(np.array(samples))
-    paths, leaves = normalizer.shapes(), [tree.flatten(sample) for sample in samples]
+    paths, leaves = core_of(normalizer).entries, [tree.flatten(sample) for sample in samples]
 
     def stack(path: str, _: Any) -> Any:
         return np.array([each[path] for each in leaves]) if path in paths else None

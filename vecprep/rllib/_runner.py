@@ -8,7 +8,7 @@ from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch, normalize_when_rebuilt
 from vecprep.rllib._envs import MultiAgentEnvs, SingleAgentEnvs, count_slots
-from vecprep.rllib._normalizers import OF_ENVS, News, Normalizers, Options
+from vecprep.rllib._normalizers import OF_ENVS, Deltas, Normalizers, Options
 
 
 class RunnerNormalization:
@@ -64,7 +64,7 @@ class RunnerNormalization:
 
 
 def normalization_of(env_runner: Any) -> Any:
-    """Give a runner's `RunnerNormalization`, the error that prevented it, or None."""
+    """Return a runner's `RunnerNormalization`, the error that prevented it, or None."""
     return getattr(env_runner, "vecprep_normalization", None)
 
 
@@ -96,13 +96,13 @@ def install(env_runner: Any, options: Options, keeps_raw: bool) -> None:
 
 
 def install_without_env(env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
-    """Give statistics to a local runner that only holds the state of the remote ones."""
+    """Return statistics to a local runner that only holds the state of the remote ones."""
     env_runner.vecprep_normalization = RunnerNormalization(env_runner, normalizers, keeps_raw)
     env_runner.vecprep_normalization.join_pipeline()
 
 
 def describe(env_runner: Any) -> Normalizers | Exception | None:
-    """Give a runner's normalisers, or why it has none. A runner without an env needs none."""
+    """Return a runner's normalisers, or why it has none. A runner without an env needs none."""
     if env_runner.env is None:
         return None
     found = normalization_of(env_runner)
@@ -121,11 +121,11 @@ def catch_up(env_runner: Any) -> None:
         deliver(env_runner, state)
 
 
-def take_news(env_runner: Any) -> News | None:
-    """Give what a runner has seen since it was last asked."""
+def take_deltas(env_runner: Any) -> Deltas | None:
+    """Return what a runner has seen since it was last asked."""
     if env_runner.env is None:
         return None
-    return normalization_of(env_runner).normalizers.take_news(OF_ENVS)
+    return normalization_of(env_runner).normalizers.take_deltas(OF_ENVS)
 
 
 def deliver(env_runner: Any, state: Mapping[str, Any]) -> None:
@@ -134,6 +134,6 @@ def deliver(env_runner: Any, state: Mapping[str, Any]) -> None:
 
 
 def raw_return(env_runner: Any, env_index: int) -> float | None:
-    """Give the unscaled return so far in one of a runner's envs; None if nothing scales it."""
+    """Return the unscaled return so far in one of a runner's envs; None if nothing scales it."""
     normalization = normalization_of(env_runner)
     return normalization and sum(normalization.envs.raw_returns(env_index).values())

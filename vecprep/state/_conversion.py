@@ -1,4 +1,4 @@
-"""Internal: rewriting one normaliser as a vecprep file, for the `vecprep` command."""
+"""Rewriting one normaliser as a vecprep file, for the `vecprep` command."""
 
 from pathlib import Path
 from typing import Any

@@ -74,7 +74,7 @@ def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
 
 @contextlib.contextmanager
 def open_states(path: FilePath) -> Iterator[dict[str, State]]:
-    """Give named states, once the file has proved to be ours and whole. Large arrays stay in it."""
+    """Yield named states, once the file has proved whole and ours. Large arrays stay in it."""
     if not is_safetensors(path):
         raise ValueError(
             f"{path} is not a vecprep state file; import_normalizer reads other libraries' files"
@@ -90,7 +90,7 @@ def open_states(path: FilePath) -> Iterator[dict[str, State]]:
                 raise ValueError("its checksum does not match its content")
             states = _put_arrays(json.loads(metadata["pieces"]), arrays, 0)
             if not all(isinstance(state["kind"], str) for state in states.values()):
-                raise ValueError("a piece has no kind")
+                raise ValueError("an object has no kind")
         yield states
 
 
@@ -189,7 +189,7 @@ def _put_arrays(
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Give a new file, whose content takes the place of `path` once it is on the disk."""
+    """Return a new file, whose content takes the place of `path` once it is on the disk."""
     _check_ordinary(path)
     target = Path(os.path.realpath(path))  # write through a link, and keep the link
     target.parent.mkdir(parents=True, exist_ok=True)

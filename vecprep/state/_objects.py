@@ -1,4 +1,4 @@
-"""Finding the pieces in what a user hands over, and the states in what a file holds."""
+"""Finding the objects in what a user hands over, and the states in what a file holds."""
 
 import sys
 import warnings
@@ -18,26 +18,26 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 Holder: TypeAlias = "StatefulObject | Module | VectorEnv[Any, Any, Any] | Mapping[str, Any]"
-"""One piece, a wrapper stack, or a dict of those."""
+"""One object, a wrapper stack, or a dict of those."""
 
 
 def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, StatefulObject]:
-    """Name every piece in one piece, a wrapper stack, or a dict of those or of further dicts.
+    """Name every object in one object, a wrapper stack, or a dict of those or of further dicts.
 
-    A lone piece and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
+    A lone object and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
     get `_2`, `_3`, counted outwards from the env. Dict keys go in front: `"env/NormalizeReward"`.
-    A lone piece in a dict has just its key.
+    A lone object in a dict has just its key.
 
     Args:
-        obj: What to search. It, and every value of a dict, must hold at least one piece.
-        inside_models: Also search torch modules, whose pieces are named by attribute path.
+        obj: What to search. It, and every value of a dict, must hold at least one object.
+        inside_models: Also search torch modules, whose objects are named by attribute path.
     """
-    pieces: dict[str, StatefulObject] = {}
-    for name, piece in _walk(obj, "", inside_models):
-        if name in pieces:
-            raise ValueError(f"two pieces share the name {name!r}; rename one of their keys")
-        pieces[name] = piece
-    return pieces
+    objects: dict[str, StatefulObject] = {}
+    for name, stateful in _walk(obj, "", inside_models):
+        if name in objects:
+            raise ValueError(f"two objects share the name {name!r}; rename one of their keys")
+        objects[name] = stateful
+    return objects
 
 
 def is_wrapper(obj: object) -> bool:
@@ -50,7 +50,7 @@ def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any
         found: list[tuple[str, Any]] = []
         for key, child in obj.items():
             if not isinstance(key, str) or not key:
-                raise TypeError(f"the names of pieces must be non-empty strings, got {key!r}")
+                raise TypeError(f"the names of objects must be non-empty strings, got {key!r}")
             found += _walk(child, join(prefix, key), inside_models)
     elif is_stateful(obj) and not is_wrapper(obj):
         found = [(prefix or kind_of(obj), obj)]
@@ -93,7 +93,7 @@ def _wrappers(stack: Any) -> Iterator[tuple[str, Any]]:
 
 
 def states_in(saved: Mapping[str, State]) -> dict[str, State]:
-    """List by path the states of saved pieces and of the pieces they hold, at any depth."""
+    """List by path the states of saved objects and of the objects they hold, at any depth."""
     return {**dict(_nested_states(saved, "")), **saved}
 
 

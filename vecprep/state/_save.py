@@ -1,4 +1,4 @@
-"""Saving pieces to a file, and loading them from it."""
+"""Saving objects to a file, and loading them from it."""
 
 import os
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from vecprep._arrays.checks import listing
 from vecprep._arrays.types import FilePath
+from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, from_state_dict, reporting_damage, to_state_dict
 from vecprep._persistence.stateful import (
@@ -27,8 +28,8 @@ def save(obj: Holder, path: FilePath) -> None:
     It may run in another thread than the steps, which wait while the bytes are written.
 
     Args:
-        obj: One piece (a normaliser, buffer, transform or anything else of vecprep's that has
-            state), an env with vecprep wrappers anywhere in its stack, or a dict of those.
+        obj: A normaliser, buffer, transform or any other stateful object of vecprep's, an env
+            with vecprep wrappers anywhere in its stack, or a dict of those.
         path: The file to write or replace. Missing folders are made.
 
     Examples:
@@ -41,43 +42,43 @@ def save(obj: Holder, path: FilePath) -> None:
         >>> fresh.stats.mean
         array([5.])
     """
-    pieces = find_objects(obj)
-    write_states(lambda: _states_of(pieces), path)
+    objects = find_objects(obj)
+    write_states(lambda: _states_of(objects), path)
 
 
-def _states_of(pieces: Mapping[str, StatefulObject]) -> dict[str, State]:
+def _states_of(objects: Mapping[str, StatefulObject]) -> dict[str, State]:
     # From the outside in, as a step takes the wrappers' locks.
-    states = {name: get_state(pieces[name]) for name in reversed(list(pieces))}
-    return {name: states[name] for name in pieces}
+    states = {name: get_state(objects[name]) for name in reversed(list(objects))}
+    return {name: states[name] for name in objects}
 
 
 def load(obj: Holder, path: FilePath) -> None:
-    """Load a file from `save`. Every piece is checked before any is changed.
+    """Load a file from `save`. Every object is checked before any is changed.
 
-    The file may hold more than `obj` needs. A dict's pieces are looked up by name. A lone piece
-    or a wrapper that the file has under another name is found too, if only one there fits.
+    The file may hold more than `obj` needs. A dict's objects are looked up by name. A lone
+    object or a wrapper that the file has under another name is found too, if only one there fits.
 
     Args:
-        obj: One piece, an env with vecprep wrappers, or a dict of those.
+        obj: One object, an env with vecprep wrappers, or a dict of those.
         path: The file to read.
 
     Raises:
-        ValueError: The file is damaged, foreign or newer, or a piece is missing or does not fit.
+        ValueError: The file is damaged, foreign or newer, or an object is missing or does not fit.
     """
     if isinstance(obj, str | os.PathLike):
         raise TypeError("the object comes first and the file second: load(envs, path)")
-    pieces = find_objects(obj)
+    objects = find_objects(obj)
     with open_states(path) as saved:
-        load_atomically(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, str(path)))
+        load_atomically(lambda: _prepare_all(objects, isinstance(obj, Mapping), saved, str(path)))
 
 
 def state_dict(obj: Holder) -> dict[str, Any]:
-    """Give a copy of all that `save` would write, as plain data for a checkpoint of your own.
+    """Return a copy of all that `save` would write, as plain data for a checkpoint of your own.
 
     It passes through pickle, and through `torch.load` with `weights_only=True`.
 
     Args:
-        obj: One piece, an env with vecprep wrappers anywhere in its stack, or a dict of those.
+        obj: One object, an env with vecprep wrappers anywhere in its stack, or a dict of those.
 
     Examples:
         >>> import numpy as np, vecprep
@@ -87,73 +88,75 @@ def state_dict(obj: Holder) -> dict[str, Any]:
         >>> fresh.stats.mean
         array([5.])
     """
-    pieces = find_objects(obj)
-    return to_state_dict(lambda: {"pieces": _states_of(pieces)})
+    objects = find_objects(obj)
+    return to_state_dict(lambda: {"pieces": _states_of(objects)})
 
 
 def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
-    """Load plain data as `load` does a file. Every piece is checked before any is changed.
+    """Load plain data as `load` does a file. Every object is checked before any is changed.
 
     Args:
-        obj: One piece, an env with vecprep wrappers, or a dict of those.
+        obj: One object, an env with vecprep wrappers, or a dict of those.
         state: From `vecprep.state_dict`, or from one vecprep object's own `state_dict()`.
 
     Raises:
-        ValueError: The state is damaged, foreign or newer, or a piece is missing or does not fit.
+        ValueError: The state is damaged, foreign or newer, or an object is missing or does not fit.
     """
     if isinstance(obj, Mapping) and type(obj.get("format_version")) is int:
         raise TypeError("the object comes first and the state second: load_state_dict(envs, state)")
-    pieces, unpacked, source = find_objects(obj), from_state_dict(state), "the state dict"
+    objects, unpacked, source = find_objects(obj), from_state_dict(state), "the state dict"
     with reporting_damage(source):
         saved = {unpacked["kind"]: unpacked} if "kind" in unpacked else unpacked["pieces"]
         if not all(type(name) is type(own["kind"]) is str for name, own in saved.items()):
-            raise TypeError("a piece has no name or no kind")
-    load_atomically(lambda: _prepare_all(pieces, isinstance(obj, Mapping), saved, source))
+            raise TypeError("an object has no name or no kind")
+    load_atomically(lambda: _prepare_all(objects, isinstance(obj, Mapping), saved, source))
 
 
 def _prepare_all(
-    pieces: Mapping[str, StatefulObject], by_name: bool, saved: Mapping[str, State], source: str
+    objects: Mapping[str, StatefulObject], by_name: bool, saved: Mapping[str, State], source: str
 ) -> Commit:
     states = states_in(saved)
     commits = []
-    for name, piece in pieces.items():
+    for name, stateful in objects.items():
         if name in states:
             candidates = [name]
         elif by_name:
             candidates = []
-        elif is_wrapper(piece):
+        elif is_wrapper(stateful):
             candidates = [other for other in saved if other.endswith(f"/{name}")]
         else:
-            candidates = [other for other in states if states[other]["kind"] == kind_of(piece)]
+            candidates = [other for other in states if states[other]["kind"] == kind_of(stateful)]
         if not candidates:
-            advice = _advice(piece, states)
+            advice = _advice(stateful, states)
             raise ValueError(f"{source} holds no {name!r}; it has {listing(saved)}{advice}")
-        commits.append(_prepare_one(piece, {other: states[other] for other in candidates}, source))
+        commits.append(
+            _prepare_one(stateful, {other: states[other] for other in candidates}, source)
+        )
     return all_of(*commits)
 
 
-def _advice(piece: StatefulObject, states: Mapping[str, State]) -> str:
+def _advice(stateful: StatefulObject, states: Mapping[str, State]) -> str:
     """Say how to go on if the file has what a wrapper or module holds, though not that itself."""
-    normalizer = getattr(piece, "normalizer", None)
+    normalizer = getattr(stateful, "normalizer", None)
     kinds = {state["kind"] for state in states.values()}
     if is_stateful(normalizer) and kind_of(normalizer) in kinds:
-        return f". For the statistics alone, load into the {kind_of(piece)}'s .normalizer"
+        return f". For the statistics alone, load into the {kind_of(stateful)}'s .normalizer"
     return ""
 
 
-def _prepare_one(piece: StatefulObject, candidates: Mapping[str, State], source: str) -> Commit:
+def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], source: str) -> Commit:
     fits, faults = {}, []
     for name, state in candidates.items():
         try:
-            fits[name] = prepare_load(piece, state)
+            fits[name] = prepare_load(stateful, state)
         except ValueError as error:
             faults.append(f"cannot load {name!r} from {source}: {error}")
     if not fits:
         raise ValueError("; ".join(faults))
     if len(fits) > 1:
-        key = next(iter(fits)).rpartition("/")[0] if is_wrapper(piece) else next(iter(fits))
+        key = next(iter(fits)).rpartition("/")[0] if is_wrapper(stateful) else next(iter(fits))
         raise ValueError(
-            f"several pieces in {source} fit this {kind_of(piece)}: {listing(fits)}; "
+            f"several objects in {source} fit this {kind_of(stateful)}: {listing(fits)}; "
             f"choose one with a dict, as in load({{{key!r}: obj}}, path)"
         )
     return fits.popitem()[1]
@@ -183,4 +186,4 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
     chosen = choose(states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
-        return Normalizer.from_state(states[chosen])
+        return rebuild(Normalizer, states[chosen])

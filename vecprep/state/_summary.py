@@ -1,12 +1,13 @@
-"""Internal: what a file holds, ours or another library's, for the `vecprep` command to show."""
+"""What a file holds, ours or another library's, for the `vecprep` command to show."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.tree import is_under
+from vecprep._arrays.tree import flatten, is_under
 from vecprep._arrays.types import FilePath
+from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.saved import State, reporting_damage
 from vecprep.state._container import StoredArray
 from vecprep.state._file import is_safetensors, open_states
@@ -21,7 +22,7 @@ _NORMALIZERS: dict[str, Any] = {
 
 @dataclass
 class Item:
-    """One piece of a file, or one inside another."""
+    """One saved object, which may lie inside another."""
 
     name: str
     kind: str
@@ -46,14 +47,18 @@ def _own_items(path: FilePath) -> list[Item]:
         item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
         with reporting_damage(f"{name!r} in {path}"):
             if item.kind in _NORMALIZERS:
-                item.statistics = _NORMALIZERS[item.kind].from_state(state).statistics()
+                item.statistics = _statistics(rebuild(_NORMALIZERS[item.kind], state))
             elif item.kind == "RunningMeanStd":
                 holders = (i for i in items if i.statistics and is_under(name, i.name))
                 if name not in saved and any(holders):
                     continue  # shown with its normaliser
-                item.statistics = {"": RunningMeanStd.from_state(state)}
+                item.statistics = {"": rebuild(RunningMeanStd, state)}
         items.append(item)
     return items
+
+
+def _statistics(normalizer: Any) -> dict[str, RunningMeanStd]:
+    return {path: stats for path, stats in flatten(normalizer.stats).items() if stats is not None}
 
 
 def _plain_settings(state: State) -> dict[str, Any]:
@@ -81,9 +86,9 @@ def _foreign_items(path: FilePath) -> list[Item]:
         except ValueError as error:
             item.problem = str(error)
         else:
-            item.statistics, settings = normalizer.statistics(), normalizer.settings()
+            item.statistics = _statistics(normalizer)
             known = ("clip", "epsilon", "epsilon_mode", "center") if found.library else ()
-            item.settings = {key: settings[key] for key in known}
+            item.settings = {key: getattr(normalizer, key) for key in known}
         items.append(item)
     if all(item.problem for item in items):
         raise ValueError(items[0].problem)

@@ -1,21 +1,24 @@
 """Merging statistics over torch.distributed."""
 
-import contextlib
 import json
 import os
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from vecprep._arrays import tree
+from vecprep._arrays import nesting, tree
 from vecprep._arrays.checks import require
-from vecprep._core import pooling
-from vecprep._persistence.interrupts import all_of, run_atomically
+from vecprep._core import HasCore, core_of, pooling, shape_specs
+from vecprep._core.moments import Moments
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.popart import PopArtCore
+from vecprep._core.rewards import RewardCore
+from vecprep._ops.table import WEIGHT
+from vecprep._persistence.interrupts import run_atomically
 from vecprep._persistence.locks import lock, with_locks
 from vecprep.state._objects import Holder, find_objects
-from vecprep.stats import Normalizer, RunningMeanStd
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -23,14 +26,7 @@ if TYPE_CHECKING:
 _calls: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
-@runtime_checkable
-class _Learner(Protocol):
-    def statistics(self) -> dict[str, RunningMeanStd]: ...
-
-
-@runtime_checkable
-class _Head(_Learner, Protocol):
-    def keeping_outputs(self) -> contextlib.AbstractContextManager[None]: ...
+Core: TypeAlias = Moments | NormalizerCore | RewardCore | PopArtCore
 
 
 def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
@@ -40,18 +36,20 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     nothing. Every rank of the group must call it. The numbers travel in one collective; before it,
     the ranks compare their shapes through the group's store, and all raise if those differ.
 
-    With decay, each rank's new data keep the weight they have on that rank. The statistics from the
-    last sync age as on the busiest rank (`decay_per="update"`) or by all ranks' samples
-    (`"sample"`). Running returns stay with their rank. In a lone process nothing happens.
+    With decay, each rank's new data keep the weight they have on that rank. The data from before
+    the last sync decay once for each update of the rank that made the most (`decay_per="update"`),
+    or once for each sample of any rank (`"sample"`). Running returns stay with their rank. In a
+    lone process nothing happens.
 
     Args:
         obj: A normaliser, a model that holds `nn.Normalize` or `nn.PopArt`, a wrapper stack, or a
             dict of those.
         group: A process group; None is the world.
     """
-    found = find_objects(obj, inside_models=True)
-    pieces = {name: piece for name, piece in found.items() if isinstance(piece, _Learner)}
-    if not pieces:
+    objects = find_objects(obj, inside_models=True)
+    engines = {name: core_of(x) for name, x in objects.items() if isinstance(x, HasCore)}
+    cores = {name: core for name, core in engines.items() if isinstance(core, Core)}
+    if not cores:
         raise TypeError(f"the {type(obj).__name__} holds no statistics to sync")
     distributed = require("torch.distributed", "torch")
     if not (distributed.is_available() and distributed.is_initialized()):
@@ -61,56 +59,57 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     group = distributed.group.WORLD if group is None else group
     if distributed.get_rank(group) < 0:
         raise ValueError("this rank is not in the group that it was asked to sync with")
-    _agree_on_shapes(pieces, _exchange(_describe(pieces), group))
-    statistics = list(_distinct_statistics(pieces).values())
+    _agree_on_shapes(cores, _exchange(_describe(cores), group))
+    statistics = list(_distinct_statistics(cores).values())
     if not statistics:
         return
-    own = [pooling.history(stats) for stats in statistics]
+    own = [pooling.history(moments) for moments in statistics]
     gathered = _all_gather(np.concatenate(own, axis=-1), group)
     parts = np.split(gathered, np.cumsum([history.shape[-1] for history in own])[:-1], axis=-1)
-    tables = [pooling.pool(stats, list(p)) for stats, p in zip(statistics, parts, strict=True)]
-    adopted = list(zip(statistics, tables, strict=True))
-    with_locks(lambda: _adopt(list(pieces.values()), adopted), writes=True)
+    commits = [
+        partial(pooling.adopt, moments, pooling.pool(moments, list(histories)))
+        for moments, histories in zip(statistics, parts, strict=True)
+    ]
+
+    def adopt() -> None:
+        for each in (*(objects[name] for name in reversed(cores)), *statistics):
+            lock(each)
+        heads = [core for core in cores.values() if isinstance(core, PopArtCore)]
+        run_atomically(*commits, *[head.prepare_rescaling() for head in heads])
+
+    with_locks(adopt, writes=True)
 
 
-def _adopt(pieces: list[_Learner], adopted: list[tuple[RunningMeanStd, np.ndarray]]) -> None:
-    for piece in (*reversed(pieces), *(stats for stats, _ in adopted)):
-        lock(piece)
-    with contextlib.ExitStack() as stack:
-        for piece in pieces:
-            if isinstance(piece, _Head):
-                stack.enter_context(piece.keeping_outputs())
-        run_atomically(all_of(*(partial(pooling.adopt, *pair) for pair in adopted)))
-
-
-def _distinct_statistics(pieces: dict[str, Any]) -> dict[tuple[str, str], RunningMeanStd]:
-    """List statistics in an order that all ranks share, those that pieces share only once."""
+def _distinct_statistics(cores: dict[str, Core]) -> dict[tuple[str, str], Moments]:
+    """List statistics in an order that all ranks agree on, and shared ones only once."""
     found: dict[int, Any] = {}
-    for name in sorted(pieces):
-        for path, stats in sorted(pieces[name].statistics().items()):
-            found.setdefault(id(stats), ((name, path), stats))
+    for name in sorted(cores):
+        for path, moments in sorted(cores[name].statistics().items()):
+            found.setdefault(id(moments), ((name, path), moments))
     return dict(found.values())
 
 
-def _describe(pieces: dict[str, Any]) -> dict[str, Any]:
-    described: dict[str, Any] = {name: {"statistics": {}} for name in pieces}
-    for (name, path), stats in _distinct_statistics(pieces).items():
-        per = stats.settings()["decay_per"]
-        decay = f" with decay {stats.decay} per {per}" if stats.decay else ""
-        described[name]["statistics"][path] = f"shape {stats.shape}{decay}{tree.where(path)}"
-    for name, piece in pieces.items():
-        if isinstance(piece, Normalizer):  # one that has seen no batch takes the others' shapes
-            options = {key: piece.settings()[key] for key in ("channel_axis", "decay", "decay_per")}
-            described[name] |= {"options": options, "outline": piece.outline()}
-        elif isinstance(piece, _Head):
+def _describe(cores: dict[str, Core]) -> dict[str, Any]:
+    """Return as JSON what the ranks must agree on."""
+    described: dict[str, Any] = {name: {"statistics": {}} for name in cores}
+    for (name, path), moments in _distinct_statistics(cores).items():
+        decay = " with decay {decay} per {decay_per}".format_map(moments.settings())
+        shape = f"shape {moments.shape}{decay if moments.decay else ''}{tree.where(path)}"
+        described[name]["statistics"][path] = shape
+    for name, core in cores.items():
+        if isinstance(core, NormalizerCore):  # one that has seen no batch takes the others' shapes
+            options = {key: core.settings()[key] for key in ("channel_axis", "decay", "decay_per")}
+            spec = nesting.to_json(core.spec) if core.entries else None
+            described[name] |= {"options": options, "spec": spec, "keys": core.keys}
+        elif isinstance(core, PopArtCore):
             # DistributedDataParallel hands out rank 0's head, which fits only rank 0's statistics.
-            loaded = any(map(pooling.has_base, piece.statistics().values()))
+            loaded = core.statistics()[""].baseline()[WEIGHT].any()
             advice = "; a PopArt head must be loaded on every rank"
             described[name]["options"] = "statistics to start from" if loaded else f"none{advice}"
     return described
 
 
-def _agree_on_shapes(pieces: dict[str, Any], ranks: list[dict[str, Any]]) -> None:
+def _agree_on_shapes(cores: dict[str, Core], ranks: list[dict[str, Any]]) -> None:
     """Raise on every rank if two differ; otherwise give shapes to normalisers that have none."""
 
     def require_same(what: str, values: dict[int, Any]) -> None:
@@ -123,21 +122,21 @@ def _agree_on_shapes(pieces: dict[str, Any], ranks: list[dict[str, Any]]) -> Non
                 )
 
     require_same("what they hold", {rank: sorted(held) for rank, held in enumerate(ranks)})
-    models = {}
-    for name in sorted(pieces):
+    shapeless = []
+    for name, core in sorted(cores.items()):
         held = {rank: described[name] for rank, described in enumerate(ranks)}
-        shaped = {rank: own for rank, own in held.items() if own.get("outline", ()) is not None}
+        shaped = {rank: own for rank, own in held.items() if own.get("spec", ()) is not None}
         shapes = {rank: sorted(own["statistics"].values()) for rank, own in shaped.items()}
         require_same(name, shapes)
         require_same(name, {rank: own.get("options") for rank, own in held.items()})
-        if shaped and isinstance(pieces[name], Normalizer) and not pieces[name].shapes():
-            models[name] = next(iter(shaped.values()))
-    for name, model in models.items():
-        pieces[name].take_outline(model["outline"])
+        if shaped and isinstance(core, NormalizerCore) and not core.entries:
+            shapeless.append((core, next(iter(shaped.values()))))
+    for core, other in shapeless:
+        core.set_shapes(shape_specs.from_json(other["spec"]), tree.check_keys(other["keys"]))
 
 
 def _exchange(message: Any, group: Any) -> list[Any]:
-    """Give every rank's message. A collective would hang or crash on messages of unequal size."""
+    """Return every rank's message. A collective would hang or crash on messages of unequal size."""
     from torch.distributed.distributed_c10d import _get_process_group_store
 
     store, rank = _get_process_group_store(group), group.rank()  # public only since torch 2.9
@@ -160,6 +159,6 @@ def _all_gather(values: np.ndarray, group: Any) -> np.ndarray:
 
 
 def _carrier(backends: str, bound: Any) -> Any:
-    """Give a device that a group can send from, by its backends: `"cpu:gloo,cuda:nccl"`."""
+    """Return a device that a group can send from, by its backends: `"cpu:gloo,cuda:nccl"`."""
     kinds = [pair.partition(":")[0] for pair in backends.split(",")]
     return "cpu" if "cpu" in kinds else bound or kinds[0]

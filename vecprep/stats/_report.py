@@ -7,11 +7,10 @@ import numpy as np
 
 from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import listing
-from vecprep._ops import host
-from vecprep._ops.table import spread
-from vecprep.stats._entry import Entry
-from vecprep.stats._running import RunningMeanStd, list_features
-from vecprep.stats._scaling import Scaling
+from vecprep._core.entries import Entry
+from vecprep._core.moments import Moments, list_features
+from vecprep._ops.normalization import Scaling
+from vecprep._ops.table import MEAN, VAR, WEIGHT, spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,29 +66,29 @@ class Report(dict[str, Health]):
         return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())
 
 
-def _nonfinite(stats: RunningMeanStd) -> dict[Any, int]:
+def _nonfinite(stats: Moments) -> dict[Any, int]:
     skipped = stats.skipped_by_feature()
     return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
 
 
-def examine(entry: Entry, batch: Any = None, mask: Any = None) -> Health:
+def examine(entry: Entry, scaling: Scaling, batch: Any, mask: Any) -> Health:
     """Report on an entry's statistics, and on a checked batch if there is one."""
-    stats = entry.stats
+    stats = entry.moments
     health = Health(stats.count, stats.constant_features(), _nonfinite(stats))
     if batch is None:
         return health
-    values, scaling = to_numpy(batch), entry.scaling
+    values = to_numpy(batch)
     if not values.size:
         raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
     seen = entry.measure(values, mask)
     unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
-    scaled = host.moments.apply(values, stats.table, entry.form, unclipped, None, False)
-    unit, taken = spread(stats.var, *scaling.terms), seen.feature_counts > 0
+    scaled = entry.normalize(values, unclipped)
+    unit, taken = spread(stats.row(VAR), *scaling.terms), seen.row(WEIGHT) > 0
     clipped = np.abs(scaled) > scaling.limit
     return replace(
         health,
         clipped=float(np.mean(clipped if mask is None else clipped & mask)),
-        drift=np.where(taken, (seen.mean - stats.mean) / unit, 0.0),
-        std_ratio=np.where(taken, spread(seen.var, *scaling.terms) / unit, 1.0),
+        drift=np.where(taken, (seen.row(MEAN) - stats.row(MEAN)) / unit, 0.0),
+        std_ratio=np.where(taken, spread(seen.row(VAR), *scaling.terms) / unit, 1.0),
         batch_nonfinite=_nonfinite(seen),
     )

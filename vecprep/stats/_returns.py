@@ -2,10 +2,10 @@
 
 from typing import Any, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._arrays.checks import check_flags, check_float, check_int, check_numbers
+from vecprep._arrays.rows import move_axis
 from vecprep._arrays.types import ArrayLike, ArrayT, Numbers
 from vecprep._ops import implementation_for
 
@@ -63,9 +63,3 @@ def backward_discounted_sum(
         raise ValueError(f"initial must have shape {expected}, got {tuple(start.shape)}")
     sums = implementation_for(rewards).returns.accumulate(steps, firsts, gamma, start)
     return move_axis(sums, 0, time_axis)
-
-
-def move_axis(values: Any, source: int, target: int) -> Any:
-    """View an array or tensor with one axis in another place."""
-    move = np.moveaxis if isinstance(values, np.ndarray) else type(values).movedim
-    return values if source == target else move(values, source, target)

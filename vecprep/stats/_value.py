@@ -1,29 +1,23 @@
 """Normalising the targets of a value function."""
 
-from typing import Any, Self, TypedDict, overload
+from typing import Any, overload
 
 from numpy.typing import NDArray
 
 from vecprep._arrays.checks import check_float, check_shape
-from vecprep._arrays.types import ArrayLike, ArrayT, DType, Numbers, Tensor, TorchDevice
+from vecprep._arrays.types import ArrayLike, ArrayT, DType, Numbers
+from vecprep._core import core_of
+from vecprep._core.moments import DecayPer
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit
-from vecprep._persistence.pickling import Pickled
-from vecprep._persistence.saved import State, check_same_settings, reporting_damage
-from vecprep._persistence.stateful import Stateful, get_state, prepare_load
+from vecprep._persistence.saved import State, check_same_settings
+from vecprep.stats._base import BackedByCore
 from vecprep.stats._normalizer import Normalizer
-from vecprep.stats._running import DecayPer, RunningMeanStd, check_saved_size
+from vecprep.stats._running import RunningMeanStd, public_stats
 
 
-class ValueNormalizerOptions(TypedDict, total=False):
-    """The keyword arguments of `ValueNormalizer`."""
-
-    decay: float | None
-    decay_per: DecayPer
-    min_var: float
-    dtype: DType | None
-
-
-class ValueNormalizer(Stateful, Pickled):
+class ValueNormalizer(BackedByCore[NormalizerCore]):
     """Keeps value targets near mean 0 and variance 1 while returns grow.
 
         normalize(v) = (v - mean) / sqrt(max(var, min_var))
@@ -45,6 +39,12 @@ class ValueNormalizer(Stateful, Pickled):
         (array([2.], dtype=float32), array([100.], dtype=float32))
     """
 
+    shape = FixedSetting[tuple[int, ...]]()
+    decay = FixedSetting[float | None]()
+    decay_per = FixedSetting[DecayPer]()
+    min_var = FixedSetting[float]()
+    dtype = FixedSetting[str]()
+
     def __init__(
         self,
         shape: int | tuple[int, ...] = (),
@@ -54,7 +54,7 @@ class ValueNormalizer(Stateful, Pickled):
         min_var: float = 1e-2,
         dtype: DType | None = None,
     ) -> None:
-        self._normalizer = Normalizer(
+        normalizer = Normalizer(
             check_shape("shape", shape),
             clip=None,
             epsilon=check_float("min_var", min_var, 0, above=True),
@@ -63,15 +63,16 @@ class ValueNormalizer(Stateful, Pickled):
             decay_per=decay_per,
             dtype=dtype,
         )
+        self._core = core_of(normalizer)
 
     @property
     def stats(self) -> RunningMeanStd:
         """The statistics of the targets."""
-        return self._normalizer.statistics()[""]
+        return public_stats(self._core.statistics()[""])
 
     def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Learn from unnormalised targets, or from those where `mask` is True."""
-        self._normalizer.update(targets, mask)
+        self._core.update(targets, mask)
 
     @overload
     def normalize(self, values: ArrayT) -> ArrayT: ...
@@ -79,7 +80,7 @@ class ValueNormalizer(Stateful, Pickled):
     def normalize(self, values: Numbers) -> NDArray[Any]: ...
     def normalize(self, values: Any) -> Any:
         """Bring targets to the scale that the network is trained on."""
-        return self._normalizer.normalize(values)
+        return self._core.run(values, False)
 
     @overload
     def denormalize(self, values: ArrayT) -> ArrayT: ...
@@ -87,50 +88,23 @@ class ValueNormalizer(Stateful, Pickled):
     def denormalize(self, values: Numbers) -> NDArray[Any]: ...
     def denormalize(self, values: Any) -> Any:
         """Bring the network's outputs back to the scale of returns."""
-        return self._normalizer.denormalize(values)
-
-    def mean_and_spread(self, device: TorchDevice) -> tuple[Tensor, Tensor]:
-        """Internal: give what is subtracted and what is divided by, as new flat float64 tensors."""
-        from vecprep._ops.torch.moments import mean_and_spread
-
-        return mean_and_spread(self.stats.table.on(device), self._normalizer.scaling)
-
-    @property
-    def normalizer(self) -> Normalizer:
-        """Internal: what does the work."""
-        return self._normalizer
-
-    def statistics(self) -> dict[str, RunningMeanStd]:
-        """Internal: give the statistics by path."""
-        return self._normalizer.statistics()
-
-    def settings(self) -> dict[str, Any]:
-        """Internal: give the constructor's keyword arguments but `shape`."""
-        inner = self._normalizer.settings()
-        same = {name: inner[name] for name in ("decay", "decay_per", "dtype")}
-        return same | {"min_var": inner["epsilon"]}
-
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        """Internal: build a normaliser from a saved state."""
-        with reporting_damage("the state of the ValueNormalizer"):
-            shape = check_shape("the saved shape", state["stats"]["shape"])
-            normalizer = cls(check_saved_size(shape, state["stats"]), **state["settings"])
-        prepare_load(normalizer, state)()
-        return normalizer
+        return self._core.denormalize(values)
 
     def _settings(self) -> dict[str, Any]:
-        return {"shape": self.stats.shape, **self.settings()}
+        inner = self._core.settings()
+        same = {name: inner[name] for name in ("decay", "decay_per", "dtype")}
+        return {"shape": self.stats.shape, **same, "min_var": inner["epsilon"]}
 
     def _contents(self) -> Any:
         return self.stats
 
     def _fill(self, contents: Any) -> None:
-        self._normalizer.take_statistics({"": contents})
+        self._core.share_statistics({"": core_of(contents)})
 
     def _get_state(self) -> State:
-        return {"settings": self.settings(), "stats": get_state(self.stats)}
+        settings = {name: value for name, value in self._settings().items() if name != "shape"}
+        return {"settings": settings, "stats": core_of(self.stats).get_state()}
 
     def _prepare_load(self, state: State) -> Commit:
-        check_same_settings(state["settings"], {"min_var": self._normalizer.scaling.epsilon})
-        return prepare_load(self.stats, state["stats"])
+        check_same_settings(state["settings"], {"min_var": self.min_var})
+        return core_of(self.stats).prepare_load(state["stats"])

@@ -1,17 +1,19 @@
 """What the two normalising wrappers share: the switch, Gymnasium's attributes, and state."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from gymnasium.error import InvalidBound
 
 from vecprep._arrays.checks import check_bool, check_float
+from vecprep._core import HasCore, core_of
+from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import get_state, prepare_load
-from vecprep.stats import Normalizer, RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import Wrapper
 
-DEFAULT_EPSILON = 1e-8
+Core = TypeVar("Core")
+Kind = TypeVar("Kind")
 
 
 class _BoundError(InvalidBound, ValueError):
@@ -26,14 +28,18 @@ def check_bound(name: str, value: float, *bounds: float, above: bool = False) ->
         raise _BoundError(*error.args) from None
 
 
-class LearningWrapper(Wrapper):
-    """A wrapper around a normaliser."""
+class LearningWrapper(Wrapper, HasCore[Core]):
+    """A wrapper around a normaliser, whose engine is also the wrapper's."""
 
     _normalizer: Any
+    epsilon = FixedSetting[float]()
+    clip = FixedSetting[float | None]()
+    dtype = FixedSetting[str]()
 
     def __init__(self, env: Any, autoreset_mode: Any, /, **arguments: Any) -> None:
         super().__init__(env, autoreset_mode, **arguments)
-        check_bound("epsilon", arguments["epsilon"], 0, above=True)
+        if arguments["epsilon"] is not None:
+            check_bound("epsilon", arguments["epsilon"], 0, above=True)
         self.update_running_mean = arguments.get("update_running_mean", True)
 
     @property
@@ -45,25 +51,8 @@ class LearningWrapper(Wrapper):
     def update_running_mean(self, setting: bool) -> None:
         self._learning = check_bool("update_running_mean", setting)
 
-    @property
-    def epsilon(self) -> float:
-        """The normaliser's epsilon."""
-        return self._normalizer.settings()["epsilon"]
-
-    def _check_given(self, normalizer: Any, kind: type, options: dict[str, Any]) -> None:
-        """Require a normaliser of the right kind, and no setting that it would overrule."""
-        if not isinstance(normalizer, kind):
-            raise TypeError(
-                f"normalizer must be a {kind.__name__}, got {type(normalizer).__name__}"
-            )
-        if options:
-            raise ValueError(
-                f"a given normalizer brings its own settings: leave out {', '.join(options)}"
-            )
-
-    def statistics(self) -> dict[str, RunningMeanStd]:
-        """Internal: give the statistics by path."""
-        return self._normalizer.statistics()
+    def _use(self, normalizer: Any) -> None:
+        self._normalizer, self._core = normalizer, core_of(normalizer)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "normalizer": self._normalizer}
@@ -72,7 +61,8 @@ class LearningWrapper(Wrapper):
         return self._normalizer, self._learning
 
     def _fill(self, contents: Any) -> None:
-        self._normalizer, self._learning = contents  # the constructor may have made a sharer
+        normalizer, self._learning = contents
+        self._use(normalizer)  # the constructor may have made another, with the same statistics
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self._normalizer), "update_running_mean": self._learning}
@@ -88,8 +78,23 @@ class LearningWrapper(Wrapper):
         return commit
 
 
-def is_setting(value: float, default: float, normalizer: Any, name: str) -> bool:
-    """Tell whether an argument was passed, and is not what a given normaliser has anyway."""
-    known = isinstance(normalizer, Normalizer | RewardNormalizer)
-    own = normalizer.settings().get(name) if known else None
-    return value is not default and (own is None or value != own)
+def given_or_new(
+    kind: type[Kind], given: Any, *args: Any, options: dict[str, Any], **named: float | None
+) -> Kind:
+    """Return the normaliser that a user passed, or make one of `args` and the settings.
+
+    Beside a given one, a `named` setting may only be None or repeat its own value.
+    """
+    named = {name: value for name, value in named.items() if value is not None}
+    if given is None:
+        return kind(*args, **options, **named)
+    if not isinstance(given, kind):
+        raise TypeError(f"normalizer must be a {kind.__name__}, got {type(given).__name__}")
+    if extra := [
+        *options,
+        *(name for name, value in named.items() if value != getattr(given, name)),
+    ]:
+        raise ValueError(
+            f"a given normalizer brings its own settings: leave out {', '.join(extra)}"
+        )
+    return given

@@ -1,5 +1,6 @@
 """Normalising the observations of a vector env."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import gymnasium as gym
@@ -8,15 +9,18 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.types import BatchT
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.options import OptionsButEpsilon
+from vecprep._core.settings import FixedSetting
+from vecprep._persistence.interrupts import run_atomically
 from vecprep.stats import Normalizer
-from vecprep.stats._normalizer import OptionsButEpsilon
 from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import find_finals
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, is_setting
+from vecprep.wrappers._learning import LearningWrapper, given_or_new
 
 
-class NormalizeObservation(LearningWrapper):
+class NormalizeObservation(LearningWrapper[NormalizerCore]):
     """Normalises observations by their running mean and variance.
 
     Every observation that the env produces counts once, final ones included, under all three
@@ -25,7 +29,7 @@ class NormalizeObservation(LearningWrapper):
 
     Args:
         env: A vector env that gives arrays or tensors.
-        epsilon: Keeps the denominator above 0.
+        epsilon: Keeps the denominator above 0. None is 1e-8, or that of `normalizer`.
         normalizer: One to use, and so to share with whoever else uses it.
         update_running_mean: False starts without learning, as for evaluation.
         autoreset_mode: The env's mode, if it does not say so itself.
@@ -39,11 +43,19 @@ class NormalizeObservation(LearningWrapper):
     """
 
     _normalizer: Normalizer
+    epsilon_mode = FixedSetting[str]()
+    center = FixedSetting[bool]()
+    channel_axis = FixedSetting[int | None]()
+    decay = FixedSetting[float | None]()
+    decay_per = FixedSetting[str]()
+    keys = FixedSetting[list[str] | None]()
+    update_first = FixedSetting[bool]()
+    on_nonfinite = FixedSetting[str]()
 
     def __init__(
         self,
         env: AnyEnv,
-        epsilon: float = DEFAULT_EPSILON,
+        epsilon: float | None = None,
         *,
         normalizer: Normalizer | None = None,
         update_running_mean: bool = True,
@@ -58,16 +70,11 @@ class NormalizeObservation(LearningWrapper):
             update_running_mean=update_running_mean,
             **normalizer_options,
         )
-        options: dict[str, Any] = {**normalizer_options}
-        if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
-            options["epsilon"] = epsilon
-        if normalizer is None:
-            normalizer = Normalizer(**options)
-        else:
-            self._check_given(normalizer, Normalizer, options)
-        self._normalizer = normalizer
-        self._set_observation_space(_fit(normalizer, self.single_observation_space))
-        self._paths = list(normalizer.shapes())
+        self._use(
+            given_or_new(Normalizer, normalizer, options={**normalizer_options}, epsilon=epsilon)
+        )
+        self._set_observation_space(_fit(self._core, self.single_observation_space))
+        self._paths = list(self._core.entries)
         self._check_stack()
 
     @property
@@ -82,17 +89,18 @@ class NormalizeObservation(LearningWrapper):
 
     @obs_rms.setter
     def obs_rms(self, stats: Any) -> None:
-        own, given = self._normalizer.statistics(), tree.flatten(stats)
+        own, given = self._core.statistics(), tree.flatten(stats)
         if any(given.get(path) is None for path in own):
             raise ValueError(f"obs_rms needs statistics for {list(own)}, got {list(given)}")
-        checked = {path: own[path].replaced_by(given[path]) for path in own}
-        self._normalizer.take_statistics({path: held for path, (held, _) in checked.items()})
-        for _, fill in checked.values():
-            fill()
+        checked = {path: own[path].prepare_replace(given[path]) for path in own}
+        shared = {path: moments for path, (moments, _) in checked.items()}
+        run_atomically(
+            partial(self._core.share_statistics, shared), *(fill for _, fill in checked.values())
+        )
 
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         mask = restart.mask if restart.listed(observations) is None else None
-        return self._normalizer.run(observations, self._learning, mask)
+        return self._core.run(observations, self._learning, mask)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
@@ -100,24 +108,24 @@ class NormalizeObservation(LearningWrapper):
             observations, rewards, terminated, truncated, info = self.env.step(actions)
             has_finals = info and self._episodes.resets_same_step
             if has_finals and (finals := find_finals(info, terminated, truncated)):
-                observations, last = self._normalizer.run_with_finals(
+                observations, last = self._core.run_with_finals(
                     observations, self._learning, finals.batch, finals.mask
                 )
                 info = finals.replaced(info, last)
             else:
-                observations = self._normalizer.run(observations, self._learning)
+                observations = self._core.run(observations, self._learning)
         return observations, rewards, terminated, truncated, info
 
     def observations(self, observations: BatchT) -> BatchT:
         """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
-        return self._normalizer.run(observations, self._learning)
+        return self._core.run(observations, self._learning)
 
 
-def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
-    """Give the normaliser the space's shapes, or check its own, and give the output's space."""
+def _fit(core: NormalizerCore, space: gym.Space) -> gym.Space:
+    """Give the normaliser the space's shapes, or check its own, and return the output's space."""
     nest = nest_of(space)
-    leaves, keys = tree.flatten(nest), normalizer.settings()["keys"]
-    named, wanted = normalizer.choose(leaves), set(keys or ())
+    leaves, keys = tree.flatten(nest), core.keys
+    named, wanted = core.choose(leaves), set(keys or ())
     # A key that names a whole group means its Boxes; one that names a leaf means that leaf.
     chosen = [path for path in named if isinstance(leaves[path], gym.spaces.Box) or path in wanted]
     if not chosen:
@@ -125,16 +133,16 @@ def _fit(normalizer: Normalizer, space: gym.Space) -> gym.Space:
     for path in chosen:
         if leaves[path].shape is None:
             raise TypeError(f"cannot normalise the space{tree.where(path)}: {leaves[path]}")
-    scaling = normalizer.scaling
+    scaling = core.scaling
     if scaling.dtype == "bfloat16":
         raise ValueError("no Gymnasium space has dtype bfloat16: use float16, float32 or float64")
     shapes = {path: tuple(leaves[path].shape) for path in chosen}
-    own = normalizer.shapes()
+    own = core.shapes()
     if own == {path: leaves[path].shape for path in named}:
         shapes = own
     elif not own or own == shapes:  # which has not met the discrete entries before
-        outline = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
-        normalizer.take_shapes(outline, None if len(chosen) == len(named) else tuple(chosen))
+        spec = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
+        core.set_shapes(spec, None if len(chosen) == len(named) else tuple(chosen))
     else:
         raise ValueError(
             f"the normalizer takes samples of shape {own.get('', own)}, "

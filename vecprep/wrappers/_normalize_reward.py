@@ -1,5 +1,6 @@
 """Scaling the rewards of a vector env."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -8,28 +9,30 @@ from numpy.typing import NDArray
 from vecprep._arrays.backend import Batch, to_numpy
 from vecprep._arrays.checks import check_flags, check_numbers, check_one_device
 from vecprep._arrays.types import ArrayLike
-from vecprep._ops.scaler import Binding, Stepped
+from vecprep._core import core_of
+from vecprep._core.options import RewardOptions
+from vecprep._core.rewards import RewardCore
+from vecprep._core.settings import FixedSetting
+from vecprep._ops.binding import StepCache
+from vecprep._ops.scaler import Scaled
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.stats import RewardNormalizer, RunningMeanStd
-from vecprep.stats._rewards import RewardOptions
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode, Reset
-from vecprep.wrappers._learning import DEFAULT_EPSILON, LearningWrapper, check_bound, is_setting
-
-_DEFAULT_GAMMA = 0.99
+from vecprep.wrappers._learning import LearningWrapper, check_bound, given_or_new
 
 
-class NormalizeReward(LearningWrapper):
+class NormalizeReward(LearningWrapper[RewardCore]):
     """Scales rewards by the spread of time-reversed returns; see `RewardNormalizer`.
 
-    Every real reward counts once: under NEXT_STEP, the zero of the step that resets an env is not
+    Each reward counts once: under NEXT_STEP, the zero of the step that resets an env is not
     a reward. `info["raw_reward"]` holds the unscaled rewards.
 
     Args:
         env: A vector env that gives arrays or tensors.
-        gamma: The learner's discount.
-        epsilon: Keeps the denominator above 0.
+        gamma: The learner's discount. None is 0.99, or that of `normalizer`.
+        epsilon: Keeps the denominator above 0. None is 1e-8, or that of `normalizer`.
         normalizer: One to use. If another wrapper has it, only the statistics are shared.
         update_running_mean: False scales rewards without learning from them.
         autoreset_mode: The env's mode, if it does not say so itself.
@@ -45,12 +48,15 @@ class NormalizeReward(LearningWrapper):
     """
 
     _normalizer: RewardNormalizer
+    shape = FixedSetting[tuple[int, ...] | None]()
+    per_env = FixedSetting[bool]()
+    reset_on_done = FixedSetting[bool]()
 
     def __init__(
         self,
         env: AnyEnv,
-        gamma: float = _DEFAULT_GAMMA,
-        epsilon: float = DEFAULT_EPSILON,
+        gamma: float | None = None,
+        epsilon: float | None = None,
         *,
         normalizer: RewardNormalizer | None = None,
         update_running_mean: bool = True,
@@ -66,18 +72,17 @@ class NormalizeReward(LearningWrapper):
             update_running_mean=update_running_mean,
             **options,
         )
-        settings: dict[str, Any] = dict(options)
-        if is_setting(epsilon, DEFAULT_EPSILON, normalizer, "epsilon"):
-            settings["epsilon"] = epsilon
-        if is_setting(gamma, _DEFAULT_GAMMA, normalizer, "gamma"):
-            settings["gamma"] = check_bound("gamma", gamma, 0, 1)
-        if normalizer is None:
-            normalizer = RewardNormalizer(self._num_envs, **settings)
-        else:
-            self._check_given(normalizer, RewardNormalizer, settings)
-        self._normalizer = normalizer.claim(self._num_envs)
-        self._step_lock = self._normalizer.step_lock
-        self._binding = Binding()
+        if gamma is not None:
+            check_bound("gamma", gamma, 0, 1)
+        normalizer = given_or_new(
+            RewardNormalizer,
+            normalizer,
+            self._num_envs,
+            options={**options},
+            epsilon=epsilon,
+            gamma=gamma,
+        )
+        self._use(_claim(normalizer, self._num_envs))
         self._check_stack()
 
     @property
@@ -101,16 +106,16 @@ class NormalizeReward(LearningWrapper):
 
     @return_rms.setter
     def return_rms(self, stats: Any) -> None:
-        self._normalizer.replace_stats(stats)
+        self._core.replace_statistics(stats)
 
     @property
     def accumulated_reward(self) -> NDArray[np.float64]:
         """Each env's running return, under Gymnasium's name. It may be assigned."""
-        return self._normalizer.running().lend()
+        return self._core.returns().lend()
 
     @accumulated_reward.setter
     def accumulated_reward(self, returns: ArrayLike) -> None:
-        running = self._normalizer.running()
+        running = self._core.returns()
         values = to_numpy(check_numbers("accumulated_reward", returns)).astype(np.float64)
         if values.shape not in ((), running.shape) or not np.isfinite(values).all():
             raise ValueError(
@@ -120,44 +125,61 @@ class NormalizeReward(LearningWrapper):
             running.assign(np.broadcast_to(values, running.shape))
 
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        self._normalizer.reset(restart.mask)
+        self._core.reset(restart.mask)
         return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
         with self._step_lock:
             observations, rewards, terminated, truncated, info = self.env.step(actions)
-            bound = self._binding.step  # quicker than calling it as a method
-            stepped = bound(rewards, terminated, truncated, self._learning)
-            scaled, raw, present = stepped or self._checked_step(rewards, terminated, truncated)
+            step = self._steps.last  # quicker than calling it as a method
+            result = step(rewards, terminated, truncated, None, self._learning)
+            scaled, raw, present = result or self._scale(rewards, terminated, truncated)
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
-    def _checked_step(self, rewards: Any, terminated: Any, truncated: Any) -> Stepped:
-        normalizer, episodes = self._normalizer, self._episodes
-        rewards = normalizer.check_step(rewards)
+    def _scale(self, rewards: Any, terminated: Any, truncated: Any) -> Scaled:
+        if result := self._steps.lookup(rewards, terminated, truncated, None, self._learning):
+            return result
+        rewards, episodes = self._core.check_rewards(rewards), self._episodes
         if rewards.ndim > 1 and (shape := check_numbers("terminated", terminated).shape)[1:]:
             raise ValueError(
                 f"rewards must have shape {episodes.shape} or more axes after that, and terminated "
                 f"a flag for each env alone; got {tuple(rewards.shape)} and {tuple(shape)}"
             )
-        ends = check_flags("terminated", terminated, episodes.shape)
-        cuts = check_flags("truncated", truncated, episodes.shape)
-        check_one_device({"rewards": rewards, "terminated": ends, "truncated": cuts})
-        idle = episodes.needs_reset if episodes.resets_next_step else None
-        self._binding.step = normalizer.bind_step(rewards, idle)
-        stepped = self._binding.step(rewards, ends, cuts, self._learning)
-        return stepped or normalizer.take_step(rewards, ends, cuts, idle, self._learning)
+        terminated = check_flags("terminated", terminated, episodes.shape)
+        truncated = check_flags("truncated", truncated, episodes.shape)
+        check_one_device({"rewards": rewards, "terminated": terminated, "truncated": truncated})
+        bind = partial(self._core.bind, episodes.needs_reset if episodes.resets_next_step else None)
+        return self._steps.bind(bind, rewards, terminated, truncated, None, self._learning)
 
-    def _fill(self, contents: Any) -> None:
-        super()._fill(contents)
-        self._step_lock = self._normalizer.step_lock
+    def _use(self, normalizer: RewardNormalizer) -> None:
+        super()._use(normalizer)
+        self._step_lock, self._steps = self._core.step_lock, StepCache()
 
     def _get_state(self) -> State:
         return {**super()._get_state(), "idle": self._episodes.needs_reset.read()}
 
     def _prepare_load(self, state: State) -> Commit:
-        idle = check_saved_array("idle flags", state["idle"], (len(state["idle"]),), np.bool_)
-        if len(idle) != self._num_envs or not self._episodes.resets_next_step:
-            idle = np.zeros(self._num_envs, np.bool_)
-        return all_of(super()._prepare_load(state), lambda: self._episodes.resume(idle))
+        needs_reset = check_saved_array(
+            "flags of ended envs", state["idle"], (len(state["idle"]),), np.bool_
+        )
+        if len(needs_reset) != self._num_envs or not self._episodes.resets_next_step:
+            needs_reset = np.zeros(self._num_envs, np.bool_)
+        return all_of(super()._prepare_load(state), lambda: self._episodes.resume(needs_reset))
+
+
+def _claim(normalizer: RewardNormalizer, num_envs: int) -> RewardNormalizer:
+    """Return a normaliser for a wrapper: this one if it is free, or one with its statistics."""
+    core = core_of(normalizer)
+    if core.is_wrapped or num_envs != core.num_envs:
+        if core.per_env and num_envs != core.num_envs:
+            raise ValueError(
+                f"the normalizer has a scale for each of {core.num_envs} envs, "
+                f"which cannot serve {num_envs}"
+            )
+        normalizer = RewardNormalizer(num_envs, shape=core.fixed_shape, **core.settings())
+        core_of(normalizer).scaler.switch = core.scaler.switch
+        core_of(normalizer).use(core.moments)
+    core_of(normalizer).is_wrapped = True
+    return normalizer

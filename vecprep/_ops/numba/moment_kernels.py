@@ -26,19 +26,19 @@ from vecprep._ops.table import (
     combine,
 )
 
-# Sums run about a block's first value and restart with each block. That bounds their rounding by
-# the block's length, and keeps the sums of bytes exact in float32.
+# A block of rows is summed as deviations from its first row, the pivot. That bounds the rounding by
+# the block's length, and keeps the sums of uint8 exact in float32.
 _BLOCK_ROWS = 256
 _GROUP_ROWS = 8  # read side by side: few enough streams for the prefetcher and the cache's ways
 _TILE_COLUMNS = 1024  # their sums stay in the first-level cache
-_RUNS, _MOST_PIECES = 4, 16
-SPLIT_VALUES = 1 << 19  # a larger batch is measured in pieces, which threads can share
+_RUNS, _MAX_CHUNKS = 4, 16
+SPLIT_VALUES = 1 << 19  # a larger batch is measured in chunks, which threads can share
 _AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float64)
 
 
 def _sum_dtype(x: Any) -> Any:
-    """Give the dtype in which a block of `x` is summed."""
+    """Return the dtype in which a block of `x` is summed."""
 
 
 @overload(_sum_dtype)
@@ -48,7 +48,7 @@ def _choose_sum_dtype(x):  # type: ignore[no-untyped-def]
 
 
 def _work_dtype(x: Any, out: Any) -> Any:
-    """Give the dtype in which `x` is normalised: float32 if it holds both sides exactly."""
+    """Return the dtype in which `x` is normalised: float32 if it holds both sides exactly."""
 
 
 @overload(_work_dtype)
@@ -60,7 +60,7 @@ def _choose_work_dtype(x, out):  # type: ignore[no-untyped-def]
 
 @inline
 def is_usable(values: Any) -> Any:
-    """Tell lane by lane whether a value may enter statistics."""
+    """Return lane by lane whether a value may enter statistics."""
     return (values <= LARGEST) & (values >= -LARGEST)
 
 
@@ -127,7 +127,7 @@ def _add_rows(
 
 @inline
 def _from_sums(pivot: Any, total: Any, squares: Any, rows: int) -> Any:
-    """Tell whether sums about a pivot are of usable values alone, and give their moments."""
+    """Return whether sums about a pivot are of finite values only, and their moments."""
     pivot, squares, share = cast(pivot, np.float64), cast(squares, np.float64), 1.0 / rows
     shift, zero = cast(total, np.float64) * share, cast(0.0, np.float64)
     moments = cast(rows, np.float64), pivot + shift, squares * share - shift * shift, zero
@@ -180,36 +180,36 @@ def _aligned(size: int, dtype: Any) -> Any:
 
 
 @inline
-def count_pieces(rows: int, width: int) -> int:
-    """Give how many runs of rows to measure apart, so that threads need not share short rows."""
+def count_chunks(rows: int, width: int) -> int:
+    """Return how many runs of rows to measure apart, so that threads need not share short rows."""
     if width > 2 * _TILE_COLUMNS or rows * width < SPLIT_VALUES:
         return 1
-    return min(_MOST_PIECES, 2 * (rows * width // SPLIT_VALUES))
+    return min(_MAX_CHUNKS, 2 * (rows * width // SPLIT_VALUES))
 
 
 @kernel
 def measure(
-    x: Any, picked: Any, moments: Any, offset: int, pieces: int, start: int, stop: int
+    x: Any, picked: Any, moments: Any, offset: int, chunks: int, start: int, stop: int
 ) -> None:
-    """Measure `pieces` runs of rows, each into its own `width` columns from `offset` on.
+    """Measure `chunks` runs of rows, each into its own `width` columns from `offset` on.
 
-    The items from `start` to `stop` count the vectors of columns, piece after piece. `picked`
-    lists the rows to take; an empty list means all. Every piece has at least one row.
+    The items from `start` to `stop` count the vectors of columns, chunk after chunk. `picked`
+    lists the rows to take; an empty list means all. Every chunk has at least one row.
     """
     width, length = x.shape[1], picked.size or x.shape[0]
     vectors = (width + LANES - 1) // LANES
     starts = np.empty(min(length, _BLOCK_ROWS), np.intp)
     sums = _aligned(3 * min(vectors * LANES, _TILE_COLUMNS), _sum_dtype(x))
-    for piece in range(start // vectors, (stop + vectors - 1) // vectors):
-        first = max(start - piece * vectors, 0) * LANES
-        last = min((stop - piece * vectors) * LANES, width)
-        top, bottom = length * piece // pieces, length * (piece + 1) // pieces
+    for chunk in range(start // vectors, (stop + vectors - 1) // vectors):
+        first = max(start - chunk * vectors, 0) * LANES
+        last = min((stop - chunk * vectors) * LANES, width)
+        top, bottom = length * chunk // chunks, length * (chunk + 1) // chunks
         for block in range(top, bottom, _BLOCK_ROWS):
             rows = min(_BLOCK_ROWS, bottom - block)
             for row in range(rows):
                 starts[row] = (picked[block + row] if picked.size else block + row) * width
             for tile in range(first, last, _TILE_COLUMNS):
-                end, at = min(tile + _TILE_COLUMNS, last), offset + piece * width
+                end, at = min(tile + _TILE_COLUMNS, last), offset + chunk * width
                 _measure_block(x, starts[:rows], sums, tile, end, moments, at, block > top)
 
 
@@ -241,15 +241,15 @@ def fold(moments: Any, features: int, inner: int, offered: float) -> None:
 
 
 @inline
-def _absorb_lanes(table: Any, column: int, count: int, new: Any, fade: Any) -> Any:
-    """Fade and update one vector of columns. Give the mean, the variance and what was skipped."""
+def _absorb_lanes(table: Any, column: int, count: int, new: Any, factor: Any) -> Any:
+    """Decay and update one vector of columns. Return its mean, variance and skipped count."""
     columns = table.shape[1]
     weight, mean, var, skipped = _read(table, column, count)
     learning = load(table, FROZEN * columns + column, count) == 0.0
-    if not every(fade == 1.0):
-        factor, retained = where(learning, fade, 1.0), RETAINED * columns + column
-        weight = weight * factor
-        store(table, retained, count, load(table, retained, count) * factor)
+    if not every(factor == 1.0):
+        applied, retained = where(learning, factor, 1.0), RETAINED * columns + column
+        weight = weight * applied
+        store(table, retained, count, load(table, retained, count) * applied)
     left_out = where(learning, new[SKIPPED], 0.0)
     merged = combine(weight, mean, var, new[WEIGHT], new[MEAN], new[VAR])
     changed = learning & (new[WEIGHT] > 0.0)
@@ -260,20 +260,20 @@ def _absorb_lanes(table: Any, column: int, count: int, new: Any, fade: Any) -> A
 
 
 @kernel
-def absorb(table: Any, moments: Any, fades: Any) -> bool:
-    """Fade a table by one factor or one a column, add moments, and tell if values were skipped."""
+def absorb(table: Any, moments: Any, factors: Any) -> bool:
+    """Decay a table by one factor or one a column, add moments, and return if any were skipped."""
     columns, clean = table.shape[1], True
     for column in range(0, columns, LANES):
         count = columns - column
-        fade = load(fades, column, count) if fades.size > 1 else cast(fades[0], np.float64)
-        left_out = _absorb_lanes(table, column, count, _read(moments, column, count), fade)[2]
+        factor = load(factors, column, count) if factors.size > 1 else cast(factors[0], np.float64)
+        left_out = _absorb_lanes(table, column, count, _read(moments, column, count), factor)[2]
         clean &= every(left_out == 0.0)
     return not clean
 
 
 @inline
 def _terms(mean: Any, var: Any, scaling: Any, dtype: Any, inverse: bool) -> Any:
-    """Give `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`.
+    """Return `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`.
 
     In float32, `offset` carries the part of the mean that `shift` cannot hold.
     """
@@ -294,7 +294,7 @@ def _apply_lanes(x: Any, out: Any, index: int, count: int, terms: Any, limit: An
 
 @kernel
 def coefficients(x: Any, out: Any, table: Any, inner: int, scaling: Any, inverse: bool) -> Any:
-    """Give the three `_terms` of each column.
+    """Return the three `_terms` of each column.
 
     The columns repeat to fill a vector and then for one more, so that a vector may run on into
     the next row.
@@ -362,32 +362,39 @@ def apply(x: Any, out: Any, terms: Any, limit: float, start: int, stop: int) -> 
 
 
 @kernel
-def learn_and_apply(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade: float) -> bool:
-    """Do a whole step in one call. A negative `fade` only normalises."""
+def learn_and_apply(
+    x: Any, out: Any, table: Any, inner: int, scaling: Any, factor: float, picked: Any
+) -> bool:
+    """Decay the table by `factor`, learn, and normalise. A negative `factor` only normalises.
+
+    `picked` lists the rows to learn from, at least one, or is None for all.
+    """
     rows, width = x.shape
     zero, skipped = np.intp(0), False  # a literal 0 would compile the callees once more
-    if fade >= 0.0:
-        pieces, vectors = count_pieces(rows, width), (width + LANES - 1) // LANES
-        moments = np.empty((MOMENT_ROWS, pieces * width + 1))
-        measure(x, np.empty(0, np.intp), moments, zero, pieces, zero, pieces * vectors)
-        fold(moments, table.shape[1] - 1, inner, float(rows))
-        skipped = absorb(table, moments, np.full(1, fade))
+    if factor >= 0.0:
+        listed = np.empty(0, np.intp) if picked is None else picked
+        learned = listed.size or rows
+        chunks, vectors = count_chunks(learned, width), (width + LANES - 1) // LANES
+        moments = np.empty((MOMENT_ROWS, chunks * width + 1))
+        measure(x, listed, moments, zero, chunks, zero, chunks * vectors)
+        fold(moments, table.shape[1] - 1, inner, float(learned))
+        skipped = absorb(table, moments, np.full(1, factor))
     terms = coefficients(x, out, table, inner, scaling, np.bool_(False))
     apply(x, out, terms, scaling[4], zero, rows)
     return skipped
 
 
 def suits_columns(rows: int, width: int, itemsize: int) -> bool:
-    """Tell whether a vector of columns stays in the first-level cache, and all in the second."""
+    """Return whether a vector of columns stays in the first-level cache, and all in the second."""
     spacing = max(math.gcd(width * itemsize, 4096), CACHE_LINE)  # of the lines that share a set
     return rows <= _BLOCK_ROWS and rows * spacing <= 1 << 15 and rows * width * itemsize <= 1 << 17
 
 
 @inline
-def _measure_columns(x: Any, starts: Any, column: int, count: int) -> Any:
-    """Measure one vector of columns of a single block."""
+def _measure_columns(x: Any, starts: Any, first: int, column: int, count: int) -> Any:
+    """Measure one vector of columns of a single block, whose first row starts at `first`."""
     zero = cast(0.0, _sum_dtype(x))
-    sums = cast(load(x, column, count), _sum_dtype(x)), zero, zero
+    sums = cast(load(x, first + column, count), _sum_dtype(x)), zero, zero
     if count >= LANES:  # as a constant, it lets each load convert its values on the way
         for start in starts:
             sums = _add_row(x, start + column, LANES, sums)
@@ -399,27 +406,37 @@ def _measure_columns(x: Any, starts: Any, column: int, count: int) -> Any:
 
 
 @lean_kernel
-def step_by_columns(x: Any, out: Any, table: Any, inner: int, scaling: Any, fade: float) -> bool:
-    """Do what `learn_and_apply` does, one vector of columns at a time. Each is a feature."""
+def step_by_columns(
+    x: Any, out: Any, table: Any, inner: int, scaling: Any, factor: float, picked: Any
+) -> bool:
+    """Do what `learn_and_apply` does, one vector of columns at a time. Each is a feature.
+
+    Here `picked` lists where the rows start in the flat batch.
+    """
     (rows, width), clean = x.shape, True
     starts, limit = range(0, rows * width, width), _work_dtype(x, out)(scaling[4])
     for first in range(0, width, LANES):
         # The last vector overlaps the one before it, since AVX2 is slow to store a part of one.
         column = max(min(first, width - LANES), 0)
         count = width - column
-        if fade < 0.0:
+        if factor < 0.0:
             _, mean, var, _ = _read(table, column, count)
         else:
-            weight, mean, var, skipped = _measure_columns(x, starts, column, count)
+            if picked is None:
+                weight, mean, var, skipped = _measure_columns(x, starts, 0, column, count)
+            else:
+                weight, mean, var, skipped = _measure_columns(x, picked, picked[0], column, count)
             is_new = load(_LANE_NUMBERS, 0, LANES) >= first - column
             block = where(is_new, weight, 0.0), mean, var, where(is_new, skipped, 0.0)
-            factor = where(is_new, cast(fade, np.float64), 1.0)
-            mean, var, left_out = _absorb_lanes(table, column, count, block, factor)
+            factors = where(is_new, cast(factor, np.float64), 1.0)
+            mean, var, left_out = _absorb_lanes(table, column, count, block, factors)
             clean &= every(left_out == 0.0)
         terms = _terms(mean, var, scaling, _work_dtype(x, out), False)
         for start in starts:
             _apply_lanes(x, out, start + column, count, terms, limit)
-    if fade >= 0.0:
-        table[WEIGHT, width] = table[WEIGHT, width] * fade + rows
-        table[VAR, width], table[RETAINED, width] = 0.0, table[RETAINED, width] * fade
+    if factor >= 0.0:
+        table[WEIGHT, width] = table[WEIGHT, width] * factor + (
+            rows if picked is None else len(picked)
+        )
+        table[VAR, width], table[RETAINED, width] = 0.0, table[RETAINED, width] * factor
     return not clean

@@ -22,7 +22,7 @@ from vecprep._ops.table import (
     spread,
 )
 
-LEARNS, IDLES = 1, 2  # bits, since one integer is quicker to pass than two booleans
+LEARNS, TRACKS_RESETS = 1, 2  # bits, since one integer is quicker to pass than two booleans
 _AHEAD = 64  # envs
 _ONES = np.ones(LANES, np.uint8)
 
@@ -34,20 +34,20 @@ def _usable_part(rewards: Any) -> Any:
 
 
 @inline
-def _advance(returns: Any, rewards: Any, gamma: float, real: Any) -> Any:
-    """Give `R = gamma R + r` where a step is real."""
-    return where(real, returns * gamma + rewards, returns)
+def _advance(returns: Any, rewards: Any, gamma: float, valid: Any) -> Any:
+    """Return `R = gamma R + r` where a step is valid."""
+    return where(valid, returns * gamma + rewards, returns)
 
 
 @inline
 def _divisor(var: float, epsilon: float) -> float:
-    """Give the divisor of rewards: 1 until returns vary, or first rewards would blow up."""
+    """Return the divisor of rewards: 1 until returns vary, or first rewards would blow up."""
     return spread(var, 0.0, epsilon, 0.0) if var > epsilon else 1.0
 
 
 @kernel
 def accumulate(
-    rewards: Any, firsts: Any, dones: Any, real: Any, gamma: float, returns: Any, sums: Any
+    rewards: Any, firsts: Any, dones: Any, valid: Any, gamma: float, returns: Any, sums: Any
 ) -> None:
     """Write the return after each step, all flat, and leave `returns` ready for the next."""
     envs = returns.size
@@ -56,7 +56,7 @@ def accumulate(
             index, count = step * envs + env, envs - env
             running = where(load(firsts, index, count) == 0, load(returns, env, count), 0.0)
             reward = _usable_part(cast(load(rewards, index, count), np.float64))
-            running = _advance(running, reward, gamma, load(real, index, count) > 0)
+            running = _advance(running, reward, gamma, load(valid, index, count) > 0)
             store(sums, index, count, running)
             store(returns, env, count, where(load(dones, index, count) == 0, running, 0.0))
 
@@ -82,23 +82,26 @@ def scale(rewards: Any, out: Any, table: Any, settings: Any, inverse: bool) -> N
 
 
 @kernel
-def step_features(rewards, ended, idle, returns, table, out, settings, learns, idles):  # type: ignore[no-untyped-def]
-    """Do any step of flat rewards. Equal runs of them share a flag of `ended`, and of `idle`."""
+def step_features(
+    rewards: Any, ended: Any, needs_reset: Any, returns: Any, table: Any, out: Any, settings: Any,
+    learns: bool, tracks_resets: bool,
+) -> None:  # fmt: skip
+    """Do any step of flat rewards. A flag covers an equal run of them, such as one env's agents."""
     size, features = rewards.size, table.shape[1] - 1
     # Unsigned, so that the divisions are quick.
-    per_end, per_idle = np.uint32(size // ended.size), np.uint32(size // idle.size)
+    per_end, per_reset = np.uint32(size // ended.size), np.uint32(size // needs_reset.size)
     moments, pivots = np.zeros((MOMENT_ROWS, features + 1)), np.zeros(features)
     for first in range(0, size, features):
         offered = False
         for feature in range(features):
             index = np.uint32(first + feature)
             running, reward = returns[index], np.float64(rewards[index])
-            if not idle[index // per_idle]:
+            if not needs_reset[index // per_reset]:
                 offered, running = True, running * settings[GAMMA]
                 if is_usable(reward):
                     running += reward
                     if moments[WEIGHT, feature] == 0.0:
-                        pivots[feature] = running  # sums about it cancel nothing
+                        pivots[feature] = running  # deviations from it lose no digits
                     moments[WEIGHT, feature] += 1.0
                     moments[MEAN, feature] += running - pivots[feature]
                     moments[VAR, feature] += (running - pivots[feature]) ** 2
@@ -106,10 +109,10 @@ def step_features(rewards, ended, idle, returns, table, out, settings, learns, i
                     moments[SKIPPED, feature] += 1.0
             returns[index] = 0.0 if settings[RESTARTS] and ended[index // per_end] else running
         moments[WEIGHT, features] += offered
-    for env in range(idle.size if idles else 0):
-        idle[env] = ended[env]
+    for env in range(needs_reset.size if tracks_resets else 0):
+        needs_reset[env] = ended[env]
     if learns:
-        fades = np.ones(features + 1)
+        factors = np.ones(features + 1)
         for feature in range(features + 1):
             weight = moments[WEIGHT, feature]
             if weight > 0.0 and feature < features:
@@ -118,13 +121,13 @@ def step_features(rewards, ended, idle, returns, table, out, settings, learns, i
                 moments[VAR, feature] = max(moments[VAR, feature] / weight - shift * shift, 0.0)
             samples = weight + moments[SKIPPED, feature]
             if samples > 0.0 and settings[DECAY] < 1.0:
-                fades[feature] = settings[DECAY] ** (samples if settings[PER_SAMPLE] else 1.0)
-        absorb(table, moments, fades)
+                factors[feature] = settings[DECAY] ** (samples if settings[PER_SAMPLE] else 1.0)
+        absorb(table, moments, factors)
     scale(rewards, out, table, settings, np.bool_(False))
 
 
-def _step(rewards: Any, ends: Any, cuts: Any, raw: Any, rest: Any) -> Any:
-    """Call `_take_step` if the arrays' types suit it, and otherwise give False."""
+def _step(rewards: Any, terminated: Any, truncated: Any, raw: Any, rest: Any) -> Any:
+    """Call `_take_step` if the arrays' types suit it, and otherwise return False."""
 
 
 @intrinsic
@@ -140,54 +143,63 @@ def _array_at(typing: Any, address: Any, like: Any) -> Any:
 
 
 @overload(_step)
-def _choose_step(rewards, ends, cuts, raw, rest):  # type: ignore[no-untyped-def]
+def _choose_step(rewards, terminated, truncated, raw, rest):  # type: ignore[no-untyped-def]
     def is_row(array: Any, dtype: Any) -> bool:
         return array.ndim == 1 and array.layout == "C" and array.aligned and array.dtype == dtype
 
-    def at_addresses(rewards, ends, cuts, raw, rest):  # type: ignore[no-untyped-def]
-        flags = _array_at(ends, rest[0]), _array_at(cuts, rest[0])
+    def at_addresses(rewards, terminated, truncated, raw, rest):  # type: ignore[no-untyped-def]
+        flags = _array_at(terminated, rest[0]), _array_at(truncated, rest[0])
         return _take_step(_array_at(rewards, raw), flags[0], flags[1], raw, rest)
 
     if isinstance(rewards, types.Integer):
         return at_addresses
-    if is_row(rewards, raw.dtype) and is_row(ends, types.boolean) and is_row(cuts, types.boolean):
-        return lambda rewards, ends, cuts, raw, rest: _take_step(rewards, ends, cuts, raw, rest)
-    return lambda rewards, ends, cuts, raw, rest: False
+    if (
+        is_row(rewards, raw.dtype)
+        and is_row(terminated, types.boolean)
+        and is_row(truncated, types.boolean)
+    ):
+        return lambda rewards, terminated, truncated, raw, rest: _take_step(
+            rewards, terminated, truncated, raw, rest
+        )
+    return lambda rewards, terminated, truncated, raw, rest: False
 
 
 @lean_kernel
-def step(rewards, ends, cuts, idle, returns, table, out, raw, settings, mode):  # type: ignore[no-untyped-def]
-    """Do one step with a shared scale, or give False and do nothing if the arrays do not suit.
+def step(rewards, terminated, truncated, needs_reset, returns, table, out, raw, settings, mode):  # type: ignore[no-untyped-def]
+    """Do one step with a shared scale, or return False and do nothing if the arrays do not suit.
 
     The first three may be any arrays of numbers: checking them here costs less than in Python.
     Or they are addresses, and the caller has checked what lies there.
-    `idle` flags the envs whose step is no transition, and in `mode` `IDLES` takes those that ended.
+    `needs_reset` flags the envs whose step is no transition. If `mode` has `TRACKS_RESETS`, it is
+    then overwritten with the envs that ended.
     """
-    return _step(rewards, ends, cuts, raw, (idle, returns, table, out, settings, mode))
+    return _step(
+        rewards, terminated, truncated, raw, (needs_reset, returns, table, out, settings, mode)
+    )
 
 
 @inline
 def _take_step(rewards: Any, terminated: Any, truncated: Any, raw: Any, rest: Any) -> bool:
-    idle, returns, table, out, settings, mode = rest
+    needs_reset, returns, table, out, settings, mode = rest
     envs = returns.size
     if not (rewards.size == terminated.size == truncated.size == envs):
         return False
     if table.shape[1] != 2 or table[FROZEN, 0] or settings[DECAY] < 1.0:
         return False
     gamma, epsilon, limit = settings[GAMMA], settings[EPSILON], out.dtype.type(settings[LIMIT])
-    restarts, idles = 255 * (settings[RESTARTS] > 0), 255 * (mode & IDLES > 0)
-    pivot = 0.0  # one of the returns, so that the sums about it cancel nothing
+    restarts, tracks_resets = 255 * (settings[RESTARTS] > 0), 255 * (mode & TRACKS_RESETS > 0)
+    pivot = 0.0  # one of the returns, since deviations from it lose no digits
     for env in range(envs):
-        if not idle[env] and abs(rewards[env]) <= LARGEST:
+        if not needs_reset[env] and abs(rewards[env]) <= LARGEST:
             pivot = returns[env] * gamma + rewards[env]
             break
-    arrays, scalars = (rewards, terminated, truncated, idle, returns, raw), (gamma, pivot)
+    arrays, scalars = (rewards, terminated, truncated, needs_reset, returns, raw), (gamma, pivot)
     none, zero, whole = cast(0, np.int32), cast(0.0, np.float64), envs - envs % LANES
     sums = none, none, zero, zero
     for env in range(0, whole, LANES):
-        sums = _step_lanes(arrays, env, LANES, scalars, (restarts, idles), sums)
+        sums = _step_lanes(arrays, env, LANES, scalars, (restarts, tracks_resets), sums)
     if whole < envs:
-        sums = _step_lanes(arrays, whole, envs - whole, scalars, (restarts, idles), sums)
+        sums = _step_lanes(arrays, whole, envs - whole, scalars, (restarts, tracks_resets), sums)
     offered, skipped, shifts, squares = sums
     if mode & LEARNS:
         samples, left_out = total(cast(offered, np.float64)), total(cast(skipped, np.float64))
@@ -210,24 +222,24 @@ def _take_step(rewards: Any, terminated: Any, truncated: Any, raw: Any, rest: An
 @inline
 def _step_lanes(arrays: Any, env: int, count: int, scalars: Any, switches: Any, sums: Any) -> Any:
     """Advance `count` envs, and add them to the sums of samples, skips, shifts and squares."""
-    rewards, terminated, truncated, idle, returns, raw = arrays
-    (gamma, pivot), (restarts, idles) = scalars, switches
+    rewards, terminated, truncated, needs_reset, returns, raw = arrays
+    (gamma, pivot), (restarts, tracks_resets) = scalars, switches
     offered, skipped, shifts, squares = sums
     prefetch(raw, env + _AHEAD, True)
     prefetch(raw, env + _AHEAD + LANES // 2, True)
-    real = load(idle, env, count) < load(_ONES, 0, count)  # no lane past the end is real
+    valid = load(needs_reset, env, count) < load(_ONES, 0, count)  # no lane past the end is valid
     reward = cast(load(rewards, env, count), np.float64)
     store(raw, env, count, reward)
     running = load(returns, env, count)
     if every(reward * reward < LARGEST * LARGEST):
-        running = _advance(running, reward, gamma, real)
-        deviation = where(real, running - pivot, 0.0)
+        running = _advance(running, reward, gamma, valid)
+        deviation = where(valid, running - pivot, 0.0)
     else:
-        running = _advance(running, _usable_part(reward), gamma, real)
-        deviation = where(real & is_usable(reward), running - pivot, 0.0)
-        skipped = where(real, where(is_usable(reward), skipped, skipped + 1), skipped)
+        running = _advance(running, _usable_part(reward), gamma, valid)
+        deviation = where(valid & is_usable(reward), running - pivot, 0.0)
+        skipped = where(valid, where(is_usable(reward), skipped, skipped + 1), skipped)
     done = load(terminated, env, count) | load(truncated, env, count)
     store(returns, env, count, where(done & restarts == 0, running, 0.0))
-    store(idle, env, count, done & idles)
-    offered = where(real, offered + 1, offered)
+    store(needs_reset, env, count, done & tracks_resets)
+    offered = where(valid, offered + 1, offered)
     return offered, skipped, shifts + deviation, squares + deviation * deviation

@@ -1,5 +1,6 @@
 """The operations on rewards."""
 
+import math
 import sys
 from functools import partial
 from typing import Any
@@ -17,11 +18,13 @@ from vecprep._arrays.backend import (
     to_numpy,
 )
 from vecprep._arrays.rows import copy_of
-from vecprep._ops.contract import Job
+from vecprep._ops.binding import BoundStep
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import return_kernels
-from vecprep._ops.scaler import GAMMA, BoundStep, Scaler, Stepped, unbound
-from vecprep._ops.table import LARGEST
+from vecprep._ops.numba.moments import update
+from vecprep._ops.scaler import GAMMA, Scaled, ScalerState, bind_general
+from vecprep._ops.table import LARGEST, FeatureLayout
+from vecprep._persistence.interrupts import Commit, run_atomically
 
 _UNREADABLE = (NumbaError, NotImplementedError)  # a dtype such as float16 or object
 
@@ -33,25 +36,30 @@ def accumulate(rewards: Array, firsts: Any, gamma: float, start: Any) -> Array:
     return same_kind(_scan(_floats(rewards), firsts, None, None, gamma, running), rewards)
 
 
-def advance(
-    scaler: Scaler, rewards: Array, firsts: Any, dones: Any, real: Any
-) -> tuple[Array, Job]:
+def rollout(
+    scaler: ScalerState, rewards: Array, firsts: Any, dones: Any, valid: Any, learn: bool
+) -> None:
     """See the contract."""
-    values, returns = _floats(rewards), scaler.returns.write()
-    sums = _scan(values, firsts, dones, real, scaler.settings.read()[GAMMA], last := returns.copy())
+    values, returns, stats = _floats(rewards), scaler.returns.write(), scaler.stats
+    last, features = returns.copy(), math.prod(stats.shape)
+    sums = _scan(values, firsts, dones, valid, scaler.settings.read()[GAMMA], last)
     sums[~(np.abs(values) <= np.float64(LARGEST))] = np.nan
-    return same_kind(sums, rewards), partial(returns.__setitem__, ..., last)
+    commits: list[Commit] = [partial(returns.__setitem__, ..., last)]
+    if learn:
+        layout = FeatureLayout(features, features)
+        commits.append(update(stats.table, [(sums, valid)], layout, stats.decay))
+    run_atomically(*commits)
 
 
-def _scan(rewards: ndarray, firsts: Any, dones: Any, real: Any, gamma: float, running: Any) -> Any:
+def _scan(rewards: ndarray, firsts: Any, dones: Any, valid: Any, gamma: float, running: Any) -> Any:
     sums = empty(rewards.shape)
-    flags = _each(firsts, sums, False), _each(dones, sums, False), _each(real, sums, True)
+    flags = _each(firsts, sums, False), _each(dones, sums, False), _each(valid, sums, True)
     return_kernels.accumulate(rewards.ravel(), *flags, gamma, running.ravel(), sums.ravel())
     return sums
 
 
 def _each(flags: Any, rewards: ndarray, default: bool) -> ndarray:
-    """Give a flat flag for each reward."""
+    """Return a flat flag for each reward."""
     if flags is None or not rewards.size:
         return np.full(rewards.size, default)
     flat = to_numpy(flags).flatten()
@@ -64,7 +72,7 @@ def _floats(rewards: Array) -> ndarray:
     return np.require(array, dtype, ("C", "A", "W"))
 
 
-def scale(scaler: Scaler, rewards: Array, inverse: bool) -> Array:
+def scale(scaler: ScalerState, rewards: Array, inverse: bool) -> Array:
     """See the contract."""
     out, table = empty(rewards.shape, scaler.dtype), scaler.stats.table.read()
     values, settings = _floats(rewards).ravel(), scaler.settings.read()
@@ -72,78 +80,88 @@ def scale(scaler: Scaler, rewards: Array, inverse: bool) -> Array:
     return same_kind(out, rewards)
 
 
-def step(scaler: Scaler, rewards: Array, ends: Any, cuts: Any, skips: Any, learn: bool) -> Stepped:
-    """See the contract."""
-    values, ended = _floats(rewards), (to_numpy(ends) | to_numpy(cuts)).ravel()
-    if idles := isinstance(skips, MirroredArray):
-        idle = skips.write()
+def _step(
+    scaler: ScalerState, rewards: Array, terminated: Any, truncated: Any, valid: Any, learn: bool
+) -> Scaled:
+    """Take any step. `valid` is a mask, None, or the flags of the envs that need a reset."""
+    values, ended = _floats(rewards), (to_numpy(terminated) | to_numpy(truncated)).ravel()
+    if tracks_resets := isinstance(valid, MirroredArray):
+        needs_reset = valid.write()
     else:
-        idle = np.zeros(1, np.bool_) if skips is None else ~to_numpy(skips).ravel()
+        needs_reset = np.zeros(1, np.bool_) if valid is None else ~to_numpy(valid).ravel()
     table = scaler.stats.table.write() if learn else scaler.stats.table.read()
     out, settings = empty(values.shape, scaler.dtype), scaler.settings.read()
-    arrays = values.ravel(), ended, idle, scaler.returns.write().ravel(), table, out.ravel()
-    return_kernels.step_features(*arrays, settings, learn, idles)
+    arrays = values.ravel(), ended, needs_reset, scaler.returns.write().ravel(), table, out.ravel()
+    return_kernels.step_features(*arrays, settings, learn, tracks_resets)
     return same_kind(out, rewards), copy_of(rewards), same_kind(np.ones(len(out), bool), rewards)
 
 
-def bind_step(scaler: Scaler, rewards: Array, idle: MirroredArray | None) -> BoundStep:
-    """See the contract."""
-    if scaler.stats.shape or dtype_name(rewards.dtype) not in ("float32", "float64"):
-        return unbound
-    envs, kernel, kind = len(rewards), return_kernels.step, int if is_tensor(rewards) else ndarray
-    dtype, raw_dtype = np.dtype(scaler.dtype), np.dtype(dtype_name(rewards.dtype))
-    flags = idle or MirroredArray(np.zeros(envs, np.bool_))
-    fixed = 0 if idle is None else return_kernels.IDLES
+def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) -> BoundStep:
+    """See `Returns.bind`. One scale for all envs has a kernel that checks the arrays itself."""
+    general, (like, _, _, mask, _) = bind_general(_step, scaler, needs_reset, *example), example
+    if (
+        scaler.stats.shape
+        or mask is not None
+        or dtype_name(like.dtype) not in ("float32", "float64")
+    ):
+        return general
+    envs, kernel, kind = len(like), return_kernels.step, int if is_tensor(like) else ndarray
+    dtype, raw_dtype = np.dtype(scaler.dtype), np.dtype(dtype_name(like.dtype))
+    flags = needs_reset or MirroredArray(np.zeros(envs, np.bool_))
+    fixed = 0 if needs_reset is None else return_kernels.TRACKS_RESETS
     learning = fixed | return_kernels.LEARNS
     packed, present = scaler.settings, np.ones(envs, np.bool_)
     present.flags.writeable = False  # all steps share it
 
-    def bound(rewards: Any, ends: Any, cuts: Any, learn: bool) -> Stepped | None:
-        if not (type(rewards) is type(ends) is type(cuts) is kind):
-            return None
-        mode = learning if learn and not scaler.switch["frozen"] else fixed
-        skip, returns = flags.writable, scaler.returns.writable
-        table, settings = scaler.stats.table.writable, packed.writable
-        if skip is None or returns is None or table is None or settings is None:
-            skip, returns, settings = flags.write(), scaler.returns.write(), packed.write()
-            table = scaler.stats.table.read() if mode == fixed else scaler.stats.table.write()
-        out, raw = empty(envs, dtype), empty(envs, raw_dtype)
-        try:
-            if kernel(rewards, ends, cuts, skip, returns, table, out, raw, settings, mode):
-                return out, raw, present
-        except _UNREADABLE:
-            pass
-        return None
+    def step(rewards: Any, terminated: Any, truncated: Any, mask: Any, learn: bool) -> Any:
+        if type(rewards) is type(terminated) is type(truncated) is kind and mask is None:
+            mode = learning if learn and not scaler.switch["frozen"] else fixed
+            skip, returns = flags.writable, scaler.returns.writable
+            table, settings = scaler.stats.table.writable, packed.writable
+            if skip is None or returns is None or table is None or settings is None:
+                skip, returns, settings = flags.write(), scaler.returns.write(), packed.write()
+                table = scaler.stats.table.read() if mode == fixed else scaler.stats.table.write()
+            out, raw = empty(envs, dtype), empty(envs, raw_dtype)
+            try:
+                if kernel(
+                    rewards, terminated, truncated, skip, returns, table, out, raw, settings, mode
+                ):
+                    return out, raw, present
+            except _UNREADABLE:
+                pass
+        return general(rewards, terminated, truncated, mask, learn)
 
-    return _on_tensors(bound, rewards) if kind is int else bound
+    return _on_tensors(step, general, like) if kind is int else step
 
 
-def _on_tensors(at_addresses: BoundStep, like: Any) -> BoundStep:
-    """Give the step for CPU tensors. Viewing three as arrays would take as long as the kernel."""
+def _on_tensors(at_addresses: BoundStep, general: BoundStep, like: Any) -> BoundStep:
+    """Pass CPU tensors by address, since viewing three as arrays takes as long as the kernel."""
     torch = sys.modules["torch"]
     plain, wrap, flag = torch.Tensor, torch.from_numpy, torch.bool
     dtype, shape = like.dtype, like.shape
     ones = torch.inference_mode(False)(lambda: wrap(np.ones(shape, np.bool_)))
     present = ones()
 
-    def bound(rewards: Any, ends: Any, cuts: Any, learn: bool) -> Stepped | None:
-        if not (
-            type(rewards) is type(ends) is type(cuts) is plain
-            and not takes_device_path(rewards)
-            and ends.is_cpu
-            and cuts.is_cpu
-            and rewards.dtype is dtype
-            and ends.dtype is cuts.dtype is flag
-            and rewards.shape == ends.shape == cuts.shape == shape
-            and rewards.is_contiguous()
-            and ends.is_contiguous()
-            and cuts.is_contiguous()
-        ):
-            return None
+    def step(rewards: Any, terminated: Any, truncated: Any, mask: Any, learn: bool) -> Any:
         nonlocal present
-        if present._version:  # noqa: SLF001  # steps share it until someone writes to it
-            present = ones()
-        stepped = at_addresses(rewards.data_ptr(), ends.data_ptr(), cuts.data_ptr(), learn)
-        return stepped and (wrap(stepped[0]), wrap(stepped[1]), present)
+        if (
+            type(rewards) is type(terminated) is type(truncated) is plain
+            and not takes_device_path(rewards)
+            and terminated.is_cpu
+            and truncated.is_cpu
+            and rewards.dtype is dtype
+            and terminated.dtype is truncated.dtype is flag
+            and rewards.shape == terminated.shape == truncated.shape == shape
+            and rewards.is_contiguous()
+            and terminated.is_contiguous()
+            and truncated.is_contiguous()
+        ):
+            if present._version:  # noqa: SLF001  # steps share it until someone writes to it
+                present = ones()
+            if scaled := at_addresses(
+                rewards.data_ptr(), terminated.data_ptr(), truncated.data_ptr(), mask, learn
+            ):
+                return wrap(scaled[0]), wrap(scaled[1]), present
+        return general(rewards, terminated, truncated, mask, learn)
 
-    return bound
+    return step

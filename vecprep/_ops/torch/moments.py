@@ -12,8 +12,18 @@ import torch
 from torch import Tensor
 
 from vecprep._arrays.backend import has_float64, is_compiling, is_tensor, to_tensor
-from vecprep._ops.contract import Job, Part, Scaling
+from vecprep._ops.binding import BoundStep
 from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.normalization import (
+    Leaf,
+    LeafStep,
+    Normalization,
+    Part,
+    Scaling,
+    bind_leaves,
+    update_then_apply,
+)
+from vecprep._ops.numba import moments as on_host
 from vecprep._ops.table import (
     FROZEN,
     LARGEST,
@@ -26,25 +36,34 @@ from vecprep._ops.table import (
     FeatureLayout,
     combine,
 )
+from vecprep._persistence.interrupts import Commit
 
 _CHUNK_VALUES = 1 << 22  # bounds the float64 temporaries of eager mode to 32 MB each
 _SAMPLE_AXES = (0, 1, 3)
 
-Step = None  # the checks cost little beside torch's operations
+
+def bind(state: Normalization, *example: Any) -> BoundStep:
+    """See `Moments.bind`."""
+    return bind_leaves(bind_leaf, state, *example)
+
+
+def bind_leaf(state: Normalization, leaf: Leaf, *example: Any) -> LeafStep:
+    """Return the step of one leaf, which may be a NumPy array beside the batch's tensors."""
+    return update_then_apply(update, apply, state, leaf, *example)
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """Give the most exact dtype that a device has."""
+    """Return the most exact dtype that a device has."""
     return torch.float64 if has_float64(device) else torch.float32
 
 
 def is_usable(values: Tensor) -> Tensor:
-    """Tell for each value whether it may enter statistics."""
+    """Return for each value whether it may enter statistics."""
     return values.abs() <= LARGEST if values.dtype == torch.float64 else values.isfinite()
 
 
-def _as_samples(x: Tensor, form: FeatureLayout) -> Tensor:
-    return x.reshape(-1, form.values_per_feature // form.inner, form.features, form.inner)
+def _as_samples(x: Tensor, layout: FeatureLayout) -> Tensor:
+    return x.reshape(-1, layout.values_per_feature // layout.inner, layout.features, layout.inner)
 
 
 def _measure(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -78,19 +97,22 @@ def _join(total: Tensor, other: Tensor) -> Tensor:
 
 
 def update(
-    table: ExposedArray, parts: Sequence[Part], form: FeatureLayout, decay: Decay | None
-) -> Job:
-    """See `Moments.update`."""
+    table: ExposedArray, parts: Sequence[Part], layout: FeatureLayout, decay: Decay | None
+) -> Commit:
+    """Measure batches, and return the commit that adds them as one update."""
+    tensors = [batch for batch, _ in parts if is_tensor(batch)]
+    if not tensors:
+        return on_host.update(table, parts, layout, decay)
     moments: Any = None
-    device = next(batch.device for batch, _ in parts if is_tensor(batch))
+    device = tensors[0].device
     for batch, mask in parts:
-        x = _as_samples(to_tensor(batch, device), form)
+        x = _as_samples(to_tensor(batch, device), layout)
         flags = None if mask is None else to_tensor(mask, device).reshape(x.shape[0], -1)
         chunks: Any = [(x, flags)]
         if not is_compiling() and x.numel() > _CHUNK_VALUES:
-            pieces = x.split(step := max(1, _CHUNK_VALUES // form.width))
-            masks = [None] * len(pieces) if flags is None else flags.split(step)
-            chunks = zip(pieces, masks, strict=True)
+            slices = x.split(step := max(1, _CHUNK_VALUES // layout.width))
+            masks = [None] * len(slices) if flags is None else flags.split(step)
+            chunks = zip(slices, masks, strict=True)
         for chunk in chunks:
             moments = _measure(*chunk) if moments is None else _join(moments, _measure(*chunk))
     values = table.on(moments.device, write=True)
@@ -98,8 +120,8 @@ def update(
     learning = values[FROZEN] == 0
     if decay is not None:
         samples = moments[WEIGHT] + moments[SKIPPED]
-        samples[:-1] /= form.values_per_feature
-        factor = torch.where(learning, decay.fade(samples), 1.0)
+        samples[:-1] /= layout.values_per_feature
+        factor = torch.where(learning, decay.factor(samples), 1.0)
         weight, retained = weight * factor, retained * factor
     merged = combine(weight, mean, var, moments[WEIGHT], moments[MEAN], moments[VAR])
     changed = learning & (moments[WEIGHT] > 0)
@@ -113,18 +135,11 @@ def update(
     return write
 
 
-def mean_and_spread(table: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """Give what a normalisation subtracts and what it divides by, for each feature."""
-    floor, inside, outside = scaling.terms
-    spread = (table[VAR, :-1].clamp(min=floor) + inside).sqrt() + outside
-    return table[MEAN, :-1] * float(scaling.center), spread
-
-
 def _terms(
     table: Tensor, scaling: Scaling, device: torch.device, work: torch.dtype, inverse: bool
 ) -> list[Tensor]:
-    """Give `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`."""
-    mean, scale = mean_and_spread(table, scaling)
+    """Return `shift`, `scale` and `offset`, for `(x - shift) * scale + offset`."""
+    mean, scale = scaling.mean_and_spread(table)
     shift, offset = mean.to(work), mean
     if not inverse:
         scale = scale.reciprocal().clamp(max=torch.finfo(work).max)
@@ -133,17 +148,19 @@ def _terms(
 
 
 def apply(
-    x: Tensor, table: ExposedArray, form: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
+    x: Tensor, table: ExposedArray, layout: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
 ) -> Tensor:
-    """See `Moments.apply`."""
+    """Normalise a batch, or do the inverse."""
+    if not is_tensor(x):
+        return on_host.apply(x, table, layout, scaling, out, inverse)
     dtype = getattr(torch, scaling.dtype)
-    if not form.width or (not is_compiling() and not x.numel()):
+    if not layout.width or (not is_compiling() and not x.numel()):
         return x.to(dtype, copy=True) if out is None else out
     narrow = (x.dtype == torch.float32 or x.dtype.itemsize <= 2) and dtype != torch.float64
     work = torch.float32 if narrow else widest_float(x.device)
     settings = scaling, x.device, work, inverse
     shift, scale, offset = table.cached(x.device, settings, lambda t: _terms(t, *settings))
-    values = _as_samples(x, form).to(work)
+    values = _as_samples(x, layout).to(work)
     result = torch.addcmul(offset, values if inverse else values - shift, scale)
     if scaling.limit < math.inf and not inverse:
         result = result.clamp(-scaling.limit, scaling.limit)

@@ -1,9 +1,9 @@
 """Kernels that measure a batch, and that merge it into a table and normalise it.
 
-A program takes `COLUMNS` features and one *piece* of their values, `ROWS` of each at a time.
-`measure` writes only *notes*: the table as it was, and then the moments of each piece. Every
-program of `normalize` merges the notes of its own features, so none waits for another, and a
-second launch writes the same table as the first.
+A program takes `COLUMNS` features and one *chunk* of their values, `ROWS` of each at a time.
+`measure` writes only to a scratch tensor: a copy of the table, and then the moments of each chunk.
+Every program of `normalize` merges those of its own features, so none waits for another, and
+repeating that launch writes the same table again.
 """
 
 # mypy: allow-untyped-defs
@@ -21,7 +21,7 @@ from vecprep._ops.triton.table import (
     VAR,
     WEIGHT,
     combine,
-    fade,
+    decay_factor,
     is_usable,
     pool,
 )
@@ -32,7 +32,7 @@ FLOOR, INSIDE, OUTSIDE, CENTER, LIMIT, RATE, PER_SAMPLE = map(tl.constexpr, rang
 
 @triton.jit
 def _program(FEATURES: tl.constexpr, COLUMNS: tl.constexpr):
-    """Give this program's piece, the number of pieces, and its features."""
+    """Return this program's chunk, the number of chunks, and its features."""
     tiles: tl.constexpr = (FEATURES + COLUMNS - 1) // COLUMNS
     columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
     return tl.program_id(0) // tiles, tl.num_programs(0) // tiles, columns
@@ -40,7 +40,7 @@ def _program(FEATURES: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit
 def _tile(start, stop, columns, FEATURES: tl.constexpr, INNER: tl.constexpr, ROWS: tl.constexpr):
-    """Give where the features' values from `start` on lie in the batch, and which exist."""
+    """Return where the features' values from `start` on lie in the batch, and which exist."""
     rows = start + tl.arange(0, ROWS)
     starts = rows // INNER * (FEATURES * INNER) + rows % INNER
     inside = (rows < stop)[:, None] & (columns < FEATURES)[None, :]
@@ -52,7 +52,7 @@ def measure(
     x,
     flags,
     table,
-    notes,
+    scratch,
     samples,
     first,
     SPAN: tl.constexpr,
@@ -64,15 +64,15 @@ def measure(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Note each piece, from the `first` place on. A flag covers `SPAN` values of the batch.
+    """Store each chunk's moments, from slot `first` on. A flag covers `SPAN` values of `x`.
 
     `VALUES` is how many each feature has in a sample. Each lane sums about its own first value.
     """
-    piece, pieces, columns = _program(FEATURES, COLUMNS)
+    chunk, chunks, columns = _program(FEATURES, COLUMNS)
     offered, weights = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
     pivots, totals = tl.zeros((ROWS, COLUMNS), SUMS), tl.zeros((ROWS, COLUMNS), SUMS)
     squares = tl.zeros((ROWS, COLUMNS), SQUARES)
-    for start in range(piece * ROWS, samples * VALUES, pieces * ROWS):
+    for start in range(chunk * ROWS, samples * VALUES, chunks * ROWS):
         places, inside = _tile(start, samples * VALUES, columns, FEATURES, INNER, ROWS)
         if flags is not None:
             inside = inside & (tl.load(flags + places // SPAN, inside, other=0) != 0)
@@ -89,30 +89,30 @@ def measure(
     )
     stride: tl.constexpr = FEATURES + 1
     wanted = columns < FEATURES
-    own = notes + ((first + piece) * MOMENT_ROWS + TABLE_ROWS) * stride + columns
+    own = scratch + ((first + chunk) * MOMENT_ROWS + TABLE_ROWS) * stride + columns
     tl.store(own + WEIGHT * stride, weight, wanted)
     tl.store(own + MEAN * stride, mean, wanted)
     tl.store(own + VAR * stride, var, wanted)
     tl.store(own + SKIPPED * stride, tl.sum(offered - weights, 0).to(tl.float64), wanted)
-    if first + piece == 0:
+    if first + chunk == 0:
         for row in tl.static_range(TABLE_ROWS):
             places = columns + row * stride
-            tl.store(notes + places, tl.load(table + places, wanted), wanted)
+            tl.store(scratch + places, tl.load(table + places, wanted), wanted)
             if tl.program_id(0) == 0:
                 last = row * stride + FEATURES
-                tl.store(notes + last, tl.load(table + last))
+                tl.store(scratch + last, tl.load(table + last))
 
 
 @triton.jit
 def _merge(
-    notes, noted, count, table, settings, columns, writes,
-    PIECES: tl.constexpr, VALUES: tl.constexpr, FEATURES: tl.constexpr,
+    scratch, measured, count, table, settings, columns, writes,
+    CHUNKS: tl.constexpr, VALUES: tl.constexpr, FEATURES: tl.constexpr,
 ):  # fmt: skip
-    """Add the noted pieces to the table as it was, and give its mean and variance."""
+    """Add the measured chunks to the table as it was, and return its mean and variance."""
     stride: tl.constexpr = FEATURES + 1
-    wanted, pieces = columns < FEATURES, tl.arange(0, PIECES)
-    places = notes + ((pieces * MOMENT_ROWS + TABLE_ROWS) * stride)[:, None] + columns[None, :]
-    inside = (pieces < noted)[:, None] & wanted[None, :]
+    wanted, chunks = columns < FEATURES, tl.arange(0, CHUNKS)
+    places = scratch + ((chunks * MOMENT_ROWS + TABLE_ROWS) * stride)[:, None] + columns[None, :]
+    inside = (chunks < measured)[:, None] & wanted[None, :]
     weights = tl.load(places + WEIGHT * stride, inside, other=0.0)
     means = tl.load(places + MEAN * stride, inside, other=0.0)
     squares = weights * tl.load(places + VAR * stride, inside, other=0.0)
@@ -120,13 +120,13 @@ def _merge(
     skipped = tl.sum(tl.load(places + SKIPPED * stride, inside, other=0.0), 0)
 
     rate, per_sample = tl.load(settings + RATE), tl.load(settings + PER_SAMPLE)
-    old, samples = notes + columns, (added + skipped) / VALUES
-    factor = fade(samples, rate, per_sample)
-    faded = tl.load(old + WEIGHT * stride, wanted, other=0.0) * factor
+    old, samples = scratch + columns, (added + skipped) / VALUES
+    factor = decay_factor(samples, rate, per_sample)
+    decayed = tl.load(old + WEIGHT * stride, wanted, other=0.0) * factor
     old_mean = tl.load(old + MEAN * stride, wanted, other=0.0)
     old_var = tl.load(old + VAR * stride, wanted, other=1.0)
     learning = tl.load(old + FROZEN * stride, wanted, other=1.0) == 0
-    weight, mean, var = combine(faded, old_mean, old_var, added, mean, var)
+    weight, mean, var = combine(decayed, old_mean, old_var, added, mean, var)
     mean = tl.where(learning & (added > 0), mean, old_mean)
     var = tl.where(learning & (added > 0), var, old_var)
     if writes:
@@ -142,40 +142,40 @@ def _merge(
         offered = tl.max(samples, 0)  # which all features share, unless a mask has their axes
         if count is not None:
             offered = tl.load(count).to(tl.float64)
-        kept = fade(offered, rate, per_sample)
+        kept = decay_factor(offered, rate, per_sample)
         total, aged = WEIGHT * stride + FEATURES, RETAINED * stride + FEATURES
-        tl.store(table + total, tl.load(notes + total) * kept + offered)
-        tl.store(table + aged, tl.load(notes + aged) * kept)
+        tl.store(table + total, tl.load(scratch + total) * kept + offered)
+        tl.store(table + aged, tl.load(scratch + aged) * kept)
     return mean, var
 
 
-@triton.jit(do_not_specialize=["samples", "noted"])
+@triton.jit(do_not_specialize=["samples", "measured"])
 def normalize(
     table,
     settings,
-    notes,
+    scratch,
     count,
     x,
     out,
     samples,
-    noted,
+    measured,
     INVERSE: tl.constexpr,
     WORK: tl.constexpr,
-    PIECES: tl.constexpr,
+    CHUNKS: tl.constexpr,
     VALUES: tl.constexpr,
     FEATURES: tl.constexpr,
     INNER: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Merge the notes if there are any, and then normalise `x` if there is one."""
-    piece, pieces, columns = _program(FEATURES, COLUMNS)
-    if notes is None:
+    """Merge the moments in `scratch` if there is one, and then normalise `x` if there is one."""
+    chunk, chunks, columns = _program(FEATURES, COLUMNS)
+    if scratch is None:
         mean = tl.load(table + MEAN * (FEATURES + 1) + columns, columns < FEATURES, other=0.0)
         var = tl.load(table + VAR * (FEATURES + 1) + columns, columns < FEATURES, other=1.0)
     else:
         mean, var = _merge(
-            notes, noted, count, table, settings, columns, piece == 0, PIECES, VALUES, FEATURES
+            scratch, measured, count, table, settings, columns, chunk == 0, CHUNKS, VALUES, FEATURES
         )
     if x is not None:
         mean *= tl.load(settings + CENTER)
@@ -190,7 +190,7 @@ def normalize(
             # In float32 the offset carries the part of the mean that the shift cannot hold.
             scale, offset = exact.to(WORK), ((shift.to(tl.float64) - mean) * exact).to(WORK)
         limit = tl.load(settings + LIMIT).to(WORK)
-        for start in range(piece * ROWS, samples * VALUES, pieces * ROWS):
+        for start in range(chunk * ROWS, samples * VALUES, chunks * ROWS):
             places, inside = _tile(start, samples * VALUES, columns, FEATURES, INNER, ROWS)
             values = tl.load(x + places, inside, other=0).to(WORK)
             values = (values - shift[None, :]) * scale[None, :] + offset[None, :]

@@ -3,7 +3,7 @@
 Rewards are read as `[sample, feature]`, with a feature for each scale, a tile at a time. A step
 has two halves: one advances the returns and measures each tile, and the other merges those moments
 and scales. One program does both in one launch; several need a launch for each. The first half
-writes only notes, so a step that is interrupted between the two has changed nothing.
+writes only to scratch, so a step that is interrupted between the two has changed nothing.
 """
 
 # mypy: allow-untyped-defs
@@ -21,7 +21,7 @@ from vecprep._ops.triton.table import (
     VAR,
     WEIGHT,
     combine,
-    fade,
+    decay_factor,
     is_usable,
     pool,
 )
@@ -75,31 +75,31 @@ def scale_rewards(
 
 
 @triton.jit
-def _real(flags, lanes, inside, width, FLAGS: tl.constexpr):
-    """Tell which lanes make a transition. `width` neighbours share a flag."""
-    if FLAGS == "idle":
+def _is_valid(flags, lanes, inside, width, FLAGS: tl.constexpr):
+    """Return which lanes make a transition. `width` neighbours share a flag."""
+    if FLAGS == "needs_reset":
         inside = inside & (tl.load(flags + lanes // width, inside, other=0) == 0)
-    elif FLAGS == "real":
+    elif FLAGS == "valid":
         inside = inside & (tl.load(flags + lanes // width, inside, other=0) != 0)
     return inside
 
 
 @triton.jit
-def _note(own, columns, features, returns, real, usable):
+def _store_moments(own, columns, features, returns, valid, usable):
     """Write a tile's moments."""
     stride, wanted = features + 1, columns < features
-    taken = real & usable
+    taken = valid & usable
     weight, mean, var = pool(taken.to(tl.float64), tl.where(taken, returns, 0.0), 0.0, 0.0)
     own += columns
     tl.store(own + WEIGHT * stride, weight, wanted)
     tl.store(own + MEAN * stride, mean, wanted)
     tl.store(own + VAR * stride, var, wanted)
-    tl.store(own + SKIPPED * stride, tl.sum((real & ~usable).to(tl.int32), 0), wanted)
+    tl.store(own + SKIPPED * stride, tl.sum((valid & ~usable).to(tl.int32), 0), wanted)
 
 
 @triton.jit
 def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr):
-    """Add the parts to the table's copy behind them, write the table, and give its variance."""
+    """Add the tiles' moments to the table's copy that follows them; store it, return `var`."""
     stride, wanted, zero = features + 1, columns < features, tl.zeros(columns.shape, tl.float64)
     weight, mean, var, skipped, offered = zero, zero, zero, zero, tl.zeros((), tl.float64)
     for first in range(0, count, PARTS):
@@ -114,7 +114,10 @@ def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr
         skipped += tl.sum(tl.load(places + SKIPPED * stride, inside, other=0.0), 0)
         offered += tl.sum(tl.load(starts + WEIGHT * stride + features, indices < count, other=0.0))
     rate, per_sample = tl.load(settings + DECAY), tl.load(settings + PER_SAMPLE)
-    factor, count_factor = fade(weight + skipped, rate, per_sample), fade(offered, rate, per_sample)
+    factor, count_factor = (
+        decay_factor(weight + skipped, rate, per_sample),
+        decay_factor(offered, rate, per_sample),
+    )
     before = parts + count * MOMENT_ROWS * stride + columns
     old_weight = tl.load(before + WEIGHT * stride, wanted, other=0.0) * factor
     old_mean = tl.load(before + MEAN * stride, wanted, other=0.0)
@@ -143,13 +146,13 @@ def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr
 @triton.jit
 def step_rewards(
     rewards,
-    ends,
-    cuts,
+    terminated,
+    truncated,
     flags,
     returns,
     table,
     settings,
-    notes,
+    scratch,
     out,
     raw,
     present,
@@ -167,25 +170,25 @@ def step_rewards(
     PARTS: tl.constexpr,
 ):
     """Take either half of a step, or both. A width is how many rewards share an env or a flag."""
-    parts, count, stride = notes + samples * features, tl.cdiv(samples, ROWS), features + 1
+    parts, count, stride = scratch + samples * features, tl.cdiv(samples, ROWS), features + 1
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     if ADVANCES:
         for part in range(tl.program_id(0), count, tl.num_programs(0)):
             rows, lanes, inside = _tile(part, columns, samples, features, ROWS)
             values = tl.load(rewards + lanes, inside, other=0).to(tl.float64)
-            real, usable = _real(flags, lanes, inside, flag_width, FLAGS), is_usable(values)
+            valid, usable = _is_valid(flags, lanes, inside, flag_width, FLAGS), is_usable(values)
             running = tl.load(returns + lanes, inside, other=0.0)
             advanced = running * tl.load(settings + GAMMA) + tl.where(usable, values, 0.0)
-            running = tl.where(real, advanced, running)
-            tl.store(notes + lanes, running, inside)
+            running = tl.where(valid, advanced, running)
+            tl.store(scratch + lanes, running, inside)
             if LEARNS:
                 own = parts + part * MOMENT_ROWS * stride
-                _note(own, columns, features, running, real, usable)
+                _store_moments(own, columns, features, running, valid, usable)
                 if tl.program_id(1) == 0:  # a sample is offered if any of its features is
-                    offered = tl.max(real.to(tl.int32), 1)
+                    offered = tl.max(valid.to(tl.int32), 1)
                     for shift in range(COLUMNS, features, COLUMNS):
                         within = (rows < samples)[:, None] & (columns + shift < features)[None, :]
-                        more = _real(flags, lanes + shift, within, flag_width, FLAGS)
+                        more = _is_valid(flags, lanes + shift, within, flag_width, FLAGS)
                         offered |= tl.max(more.to(tl.int32), 1)
                     tl.store(own + WEIGHT * stride + features, tl.sum(offered))
         if LEARNS:  # the others read this copy while the first writes the table
@@ -204,9 +207,9 @@ def step_rewards(
         for part in range(tl.program_id(0), count, tl.num_programs(0)):
             rows, lanes, inside = _tile(part, columns, samples, features, ROWS)
             given = tl.load(rewards + lanes, inside, other=0)
-            ended = tl.load(ends + lanes // end_width, inside, other=0) != 0
-            ended |= tl.load(cuts + lanes // end_width, inside, other=0) != 0
-            running = tl.load(notes + lanes, inside, other=0.0)
+            ended = tl.load(terminated + lanes // end_width, inside, other=0) != 0
+            ended |= tl.load(truncated + lanes // end_width, inside, other=0) != 0
+            running = tl.load(scratch + lanes, inside, other=0.0)
             restarts = tl.where(ended, tl.load(settings + RESTARTS), 0.0) > 0
             scaled = _clipped(given.to(tl.float64) * factor, settings, out.dtype.element_ty)
             tl.store(out + lanes, scaled, inside)
@@ -214,5 +217,5 @@ def step_rewards(
             tl.store(returns + lanes, tl.where(restarts, 0.0, running), inside)
             leads = inside & (lanes % env_width == 0)
             tl.store(present + lanes // env_width, leads, leads)
-            if FLAGS == "idle":
+            if FLAGS == "needs_reset":
                 tl.store(flags + lanes // env_width, ended, leads)

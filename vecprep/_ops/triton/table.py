@@ -14,7 +14,7 @@ TABLE_ROWS, _LARGEST = map(tl.constexpr, (table.TABLE_ROWS, table.LARGEST))
 
 @triton.jit
 def is_usable(values):
-    """Tell for each value whether it may enter statistics."""
+    """Return for each value whether it may enter statistics."""
     if values.dtype == tl.float64:
         usable = tl.abs(values) <= tl.full((), _LARGEST, tl.float64)
     else:
@@ -34,8 +34,8 @@ def combine(a, mean_a, var_a, b, mean_b, var_b):
 
 
 @triton.jit
-def fade(samples, rate, per_sample):
-    """See `Decay.fade`."""
+def decay_factor(samples, rate, per_sample):
+    """See `Decay.factor`."""
     factor = tl.where(samples > 0, rate, 1.0)
     if per_sample > 0:
         factor = tl.exp(samples * tl.log(rate))
@@ -44,7 +44,7 @@ def fade(samples, rate, per_sample):
 
 @triton.jit
 def pool(weights, pivots, totals, squares):
-    """Give the moments of all rows together, from each one's sums about its own pivot."""
+    """Return the moments of all rows together, from each one's sums about its own pivot."""
     weight = tl.sum(weights, 0)
     share = 1.0 / tl.maximum(weight, 1.0)
     rough = tl.sum(weights * pivots + totals, 0) * share

@@ -7,7 +7,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from vecprep._arrays.checks import check_choice, listing
-from vecprep._arrays.tree import where
+from vecprep._arrays.tree import flatten, where
+from vecprep._core.options import NormalizerOptions
 from vecprep._ops.table import LARGEST
 from vecprep._persistence.saved import reporting_damage
 from vecprep.state._objects import choose
@@ -16,7 +17,6 @@ from vecprep.state.foreign._choice import choose_default
 from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
-from vecprep.stats._normalizer import NormalizerOptions
 
 _LARGEST_VAR = LARGEST**2
 
@@ -96,7 +96,7 @@ def _from_recipe(recipe: Recipe, what: str, options: dict[str, Any]) -> Normaliz
     else:
         shapes = shapes[""]
     normalizer = Normalizer(settings.pop("shape", shapes), **settings)
-    for key, stats in normalizer.statistics().items():
+    for key, stats in flatten(normalizer.stats).items():
         mean, var, count = moments[key]
         if (overflowed := var > _LARGEST_VAR).any():
             features = [i[0] if len(i) == 1 else tuple(i) for i in np.argwhere(overflowed).tolist()]

@@ -1,6 +1,6 @@
 """The shapes of a sample, nested as the batch is.
 
-An *outline* is dicts and tuples whose leaves are lists of sizes, or None for an entry that passes
+A *shape spec* is dicts and tuples whose leaves are lists of sizes, or None for an entry that passes
 through. Shapes are lists here because a tuple is a level of nesting.
 """
 
@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from vecprep._arrays import nesting, tree
 from vecprep._arrays.checks import check_shape
-from vecprep.stats._masks import unmasked
+from vecprep._core.masks import unmasked
 
-Outline: TypeAlias = Any
+ShapeSpec: TypeAlias = Any
 
 
 def is_action_mask(path: str) -> bool:
@@ -21,7 +21,7 @@ def is_action_mask(path: str) -> bool:
 
 
 def choose(paths: Iterable[str], keys: Any, held: Collection[str] = ()) -> list[str]:
-    """Pick the entries at or beneath `keys`, but no action mask that is neither named nor held."""
+    """Pick the entries at or beneath `keys`, but an action mask only if named or `held`."""
     return [
         path
         for path in tree.select(paths, keys)
@@ -29,14 +29,14 @@ def choose(paths: Iterable[str], keys: Any, held: Collection[str] = ()) -> list[
     ]
 
 
-def from_shape(shape: Any, keys: tuple[str, ...] | None) -> Outline:
+def from_shape(shape: Any, keys: tuple[str, ...] | None) -> ShapeSpec:
     """Read the `shape` argument: one shape, or dicts and tuples of shapes."""
-    outline = _read_shape(shape)
-    passing = set(filter(is_action_mask, tree.flatten(outline))) - set(keys or ())
-    return tree.map_leaves(lambda path, sizes: None if path in passing else sizes, outline)
+    spec = _read_shape(shape)
+    passing = set(filter(is_action_mask, tree.flatten(spec))) - set(keys or ())
+    return tree.map_leaves(lambda path, sizes: None if path in passing else sizes, spec)
 
 
-def _read_shape(shape: Any) -> Outline:
+def _read_shape(shape: Any) -> ShapeSpec:
     if shape is None:
         return None
     if isinstance(shape, Mapping):
@@ -46,7 +46,7 @@ def _read_shape(shape: Any) -> Outline:
     return list(check_shape("shape", shape))
 
 
-def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Outline:
+def from_batch(batch: Any, keys: tuple[str, ...] | None) -> ShapeSpec:
     """Read the shapes off a batch with one sample axis."""
     leaves = tree.flatten(batch)
     chosen = set(choose(leaves, keys))
@@ -63,14 +63,14 @@ def from_batch(batch: Any, keys: tuple[str, ...] | None) -> Outline:
     return tree.map_leaves(sample_shape, tree.nesting_of(batch))
 
 
-def from_json(saved: Any) -> Outline:
+def from_json(saved: Any) -> ShapeSpec:
     """Read what `nesting.to_json` wrote."""
     return nesting.from_json(saved, lambda shape: list(check_shape("a saved shape", shape)))
 
 
-def shapes(outline: Outline, keys: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:
+def shapes(spec: ShapeSpec, keys: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:
     """List the shapes of the chosen entries by path."""
-    known = {path: shape for path, shape in tree.flatten(outline).items() if shape is not None}
+    known = {path: shape for path, shape in tree.flatten(spec).items() if shape is not None}
     if not known:
         raise ValueError(
             "there is nothing to normalise: the batch or shape has no entries, "
@@ -79,14 +79,14 @@ def shapes(outline: Outline, keys: tuple[str, ...] | None) -> dict[str, tuple[in
     return {path: tuple(known[path]) for path in tree.select(known, keys)}
 
 
-def fill(outline: Outline, values: Mapping[str, Any], path: str = "") -> Any:
-    """Nest `values` as the outline is. Other entries leave a dict, and are None in a tuple."""
-    if isinstance(outline, dict):
-        filled = {key: fill(child, values, tree.join(path, key)) for key, child in outline.items()}
+def fill(spec: ShapeSpec, values: Mapping[str, Any], path: str = "") -> Any:
+    """Nest `values` like the spec. Other entries leave a dict, and are None in a tuple."""
+    if isinstance(spec, dict):
+        filled = {key: fill(child, values, tree.join(path, key)) for key, child in spec.items()}
         return {key: child for key, child in filled.items() if child is not None} or None
-    if isinstance(outline, tuple):
-        children = [fill(child, values, tree.join(path, i)) for i, child in enumerate(outline)]
-        return tree.tuple_like(outline, children)
+    if isinstance(spec, tuple):
+        children = [fill(child, values, tree.join(path, i)) for i, child in enumerate(spec)]
+        return tree.tuple_like(spec, children)
     return values.get(path)
 
 

@@ -1,4 +1,4 @@
-"""The normalisation of one array, which is a plain batch or one entry of a nested one."""
+"""The statistics of one array, which is a plain batch or one entry of a nested one."""
 
 import math
 from collections.abc import Mapping
@@ -8,36 +8,43 @@ import numpy as np
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
-from vecprep._ops import implementation_for
-from vecprep._ops.contract import Part
+from vecprep._core.masks import check_samples
+from vecprep._core.moments import UNSCALED, Moments, bind_normalization, name_features
+from vecprep._ops.normalization import Leaf, Normalization, Scaling
 from vecprep._ops.table import FROZEN, LARGEST, FeatureLayout
-from vecprep.stats._masks import check_part
-from vecprep.stats._running import RunningMeanStd, name_features
-from vecprep.stats._scaling import Scaling
 
 
 class Entry:
     """Statistics, and how the values of a sample map to their features.
 
-    Only `check` and its kin raise, so that a nested batch is checked whole before any of it counts.
+    Args:
+        path: Where the entry is in a batch.
+        shape: That of one sample.
+        axis: The axis of a sample that has one feature for each index, or None for all axes.
+        dtype: That of the output.
+        **decay: Passed to `Moments`.
     """
 
     def __init__(
-        self, path: str, shape: tuple[int, ...], axis: int | None, scaling: Scaling, **decay: Any
+        self, path: str, shape: tuple[int, ...], axis: int | None, dtype: str, **decay: Any
     ) -> None:
-        self.path, self.shape, self.scaling = path, shape, scaling
-        self.name = f"the batch{tree.where(path)}"
-        self.stats = RunningMeanStd(shape if axis is None else shape[axis], **decay)
+        self.shape, self.name, self._dtype = shape, f"the batch{tree.where(path)}", dtype
+        self.moments = Moments(shape if axis is None else shape[axis], **decay)
         inner = 1 if axis is None else math.prod(shape[axis + 1 :])
-        self.form = FeatureLayout(math.prod(shape), math.prod(self.stats.shape), inner)
-        self.stats.values_per_sample = self.form.values_per_feature
+        self.layout = FeatureLayout(math.prod(shape), self.moments.features, inner)
+        self.moments.values_per_sample = self.layout.values_per_feature
 
-    def check(self, value: Any, mask: Any) -> tuple[Part, tuple[int, ...]]:
-        """Require a batch of samples of this entry. Give it with its mask, and its sample axes."""
-        part, axes = check_part(self.name, value, self.shape, mask)
-        if self.scaling.dtype == "bfloat16" and not is_tensor(value):
+    def leaf(self, moments: Moments | None = None) -> Leaf:
+        """Describe the entry for `_ops`, with its own statistics or with others."""
+        moments = moments or self.moments
+        return Leaf(moments.table, self.shape, self.layout, moments.decay)
+
+    def check(self, value: Any, mask: Any) -> tuple[Array, Array | None, tuple[int, ...]]:
+        """Require a batch of samples of this entry. Return it, its mask, and its sample axes."""
+        checked = check_samples(self.name, value, self.shape, mask)
+        if self._dtype == "bfloat16" and not is_tensor(value):
             raise TypeError(f"dtype bfloat16 needs tensors, but {self.name} is a NumPy array")
-        return part, axes
+        return checked
 
     def check_finite(self, batch: Array, mask: Array | None) -> None:
         """Require that no value which would be learned is NaN or inf."""
@@ -49,23 +56,28 @@ class Entry:
             if float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST:
                 return
             flags = self.measure(batch, mask).skipped_by_feature().ravel() > 0
-            flags &= self.stats.table.read()[FROZEN, :-1] == 0
+            flags &= self.moments.table.read()[FROZEN, :-1] == 0
             if flags.any():
                 raise ValueError(
-                    f"{self.name} holds NaN or inf{name_features(flags, self.stats.shape)}, "
+                    f"{self.name} holds NaN or inf{name_features(flags, self.moments.shape)}, "
                     "and on_nonfinite is 'raise'"
                 )
 
-    def measure(self, batch: Array, mask: Array | None) -> RunningMeanStd:
-        """Give the statistics of a checked batch alone."""
-        stats = RunningMeanStd(self.stats.shape)
-        stats.prepare_update([(to_numpy(batch), mask)], self.form)()
-        return stats
+    def measure(self, batch: Array, mask: Array | None) -> Moments:
+        """Return the statistics of a checked batch alone."""
+        moments = Moments(self.moments.shape)
+        state = Normalization({"": self.leaf(moments)}, UNSCALED, True, None, moments.lock)
+        _run_once(state, to_numpy(batch), mask)
+        return moments
 
-    def apply(self, batch: Array, out: Array | None = None, *, inverse: bool = False) -> Array:
-        """Normalise a checked batch, or do the inverse."""
-        moments = implementation_for(batch, out).moments
-        return moments.apply(batch, self.stats.table, self.form, self.scaling, out, inverse)
+    def normalize(self, batch: Array, scaling: Scaling) -> Array:
+        """Normalise a checked batch under other settings than the normaliser's."""
+        state = Normalization({"": self.leaf()}, scaling, False, "normalized", self.moments.lock)
+        return _run_once(state, batch, None)
+
+
+def _run_once(state: Normalization, batch: Array, mask: Array | None) -> Any:
+    return bind_normalization(state, batch, mask, None, None)(batch, mask, None, None)
 
 
 Entries = dict[str, Entry]
@@ -80,7 +92,7 @@ def pick_features(entries: Entries, features: Any, prefix: str = "") -> list[tup
         raise ValueError(f"features must be a dict by key; the keys are {list(entries)}")
     index, picks = to_numpy(features) if hasattr(features, "device") else features, []
     for path in tree.select(entries, [prefix]):
-        flags, name = np.zeros(entries[path].stats.shape, np.bool_), f"features={features!r}"
+        flags, name = np.zeros(entries[path].moments.shape, np.bool_), f"features={features!r}"
         listed = np.asarray(index if isinstance(index, list | np.ndarray) else 0)
         if listed.dtype.kind in "iu" and len(np.unique(listed)) < listed.size:
             raise ValueError(f"{name}{tree.where(path)} repeats an index; a mask must be boolean")

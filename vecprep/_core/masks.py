@@ -7,13 +7,12 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, to_numpy
 from vecprep._arrays.checks import check_mask, check_numbers, check_one_device
-from vecprep._ops.contract import Part
 
 
-def check_part(
+def check_samples(
     name: str, value: Any, shape: tuple[int, ...], mask: Any
-) -> tuple[Part, tuple[int, ...]]:
-    """Require samples of a shape and a mask for them. Give both, and the sample axes."""
+) -> tuple[Array, Array | None, tuple[int, ...]]:
+    """Require samples of a shape and a mask for them. Return both, and the sample axes."""
     batch = unmasked(name, value)
     cut = batch.ndim - len(shape)
     if cut < 0 or batch.shape[cut:] != shape:
@@ -30,13 +29,13 @@ def check_part(
         mask = check_mask("mask", mask, mask.shape)
     if _is_masked_array(value) and np.ma.is_masked(value):
         mask = ~value.mask if mask is None else (~value.mask.T & to_numpy(mask).T).T
-    return (batch, mask), axes
+    return batch, mask, axes
 
 
-def check_beside(
+def check_reward_flags(
     check: Callable[..., Array], name: str, value: Any, rewards: Any, axes: int
 ) -> Array | None:
-    """Check flags, if given, that have the first `axes` of rewards and perhaps their next ones."""
+    """Check optional flags, whose shape is the first `axes` or more axes of the rewards'."""
     if value is None:
         return None
     flags = check_numbers(name, value)
@@ -45,12 +44,12 @@ def check_beside(
 
 
 def unmasked(name: str, value: Any) -> Array:
-    """Require numbers, and give those of a masked array without its mask."""
+    """Require numbers, and return those of a masked array without its mask."""
     return check_numbers(name, value.data if _is_masked_array(value) else value)
 
 
 def masked_like(given: Any, result: Array) -> Array:
-    """Give a result the mask of its input, if that was a masked array."""
+    """Return a result with the mask of its input, if that was a masked array."""
     return np.ma.MaskedArray(result, given.mask.copy()) if _is_masked_array(given) else result
 
 

@@ -1,0 +1,341 @@
+"""The engine of `Normalizer`: statistics for each entry of a batch, and the steps that use them."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, TypeAlias, get_args
+
+from vecprep._arrays import nesting, tree
+from vecprep._arrays.backend import Array, Batch
+from vecprep._arrays.checks import check_bool, check_choice, check_int
+from vecprep._arrays.out import check_outs, overlaps
+from vecprep._core import shape_specs
+from vecprep._core.entries import Entries, Entry, pick_features
+from vecprep._core.masks import masked_like
+from vecprep._core.moments import Moments, bind_normalization, check_saved_size
+from vecprep._core.shape_specs import ShapeSpec
+from vecprep._ops.binding import BoundStep, StepCache
+from vecprep._ops.normalization import Normalization, Output, Scaling
+from vecprep._ops.table import WEIGHT
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically, run_or_repair
+from vecprep._persistence.saved import State, check_same_settings
+from vecprep._persistence.stateful import locked, new_lock
+
+OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
+
+# Loading statistics under other values of these would change what a trained policy sees.
+_DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis")
+
+
+class _Steps(StepCache):
+    """The bound steps of one kind of call."""
+
+    __slots__ = ("learns", "output")
+
+    def __init__(self, learns: bool, output: Output) -> None:
+        super().__init__()
+        self.learns, self.output = learns, output
+
+
+class NormalizerCore:
+    """See `Normalizer` for the arguments.
+
+    Attributes:
+        entries: The statistics by path. There are none until a shape is given or a batch comes.
+        spec: The nesting and the shapes of a sample; see `shape_specs`.
+    """
+
+    entries: Entries
+    keys: tuple[str, ...] | None
+
+    def __init__(
+        self, shape: Any, *, clip: float | None, epsilon: float, epsilon_mode: str, center: bool,
+        channel_axis: int | None, decay: float | None, decay_per: Any, keys: Any,
+        update_first: bool, on_nonfinite: OnNonfinite, dtype: Any,
+    ) -> None:  # fmt: skip
+        self.scaling = Scaling(clip, epsilon, epsilon_mode, center, dtype)
+        if channel_axis is not None and check_int("channel_axis", channel_axis) == 0:
+            raise ValueError("channel_axis=0 is the sample axis; channels first is 1 or -3")
+        self._channel_axis = None if channel_axis is None else int(channel_axis)
+        decay = Moments((), decay, decay_per).settings()["decay"]
+        self._decay: dict[str, Any] = {"decay": decay, "decay_per": decay_per}
+        self._update_first = check_bool("update_first", update_first)
+        self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
+        self.lock, self.frozen = new_lock(), False
+        self._use(None, {}, tree.check_keys(keys))
+        if shape is not None:
+            self.set_shapes(shape_specs.from_shape(shape, self.keys))
+
+    # Steps
+
+    def run(self, batch: Batch, learn: bool, mask: Any = None, out: Any = None) -> Batch:
+        """Normalise a batch, and learn from it if `learn` and not frozen."""
+        steps = self._learning if learn and not self.frozen else self._normalizing
+        if out is None or not overlaps(batch, out, self.entries):
+            step = steps.last  # quicker than calling it as a method
+            result = step(batch, mask, out, None)
+            if result is not None or (result := steps.lookup(batch, mask, out, None)) is not None:
+                return result
+        return self._run_checked(steps, batch, mask, out, None)
+
+    def run_with_finals(
+        self, batch: Batch, learn: bool, finals: Batch, mask: Any
+    ) -> tuple[Batch, Batch]:
+        """Learn from a batch and the flagged final observations at once, and normalise both."""
+        if self.frozen or not learn:
+            return self.run(batch, False), self.run(finals, False, None, None)
+        return self._run(self._learning_with_finals, batch, mask, finals)
+
+    def update(self, batch: Batch, mask: Any) -> None:
+        if self.frozen:
+            self.check(batch, mask)
+        else:
+            self._run(self._updating, batch, mask, None)
+
+    def denormalize(self, batch: Batch) -> Batch:
+        return self._run(self._denormalizing, batch, None, None)
+
+    def _run(self, steps: _Steps, batch: Batch, mask: Any, finals: Any) -> Any:
+        result = steps.last(batch, mask, None, finals)
+        if result is None and (result := steps.lookup(batch, mask, None, finals)) is None:
+            return self._run_checked(steps, batch, mask, None, finals)
+        return result
+
+    def _run_checked(self, steps: _Steps, batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
+        """Check a whole call before anything changes, and then bind a step to it."""
+        spec, entries = self.spec, self.entries
+        if not entries:
+            spec = shape_specs.from_batch(batch, self.keys)
+            entries = self._make_entries(spec, self.keys)
+        arrays, masks = self.check(batch, mask if finals is None else None, entries)
+        learned, checked_finals = [(arrays, masks)], None
+        if finals is not None:
+            learned.append(self.check(finals, mask, entries))
+            checked_finals = tree.replace_leaves(finals, learned[1][0])
+        if steps.learns and self._on_nonfinite == "raise":
+            for path, entry in entries.items():
+                for samples, flags in learned:
+                    entry.check_finite(samples[path], flags[path])
+        if out is not None:
+            check_outs(out, {p: (x, tuple(x.shape), self.scaling.dtype) for p, x in arrays.items()})
+
+        checked, mask = tree.replace_leaves(batch, arrays), _one_mask(learned[-1][1])
+        # A step is kept only if later calls may skip all of these checks.
+        is_reusable = entries is self.entries and not (
+            steps.learns and self._on_nonfinite == "raise"
+        )
+        run = partial(
+            self._bind_and_run, steps, is_reusable, entries, checked, mask, out, checked_finals
+        )
+        if not self.entries and steps.learns and any(0 not in x.shape for x in arrays.values()):
+            result = self._start(spec, entries, run)
+        else:
+            result = run()
+        if steps.output is None or out is not None:
+            return result
+        if finals is None:
+            return _with_masks(batch, result, entries)
+        return _with_masks(batch, result[0], entries), _with_masks(finals, result[1], entries)
+
+    def _bind_and_run(
+        self, steps: _Steps, is_reusable: bool, entries: Entries, batch: Batch, mask: Any, out: Any,
+        finals: Any,
+    ) -> Any:  # fmt: skip
+        if steps.learns and steps.output and not self._update_first:
+            result = self._bind_and_run(
+                self._normalizing, is_reusable, entries, batch, None, out, None
+            )
+            if finals is not None:
+                result = (
+                    result,
+                    self._bind_and_run(
+                        self._normalizing, is_reusable, entries, finals, None, None, None
+                    ),
+                )
+            self._bind_and_run(self._updating, is_reusable, entries, batch, mask, None, finals)
+            return result
+        bind = partial(self._bind, entries, steps.learns, steps.output)
+        return (steps if is_reusable else StepCache()).bind(bind, batch, mask, out, finals)
+
+    def _bind(self, entries: Entries, learns: bool, output: Output, *example: Any) -> BoundStep:
+        leaves = {path: entry.leaf() for path, entry in entries.items()}
+        warn = [entry.moments.read for entry in entries.values()]
+        state = Normalization(leaves, self.scaling, learns, output, self.lock, warn)
+        return bind_normalization(state, *example)
+
+    def check(
+        self, batch: Batch, mask: Any, entries: Entries | None = None
+    ) -> tuple[dict[str, Array], dict[str, Array | None]]:
+        """Require a batch of the entries, and return their arrays and masks by path."""
+        entries = (
+            entries
+            or self.entries
+            or self._make_entries(shape_specs.from_batch(batch, self.keys), self.keys)
+        )
+        leaves = tree.flatten(batch)
+        chosen = shape_specs.choose(leaves, self.keys, entries)
+        if len(chosen) != len(entries) or any(path not in entries for path in chosen):
+            raise ValueError(f"expected {tree.describe(entries)}, got {tree.describe(chosen)}")
+        arrays, masks, sample_axes = {}, {}, None
+        for path, entry in entries.items():
+            arrays[path], masks[path], axes = entry.check(leaves[path], mask)
+            if sample_axes is not None and axes != sample_axes:
+                raise ValueError(
+                    f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
+                )
+            sample_axes = axes
+        return arrays, masks
+
+    def _start(self, spec: ShapeSpec, entries: Entries, step: Callable[[], Any]) -> Any:
+        """Keep the entries of a first batch, unless its step fails before anything is learned."""
+
+        def first_step() -> Any:
+            self._use(spec, entries, self.keys)
+            return step()
+
+        def forget() -> None:
+            if not any(entry.moments.table.read()[WEIGHT, -1] for entry in entries.values()):
+                self._use(None, {}, self.keys)
+
+        with locked(self.lock):
+            return run_or_repair(first_step, forget)
+
+    # Shapes and statistics
+
+    def freeze(self, features: Any) -> None:
+        """Freeze some features; see `Normalizer.freeze`."""
+        if not self.entries:
+            raise ValueError("features can be frozen once the shape is known: pass shape= first")
+        picks = pick_features(self.entries, features)
+        with self.lock:
+            run_atomically(*(partial(entry.moments.freeze, flags) for entry, flags in picks))
+
+    def unfreeze(self) -> None:
+        commits = [partial(moments.freeze, None) for moments in self.statistics().values()]
+        with self.lock:
+            run_atomically(*commits, partial(setattr, self, "frozen", False))
+
+    def choose(self, paths: Iterable[str]) -> list[str]:
+        """Return those of a batch's paths that are to be normalised."""
+        return shape_specs.choose(paths, self.keys, self.entries)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of a sample by path."""
+        return {path: entry.shape for path, entry in self.entries.items()}
+
+    def set_shapes(self, spec: ShapeSpec, keys: tuple[str, ...] | None = None) -> None:
+        """Take these shapes if there are none yet, and keep to `keys` if they are given."""
+        keys = keys or self.keys
+        if self.entries:
+            self._use(self.spec, self.entries, keys)
+            return
+        passing = [path for path, shape in tree.flatten(spec).items() if shape is None]
+        if keys is None and not all(map(shape_specs.is_action_mask, passing)):
+            keys = tuple(shape_specs.shapes(spec, None))
+        self._use(spec, self._make_entries(spec, keys), keys)
+
+    def statistics(self) -> dict[str, Moments]:
+        """Return the statistics by path."""
+        return {path: entry.moments for path, entry in self.entries.items()}
+
+    def share_statistics(self, statistics: Mapping[str, Moments], spec: ShapeSpec = None) -> None:
+        """Use these statistics and their lock from now on. Without entries, `spec` is needed."""
+        spec, entries = spec or self.spec, self.entries or self._make_entries(spec, self.keys)
+        for path, entry in entries.items():
+            if entry.moments is not statistics[path]:
+                entry.moments, self.lock = statistics[path], statistics[path].lock
+        self._use(self.spec if self.entries else spec, entries, self.keys)
+
+    def _make_entries(self, spec: ShapeSpec, keys: tuple[str, ...] | None) -> Entries:
+        entries = {}
+        for path, shape in shape_specs.shapes(spec, keys).items():
+            axis = shape_specs.channel_of(path, shape, self._channel_axis)
+            entries[path] = Entry(path, shape, axis, self.scaling.dtype, **self._decay)
+            entries[path].moments.warns_as = path if self._on_nonfinite == "warn" else None
+        return entries
+
+    def _use(self, spec: ShapeSpec, entries: Entries, keys: tuple[str, ...] | None) -> None:
+        """Take new entries, and drop the steps that were bound to the old."""
+        for entry in entries.values():
+            entry.moments.use_lock(self.lock)
+        self._learning = _Steps(True, "normalized")
+        self._learning_with_finals = _Steps(True, "normalized")
+        self._updating = _Steps(True, None)
+        self._normalizing = _Steps(False, "normalized")
+        self._denormalizing = _Steps(False, "denormalized")
+        self.spec, self.entries, self.keys = spec, entries, keys
+
+    # Saving
+
+    def settings(self) -> dict[str, Any]:
+        """Return the constructor's keyword arguments."""
+        return {
+            "clip": self.scaling.clip,
+            "epsilon": self.scaling.epsilon,
+            "epsilon_mode": self.scaling.epsilon_mode,
+            "center": self.scaling.center,
+            "channel_axis": self._channel_axis,
+            **self._decay,
+            "keys": None if self.keys is None else list(self.keys),
+            "update_first": self._update_first,
+            "on_nonfinite": self._on_nonfinite,
+            "dtype": self.scaling.dtype,
+        }
+
+    def get_state(self) -> State:
+        return {
+            "settings": self.settings(),
+            "layout": nesting.to_json(self.spec),
+            "frozen": self.frozen,
+            "stats": {path: moments.get_state() for path, moments in self.statistics().items()},
+        }
+
+    def prepare_load(self, state: State) -> Commit:
+        own = self.settings()
+        check_same_settings(state["settings"], {name: own[name] for name in _DEFINING_SETTINGS})
+        frozen, spec = check_bool("frozen", state["frozen"]), shape_specs.from_json(state["layout"])
+        keys, entries = tree.check_keys(state["settings"]["keys"]), self.entries
+        if spec is None:  # saved before any batch
+            saved = {
+                p: Moments(moments.shape).get_state() for p, moments in self.statistics().items()
+            }
+        else:
+            saved, shapes = state["stats"], shape_specs.shapes(spec, keys)
+            for path, shape in shapes.items():
+                axis = shape_specs.channel_of(path, shape, self._channel_axis)
+                check_saved_size(shape if axis is None else (shape[axis],), saved[path], path)
+            entries = entries or self._make_entries(spec, self.keys or keys)
+            expected = {path: entry.shape for path, entry in entries.items()}
+            for path in filter(shape_specs.is_action_mask, shapes.keys() - expected.keys()):
+                del shapes[path]
+                warnings.warn(
+                    f"the saved statistics for {path!r} are left out, since an action mask passes "
+                    "through. For a policy that was trained on it normalised, name it in keys=",
+                    stacklevel=5,
+                )
+            if shapes != expected:
+                raise ValueError(
+                    f"the state is for samples of shape {shapes.get('', shapes)}, "
+                    f"but this normaliser takes {expected.get('', expected)}"
+                )
+        load_stats = all_of(*(e.moments.prepare_load(saved[path]) for path, e in entries.items()))
+
+        def commit() -> None:
+            load_stats()
+            if not self.entries and entries:
+                self._use(spec, entries, self.keys or keys)
+            self.frozen = self.frozen or frozen
+
+        return commit
+
+
+def _one_mask(masks: dict[str, Array | None]) -> Any:
+    """Return the mask of all entries, or a dict by path if they differ, as masked arrays do."""
+    first, *others = masks.values()
+    return first if all([mask is first for mask in others]) else masks  # noqa: C419
+
+
+def _with_masks(given: Batch, result: Batch, paths: Iterable[str]) -> Batch:
+    """Give the results of masked arrays their masks."""
+    inputs, outputs = tree.flatten(given), tree.flatten(result)
+    return tree.replace_leaves(result, {p: masked_like(inputs[p], outputs[p]) for p in paths})

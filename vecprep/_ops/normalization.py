@@ -1,0 +1,191 @@
+"""A normalisation as data, and the part of its bound step that all implementations share."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, Batch, dtype_name, is_compiling
+from vecprep._arrays.checks import check_bool, check_choice, check_float
+from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.table import MEAN, VAR, Decay, FeatureLayout
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.stateful import locked
+from vecprep.pickles import Lock
+
+EpsilonMode: TypeAlias = Literal["floor", "var", "std"]  # in the order of the terms of `spread`
+Output: TypeAlias = Literal["normalized", "denormalized"] | None
+
+_EPSILON_MODES = get_args(EpsilonMode)
+_OUTPUT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Scaling:
+    """The checked settings of `clip((x - mean) / spread)`.
+
+    Attributes:
+        limit: `clip`, or inf for none.
+        terms: The arguments of `table.spread`. The one that `epsilon_mode` names is `epsilon`.
+        numbers: The terms, `center` and `limit`, as kernels read them. `packed` is their array.
+    """
+
+    def __init__(
+        self, clip: float | None, epsilon: float, epsilon_mode: str, center: bool, dtype: Any
+    ) -> None:
+        if clip is not None and clip != math.inf:
+            self.clip: float | None = check_float("clip", clip, 0, above=True)
+        else:
+            self.clip = None
+        self.epsilon = check_float("epsilon", epsilon, 0, above=True)
+        self.epsilon_mode = check_choice("epsilon_mode", epsilon_mode, _EPSILON_MODES)
+        self.center = check_bool("center", center)
+        self.dtype = _check_dtype(dtype)
+        self.limit = self.clip or math.inf
+        self.terms = tuple(self.epsilon * (mode == epsilon_mode) for mode in _EPSILON_MODES)
+        self.numbers = (*self.terms, float(self.center), self.limit)
+        self.packed = np.array(self.numbers)
+
+    def mean_and_spread(self, table: Any) -> tuple[Any, Any]:
+        """Return what is subtracted and what is divided by, for a table that is a tensor."""
+        floor, inside, outside = self.terms
+        spread = (table[VAR, :-1].clamp(min=floor) + inside).sqrt() + outside
+        return table[MEAN, :-1] * float(self.center), spread
+
+
+def _check_dtype(dtype: Any) -> str:
+    if dtype is None:
+        return "float32"
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in _OUTPUT_DTYPES else dtype_name(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be a NumPy or torch dtype, got {dtype!r}") from None
+    return check_choice("dtype", name, _OUTPUT_DTYPES)
+
+
+class Leaf(NamedTuple):
+    """The statistics of one array of a batch."""
+
+    table: ExposedArray
+    shape: tuple[int, ...]  # of one sample
+    layout: FeatureLayout
+    decay: Decay | None
+
+
+class Normalization(NamedTuple):
+    """What a step of `moments.bind` works on, and what it does."""
+
+    leaves: dict[str, Leaf]  # by path
+    scaling: Scaling
+    learns: bool
+    output: Output
+    lock: Lock
+    on_skipped: Sequence[Callable[[], object]] = ()  # called once NaN or inf has been left out
+
+
+Part: TypeAlias = tuple[Array, Array | None]
+"""Samples to learn from, and their mask."""
+
+LeafStep: TypeAlias = Callable[[Any, Any, Any, Any, list[Commit]], Any]
+"""Takes one leaf's `x`, `mask`, `out` and `finals` as a bound step does, and a list for commits.
+
+A commit returns True if it has skipped values. The step returns the output that the commits will
+fill, or a function that computes it after them.
+"""
+
+
+def parts_of(x: Array, mask: Array | None, finals: Array | None) -> list[Part]:
+    """Return what a step learns from. With `finals`, the mask is theirs."""
+    parts = [(x, mask)] if finals is None else [(x, None), (finals, mask)]
+    return [part for part in parts if 0 not in part[0].shape]
+
+
+def update_then_apply(
+    update: Callable[..., Commit], apply: Callable[..., Array], state: Normalization, leaf: Leaf,
+    *example: Any,
+) -> LeafStep:  # fmt: skip
+    """Bind a leaf to an implementation's two general operations, which take any input."""
+    inverse = state.output == "denormalized"
+
+    def output(x: Array, out: Any, finals: Any) -> Any:
+        result = apply(x, leaf.table, leaf.layout, state.scaling, out, inverse)
+        return result if finals is None else (result, output(finals, None, None))
+
+    def step(x: Array, mask: Any, out: Any, finals: Any, commits: Any) -> Any:
+        if state.learns and (parts := parts_of(x, mask, finals)):
+            commits.append(update(leaf.table, parts, leaf.layout, leaf.decay))
+        return state.output is None or partial(output, x, out, finals)
+
+    return guarded(step, *example, [])
+
+
+def bind_leaves(
+    bind_leaf: Callable[..., LeafStep], state: Normalization, batch: Batch, mask: Any, out: Any,
+    finals: Any,
+) -> BoundStep:  # fmt: skip
+    """Join a step for each leaf into one, which updates all of their statistics or none."""
+    nothing, is_traced, lock = dict.fromkeys(state.leaves), is_compiling(), locked(state.lock)
+    xs, outs, lasts = (nothing if x is None else tree.flatten(x) for x in (batch, out, finals))
+    paths, out_paths, final_paths = set(xs), set(outs), set(lasts)
+    has_masks, has_out, has_finals = type(mask) is dict, out is not None, finals is not None
+    steps = {
+        path: bind_leaf(
+            state, leaf, xs[path], mask[path] if has_masks else mask, outs[path], lasts[path]
+        )
+        for path, leaf in state.leaves.items()
+    }
+
+    def step(batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
+        if not is_traced and is_compiling():
+            return None
+        if (out is not None) != has_out or (finals is not None) != has_finals:
+            return None
+        is_flat = type(batch) is dict and batch.keys() == paths
+        xs, outs, lasts = batch if is_flat else tree.flatten(batch), nothing, nothing
+        if (
+            not (is_flat or xs.keys() == paths)
+            or (has_masks and not (type(mask) is dict and mask.keys() == steps.keys()))
+            or (has_out and (outs := tree.flatten(out)).keys() != out_paths)
+            or (has_finals and (lasts := tree.flatten(finals)).keys() != final_paths)
+        ):
+            return None
+        commits: list[Commit] = []
+        results = {}
+        with lock:
+            for path, leaf_step in steps.items():
+                own_mask = mask[path] if has_masks else mask
+                results[path] = leaf_step(xs[path], own_mask, outs[path], lasts[path], commits)
+                if results[path] is None:
+                    return None
+            # A leaf's step may take any number of final observations, but all need the same.
+            if has_finals and len(steps) > 1 and not _are_equally_many(lasts, state.leaves):
+                return None
+            skipped = run_atomically(*commits)
+        if not is_traced and True in skipped:
+            for warn in state.on_skipped:
+                warn()
+        if state.output is None:
+            return True
+        for path, result in results.items():
+            if type(result) is partial:
+                results[path] = result()
+        if has_finals:
+            return _unzip(results, batch, finals)
+        return batch | results if is_flat else tree.replace_leaves(batch, results)
+
+    return step
+
+
+def _are_equally_many(arrays: Mapping[str, Array], leaves: Mapping[str, Leaf]) -> bool:
+    axes = {arrays[p].shape[: arrays[p].ndim - len(leaf.shape)] for p, leaf in leaves.items()}
+    return len(axes) == 1
+
+
+def _unzip(pairs: Mapping[str, tuple[Array, Array]], batch: Batch, finals: Batch) -> Any:
+    if "" in pairs:
+        return pairs[""]
+    first, second = ({path: pair[i] for path, pair in pairs.items()} for i in (0, 1))
+    return tree.replace_leaves(batch, first), tree.replace_leaves(finals, second)

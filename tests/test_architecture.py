@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import importlib
 import inspect
 import re
@@ -22,27 +23,30 @@ LAYERS = [
     {"__init__", "__main__"},
 ]
 PACKAGES = ["stats", "wrappers", "augment", "schedules", "replay", "state", "nn", "envs", "rllib"]
+# The command is a front end to these two, and `to_sb3` to its adapter among the wrappers.
+MAY_IMPORT_PRIVATE = {("cli", "state"), ("cli", "replay"), ("envs", "wrappers")}
+
+SOURCES = {
+    file.relative_to(ROOT / "vecprep").with_suffix("").parts: file.read_text()
+    for file in sorted((ROOT / "vecprep").rglob("*.py"))
+}
 
 
 def layer_of(part):
     return next(index for index, parts in enumerate(LAYERS) if part in parts)
 
 
-def imports(file):
-    """Give the full name of all that a file imports, anywhere in it, split at the dots."""
-    for node in ast.walk(ast.parse(file.read_text())):
+def imports(source):
+    """Return the full name of all that a source imports, anywhere in it, split at the dots."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
+            assert node.level == 0, "a relative import"
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-IMPORTS = [
-    (file.relative_to(ROOT / "vecprep").with_suffix("").parts, name)
-    for file in sorted((ROOT / "vecprep").rglob("*.py"))
-    for name in imports(file)
-]
+IMPORTS = [(file, name) for file, source in SOURCES.items() for name in imports(source)]
 OWN_IMPORTS = [(file, name[1:] or ["__init__"]) for file, name in IMPORTS if name[0] == "vecprep"]
 
 
@@ -55,6 +59,25 @@ def test_imports_point_one_way():
     assert upward == []
 
 
+def require_no_cycle(sources):
+    def file_of(name):
+        candidates = (*name, "__init__"), tuple(name)
+        return next((each for each in candidates if each in sources), None) or file_of(name[:-1])
+
+    graph = {
+        file: {file_of(name[1:]) for name in imports(source) if name[0] == "vecprep"} - {file}
+        for file, source in sources.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_imports_form_a_cycle():
+    require_no_cycle(SOURCES)
+    late_import = "def f():\n    from vecprep._ops.torch import moments"
+    with pytest.raises(graphlib.CycleError):
+        require_no_cycle({**SOURCES, ("_ops", "table"): late_import})
+
+
 @pytest.mark.parametrize(
     ("compiler", "home"), [("numba", "numba"), ("llvmlite", "numba"), ("triton", "triton")]
 )
@@ -62,20 +85,74 @@ def test_only_its_implementation_imports_a_compiler(compiler, home):
     assert {file[:2] for file, name in IMPORTS if name[0] == compiler} == {("_ops", home)}
 
 
-def test_only_one_function_picks_the_implementation():
-    asking = {file for file, name in OWN_IMPORTS if name[-1] == "takes_device_path"}
-    assert {file[0] for file in asking} == {"_arrays", "_ops"}
-    fusing = {file[:2] for file, name in OWN_IMPORTS if name[:2] == ["_ops", "triton"]}
-    assert fusing == {("_ops", "__init__"), ("_ops", "triton")}
+def tells_implementations_apart(source):
+    """Return whether a source can learn more of an implementation than its contract's areas."""
+    for name in imports(source):
+        is_of_ops = name[:2] == ["vecprep", "_ops"]
+        if is_of_ops and {*name[2:3]} & {"numba", "torch", "triton", "dispatch"}:
+            return True
+        if name[-1] in ("takes_device_path", "suits_fused_kernels") or name == ["vecprep", "_ops"]:
+            return True
+    nodes = list(ast.walk(ast.parse(source)))
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == "implementation_for"]
+    # The one use allowed is `implementation_for(...).area.operation(...)`.
+    allowed = [
+        node.func.value.value.func
+        for node in nodes
+        if isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and isinstance(node.func.value, ast.Attribute)
+        and isinstance(node.func.value.value, ast.Call)
+    ]
+    return any(use not in allowed for use in uses)
 
 
-def test_no_package_imports_what_is_private_to_another():
+def test_no_module_outside_ops_tells_implementations_apart():
+    callers = {file: text for file, text in SOURCES.items() if file[0] not in ("_ops", "_arrays")}
+    assert [file for file, source in callers.items() if tells_implementations_apart(source)] == []
+    assert not hasattr(importlib.import_module("vecprep._ops"), "host")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from vecprep._ops import numba",
+        "from vecprep._ops.torch.moments import apply",
+        "from vecprep._ops.dispatch import implementation_name",
+        "from vecprep._arrays.backend import takes_device_path",
+        "implementation_for(x) is implementation_for(None)",
+        "ops = implementation_for(x).moments",
+    ],
+)
+def test_telling_implementations_apart_is_noticed(source):
+    assert tells_implementations_apart(source)
+    assert not tells_implementations_apart("implementation_for(x).moments.bind(state, x)")
+
+
+def test_only_one_package_handles_interrupts():
+    handles = re.compile(r"(except|suppress\().*(BaseException|KeyboardInterrupt)")
+    assert {file[0] for file, source in SOURCES.items() if handles.search(source)} == {"_persistence"}
+
+
+def test_only_one_module_knows_earlier_releases():
+    names_one = re.compile(r"\b0\.[12]\.0\b")
+    assert [file for file, source in SOURCES.items() if names_one.search(source)] == [("_migrations",)]
+
+
+def test_no_package_imports_what_is_private_to_a_public_one():
     prying = [
         (file, name)
         for file, name in OWN_IMPORTS
-        if name[0] != file[0] and any(part.startswith("_") for part in name[1:])
+        if name[0] != file[0]
+        and any(part.startswith("_") for part in name[1:])
+        and (file[0], name[0]) not in MAY_IMPORT_PRIVATE
     ]
     assert prying == []
+
+
+def test_every_module_of_a_public_package_is_named_as_private():
+    inside = [file for file in SOURCES if file[0] in PACKAGES]
+    assert [file for file in inside if not any(part[0] == "_" for part in file[1:])] == []
 
 
 WITHOUT_EXTRAS = """

@@ -20,14 +20,14 @@ def write_results(folder, data, name="results"):
     (folder / f"{name}.pickle.xz").write_bytes(lzma.compress(pickle.dumps(data)))
 
 
-def assert_same(result, expected):
+def assert_same(result, expected, rtol=1e-6, atol=1e-7):
     if isinstance(expected, dict):
         assert result.keys() == expected.keys()
         result, expected = [result[key] for key in expected], list(expected.values())
     if isinstance(expected, list):
         for pair in zip(result, expected, strict=True):
-            assert_same(*pair)
+            assert_same(*pair, rtol, atol)
     elif expected.dtype.kind == "f":  # the last digit depends on the CPU's fused multiply-add
-        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-7, strict=True)
+        np.testing.assert_allclose(result, expected, rtol=rtol, atol=atol, strict=True)
     else:
         np.testing.assert_array_equal(result, expected, strict=True)

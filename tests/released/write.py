@@ -4,17 +4,23 @@ Names of parts may follow, to write only those. Files that have been committed n
 """
 
 import pickle
+import shutil
 import sys
+import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 sys.path.append("examples")
 
 import vecprep
+from tests.released import algorithm, runs
 from tests.released.pieces import IMAGES, PIECES, begin, holder, plain, use_after
 from tests.released.results import write_results
+from tests.rllib.cluster import local_cluster
 
 
 def write_pieces(release):
@@ -53,7 +59,67 @@ def write_overriding(release):
         (release / f"overriding/{name}.pickle").write_bytes(pickle.dumps(transform))
 
 
-PARTS = {"pieces": write_pieces}
+@contextmanager
+def few_units():
+    """Start all but 16 units of each layer at 0. They never learn, so a run's files compress."""
+
+    def cut(initialise):
+        def initialise_few(weight, *args, **kwargs):
+            initialise(weight, *args, **kwargs).data[16:] = 0
+            return weight
+
+        return initialise_few
+
+    names = ("orthogonal_", "kaiming_uniform_", "xavier_uniform_", "uniform_")
+    cuts = {name: cut(getattr(torch.nn.init, name)) for name in names}
+    with mock.patch.multiple(torch.nn.init, **cuts):
+        yield
+
+
+def write_folder(release, name, start, resume):
+    """Archive what `start` leaves in a folder, and store what `resume` then gives."""
+    with tempfile.TemporaryDirectory() as folder:
+        with few_units():
+            start(Path(folder))
+        shutil.make_archive(release / name, "xztar", folder)
+        write_results(release, resume(Path(folder)), name)
+
+
+def start_algorithm(name, folder):
+    trained = algorithm.CONFIGS[name]().build_algo()
+    for _ in range(algorithm.ITERATIONS):
+        trained.train()
+    trained.save_to_path(folder)
+    trained.stop()
+
+
+def resume_algorithm(name, folder):
+    results = {}
+    for way in algorithm.WAYS:
+        restored = algorithm.restore(name, folder, way)
+        results[way] = algorithm.carry_on(restored, folder)
+        restored.stop()
+    return results
+
+
+def write_rllib(release):
+    with local_cluster():
+        for name in algorithm.CONFIGS:
+            write_folder(
+                release, name, partial(start_algorithm, name), partial(resume_algorithm, name)
+            )
+        write_folder(release, "rllib_run", runs.start_rllib, runs.resume_rllib)
+
+
+def write_runs(release):
+    for name in runs.PROCGEN:
+        write_folder(
+            release, name, partial(runs.start_procgen, name), partial(runs.resume_procgen, name)
+        )
+    write_folder(release, "mujoco_run", runs.start_mujoco, runs.use_mujoco)
+
+
+PARTS = {"pieces": write_pieces, "rllib": write_rllib, "runs": write_runs}
 
 if __name__ == "__main__":
     version, *parts = sys.argv[1:]

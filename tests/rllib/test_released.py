@@ -1,40 +1,37 @@
-"""A checkpoint of the released callbacks resumes."""
+"""A checkpoint of the released callbacks resumes, as does a run folder of the example."""
 
 import pickle
 import re
 import shutil
-from pathlib import Path
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from tests.released import algorithm as stored
-from tests.rllib.support import BATCH, MODULE, spy_on_batches
-from vecprep.rllib import NormalizeCallback, normalizer_from_checkpoint, normalizer_of
+from tests.released import stored
+from tests.released.algorithm import CONFIGS, ITERATIONS, WAYS, carry_on, config, restore
+from tests.released.results import assert_same, results
+from tests.released.runs import resume_rllib
+from tests.rllib.support import BATCH, MODULE
+from vecprep.rllib import NormalizeCallback, normalizer_of
 
-ARCHIVE = Path(stored.__file__).with_name("0.1.0") / "rllib_checkpoint.tar.xz"
+ARCHIVES = stored("rllib_*.tar.xz")
 
 
-@pytest.mark.parametrize("way", ["from_checkpoint", "restore_from_path"])
-def test_a_released_checkpoint_carries_on(build, tmp_path, way):
-    shutil.unpack_archive(ARCHIVE, tmp_path)
-    if way == "from_checkpoint":
-        algorithm = build(Algorithm, tmp_path)
-    else:
-        algorithm = build(stored.config())
-        algorithm.restore_from_path(tmp_path)
-    spy = spy_on_batches(algorithm)
-    with pytest.warns(UserWarning, match="did not save the reward scaler's options"):
-        rewards = normalizer_from_checkpoint(tmp_path, name="rewards").stats
-    assert rewards.count == stored.ITERATIONS * BATCH
-    assert normalizer_of(algorithm, name="rewards").stats.var == rewards.var
-    saved = normalizer_from_checkpoint(tmp_path).stats
-    assert saved.count > stored.ITERATIONS * BATCH
-    np.testing.assert_allclose(saved.mean, 127.5, atol=10)  # of pixels uniform from 0 to 255
-    np.testing.assert_array_equal(normalizer_of(algorithm).stats.var, saved.var)
-    assert algorithm.train()["vecprep"] == pytest.approx(
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("release", "name"), [key for key in ARCHIVES if key[1] in CONFIGS])
+def test_a_released_checkpoint_carries_on(tmp_path, request, release, name, way):
+    shutil.unpack_archive(ARCHIVES[release, name], tmp_path)
+    algorithm = restore(name, tmp_path, way)
+    request.addfinalizer(algorithm.stop)
+    is_first = release == "0.1.0"  # which stored no results either
+    warning = "did not save the reward scaler's options"
+    with pytest.warns(UserWarning, match=warning) if is_first else nullcontext():
+        result = carry_on(algorithm, tmp_path)
+    assert_same(result["restored"], result["saved"])
+    assert result["settings"] == pytest.approx(
         {
             "lr": 0.01 - 0.008 * 3 / 8,
             "clip_param": 0.3 + 0.2 * np.cos(np.pi * 3 / 8),
@@ -43,12 +40,33 @@ def test_a_released_checkpoint_carries_on(build, tmp_path, way):
             "horizon": 4,
         }
     )
-    assert normalizer_of(algorithm).stats.count >= saved.count + BATCH
-    assert spy.seen[MODULE]["obs"].eq(0).all(dim=-1).any()  # black borders and boxes
+    if not is_first:
+        assert_same(result, results(release, name)[way], atol=1e-6)
+        return
+    mean, _, count = result["saved"][f"{MODULE}/observations"]
+    assert result["saved"][f"{MODULE}/rewards"][-1] == ITERATIONS * BATCH < count
+    np.testing.assert_allclose(mean, 127.5, atol=10)  # of pixels uniform from 0 to 255
+    assert result["trained"][f"{MODULE}/observations"][-1] >= count + BATCH
+    assert (result["augmented"] == 0).all(axis=-1).any()  # black borders and boxes
+
+
+@pytest.mark.parametrize(("release", "name"), stored("rllib_run.tar.xz"))
+def test_a_released_run_of_the_example_carries_on(tmp_path, release, name):
+    shutil.unpack_archive(ARCHIVES[release, name], tmp_path)
+    assert_same(resume_rllib(tmp_path), results(release, name))
+
+
+@pytest.mark.parametrize(("release", "name"), stored("rllib_run.tar.xz"))
+def test_a_released_procgen_checkpoint_builds_its_own_envs(build, tmp_path, release, name):
+    shutil.unpack_archive(ARCHIVES[release, name], tmp_path)
+    algorithm = build(Algorithm, *tmp_path.glob("checkpoint-*"))
+    before = normalizer_of(algorithm).stats.count
+    assert algorithm.train()["num_env_steps_sampled_lifetime"] == 96
+    assert 64 <= before <= normalizer_of(algorithm).stats.count - 32
 
 
 def test_checkpoints_name_no_private_module():
-    callbacks = [NormalizeCallback, *stored.config().callbacks_class]
+    callbacks = [NormalizeCallback, *config().callbacks_class]
     data = cloudpickle.dumps(callbacks)
     assert re.findall(rb"vecprep\.\w+\._\w+", data) == []
     copies = [make() for make in pickle.loads(data)]

@@ -1,11 +1,13 @@
-"""`push` on every implementation, against plain lists."""
+"""The steps of frame stacks on every implementation, against plain lists."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from vecprep._arrays.backend import to_numpy
 from vecprep._ops import implementation_for
+from vecprep._ops.frame_ring import FrameRing, FrameState
+from vecprep._ops.mirrored import MirroredArray
+from vecprep.pickles import Lock
 
 
 @pytest.mark.parametrize(
@@ -19,23 +21,25 @@ from vecprep._ops import implementation_for
         (2, 2, (0,), np.float32, True),
     ],
 )
-def test_push(any_path, count, size, shape, dtype, repeats):
+def test_steps(any_path, count, size, shape, dtype, repeats):
     random, put, get = np.random.default_rng(0), any_path.put, any_path.get
     memory = random.integers(3, size=(count * (size + 1) + 1, *shape)).astype(dtype)
     first = np.arange(count)[:, None] + count * np.arange(size)
-    expected, ring, rows = [list(memory[own]) for own in first], put(memory), put(first)
+    expected = [list(memory[own]) for own in first]
+    ring = FrameRing(put(memory), put(first), repeats)
+    state = FrameState({"": ring}, MirroredArray(np.zeros(count, bool)), False, True, Lock())
     for step in range(size + 3):
         frames = random.integers(3, size=(count, *shape)).astype(dtype)
         started = random.random(count) < 0.3 * step % 1
-        before, ops = get(ring)[get(rows)], implementation_for(ring)
-        given = ring, rows, put(frames), put(started) if step else None
-        if any_path.name == "tensor":  # the host takes arrays
-            given = [None if x is None else x.numpy() for x in given]
-        stacks, moved = map(to_numpy, ops.frames.push(*given, repeats))
+        before, args = get(ring.stacks()), (put(frames), put(started), put(np.zeros(count, bool)))
+        steps = implementation_for(ring.frames).frames.bind(state, args)
+        previewed = get(steps.preview({"": args[0]}, None)[""])
+        assert_array_equal(previewed, np.concatenate([before[:, 1:], frames[:, None]], 1))
+        assert_array_equal(get(ring.stacks()), before)
+        assert steps.step(put(frames[None]), *args[1:]) is None
+        stacks = get(steps.step(*args))
         for env, frame in enumerate(frames):
             padding = [frame if repeats else memory[-1]] * (size - 1)
             expected[env] = [*(padding if started[env] else expected[env][1:]), frame]
         assert_array_equal(stacks, np.array(expected), strict=True)
-        assert_array_equal(get(ring)[moved], stacks)
-        assert_array_equal(get(ring)[get(rows)], before)
-        rows = put(moved)
+        assert_array_equal(get(ring.stacks()), stacks)

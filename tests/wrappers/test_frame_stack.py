@@ -221,6 +221,27 @@ def test_tensors_keep_their_dtype_whichever_way_they_go(dtype):
     assert (stacks.dtype, stacks.flatten().tolist()) == (dtype, [0, 1, 2, 3])
 
 
+def test_arrays_and_tensors_in_one_batch(path):
+    simulator, depth = Mjlab(lengths=(9,)), np.zeros((1, 1), np.uint16)
+    simulator.obs_buf |= {"depth": depth, "policy": torch.zeros(1, 1, device=path.device)}
+    simulator.single_observation_space.spaces["depth"] = Box(0, 9, (1,), np.uint16)
+    envs = FrameStack(simulator, 2)
+    envs.reset()
+    depth += 1
+    stacks = play(envs, 1)[0]
+    assert_array_equal(stacks["depth"], np.array([[[0], [1]]], np.uint16), strict=True)
+    assert stacks["policy"].flatten().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("size", 3), ("padding", "zero"), ("keys", ("a",)), ("autoreset_mode", SAME_STEP)],
+)
+def test_a_setting_is_fixed(name, value):
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(FrameStack(scripted([2]), 2), name, value)
+
+
 def test_the_newest_frame_keeps_its_gradient():
     simulator, weight = Mjlab(lengths=(9,)), torch.ones((), requires_grad=True)
     simulator.observe = lambda: {"policy": weight * (1 + simulator.time[:, None])}

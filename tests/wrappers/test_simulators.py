@@ -216,16 +216,29 @@ def test_a_partial_reset_does_not_skip_a_wrapper_that_changes_observations():
         envs.reset(env_ids=[0])
 
 
-def test_gymnasiums_native_env_ignores_a_mask_and_all_its_envs_are_followed():
+def test_gymnasiums_native_env_refuses_a_partial_reset_in_any_spelling():
     envs = NormalizeReward(NormalizeObservation(gym.make_vec("CartPole-v1", 2)))
     envs.reset()
     envs.step(np.zeros(2, int))
-    with pytest.raises(ValueError, match='vectorization_mode="sync"'):
-        envs.reset(env_ids=[0])
-    with pytest.warns(UserWarning, match="restarts every env") as caught:
-        envs.reset(options={"reset_mask": np.array([True, False])})
-    assert [warning.filename for warning in caught] == [__file__]
+    for how in {"env_ids": [0]}, {"options": {"reset_mask": np.array([True, False])}}:
+        with pytest.raises(ValueError, match=r'restarts every env.*vectorization_mode="sync"'):
+            envs.reset(**how)
+    assert (envs.env.obs_rms.count, np.asarray(envs.normalizer.returns).tolist()) == (4, [1, 1])
+    envs.reset(options={"reset_mask": np.array([True, True])})
     assert (envs.env.obs_rms.count, np.asarray(envs.normalizer.returns).tolist()) == (6, [0, 0])
+
+
+def test_forwarding_is_of_one_stack_and_finds_attributes_that_are_set_later():
+    envs = stack(Mjlab())[0]
+    envs.unwrapped.late, envs.unwrapped._private, envs.unwrapped.training = 1, 2, 3
+    assert envs.late == 1
+    assert not any(hasattr(envs, name) for name in ("_private", "training"))
+    assert not hasattr(type(envs), "device")
+    assert not hasattr(FrameStack.__new__(FrameStack), "device")  # as during unpickling
+    with pytest.raises(AttributeError, match="has no training: call vecprep"):
+        _ = envs.training
+    with pytest.raises(AttributeError, match="'NormalizeReward' object has no attribute 'absent'"):
+        _ = envs.absent
 
 
 @each("make", ALL)

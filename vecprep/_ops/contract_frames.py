@@ -1,22 +1,12 @@
 """Part of the contract."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from vecprep._arrays.backend import Array
+from vecprep._ops.frame_ring import FrameState, FrameSteps
 
 
 class Frames(Protocol):
-    """Stacks of frames, kept as rows of a ring so that no frame is ever shifted.
+    """Stacks of each env's last frames."""
 
-    For stacks of `size`, the ring holds `size + 1` batches of frames, and then a blank frame.
-    """
-
-    def push(
-        self, ring: Array, rows: Array, frames: Array, started: Array | None, repeats: bool
-    ) -> tuple[Array, Array]:
-        """Give the stacks that end in `frames`, as [env, size, ...], and their rows.
-
-        `rows` are the int64 [env, size] of the stacks so far, for all envs or some. A frame goes to
-        the batch after its env's newest, where no stack has a row, so the old `rows` stay valid.
-        Where `started`, the older frames are that one if `repeats`, and else the blank.
-        """
+    def bind(self, state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
+        """Return the operations on `state`. `example` has the arguments that `step` will accept."""

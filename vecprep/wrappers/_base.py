@@ -1,24 +1,27 @@
 """What all wrappers share: the env's spaces and attributes, `reset`, and pickling."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.types import AnyArray
-from vecprep._core.settings import refused
+from vecprep._core.settings import FixedSetting, refused
 from vecprep._persistence.pickling import Pickled
 from vecprep._persistence.stateful import Stateful
 from vecprep.pickles import Lock
 from vecprep.wrappers._envs import AnyEnv as AnyEnv
-from vecprep.wrappers._envs import attribute, beneath, check_env, count_envs, single_spaces
-from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, Resetter, find_mode
+from vecprep.wrappers._envs import attribute, count_envs, single_spaces
+from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._order import find_mistakes
+from vecprep.wrappers._resets import prepare_reset
+from vecprep.wrappers._simulators import check_env, identify
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -27,28 +30,10 @@ _SPACES = ("_observation_space", "_action_space")
 _KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in _SPACES))
 _SWITCH = "call vecprep.set_training(envs, mode)"
 _NO_ENV: Any = VectorEnv()
-_WAITING = "vecprep_waiting"
-# What moves the envs, or gives their observations, behind the wrappers' backs.
+_NEEDS_RESET = "vecprep_waiting"  # its key in pickles
+# Not forwarded: these step or reset the envs, or return observations, bypassing the wrappers.
 _WITHHELD = {"env", "obs_buf", "get_obs", "get_observations", "reset_to", "send", "recv", "xla"}
 _WITHHELD |= {"async_reset", "reset_async", "reset_wait", "step_async", "step_wait", "observations"}
-
-
-class _Forwarded:
-    """Reads an attribute of the env beneath the wrappers, unless the wrapper has its own.
-
-    These stand in for `__getattr__`, which would slow every attribute of a wrapper: by a seventh
-    of a small step in all. So each name is added to the class when an env first brings it.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
-        if wrapper is None:
-            return self
-        mixins = super(Wrapper, wrapper)  # those that a user's subclass lists after vecprep's class
-        found = getattr(mixins, self._name, self)
-        return attribute(wrapper.env, self._name) if found is self else found
 
 
 class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled):
@@ -60,6 +45,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     _restoring = False
     _paths: Collection[str] = ()  # the entries of an observation that it changes
+    autoreset_mode = FixedSetting[AutoresetMode]()
     training: Any = refused("training", f"{_SWITCH}, or set update_running_mean")
     update_running_mean: Any = refused(
         "update_running_mean", f"{_SWITCH}, or set it on each normalising wrapper"
@@ -74,20 +60,20 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             self, _disable_deepcopy=True, **arguments, autoreset_mode=autoreset_mode
         )
         check_env(env, type(self).__name__)
-        VectorWrapper.__init__(self, _NO_ENV)  # it would refuse a simulator
+        VectorWrapper.__init__(self, _NO_ENV)  # it refuses all but a VectorEnv
         self.env: Any = env
-        self._step_lock = Lock()  # held from before the env moves, so that saves come between steps
+        self._step_lock = Lock()  # held while the env steps, so that saves come between steps
         self._num_envs = count_envs(env)
         self._episodes = EpisodeTracker(find_mode(env, autoreset_mode), self._num_envs)
-        self._resetter = Resetter(env, self._num_envs)
+        self._env_kind = identify(env)
         # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
         metadata = getattr(env, "metadata", None) or {}
         self.metadata = {**metadata, "autoreset_mode": self._episodes.mode}
         if not isinstance(env, Wrapper):
-            self._adopt(env)
+            self._adopt_spaces(env)
 
-    def _adopt(self, env: Any) -> None:
-        """Take the spaces and the attributes of an env that is not vecprep's."""
+    def _adopt_spaces(self, env: Any) -> None:
+        """Take the spaces of an env that is not vecprep's."""
         observations, actions = single_spaces(env)
         # EnvPool gives one env's spaces as the batched ones, and Isaac Lab batches only a part.
         is_simulator = not isinstance(env, VectorEnv)
@@ -96,9 +82,16 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         if is_simulator or env.action_space == actions:
             self.single_action_space = actions
             self.action_space = batch_space(actions, self._num_envs)
-        for name in {name for layer in beneath(env) for name in dir(layer)} - _WITHHELD:
-            if not name.startswith("_") and not hasattr(Wrapper, name):
-                setattr(Wrapper, name, _Forwarded(name))
+
+    if not TYPE_CHECKING:  # a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """Read a public attribute of the env beneath all wrappers."""
+            is_own = name.startswith("_") or name in _WITHHELD or hasattr(type(self), name)
+            if not is_own and "env" in vars(self):
+                with contextlib.suppress(AttributeError):
+                    return attribute(self.env, name)
+            return object.__getattribute__(self, name)  # raises again, with a property's own advice
 
     def _set_observation_space(self, single: gym.Space) -> None:
         self.single_observation_space, self._observation_space = single, None
@@ -141,7 +134,9 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
-        restart, reset = self._resetter.prepare(self.env, seed, env_ids, options)
+        restart, reset = prepare_reset(
+            self.env, self._env_kind, self._num_envs, seed, env_ids, options
+        )
         with self._step_lock:
             observations, info = reset()
             with self._lock:
@@ -149,7 +144,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
                 return self._after_reset(observations, restart), info
 
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        """Follow a reset of the envs, and give the observations to pass on."""
+        """Update the state after a reset of the envs, and return the observations to pass on."""
         raise NotImplementedError
 
     def _check_stack(self) -> None:
@@ -170,15 +165,15 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
             kept = {name: vars(self)[name] for name in _KEPT}
-            waiting = self._episodes.needs_reset.read().copy(), self._episodes.stepped
-            return {**super()._pickled(attributes), **kept, _WAITING: waiting}
+            needs_reset = self._episodes.needs_reset.read().copy(), self._episodes.stepped
+            return {**super()._pickled(attributes), **kept, _NEEDS_RESET: needs_reset}
 
     def _restore(self, state: Any) -> Any:
         state = super()._restore(state)
-        if isinstance(state, dict) and _WAITING in state:
-            waiting, stepped = state.pop(_WAITING)
-            self._episodes.resume(waiting)
-            self._episodes.stepped = stepped and waiting is not None
+        if isinstance(state, dict) and _NEEDS_RESET in state:
+            needs_reset, stepped = state.pop(_NEEDS_RESET)
+            self._episodes.resume(needs_reset)
+            self._episodes.stepped = stepped and needs_reset is not None
         return state
 
 

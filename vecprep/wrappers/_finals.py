@@ -13,7 +13,7 @@ FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's
 
 
 class FinalObservations(NamedTuple):
-    """A step's final observations, in either form that envs give them.
+    """A step's final observations, in either of the two layouts that envs use.
 
     Gymnasium lists one observation for each env that ended, and None for the others. GPU
     simulators give a whole batch, of which only the rows of the envs that ended are final.
@@ -25,7 +25,7 @@ class FinalObservations(NamedTuple):
     mask: Array | None  # the final rows of a whole batch; None for a stacked one
 
     def replaced(self, info: dict[str, Any], batch: Batch) -> dict[str, Any]:
-        """Give a copy of `info` that holds `batch` instead, in the form that the env used."""
+        """Return a copy of `info` that holds `batch` instead, in the layout that the env used."""
         if self.envs is None:
             return {**info, self.key: batch}
         listed = info[self.key].copy()
@@ -43,7 +43,7 @@ class FinalObservations(NamedTuple):
 def find_finals(
     info: dict[str, Any], terminated: Array, truncated: Array
 ) -> FinalObservations | None:
-    """Give the final observations in a step's `info`, or None if it has none."""
+    """Return the final observations in a step's `info`, or None if it has none."""
     for key in FINAL_KEYS:
         given = info.get(key)
         if given is not None:

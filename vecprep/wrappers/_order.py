@@ -9,15 +9,17 @@ from gymnasium.vector import SyncVectorEnv
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful, kind_of
 from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
+from vecprep.wrappers._envs import beneath
+from vecprep.wrappers._simulators import identify
 
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _CHANGERS = (*_NORMALIZERS, "FrameStack", "AugmentObservation")
 
 
 def find_mistakes(env: Any) -> list[str]:
-    """Describe what is misplaced in the outer layers, down to a wrapper that has checked itself.
+    """Return a warning for each misplaced wrapper, of `env` and those down to vecprep's next one.
 
-    Other libraries' wrappers are known by their names, and so are those around each single env.
+    That one has checked the rest already. Other libraries' wrappers are recognised by class name.
     """
     layers = layers_of(env)
     unchecked = 1 + len([*itertools.takewhile(lambda layer: not is_stateful(layer), layers[1:])])
@@ -101,8 +103,6 @@ def _moves_each_frame(wrapper: Any) -> bool:
 
 
 def _stacks_frames(layer: Any) -> bool:
-    if _name(layer) == "AtariVectorEnv":
-        return layer.single_observation_space.shape[0] > 1
-    if type(layer).__name__.endswith("EnvPool"):
-        return layer.config.get("stack_num", 1) > 1
+    if beneath(layer)[-1] is layer and identify(layer).stacks_frames(layer):
+        return True
     return _name(layer) in ("FrameStack", "FrameStackObservation")

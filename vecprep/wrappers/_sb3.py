@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -15,16 +15,17 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful
-from vecprep.wrappers._envs import AnyEnv, attribute, beneath, check_env, count_envs, single_spaces
+from vecprep.wrappers._envs import AnyEnv, attribute, beneath, count_envs, single_spaces
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._order import find_mistakes
+from vecprep.wrappers._simulators import check_env, identify
 
 Infos = list[dict[str, Any]]
 
 
 class StackVecEnv(VecEnv):
-    """Gives a stack's steps as arrays of their own, with one info an env."""
+    """Returns a stack's steps as new arrays, with one info dict for each env."""
 
     def __init__(self, env: AnyEnv) -> None:
         check_env(env, "to_sb3")
@@ -45,12 +46,12 @@ class StackVecEnv(VecEnv):
         self._has_warned = False
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self._start = time.time()
-        # Those know of episodes that span several lives, and of rewards before clipping.
+        # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
         self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
 
     @property
     def _has_single_envs(self) -> bool:
-        return isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
+        return identify(self._base).has_single_envs
 
     def reset(self) -> Any:
         """Reset all envs, with what `seed` and `set_options` were given."""
@@ -96,7 +97,7 @@ class StackVecEnv(VecEnv):
         return self._observations, to_numpy(rewards).astype(np.float32), dones, infos
 
     def _finals(self, info: Any, terminated: np.ndarray, truncated: np.ndarray) -> dict[int, Batch]:
-        """Give the final observation of each env that ended, or else its last one."""
+        """Return the final observation of each env that ended, or else its last one."""
         known = {}
         if finals := find_finals(info, terminated, truncated):
             batch, envs, rows = _arrays(finals.batch), finals.envs, range(self.num_envs)
@@ -161,7 +162,7 @@ class StackVecEnv(VecEnv):
         return [attribute(self.env, method_name)(*args, **kwargs)] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        """Tell whether a wrapper is in the stack. It always does the work of a `Monitor`."""
+        """Return whether a wrapper is in the stack. It always does the work of a `Monitor`."""
         singles = self._base.envs[:1] if isinstance(self._base, SyncVectorEnv) else []
         layers = [layer for env in (self.env, *singles) for layer in layers_of(env)]
         found = wrapper_class is Monitor or any(isinstance(x, wrapper_class) for x in layers)
@@ -186,7 +187,7 @@ def _row(batch: Batch, row: int) -> Batch:
 
 
 def _split(info: Mapping[str, Any], count: int) -> Infos:
-    """Turn one dict of batches into a dict for each env. All get a value that is no batch."""
+    """Turn one dict of batches into a dict for each env. Any other value goes to all envs."""
     infos: Infos = [{} for _ in range(count)]
     for key, value in info.items():
         if key in FINAL_KEYS or (str(key).startswith("_") and key[1:] in info):

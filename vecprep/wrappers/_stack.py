@@ -1,4 +1,4 @@
-"""What is asked of a stack of wrappers as a whole."""
+"""Functions on a whole stack of wrappers."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from vecprep.wrappers._normalize_observation import NormalizeObservation
 
 
 def normalizer_of(envs: object) -> Normalizer:
-    """Give the normaliser of a stack's observations, wherever in the stack it is.
+    """Return the normaliser of a stack's observations, wherever in the stack it is.
 
     Examples:
         >>> import gymnasium as gym

@@ -1,17 +1,16 @@
-"""The way from a stack to Stable-Baselines3, which is imported only when it is taken."""
+"""Adapters to trainers, public in `vecprep.envs`. Each imports its trainer when it is called."""
 
 from typing import TYPE_CHECKING
 
 from vecprep._arrays.checks import require
+from vecprep.wrappers._envs import AnyEnv
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
-    from vecprep.wrappers._sb3 import AnyEnv
 
-
-def to_sb3(envs: "AnyEnv") -> "VecEnv":
-    """Give a SAME_STEP stack as a `VecEnv`, for Stable-Baselines3's algorithms to train on.
+def to_sb3(envs: AnyEnv) -> "VecEnv":
+    """Return a SAME_STEP stack as a `VecEnv`, for Stable-Baselines3's algorithms to train on.
 
     Time limits are bootstrapped from the final observation, as the stack gives it, and logged
     returns are raw. Tensors become arrays, and actions go to the envs' device. `save`,

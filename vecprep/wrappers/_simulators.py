@@ -1,0 +1,141 @@
+"""The one module that knows simulators: how each is recognised, and how it behaves."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from vecprep._core.layers import layers_of
+from vecprep.wrappers._envs import attribute, beneath
+
+
+class EnvKind(NamedTuple):
+    """One row of `_KINDS`. `matches` takes `beneath(env)`, and the other functions `unwrapped`."""
+
+    matches: Callable[[list[Any]], bool]
+    partial_reset: Literal["reset_mask", "env_idx", "env_ids"] | None
+    """How it is told which envs to reset: by one of two options, by a keyword, or not at all."""
+    default_mode: AutoresetMode | None = None
+    """Its autoreset mode if it declares none."""
+    has_single_envs: bool = False
+    """Whether it runs one `gym.Env` for each row, and passes options of `reset` on to those."""
+    is_async: Callable[[Any], bool] = lambda core: getattr(core, "is_async", False)
+    """Whether a step advances only some of its envs."""
+    stacks_frames: Callable[[Any], bool] = lambda core: False
+
+
+def parameters_of(method: Any) -> set[str]:
+    """Return the names of a method's parameters, with "**" for any further keywords."""
+    with contextlib.suppress(ValueError, TypeError):  # a compiled method has no signature
+        parameters = inspect.signature(method).parameters.values()
+        return {"**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters}
+    return set()
+
+
+def _is_named(env: Any, name: str) -> bool:
+    return any(name in cls.__name__ for cls in type(env).__mro__)
+
+
+def _is_vector_env(layers: list[Any]) -> bool:
+    return any(isinstance(layer, VectorEnv) for layer in layers)
+
+
+def _takes_env_ids(layers: list[Any]) -> bool:
+    return "env_ids" in parameters_of(getattr(layers[-1], "reset", None))
+
+
+def _is_like_maniskill(layers: list[Any]) -> bool:
+    env = layers[0]
+    has_traits = getattr(env, "is_vector_env", False) or hasattr(env, "auto_reset")
+    return isinstance(env, VectorEnv) and (has_traits or _is_named(env, "ManiSkill"))
+
+
+# The first row that matches counts. No simulator is imported, so they are known by their traits.
+_KINDS = {
+    "Gymnasium's SyncVectorEnv and AsyncVectorEnv": EnvKind(
+        lambda layers: isinstance(layers[-1], SyncVectorEnv | AsyncVectorEnv),
+        "reset_mask",
+        has_single_envs=True,
+    ),
+    "EnvPool": EnvKind(
+        lambda layers: _is_named(layers[-1], "EnvPoolMixin"),
+        "reset_mask",
+        stacks_frames=lambda core: core.config.get("stack_num", 1) > 1,
+    ),
+    "ALE": EnvKind(
+        lambda layers: _is_named(layers[-1], "AtariVectorEnv"),
+        "reset_mask",
+        is_async=lambda core: core.batch_size != core.num_envs,
+        stacks_frames=lambda core: core.single_observation_space.shape[0] > 1,
+    ),
+    "mjlab, and Isaac Lab's manager-based envs": EnvKind(
+        lambda layers: not _is_vector_env(layers) and _takes_env_ids(layers),
+        "env_ids",
+        AutoresetMode.SAME_STEP,
+    ),
+    "Isaac Lab's direct envs": EnvKind(
+        lambda layers: not _is_vector_env(layers), None, AutoresetMode.SAME_STEP
+    ),
+    "a VectorEnv that takes env_ids": EnvKind(_takes_env_ids, "env_ids"),
+    "ManiSkill": EnvKind(_is_like_maniskill, "env_idx"),
+    "Gymnasium's native envs, such as CartPoleVectorEnv": EnvKind(
+        lambda layers: type(layers[-1]).__module__.startswith("gymnasium.envs."), None
+    ),
+    "any other VectorEnv": EnvKind(lambda layers: True, "reset_mask"),
+}
+
+
+def identify(env: Any) -> EnvKind:
+    """Return the kind of the env that is beneath all wrappers."""
+    layers = beneath(env)
+    return next(kind for kind in _KINDS.values() if kind.matches(layers))
+
+
+def simulator_mode(env: Any, declared: Any) -> Any:
+    """Return the autoreset mode of the env beneath all wrappers, given that in its metadata."""
+    # ManiSkill and mjlab can switch autoreset off, and their metadata do not show it.
+    config = attribute(env, "cfg", None)
+    if attribute(env, "auto_reset", True) is False or getattr(config, "auto_reset", True) is False:
+        return AutoresetMode.DISABLED
+    own = getattr(beneath(env)[-1], "autoreset_mode", None)
+    return own or declared or identify(env).default_mode
+
+
+def check_env(env: Any, name: str) -> None:
+    """Require a batch of envs in which every step advances all of them."""
+    kind = type(env).__name__
+    if any(type(layer).__name__ == "DictInfoToList" for layer in layers_of(env)):
+        raise TypeError(f"{name} needs infos as a dict: put DictInfoToList outside it")
+    if isinstance(env, VectorEnv) or attribute(env, "is_vector_env", False):
+        if identify(env).is_async(beneath(env)[-1]):
+            raise ValueError(
+                f"{name} needs all envs in every step, but this pool is asynchronous: its "
+                "batch_size is below num_envs. Make it without batch_size"
+            )
+    elif hasattr(env, "step_wait") and hasattr(env, "env_is_wrapped"):
+        raise TypeError(
+            f"{name} wraps a gymnasium.vector.VectorEnv, not Stable-Baselines3's {kind}. Make the "
+            'envs with gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync", '
+            'vector_kwargs={"autoreset_mode": "SameStep"}), wrap those, and give the algorithm '
+            "vecprep.envs.to_sb3(envs)"
+        )
+    elif isinstance(env, gym.Env) and attribute(env, "num_envs", None) is None:
+        raise TypeError(
+            f"{name} wraps a vector env, but got the single env {env}. Vectorise it first: "
+            "gymnasium.make_vec(env_id, num_envs=1) or "
+            "gymnasium.vector.SyncVectorEnv([lambda: env])"
+        )
+    elif isinstance(env, gym.Env):
+        raise TypeError(
+            f"{name} wraps a vector env, and {env} has num_envs but does not say that it is one. "
+            "Put ManiSkill's envs in its ManiSkillVectorEnv, and give a batched env of your own "
+            "is_vector_env = True"
+        )
+    else:
+        raise TypeError(
+            f"{name} wraps a gymnasium.vector.VectorEnv, or a simulator with "
+            f"is_vector_env = True, got {kind}"
+        )

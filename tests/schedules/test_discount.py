@@ -81,3 +81,11 @@ def test_bad_input_is_named_and_changes_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(discount)
     assert discount.gamma == 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("momentum", 0.5), ("horizon_multiplier", 2), ("bounds", (0, 1))]
+)
+def test_a_setting_is_fixed(name, value):
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(AdaptiveDiscount(), name, value)

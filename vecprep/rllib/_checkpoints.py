@@ -12,7 +12,7 @@ from vecprep.state.foreign import RunsCodeError, unpickle
 
 
 def saved_states(algorithm_state: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick the callbacks' states, by name, out of an algorithm's."""
+    """Return the callbacks' states, by name, from an algorithm's state."""
     what = "vecprep's part of the checkpoint"
     with reporting_damage(what):
         if STATE_KEY not in algorithm_state:
@@ -23,7 +23,7 @@ def saved_states(algorithm_state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def locate(path: Any) -> tuple[Any, str]:
-    """Give the file system and the folder of a path, a URI, a Checkpoint or a result with one."""
+    """Return the file system and the folder of a path, a URI, a Checkpoint or a result with one."""
     path = getattr(path, "checkpoint", path)
     if hasattr(path, "filesystem"):
         return path.filesystem, path.path
@@ -35,7 +35,7 @@ def locate(path: Any) -> tuple[Any, str]:
 
 
 def read_states(filesystem: Any, folder: str) -> dict[str, Any]:
-    """Give the callbacks' states in a checkpoint, by name."""
+    """Return the callbacks' states in a checkpoint, by name."""
     for suffix, parse in (("pkl", unpickle), ("msgpack", _unpack)):
         file = f"{folder}/{Algorithm.STATE_FILE_NAME}.{suffix}"
         if filesystem.get_file_info(file).type != FileType.File:

@@ -12,7 +12,7 @@ from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import from_state_dict
 from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._hyperparameters import Value
-from vecprep.rllib._run import Callback, Run, always, check_names
+from vecprep.rllib._run import Callback, Run, always, check_names, refuse_assignment
 from vecprep.rllib._runner import raw_return
 from vecprep.schedules import AdaptiveDiscount
 
@@ -64,7 +64,7 @@ class AdaptiveDiscountCallback(Callback):
         best_only: bool = False,
         **options: Unpack[DiscountOptions],
     ) -> type[Self]:
-        """Give what `config.callbacks` takes.
+        """Return the class to pass to `config.callbacks`.
 
         Args:
             window: How many of the latest training episodes count, over all env runners.
@@ -88,12 +88,14 @@ class AdaptiveDiscountCallback(Callback):
     ) -> None:
         if env_runner.config.in_evaluation:
             return
-        earned = raw_return(env_runner, env_index)
-        if earned is None:
-            earned = sum(chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode))
+        total_reward = raw_return(env_runner, env_index)
+        if total_reward is None:
+            total_reward = sum(
+                chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode)
+            )
         # Not the chunks' lengths: a learner in this process adds a step to each.
         length = episode.env_t if env_runner.config.is_multi_agent else episode.t
-        record = (env_runner.worker_index or 0, length, float(earned))
+        record = (env_runner.worker_index or 0, length, float(total_reward))
         metrics_logger.log_value(_EPISODES, record, reduce="item_series")
 
     def _start(self, run: Run) -> None:
@@ -136,8 +138,8 @@ class AdaptiveDiscountCallback(Callback):
             saved["gamma"] = configured
         load_discount = prepare_load(self._discount, saved)
         episodes = [
-            (check_float("a saved episode's length", length, 0), float(earned))
-            for length, earned in state["episodes"]
+            (check_float("a saved episode's length", length, 0), float(total_reward))
+            for length, total_reward in state["episodes"]
         ]
 
         def commit() -> None:
@@ -145,6 +147,10 @@ class AdaptiveDiscountCallback(Callback):
             self._episodes = deque(episodes, self._episodes.maxlen)
 
         return commit
+
+
+refuse_assignment(AdaptiveDiscountCallback, "window", "quantile", "best_only")
+refuse_assignment(AdaptiveDiscountCallback, *DiscountOptions.__annotations__)
 
 
 def interleave(records: np.ndarray) -> np.ndarray:

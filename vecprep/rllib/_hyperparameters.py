@@ -26,20 +26,20 @@ class Value(NamedTuple):
 
     number: float
     factor: float | None = None
-    """If it is relative: what multiplies the own value of each module and optimizer."""
+    """For a relative schedule: the factor on each module's and optimizer's configured value."""
 
     def scaled(self, own: float | None) -> float:
-        """Give the number for a module that has a value of its own, or None."""
+        """Return the number for a module, given its configured override or None."""
         return self.number if own is None or self.factor is None else own * self.factor
 
 
 def fields_of(family: str, name: str) -> tuple[str, ...]:
-    """Name the entries of a config that a hyperparameter stands for."""
+    """Return the entries of a config that a hyperparameter stands for."""
     return tuple(_SAC_OPTIMIZERS) if (family, name) == ("SAC", "lr") else (name,)
 
 
 def module_values(config: Any, name: str) -> dict[str, Any]:
-    """Give the value of each module that has one of its own."""
+    """Return the value of each module that has one of its own."""
     return {
         module_id: overrides[key]
         for module_id, overrides in config.algorithm_config_overrides_per_module.items()
@@ -48,7 +48,7 @@ def module_values(config: Any, name: str) -> dict[str, Any]:
 
 
 def check_free(config: Any, name: str, relative: bool) -> None:
-    """Require that nothing in a config drives a value already."""
+    """Require that the config has no schedule or per-module override for a value."""
     modules = module_values(config, name)
     for value in (getattr(config, name), *modules.values()):
         if isinstance(value, list | tuple):
@@ -70,7 +70,7 @@ def check_free(config: Any, name: str, relative: bool) -> None:
         )
 
 
-def put_in_force(algorithm: Any, family: str, values: Mapping[str, Value]) -> None:
+def set_values(algorithm: Any, family: str, values: Mapping[str, Value]) -> None:
     """Put values where the algorithm reads them."""
     _ray.on_learners(algorithm, partial(_set_on_learner, family=family, values=values))
     if "gamma" in values:
@@ -118,7 +118,7 @@ def _set_rates(learner: Any, name: str, value: Value) -> None:
         )
     schedules = learner._optimizer_lr_schedules
     for optimizer in found.values():
-        # Not the optimizer's present rate, if there is a choice: a restore brings an old one.
+        # Prefer the configured rate to the optimizer's, which a restore may have overwritten.
         if "vecprep_own_rate" not in vars(optimizer):
             own = schedules.get(optimizer)
             rate = own.get_current_value() if own else learner._get_optimizer_lr(optimizer)

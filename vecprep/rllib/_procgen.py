@@ -69,7 +69,7 @@ def procgen(
     if seed is not None:
         config.debugging(seed=seed)
     spec = config.rl_module_spec
-    if isinstance(spec, RLModuleSpec) and _is_rllibs(spec.module_class):
+    if isinstance(spec, RLModuleSpec) and _is_from_rllib(spec.module_class):
         spec.module_class = _taking_bytes(spec.module_class)
         config.rl_module(rl_module_spec=spec)
     others = config.callbacks_on_algorithm_init or []
@@ -80,11 +80,11 @@ def procgen(
 
 
 def check_module(*, algorithm: Any, **kwargs: Any) -> None:
-    """Refuse a module of RLlib's that would get bytes. Checkpoints name this function."""
+    """Refuse a module of RLlib's that would get uint8. Checkpoints name this function."""
     config, (space, _) = algorithm.config, algorithm.spaces[_ray.DEFAULT_MODULE]
     module_class: Any = getattr(config.rl_module_spec, "module_class", None)
-    gets_bytes = space.dtype == np.uint8 and not _ray.has_own_connectors(config)
-    if gets_bytes and _is_rllibs(module_class):
+    gets_uint8 = space.dtype == np.uint8 and not _ray.has_own_connectors(config)
+    if gets_uint8 and _is_from_rllib(module_class):
         algorithm.cleanup()
         raise ValueError(
             f"{module_class.__name__} cannot take Procgen's uint8 frames. procgen() adapts it, but "
@@ -92,7 +92,7 @@ def check_module(*, algorithm: Any, **kwargs: Any) -> None:
         )
 
 
-def _is_rllibs(module_class: Any) -> bool:
+def _is_from_rllib(module_class: Any) -> bool:
     return getattr(module_class, "__module__", "").startswith("ray.rllib.")
 
 
@@ -105,7 +105,7 @@ class ProcgenForRunner(VectorWrapper):
                 "Procgen comes as a whole batch: keep the config's "
                 "gym_env_vectorize_mode='vector_entry_point', which procgen() set"
             )
-        # If the config has a seed, the runner's first reset brings one that is its own.
+        # If the config has a seed, the runner's first reset replaces this random one.
         super().__init__(make_procgen(**env_config, seed=secrets.randbits(31)))
 
 
@@ -114,9 +114,9 @@ def _taking_bytes(module_class: Any) -> type:
     class TakingBytes(module_class):
         def setup(self) -> None:
             super().setup()
-            for part in self.modules():
-                if isinstance(part, TorchCNN):
-                    part.register_forward_pre_hook(_scale_frames)
+            for layer in self.modules():
+                if isinstance(layer, TorchCNN):
+                    layer.register_forward_pre_hook(_scale_frames)
 
     return TakingBytes
 

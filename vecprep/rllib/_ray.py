@@ -71,7 +71,7 @@ def surround(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def check_algorithm(algorithm: Any) -> str | None:
-    """Require an algorithm that callbacks can act on, and name its family if it has a known one."""
+    """Require an algorithm that callbacks can act on, and return its family if it is known."""
     config = algorithm.config
     if not (config.enable_rl_module_and_learner and config.enable_env_runner_and_connector_v2):
         raise ValueError(
@@ -106,7 +106,7 @@ def lifetime_steps(algorithm: Any) -> int:
 
 
 def wants_our_state(algorithm: Any, components: Any, not_components: Any) -> bool:
-    """Tell whether a call of `get_state` asks for vecprep's part."""
+    """Return whether a call of `get_state` asks for vecprep's part."""
     return algorithm._check_component(STATE_KEY, components, not_components)
 
 
@@ -117,7 +117,7 @@ def runner_groups(algorithm: Any) -> list[Any]:
 
 
 def paths_loaded_at_build(config: Any) -> dict[str, str]:
-    """Give the folders that specs' `load_state_path` took weights from, by component."""
+    """Return the folders that specs' `load_state_path` took weights from, by component."""
     spec, modules = config._rl_module_spec, "learner_group/learner/rl_module"
     specs = getattr(spec, "rl_module_specs", None) or dict.fromkeys(config.policies, spec)
     paths = {name: getattr(each, "load_state_path", None) for name, each in specs.items()}
@@ -140,7 +140,7 @@ def on_learners(algorithm: Any, function: Callable[[Any], Any]) -> list[Any]:
 
 
 def learner_pipeline(learner: Any) -> Any:
-    """Give the connectors that make a learner's batch. The last sees tensors on its device."""
+    """Return the connectors that make a learner's batch. The last sees tensors on its device."""
     need(learner, "_learner_connector")
     if learner._learner_connector is None:
         raise ValueError(
@@ -151,7 +151,7 @@ def learner_pipeline(learner: Any) -> Any:
 
 
 def advantage_estimators(learner: Any, option: str) -> list[Any]:
-    """Give the connectors that work out PPO's advantages, which an option needs."""
+    """Return the connectors that work out PPO's advantages, for the named option."""
     found = learner_pipeline(learner)[Advantages]
     if not found:
         raise ValueError(
@@ -162,7 +162,7 @@ def advantage_estimators(learner: Any, option: str) -> list[Any]:
 
 
 def learner_index(learner: Any) -> int:
-    """Give a learner's place in its group."""
+    """Return a learner's index in its group."""
     need(learner, "_learner_index")
     return learner._learner_index
 
@@ -171,30 +171,30 @@ def learner_index(learner: Any) -> int:
 
 
 def runner_pipeline(env_runner: Any) -> Any:
-    """Give the connectors that make the input of a runner's module."""
+    """Return the connectors that make the input of a runner's module."""
     need(env_runner, "_env_to_module")
     return env_runner._env_to_module
 
 
 def driver_pipeline(algorithm: Any) -> Any:
-    """Give the runners' connectors as the driver holds them, which is what a checkpoint gets."""
+    """Return the runners' connectors as the driver holds them, which is what a checkpoint gets."""
     runner = algorithm.env_runner
     return getattr(algorithm, PIPELINE) if runner is None else runner_pipeline(runner)
 
 
 def has_own_connectors(config: Any) -> bool:
-    """Tell whether more than the default connectors make the input of a runner's module."""
+    """Return whether more than the default connectors make the input of a runner's module."""
     return config._env_to_module_connector is not None
 
 
 def ongoing_episodes(env_runner: Any) -> list[Any]:
-    """Give the episode that each of a runner's envs is in, or is about to begin."""
+    """Return the episode that each of a runner's envs is in, or is about to begin."""
     need(env_runner, "_ongoing_episodes")
     return env_runner._ongoing_episodes
 
 
 def is_routine_sync(env_runner: Any, components: Any, not_components: Any) -> bool:
-    """Tell whether a runner's `get_state` is RLlib's own, for merging its connectors' states."""
+    """Return whether a runner's `get_state` is RLlib's own, for merging its connectors' states."""
     with_each_sample = bool(env_runner.worker_index) and not_components == "rl_module"  # IMPALA
     return with_each_sample or components == [PIPELINE, "module_to_env_connector"]
 
@@ -233,7 +233,7 @@ class Mailbox:
 
     @classmethod
     def fetch(cls, env_runner: Any) -> Any:
-        """Give the message for the runner of this process, or None."""
+        """Return the message for the runner of this process, or None."""
         if not (env_runner.worker_index and ray.is_initialized()):
             return None  # a local runner lives as long as its algorithm
         actor_id = ray.get_runtime_context().get_actor_id()

@@ -8,6 +8,7 @@ from functools import partial, wraps
 from typing import Any, ClassVar, Self
 
 from vecprep._arrays.checks import listing
+from vecprep._core.settings import refused
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import FORMAT_VERSION, reporting_damage
 from vecprep.pickles import BoundInit
@@ -36,6 +37,12 @@ def check_names(owner: str, options: Mapping[str, Any], known: type) -> None:
         raise TypeError(
             f"{owner} has no option {listing(unknown)}; it has {', '.join(known.__annotations__)}"
         )
+
+
+def refuse_assignment(cls: type, *options: str) -> None:
+    """Make assigning a callback's options raise, since it would reach only one of its instances."""
+    for name in options:
+        setattr(cls, name, refused(name, f"pass it to {cls.__name__}.of"))
 
 
 class Callback(_ray.RLlibCallback):
@@ -84,17 +91,17 @@ class Callback(_ray.RLlibCallback):
         """Refuse what cannot work, and set up the rest."""
 
     def _learn(self, result: dict[str, Any]) -> None:
-        """Take in an iteration."""
+        """Update from an iteration's result."""
 
     def _values(self, steps: int) -> dict[str, Value]:
-        """Give the hyperparameters that this callback drives."""
+        """Return the hyperparameters that this callback drives."""
         return {}
 
     def _send(self) -> None:
-        """Tell the env runners and learners, now that the hyperparameters are set."""
+        """Update the env runners and learners, after the hyperparameters have been set."""
 
     def _get_state(self) -> dict[str, Any]:
-        """Give plain data for a checkpoint."""
+        """Return plain data for a checkpoint."""
         return {}
 
     def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
@@ -107,7 +114,7 @@ class Run:
 
     Attributes:
         configured: What the user's config says for each value that a callback drives.
-        values: The values in force.
+        values: The current value of each of those.
     """
 
     def __init__(self, algorithm: Any) -> None:
@@ -126,7 +133,7 @@ class Run:
             _ray.surround(algorithm, wrapper.__name__.removeprefix("_"), wrapper)
 
     def family(self, what: str) -> str:
-        """Name the algorithm's family, for something that acts inside its learner."""
+        """Return the algorithm's family, for something that acts inside its learner."""
         if self._family is None:
             raise ValueError(
                 f"{what} can only work with online {', '.join(_ray.FAMILIES)} and their "
@@ -135,7 +142,7 @@ class Run:
         return self._family
 
     def add(self, callback: Callback) -> None:
-        """Start a callback, and put its first values in force."""
+        """Start a callback, and set its first values."""
         callback._start(self)
         if callback._state_name in self._stateful():
             raise ValueError(f"the config lists {type(callback).__name__} twice: keep one")
@@ -143,7 +150,7 @@ class Run:
         self._apply()
 
     def claim(self, name: str, callback: Callback, *, relative: bool = False) -> tuple[str, ...]:
-        """Make a callback the only driver of a hyperparameter, and name its config entries."""
+        """Make a callback the only driver of a hyperparameter, and return its config entries."""
         family = self.family(type(callback).__name__)
         config, offered = self.algorithm.config, _hyperparameters.USED_BY[family]
         if name not in offered:
@@ -176,7 +183,7 @@ class Run:
             )
 
     def gamma_of(self, module_id: str) -> float:
-        """Give the discount in force for a module."""
+        """Return a module's current discount."""
         config = self.algorithm.config
         own = _hyperparameters.module_values(config, "gamma").get(module_id)
         return self.values.get("gamma", Value(config.gamma, 1.0)).scaled(own)
@@ -199,17 +206,17 @@ class Run:
         steps = _ray.lifetime_steps(self.algorithm)
         for callback in self._callbacks:
             self.values |= callback._values(steps)
-        self._put_in_force()
+        self._set_values()
         for callback in self._callbacks:
             callback._send()
 
-    def _put_in_force(self) -> None:
+    def _set_values(self) -> None:
         if self.values:
-            _hyperparameters.put_in_force(self.algorithm, self.family("a schedule"), self.values)
+            _hyperparameters.set_values(self.algorithm, self.family("a schedule"), self.values)
 
     def _add_module(self, add_module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         specs = add_module(*args, **kwargs)
-        self._put_in_force()
+        self._set_values()
         return specs
 
     def _stateful(self) -> dict[str, Callback]:
@@ -217,12 +224,12 @@ class Run:
 
     def _get_ctor_args_and_kwargs(self, get_arguments: Callable[[], Any]) -> Any:
         """Save the config with the user's gamma, which a relative schedule starts from again."""
-        config, moved = self.algorithm.config, self.algorithm.config.gamma
+        config, current = self.algorithm.config, self.algorithm.config.gamma
         try:
-            _hyperparameters.set_field(config, "gamma", self.configured.get("gamma", moved))
+            _hyperparameters.set_field(config, "gamma", self.configured.get("gamma", current))
             return get_arguments()
         finally:
-            _hyperparameters.set_field(config, "gamma", moved)
+            _hyperparameters.set_field(config, "gamma", current)
 
     def _get_state(
         self,

@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsFloat, TypeAlias, TypedDict, Unpack
 
 from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
 from vecprep.rllib._hyperparameters import Value, module_values
-from vecprep.rllib._run import Callback, Run
+from vecprep.rllib._run import Callback, Run, refuse_assignment
 from vecprep.schedules import Constant, Cosine, Exponential, Linear, Piecewise
 
 Schedule: TypeAlias = Callable[[int], SupportsFloat]
@@ -16,7 +16,7 @@ Setting: TypeAlias = Schedule | float | None
 
 
 class Schedules(TypedDict, total=False):
-    """What can be driven."""
+    """The hyperparameters that can be scheduled."""
 
     lr: Setting
     gamma: Setting
@@ -38,7 +38,7 @@ class ScheduleCallback(Callback):
     """Drive hyperparameters by schedules over the lifetime env steps.
 
     Values are set when the algorithm is built or restored, and after every iteration.
-    `result["vecprep"]` holds those in force for the next one.
+    `result["vecprep"]` holds the values for the next one.
 
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
@@ -68,7 +68,7 @@ class ScheduleCallback(Callback):
 
     @classmethod
     def of(cls, *, relative: bool = False, **schedules: Unpack[Schedules]) -> type[Self]:
-        """Give what `config.callbacks` takes.
+        """Return the class to pass to `config.callbacks`.
 
         Args:
             relative: Multiply the config's own value, that of each optimizer and module, by the
@@ -99,7 +99,7 @@ class ScheduleCallback(Callback):
         return values
 
     def _at(self, name: str, step: Any, what: str) -> dict[str, Value]:
-        """Give what one schedule sets at a step, checked."""
+        """Return what one schedule sets at a step, checked."""
         number = unwrap_scalar(self._schedules[name](step))
         if not self._relative:
             return {name: Value(_check_range(name, number, what))}
@@ -111,6 +111,9 @@ class ScheduleCallback(Callback):
                     _check_range(field, own * factor, f"{what}, times the config's {own},")
             values[field] = Value(configured * factor, factor)
         return values
+
+
+refuse_assignment(ScheduleCallback, "relative", *_NAMES)
 
 
 def _check_range(name: str, number: Any, what: str) -> float:
@@ -128,7 +131,7 @@ def _check_multipliable(name: str, configured: float | None) -> None:
 
 
 def _turning_points(schedule: Schedule) -> list[float]:
-    """List where a schedule has its extremes. A user's function may end where the run does."""
+    """Return the steps of a schedule's extremes; none for a user's function, of unknown range."""
     if isinstance(schedule, Piecewise):
         return [step for step, _ in schedule.points]
     return [sys.maxsize] if isinstance(schedule, Linear | Cosine | Exponential) else []

@@ -1,4 +1,4 @@
-"""Schedules: immutable functions from a step to a value, held at both ends."""
+"""Schedules: immutable functions from a step to a value, constant outside their range."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,8 +16,8 @@ def _check_step(step: Any) -> float:
     return check_float("step", unwrap_scalar(step))
 
 
-def _blend(start: float, end: float, share: float) -> float:
-    return _clamp(start * (1 - share) + end * share, start, end)
+def _lerp(start: float, end: float, fraction: float) -> float:
+    return _clamp(start * (1 - fraction) + end * fraction, start, end)
 
 
 def _clamp(value: float, start: float, end: float) -> float:
@@ -37,7 +37,7 @@ class _Schedule:
 
 @dataclass(frozen=True)
 class _Ramp(_Schedule, ABC):
-    """A way from `start`, at step `begin`, to `end`, `steps` steps later."""
+    """A change from `start`, at step `begin`, to `end`, `steps` steps later."""
 
     start: float
     end: float
@@ -51,7 +51,7 @@ class _Ramp(_Schedule, ABC):
         _set_fields(self, start=check_float("start", self.start), end=check_float("end", self.end))
 
     def __call__(self, step: SupportsFloat) -> float:
-        """Give the value at a step."""
+        """Return the value at a step."""
         progress = (_check_step(step) - float(self.begin)) / float(self.steps)
         if progress <= 0:
             return self.start
@@ -59,7 +59,7 @@ class _Ramp(_Schedule, ABC):
 
     @abstractmethod
     def _between(self, progress: float) -> float:
-        """Give the value at a progress strictly between 0 and 1."""
+        """Return the value at a progress strictly between 0 and 1."""
 
 
 class Linear(_Ramp):
@@ -80,7 +80,7 @@ class Linear(_Ramp):
     """
 
     def _between(self, progress: float) -> float:
-        return _blend(self.start, self.end, progress)
+        return _lerp(self.start, self.end, progress)
 
 
 class Cosine(_Ramp):
@@ -100,7 +100,7 @@ class Cosine(_Ramp):
     """
 
     def _between(self, progress: float) -> float:
-        return _blend(self.start, self.end, (1 - math.cos(math.pi * progress)) / 2)
+        return _lerp(self.start, self.end, (1 - math.cos(math.pi * progress)) / 2)
 
 
 class Exponential(_Ramp):
@@ -172,19 +172,19 @@ class Piecewise(_Schedule):
         _set_fields(self, points=checked, interpolate=check_bool("interpolate", interpolate))
 
     def __call__(self, step: SupportsFloat) -> float:
-        """Give the value at a step."""
+        """Return the value at a step."""
         at = _check_step(step)
         passed = bisect_right(self.points, (at, math.inf))
         left_step, left = self.points[max(passed - 1, 0)]
         if not self.interpolate or passed in (0, len(self.points)):
             return left
         right_step, right = self.points[passed]
-        return _blend(left, right, (at - left_step) / (right_step - left_step))
+        return _lerp(left, right, (at - left_step) / (right_step - left_step))
 
 
 @dataclass(frozen=True)
 class Constant(_Schedule):
-    """Give the same value at every step.
+    """Return the same value at every step.
 
     Args:
         value: That value.
@@ -200,6 +200,6 @@ class Constant(_Schedule):
         _set_fields(self, value=check_float("value", self.value))
 
     def __call__(self, step: SupportsFloat) -> float:
-        """Give the value at a step."""
+        """Return the value at a step."""
         _check_step(step)
         return self.value

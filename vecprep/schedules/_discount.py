@@ -1,10 +1,11 @@
-"""The discount, its horizon, and moving the one towards the other."""
+"""Converting between a discount and its horizon, and a discount that adapts."""
 
 import math
 import numbers
 from typing import Any, SupportsFloat
 
 from vecprep._arrays.checks import check_float, unwrap_scalar
+from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.pickling import Pickled
 from vecprep._persistence.saved import State
@@ -12,10 +13,10 @@ from vecprep._persistence.stateful import Stateful
 
 
 def horizon_to_gamma(horizon: SupportsFloat) -> float:
-    """Give the discount whose weights sum to `horizon` steps: 1 - 1 / horizon.
+    """Return the discount whose weights sum to `horizon` steps: 1 - 1 / horizon.
 
     Args:
-        horizon: Above 0, or infinite. The next reward always counts whole, so a horizon under 1
+        horizon: Above 0, or infinite. The next reward always counts in full, so a horizon under 1
             gives 0, as 1 does.
 
     Examples:
@@ -29,7 +30,7 @@ def horizon_to_gamma(horizon: SupportsFloat) -> float:
 
 
 def gamma_to_horizon(gamma: SupportsFloat) -> float:
-    """Give the sum of a discount's weights, in steps: 1 / (1 - gamma).
+    """Return the sum of a discount's weights, in steps: 1 / (1 - gamma).
 
     Args:
         gamma: From 0 to 1. The horizon of 1 is infinite.
@@ -62,6 +63,10 @@ class AdaptiveDiscount(Stateful, Pickled):
         True
     """
 
+    momentum = FixedSetting[float]()
+    horizon_multiplier = FixedSetting[float]()
+    bounds = FixedSetting[tuple[float, float]]()
+
     def __init__(
         self,
         gamma: float = 0.99,
@@ -82,7 +87,7 @@ class AdaptiveDiscount(Stateful, Pickled):
 
     @property
     def gamma(self) -> float:
-        """The discount in force. It may be set, within `bounds`."""
+        """The current discount. It may be set, within `bounds`."""
         return self._gamma
 
     @gamma.setter
@@ -90,7 +95,7 @@ class AdaptiveDiscount(Stateful, Pickled):
         self._gamma = self._check_gamma("gamma", gamma)
 
     def update(self, horizon: SupportsFloat | None) -> float:
-        """Move gamma one step towards the discount for `horizon`, and give it.
+        """Move gamma one step towards the discount for `horizon`, and return it.
 
         Args:
             horizon: A typical episode length, in steps. None, 0 and NaN say that no episode
@@ -122,8 +127,8 @@ class AdaptiveDiscount(Stateful, Pickled):
         return gamma
 
     def _settings(self) -> dict[str, Any]:
-        pace = {"momentum": self._momentum, "horizon_multiplier": self._multiplier}
-        return {"gamma": self._gamma, **pace, "bounds": (self._low, self._high)}
+        own = {"momentum": self._momentum, "horizon_multiplier": self._multiplier}
+        return {"gamma": self._gamma, **own, "bounds": (self._low, self._high)}
 
     def _get_state(self) -> State:
         return {"gamma": self._gamma}

@@ -203,3 +203,17 @@ def test_every_option_of_the_wrappers_is_known():
         ]
         names = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
         assert names - {"self", "env", "num_envs"} == known.__annotations__.keys()
+
+
+@pytest.mark.parametrize(
+    ("callback", "name"),
+    [
+        (ScheduleCallback(lr=0.1), "lr"),
+        (ScheduleCallback(lr=0.1), "relative"),
+        (AdaptiveDiscountCallback(), "window"),
+        (AdaptiveDiscountCallback(), "momentum"),
+    ],
+)
+def test_assigning_an_option_raises(callback, name):
+    with pytest.raises(AttributeError, match=rf"has no {name}: pass it to \w+Callback.of"):
+        setattr(callback, name, 1)

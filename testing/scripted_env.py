@@ -44,7 +44,7 @@ def scripted(lengths, mode=AutoresetMode.NEXT_STEP, space=BOX, kind=SyncVectorEn
 
 
 class OnPath(VectorWrapper):
-    """Gives everything, final observations too, as a path's kind of batch."""
+    """Returns everything, final observations too, as a path's kind of batch."""
 
     def __init__(self, env, path):
         super().__init__(env)
@@ -95,7 +95,7 @@ class Simulator(VectorWrapper):
 
 
 def run(envs, steps, put=np.asarray, put_actions=np.asarray):
-    """Reset and step, resetting by hand under DISABLED; give what each step returned."""
+    """Reset and step, resetting by hand under DISABLED; return what each step returned."""
     envs.reset(seed=0)
     results = []
     for _ in range(steps):

@@ -1,4 +1,4 @@
-"""Which path a batch takes, and moving data between the two.
+"""Telling arrays from tensors, choosing the host or the device path, and converting.
 
 Nothing here imports torch: a tensor can only exist once its owner has imported it.
 """
@@ -24,7 +24,7 @@ _forced_path: ContextVar[str | None] = ContextVar("vecprep_device_path", default
 
 @contextmanager
 def use_device_path(*, fused: bool = False) -> Iterator[None]:
-    """Send CPU tensors the way that tensors on other devices take, in this thread.
+    """Treat CPU tensors like those on any other device, in this thread.
 
     Args:
         fused: Take the fused GPU kernels, and not torch's operations. On the CPU they need
@@ -44,19 +44,19 @@ def use_device_path(*, fused: bool = False) -> Iterator[None]:
 
 
 def is_tensor(value: object) -> bool:
-    """Tell whether `value` is a torch tensor."""
+    """Return whether `value` is a torch tensor."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_compiling() -> bool:
-    """Tell whether `torch.compile` or `torch.export` is tracing this call."""
+    """Return whether `torch.compile` or `torch.export` is tracing this call."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_compiling()
 
 
 def takes_device_path(value: Any) -> bool:
-    """Tell whether `value` needs torch operations, because kernels cannot or must not see it."""
+    """Return whether `value` needs torch operations, because kernels cannot or must not see it."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and _needs_torch(torch, value)
 
@@ -66,7 +66,7 @@ def _needs_torch(torch: Any, value: Any) -> bool:
 
 
 def _is_watched(torch: Any, value: Any) -> bool:
-    """Tell whether autograd, a trace or a vmap would take a kernel's result for a constant."""
+    """Return whether autograd, a trace or a vmap would take a kernel's result for a constant."""
     return (
         torch.compiler.is_compiling()
         or value.requires_grad
@@ -76,7 +76,7 @@ def _is_watched(torch: Any, value: Any) -> bool:
 
 
 def suits_fused_kernels(value: Any) -> bool:
-    """Tell whether a tensor on the device path is plain memory that Triton can reach."""
+    """Return whether a tensor on the device path is plain memory that Triton can reach."""
     torch = sys.modules["torch"]
     if _is_watched(torch, value) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
@@ -84,7 +84,7 @@ def suits_fused_kernels(value: Any) -> bool:
 
 
 def is_capturing() -> bool:
-    """Tell whether a CUDA graph is being captured."""
+    """Return whether a CUDA graph is being captured."""
     torch = sys.modules.get("torch")
     if torch is None or torch.compiler.is_compiling():
         return False
@@ -112,7 +112,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def host_view(value: Any) -> np.ndarray | None:
-    """View a tensor that takes the host path as an array; give None for anything else."""
+    """View a tensor that takes the host path as an array; return None for anything else."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor) or _needs_torch(torch, value):
         return None
@@ -120,7 +120,7 @@ def host_view(value: Any) -> np.ndarray | None:
 
 
 def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
-    """Give `value` as a tensor on `device`, sharing its memory where that is possible.
+    """Return `value` as a tensor on `device`, sharing its memory where that is possible.
 
     Host data are cast before they move, since MPS has no float64, and a GPU is not waited for.
     """
@@ -144,14 +144,14 @@ def to_tensor(value: Any, device: Any, dtype: Any = None) -> Any:
 
 
 def to_kind(value: Array, device: Any) -> Array:
-    """Give an array for no device and otherwise a tensor there, with no gradient."""
+    """Return an array if `device` is None, and otherwise a detached tensor on it."""
     if device is None:
         return to_numpy(value)
     return to_tensor(value.detach() if is_tensor(value) else value, device)
 
 
 def same_kind(result: np.ndarray, template: Any) -> Array:
-    """Give a host result as the kind that came in: as it is, or as a tensor beside `template`."""
+    """Return an array as it is or, if `template` is a tensor, as a tensor on its device."""
     if not is_tensor(template):
         return result
     if template.is_cpu and result.flags.carray:
@@ -160,11 +160,11 @@ def same_kind(result: np.ndarray, template: Any) -> Array:
 
 
 def dtype_name(dtype: Any) -> str:
-    """Name a NumPy or torch dtype in the way both spell it, such as `"float32"`."""
+    """Return the name that NumPy and torch share for a dtype, such as `"float32"`."""
     name = str(dtype)
     return name[6:] if name.startswith("torch.") else np.dtype(dtype).name
 
 
 def has_float64(device: Any) -> bool:
-    """Tell whether a torch device computes in float64; Apple's MPS does not."""
+    """Return whether a torch device computes in float64; Apple's MPS does not."""
     return device.type != "mps"

@@ -1,4 +1,4 @@
-"""Checks of arguments and batches, with errors that say what was expected and what came."""
+"""Checks of arguments and batches, with errors that say what was expected and what was given."""
 
 import importlib
 import math
@@ -67,7 +67,7 @@ def check_float(
 
 
 def unwrap_scalar(value: Any) -> Any:
-    """Give an array or tensor of no axes as a Python number, and anything else as it is."""
+    """Return an array or tensor with no axes as a Python number, and anything else as it is."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
@@ -115,7 +115,7 @@ def check_numbers(name: str, value: Any) -> Array:
 
 
 def leaves_of(name: str, batch: Batch, leading: tuple[int, ...]) -> dict[str, Array]:
-    """Require arrays whose shapes start with `leading`, and list them by path."""
+    """Require arrays whose shapes start with `leading`, and return them by path."""
     leaves = {}
     for path, leaf in tree.flatten(batch).items():
         leaves[path] = leaf = check_numbers(name + tree.where(path), leaf)
@@ -131,7 +131,7 @@ def leaves_of(name: str, batch: Batch, leading: tuple[int, ...]) -> dict[str, Ar
 
 
 def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """Require one flag a sample, and give them as booleans. Numbers count as `!= 0`."""
+    """Require one flag per sample, and return them as booleans. Numbers count as `!= 0`."""
     if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == shape:
         return value
     flags = check_numbers(name, value)
@@ -141,7 +141,7 @@ def check_flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def check_mask(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """Like `check_flags`, but refuse indices or weights where reading them costs nothing."""
+    """Like `check_flags`, but refuse indices or weights unless that needs a device sync."""
     mask = check_numbers(name, value)
     flags = check_flags(name, mask, shape)
     if flags is not mask and not takes_device_path(mask) and (flags != mask).any():
@@ -150,7 +150,7 @@ def check_mask(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def check_one_device(named: Mapping[str, Any]) -> None:
-    """Require that no two tensors lie on different accelerators. Host data can go to any."""
+    """Require that no two tensors are on different accelerators. Host data can go to any."""
     placed = [(name, x.device) for name, x in named.items() if is_tensor(x) and not x.is_cpu]
     for name, device in placed[1:]:
         if device != placed[0][1]:

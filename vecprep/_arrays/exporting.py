@@ -15,6 +15,6 @@ def untraced(function: Any, argument: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def as_constant(resident: Any) -> torch.Tensor:
-    """Give host state as a tensor, untraced: a strict export drops the values of NumPy arrays."""
-    return torch.from_numpy(resident.read().copy())
+def as_constant(mirrored: Any) -> torch.Tensor:
+    """Return host state as a tensor, untraced: a strict export drops the values of NumPy arrays."""
+    return torch.from_numpy(mirrored.read().copy())

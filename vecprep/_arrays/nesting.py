@@ -69,7 +69,7 @@ def _name_class(value: object) -> list[str]:
 
 
 def _find_class(name: list[str], base: type) -> Any:
-    """Find a class among the imported modules, or give None. A file never causes an import."""
+    """Find a class among the imported modules, or return None. A file never causes an import."""
     found = sys.modules.get(name[0])
     for step in name[1:]:
         found = getattr(found, "__dict__", {}).get(step)

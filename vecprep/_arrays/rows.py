@@ -8,17 +8,17 @@ from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
 
 
 def copy_of(values: Array) -> Array:
-    """Give the same values in new memory."""
+    """Return a copy of an array or tensor."""
     return values.clone() if is_tensor(values) else values.copy()
 
 
 def with_axes(flags: Array, ndim: int) -> Array:
-    """Give flags further axes of length 1, so that they cover the rows of a batch."""
+    """Append axes of length 1, so that flags broadcast over the rows of a batch."""
     return flags.reshape(*flags.shape, *[1] * (ndim - flags.ndim))
 
 
 def pick_rows(flags: Array, new: Array, old: Array) -> Array:
-    """Take the flagged rows from `new` and the others from `old`, in the kind of `new`."""
+    """Take the flagged rows from `new` and the others from `old`, with the type of `new`."""
     flags = with_axes(flags, new.ndim)
     if is_tensor(new):
         flags, old = to_tensor(flags, new.device), to_tensor(old, new.device)

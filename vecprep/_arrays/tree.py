@@ -13,12 +13,12 @@ def join(prefix: str, key: object) -> str:
 
 
 def where(path: str) -> str:
-    """Say in an error message which entry is meant; a plain array has no path."""
+    """Return the words for an entry in an error message; a plain array has no path."""
     return f" under key {path!r}" if path else ""
 
 
 def describe(paths: Iterable[str]) -> str:
-    """Say in an error message what a batch with these paths is."""
+    """Return the words for a batch with these paths in an error message."""
     listed = sorted(paths)
     return "a plain array" if listed == [""] else f"the keys {listed}"
 
@@ -66,12 +66,12 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "")
 
 
 def tuple_like(template: tuple[Any, ...], children: list[Any]) -> tuple[Any, ...]:
-    """Give a named tuple for a named tuple, and a plain one for any other."""
+    """Return a named tuple for a named tuple, and a plain one for any other."""
     return type(template)(*children) if hasattr(template, "_fields") else tuple(children)
 
 
 def nesting_of(batch: Any) -> Any:
-    """Give the dicts and tuples of a batch, with None for each leaf."""
+    """Return the dicts and tuples of a batch, with None for each leaf."""
     if isinstance(batch, Mapping):  # plain dicts: a TensorDict is tied to one batch size
         return {key: nesting_of(child) for key, child in batch.items()}
     return tuple_like(batch, [*map(nesting_of, batch)]) if isinstance(batch, tuple) else None
@@ -97,7 +97,7 @@ def check_keys(keys: object, name: str = "keys") -> tuple[str, ...] | None:
 
 
 def is_under(path: str, key: str) -> bool:
-    """Tell whether `path` is `key` or lies beneath it."""
+    """Return whether `path` is `key` or lies beneath it."""
     return path == key or path.startswith(key + "/")
 
 
@@ -117,6 +117,6 @@ def select(paths: Iterable[str], keys: Iterable[str] | None) -> list[str]:
 
 
 def _groups_of(path: str) -> list[str]:
-    """List a path and all that it lies beneath."""
+    """Return a path and all its ancestors."""
     steps = path.split("/")
     return ["/".join(steps[: end + 1]) for end in range(len(steps))]

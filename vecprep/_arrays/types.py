@@ -16,7 +16,7 @@ else:
 
 AnyArray: TypeAlias = NDArray[Any] | Tensor
 Numbers: TypeAlias = list[Any] | range | float | np.generic
-"""What is read as a NumPy array, and so gives one."""
+"""Inputs that are converted to a NumPy array, so that the result is one too."""
 ArrayLike: TypeAlias = AnyArray | Numbers | tuple[Any, ...]
 Nest: TypeAlias = Mapping[Any, Any] | tuple[Any, ...]
 AnyBatch: TypeAlias = AnyArray | Numbers | Nest

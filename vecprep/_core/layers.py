@@ -1,4 +1,4 @@
-"""The wrappers that lie around an env, whichever library they are from."""
+"""The wrappers around an env, whichever library they are from."""
 
 from typing import Any
 

@@ -50,7 +50,7 @@ def make_procgen(
         num_levels: How many levels to draw from; 0 takes all from `start_level` on.
         start_level: The first of those levels.
         seed: Decides which levels each env draws, until `reset` is given another.
-        channels_first: Give uint8 frames of shape (3, 64, 64), not (64, 64, 3).
+        channels_first: Return uint8 frames of shape (3, 64, 64), not (64, 64, 3).
         num_threads: The threads that step the games, `vecprep.get_num_threads()` by default.
             Results do not depend on it.
 
@@ -96,23 +96,23 @@ def _task_id(game: str, difficulty: str) -> str:
 
 
 def _pool_seed(seed: Any, num_envs: int) -> int | list[int]:
-    """Turn one Gymnasium seed, or one an env, into EnvPool's, which must fit in an int32."""
+    """Turn one Gymnasium seed, or one per env, into EnvPool's, which must fit in an int32."""
 
-    def fitted(value: Any) -> int:
+    def to_int32(value: Any) -> int:
         value = check_int("seed", value, 0)
         if value <= _INT32_MAX:
             return value
         return int(np.random.SeedSequence(value).generate_state(1)[0]) >> 1
 
     if not isinstance(seed, list | tuple):
-        return fitted(seed)
+        return to_int32(seed)
     if len(seed) != num_envs:
         raise ValueError(f"seed must be one integer or {num_envs}, one an env, got {len(seed)}")
-    return [fitted(value) for value in seed]
+    return [to_int32(value) for value in seed]
 
 
 class ProcgenVectorEnv(VectorEnv):
-    """What `make_procgen` gives. It holds the pool and is no wrapper, so it is its `unwrapped`."""
+    """The result of `make_procgen`. It is its own `unwrapped`, which hides the pool."""
 
     def __init__(self, task_id: str, options: dict[str, Any], seed: int | list[int]) -> None:
         self._task_id, self._options = task_id, options
@@ -164,7 +164,7 @@ class ProcgenVectorEnv(VectorEnv):
         return frames, rewards, terminated, truncated, _with_masks(info, everyone)
 
     def render(self) -> tuple[Any, ...]:
-        """Give each env's latest frame, as (64, 64, 3)."""
+        """Return each env's latest frame, as (64, 64, 3)."""
         frames = self._last_frames("render")
         return tuple(
             (np.moveaxis(frames, 1, -1) if self._options["channel_first"] else frames).copy()
@@ -225,17 +225,17 @@ class ProcgenVectorEnv(VectorEnv):
                 f"{self} was made before a fork: make it in the process that uses it"
             )
 
-    def _last_frames(self, wanted_for: str) -> np.ndarray:
+    def _last_frames(self, operation: str) -> np.ndarray:
         self._check_open()
         if self._in_call:
             raise ResetNeeded(
-                f"a call was interrupted: call reset() on all envs before {wanted_for}"
+                f"a call was interrupted: call reset() on all envs before {operation}"
             )
         if self._frames is None:
-            raise ResetNeeded(f"call reset() on all envs before {wanted_for}")
+            raise ResetNeeded(f"call reset() on all envs before {operation}")
         return self._frames
 
 
 def _with_masks(info: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
-    """Give the info in Gymnasium's form: an array for each key, with a mask of who has it."""
+    """Return the info as Gymnasium does: for each key an array, and a mask of valid rows."""
     return {key: info[key] for key in _INFO_KEYS} | {f"_{key}": mask.copy() for key in _INFO_KEYS}

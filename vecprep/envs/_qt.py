@@ -17,7 +17,7 @@ def import_envpool() -> ModuleType:
     procgen = importlib.import_module("envpool.procgen")
     try:
         _ = procgen.ProcgenEnvSpec
-    except ImportError:  # EnvPool holds back a missing Qt until a game is asked for
+    except ImportError:  # EnvPool reports a missing Qt only when a game is used
         load_qt(_wheel_folders())
         importlib.reload(procgen)
     return envpool

@@ -56,7 +56,7 @@ class StoredArray:
 
 
 def stored_dtype(array: Any) -> np.dtype | None:
-    """Give the dtype in which a file holds an array or tensor, or None if it holds no such."""
+    """Return the dtype in which a file holds an array or tensor, or None if it cannot."""
     name = dtype_name(array.dtype).replace("bfloat16", "float32")
     return np.dtype(name) if name in _CODES else None
 
@@ -66,14 +66,14 @@ def _bytes_of(array: np.ndarray) -> Any:
 
 
 def bytes_in(array: Any) -> Iterator[Any]:
-    """Give the bytes that a file holds for an array, a tensor or a `StoredArray`, in blocks."""
+    """Yield the bytes that a file holds for an array, a tensor or a `StoredArray`, in blocks."""
     for index in blocks(array.shape):
         block = to_numpy(array[index])
         yield _bytes_of(np.ascontiguousarray(block, block.dtype.newbyteorder("<")))
 
 
 def checksum(text: str, arrays: Mapping[str, Any], copy_to: Mapping[str, StoredArray] = {}) -> str:
-    """Hash a text, and each array's name, dtype, shape and bytes, perhaps while writing those."""
+    """Hash a text, and each array's name, dtype, shape and bytes, and write those in `copy_to`."""
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, str(stored_dtype(array)), list(array.shape)]).encode())
@@ -91,7 +91,7 @@ def write(file: BinaryIO, metadata: dict[str, str], text: str, arrays: Mapping[s
     dtypes = {name: np.dtype(stored_dtype(array)) for name, array in arrays.items()}
     entries: dict[str, Any] = {}
     end = 0
-    for name in sorted(arrays, key=lambda name: (-dtypes[name].itemsize, name)):  # so all align
+    for name in sorted(arrays, key=lambda name: (-dtypes[name].itemsize, name)):  # for alignment
         shape = list(arrays[name].shape)
         start, end = end, end + math.prod(shape) * dtypes[name].itemsize
         code = _CODES[dtypes[name].name]
@@ -114,7 +114,7 @@ def write(file: BinaryIO, metadata: dict[str, str], text: str, arrays: Mapping[s
 
 
 def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, Any]]:
-    """Give the metadata, and the entries for `find_arrays`."""
+    """Return the metadata, and the entries for `find_arrays`."""
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
     if length > min(_MAX_HEADER, os.fstat(file.fileno()).st_size - 8):

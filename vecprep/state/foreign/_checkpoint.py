@@ -11,7 +11,7 @@ from typing import Any
 from vecprep._arrays.checks import listing, require
 from vecprep._arrays.types import FilePath
 from vecprep.state._file import check_file, is_safetensors
-from vecprep.state.foreign._unpickle import NUMPY_NAMES, Record, RunsCodeError, unpickle
+from vecprep.state.foreign._unpickle import NUMPY_NAMES, PickledObject, RunsCodeError, unpickle
 
 _ZIP = b"PK\x03\x04"
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
@@ -20,9 +20,9 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 _MAX_INFLATION = 100
 
 # torch refuses these, but rl_games stores its best reward as a NumPy scalar, and users store
-# whole RunningMeanStd objects. They are let in as inert records, never as the real thing.
+# whole RunningMeanStd objects. They are let in as inert stand-ins, never as real objects.
 _STAND_INS = [
-    (type("Record", (Record,), {"name": name}), name)
+    (type("PickledObject", (PickledObject,), {"name": name}), name)
     for name in (
         *NUMPY_NAMES,
         "gymnasium.wrappers.utils.RunningMeanStd",
@@ -33,13 +33,13 @@ _STAND_INS_LOCK = threading.Lock()  # torch keeps one list of allowed names for 
 
 
 def is_hdf5(path: FilePath) -> bool:
-    """Tell whether a file starts as HDF5 files do."""
+    """Return whether a file starts as HDF5 files do."""
     with check_file(path).open("rb") as file:
         return file.read(len(_HDF5)) == _HDF5
 
 
 def read_checkpoint(path: FilePath) -> Any:
-    """Give a file's content as plain data, tensors and `Record`s."""
+    """Return a file's content as plain data, tensors and `PickledObject`s."""
     file = check_file(path)
     with file.open("rb") as stream:
         start = stream.read(16)
@@ -59,7 +59,7 @@ def read_checkpoint(path: FilePath) -> Any:
     try:
         if start.startswith(_ZIP):
             _check_archive(file)
-        with warnings.catch_warnings(action="ignore"):  # about the file's form, not its numbers
+        with warnings.catch_warnings(action="ignore"):  # about the file's format, not its numbers
             if start.startswith((_ZIP, _OLD_TORCH)):
                 return _load_with_torch(file)
             return unpickle(file.read_bytes())

@@ -16,7 +16,7 @@ _NOT_THE_POLICY = {"amp", "assymetric", "central", "critic", "privileged", "rnd"
 
 
 class _Role(IntEnum):
-    """What statistics are of, the likeliest to be meant first."""
+    """What statistics normalise, in order of preference."""
 
     OBSERVATIONS = 0
     STATES = 1  # skrl 1's name for observations, and skrl 2's for what the critic sees
@@ -33,7 +33,7 @@ _DESCRIPTIONS = {
 
 
 def choose_default(found: Mapping[str, Found], label: str) -> str:
-    """Name the statistics to import, and warn if they are not the policy's observations'."""
+    """Return the name of the default statistics. Warn unless they are of the policy's inputs."""
     roles = {name: _role(name, entry) for name, entry in found.items()}
     best = min(roles.values())
     names = [name for name in found if roles[name] == best]

@@ -65,7 +65,7 @@ def import_normalizer(
 
 
 def find_in(source: Any) -> tuple[str, dict[str, Found]]:
-    """Give what to call a source in errors, and its statistics, of which there must be some."""
+    """Return a source's label for errors, and its statistics. Raise if it has none."""
     is_path = isinstance(source, str | os.PathLike)
     label = str(source) if is_path else f"the {type(source).__name__}"
     root = Node(read_checkpoint(source) if is_path else source, Budget(label))

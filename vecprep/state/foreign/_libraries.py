@@ -10,7 +10,7 @@ import numpy as np
 from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import check_numbers
 from vecprep.state.foreign._search import Node, Search
-from vecprep.state.foreign._unpickle import Record, to_array
+from vecprep.state.foreign._unpickle import PickledObject, to_array
 
 Library = Literal["sb3", "gymnasium", "rl_games", "rsl_rl", "skrl"]
 LIBRARIES = get_args(Library)
@@ -45,11 +45,11 @@ class Found:
 
     @property
     def writer(self) -> str:
-        """Name the library in a message."""
+        """The library's name, for messages."""
         return self.library or "sb3 or gymnasium"
 
     def may_be_from(self, library: str) -> bool:
-        """Tell whether the statistics are, or could be, that library's."""
+        """Return whether the statistics are, or could be, that library's."""
         return library in ((self.library,) if self.library else ("sb3", "gymnasium"))
 
 
@@ -74,7 +74,7 @@ def find_statistics(root: Node) -> dict[str, Found]:
 def numbers(node: Node, key: str) -> np.ndarray:
     """Read a field as a new float64 array."""
     value = node.fields[key]
-    if isinstance(value, Record):
+    if isinstance(value, PickledObject):
         value = to_array(value)
     elif isinstance(value, list | tuple) and any(isinstance(v, list | tuple) for v in value):
         raise ValueError("expected an array, got nested lists")  # which may hold themselves
@@ -215,7 +215,7 @@ def _rsl_rl(node: Node) -> Found | None:
 
 
 def _rsl_rl_reward_scale(node: Node, std: np.ndarray, is_sac_return: bool) -> dict[str, Any]:
-    """Both kinds divide by the larger of the std and a floor."""
+    """Return the settings for rewards, which are divided by the larger of the std and a floor."""
     if is_sac_return and node.parent:
         key = "max_abs_return" if node.parent.has("max_abs_return") else "_max_abs_return"
         limit = _setting(node.parent, "reward_normalization_max_return", _RSL_RL_MAX_RETURN)

@@ -1,4 +1,4 @@
-"""Walking a checkpoint, a state dict or a live object, which all look alike from here."""
+"""Walking a checkpoint, a state dict or a live object, through one interface."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from vecprep.state._objects import is_model
-from vecprep.state.foreign._unpickle import Record
+from vecprep.state.foreign._unpickle import PickledObject
 
 _PACKAGES = {
     "stable_baselines3": "sb3",
@@ -39,7 +39,7 @@ class Budget:
 
 @dataclass
 class Node:
-    """An object or dict, and the way to it."""
+    """An object or dict, with its key and parent."""
 
     value: Any
     budget: Budget
@@ -49,7 +49,7 @@ class Node:
 
     @property
     def path(self) -> str:
-        """Name the node, such as `"model/running_mean_std"`."""
+        """The node, such as `"model/running_mean_std"`."""
         if self.parent is None:
             return ""
         own = "" if self.key in _UNNAMED else str(self.key)[:100]
@@ -57,8 +57,8 @@ class Node:
 
     @property
     def library(self) -> str | None:
-        """Name the library that the node's class, or a base of it, comes from."""
-        if isinstance(self.value, Record):
+        """The library that the node's class, or a base of it, comes from."""
+        if isinstance(self.value, PickledObject):
             modules: Iterable[str] = [self.value.name]
         else:
             modules = (str(cls.__module__) for cls in type(self.value).__mro__)
@@ -66,13 +66,13 @@ class Node:
 
     @cached_property
     def fields(self) -> Mapping[Any, Any]:
-        """Give the entries or attributes. A state dict's dotted keys become one level of dicts."""
+        """The entries or attributes. A state dict's dotted keys become one level of dicts."""
         fields = self._read_fields()
         self.budget.spend(entries=len(fields))
         return fields
 
     def _read_fields(self) -> Mapping[Any, Any]:
-        value = self.value.state if isinstance(self.value, Record) else self.value
+        value = self.value.state if isinstance(self.value, PickledObject) else self.value
         if isinstance(value, Mapping):
             self.budget.spend(entries=len(value))  # many may fall into one group
             return _group_by_prefix(value)
@@ -88,11 +88,11 @@ class Node:
         return getattr(value, "__dict__", {})
 
     def has(self, *keys: str) -> bool:
-        """Tell whether all these fields are there."""
+        """Return whether all these fields are there."""
         return all(key in self.fields for key in keys)
 
     def child(self, key: Any) -> "Node":
-        """Step to a field."""
+        """Return the node of a field."""
         return Node(self.fields.get(key), self.budget, key, self, self.depth + 1)
 
 
@@ -101,7 +101,7 @@ class Search:
 
     def __init__(self, root: Node) -> None:
         self._queue = deque([root])
-        self._seen = {id(root.value): root.value}  # holding them keeps their ids apart
+        self._seen = {id(root.value): root.value}  # kept alive, so that no id is reused
 
     def __iter__(self) -> Iterator[Node]:
         while self._queue:
@@ -113,7 +113,9 @@ class Search:
             if id(value) in self._seen or key in but or isinstance(value, str | int | float):
                 continue
             child = node.child(key)
-            holds_data = isinstance(value, Mapping | list | tuple | Record) or is_model(value)
+            holds_data = isinstance(value, Mapping | list | tuple | PickledObject) or is_model(
+                value
+            )
             if holds_data or key in _UNNAMED or child.library:
                 self._seen[id(value)] = value
                 self._queue.append(child)

@@ -2,7 +2,7 @@
 
 `pickle.Unpickler` with a narrow `find_class` is not enough. A few bytes can still make it allocate
 gigabytes or hash for ever, and NumPy's own `__setstate__` trusts what it is given. So the opcodes
-are followed here, and objects come out as `Record`s.
+are followed here, and objects come out as `PickledObject`s.
 """
 
 import math
@@ -51,7 +51,7 @@ class RunsCodeError(ValueError):
     """Loading the file in the usual way would call something that is not known to be harmless."""
 
 
-class Record:
+class PickledObject:
     """What a pickle says about one object: its class or maker, the arguments, and its state."""
 
     name = ""
@@ -66,7 +66,7 @@ class Record:
 
 
 def unpickle(data: bytes) -> Any:
-    """Give a pickle's content as plain data and `Record`s, in time and memory that fit its size."""
+    """Return a pickle as plain data and `PickledObject`s, in time and memory linear in its size."""
     machine = _Machine()
     for opcode, argument, _ in pickletools.genops(data):
         machine.follow(opcode.name, argument)
@@ -114,19 +114,19 @@ class _Machine:
                 self.push(_entries(self.pop_to_mark() if opcode == "DICT" else []))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self.pop(1) if opcode == "APPEND" else self.pop_to_mark()
-                if not isinstance(self.stack[-1], Record):
+                if not isinstance(self.stack[-1], PickledObject):
                     self.stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = self.pop(2) if opcode == "SETITEM" else self.pop_to_mark()
-                if not isinstance(self.stack[-1], Record):
+                if not isinstance(self.stack[-1], PickledObject):
                     self.stack[-1].update(_entries(items))
             case "GLOBAL" | "STACK_GLOBAL":
                 parts = argument.split(" ") if opcode == "GLOBAL" else self.pop(2)
-                self.push(_record(".".join(part[:200] for part in parts), args=None))
+                self.push(_pickled_object(".".join(part[:200] for part in parts), args=None))
             case "REDUCE":
                 self.push(_call(*self.pop(2)))
             case "NEWOBJ" | "NEWOBJ_EX":
-                self.push(_record(self.pop(2 if opcode == "NEWOBJ" else 3)[0].name))
+                self.push(_pickled_object(self.pop(2 if opcode == "NEWOBJ" else 3)[0].name))
             case "BUILD":
                 state = self.stack.pop()
                 if not isinstance(self.stack[-1], dict):  # an OrderedDict's attributes
@@ -139,14 +139,14 @@ class _Machine:
                 raise ValueError(f"it has the pickle opcode {opcode}, which plain data never needs")
 
 
-def _record(name: str, args: Any = ()) -> Record:
-    record = Record()
-    record.name, record.args = name, args
-    return record
+def _pickled_object(name: str, args: Any = ()) -> PickledObject:
+    obj = PickledObject()
+    obj.name, obj.args = name, args
+    return obj
 
 
 def _entries(items: list[Any]) -> dict[Any, Any]:
-    """Pair keys with values. Other keys name nothing we want, and hashing them can take ages."""
+    """Pair keys with values. Only strings and small integers count: others can be slow to hash."""
     return {
         key: value
         for key, value in zip(items[::2], items[1::2], strict=True)
@@ -154,38 +154,38 @@ def _entries(items: list[Any]) -> dict[Any, Any]:
     }
 
 
-def _call(function: Record, args: tuple[Any, ...]) -> Any:
+def _call(function: PickledObject, args: tuple[Any, ...]) -> Any:
     if function.args is not None:
         raise RunsCodeError(f"it calls what {function.name!r} gives")
     if function.name in ("collections.OrderedDict", "collections.defaultdict"):
         return {}
     if function.name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
-        return _record(args[0].name)  # how protocols 0 and 1 create an instance
+        return _pickled_object(args[0].name)  # how protocols 0 and 1 create an instance
     if function.name in NUMPY_NAMES or _HARMLESS.fullmatch(function.name):
-        return _record(function.name, args or ())
+        return _pickled_object(function.name, args or ())
     raise RunsCodeError(f"it calls {function.name!r}")
 
 
-def to_array(record: Record) -> np.ndarray:
+def to_array(obj: PickledObject) -> np.ndarray:
     """Rebuild a NumPy array or scalar of real numbers from its bytes."""
     shape: Any
     order: Any = "C"
     axes = None
-    if record.name in _SCALAR:
-        (dtype, data), shape = record.args, ()
-    elif record.name in _ARRAY:
-        _, shape, dtype, is_fortran, data = record.state
+    if obj.name in _SCALAR:
+        (dtype, data), shape = obj.args, ()
+    elif obj.name in _ARRAY:
+        _, shape, dtype, is_fortran, data = obj.state
         order = "F" if is_fortran else "C"
-    elif record.name in _ARRAY_FROM_BUFFER:
-        data, dtype, shape, order, axes = (*record.args, None)[:5]
+    elif obj.name in _ARRAY_FROM_BUFFER:
+        data, dtype, shape, order, axes = (*obj.args, None)[:5]
     else:
-        raise ValueError(f"expected numbers, got a {record.name!r}")
+        raise ValueError(f"expected numbers, got a {obj.name!r}")
     code, byte_order = dtype.args[0], dtype.state[1]
     if not re.fullmatch(r"[<>|=](b1|[iu][1248]|f[248])", byte_order + code):
         raise ValueError("expected real numbers, got an array of another dtype")
-    if isinstance(data, Record) and data.name == "_codecs.encode":  # bytes before protocol 3
+    if isinstance(data, PickledObject) and data.name == "_codecs.encode":  # bytes before protocol 3
         data = data.args[0]
-    if isinstance(data, str):  # those, or Python 2's
+    if isinstance(data, str):  # such encoded bytes, or a string of Python 2
         data = data.encode("latin1")
     flat = np.frombuffer(data, byte_order + code)
     if len(shape) > 32 or any(type(n) is not int for n in shape) or math.prod(shape) != flat.size:

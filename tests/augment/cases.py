@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from vecprep._core import core_of
 from vecprep.augment import (
     ColorJitter,
     Compose,
@@ -46,6 +47,10 @@ every_transform = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def frames(*shape, dtype=np.uint8, seed=0):
     levels = np.random.default_rng(seed).integers(0, 256, shape or (8, 20, 20, 3), np.uint8)
     return (levels / 255).astype(dtype) if np.dtype(dtype).kind == "f" else levels.astype(dtype)
+
+
+def plan_of(transform, images):
+    return core_of(transform).find_images(images).bound.plans[""]
 
 
 @st.composite

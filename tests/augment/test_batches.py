@@ -178,6 +178,23 @@ def test_chosen_keys_with_shared_draws_and_out(path):
     assert [tuple(leaf.shape) for leaf in centered] == [(8, 4, 4, 3), (8, 4, 17)]
 
 
+def test_a_later_call_follows_its_own_keys_and_out(path):
+    batch, flip = path.put({"a": frames(), "b": frames()}), Flip(1.0)
+    for key in "abab":
+        result = flip(batch, keys=key)
+        assert [name for name in batch if result[name] is not batch[name]] == [key]
+    flip(batch["a"], out=batch["b"])
+    with pytest.raises(ValueError, match="overlaps"):
+        flip(batch["a"], out=batch["a"])
+
+
+def test_arrays_and_tensors_in_one_batch_share_their_draw(any_path):
+    images = frames(2, 8, 8, 3)
+    result = Crop(seed=0)({"array": images, "other": any_path.put(images)})
+    assert_array_equal(result["array"], Crop(seed=0)(images), strict=True)
+    assert_array_equal(any_path.get(result["other"]), result["array"])
+
+
 @every_transform
 def test_results_do_not_depend_on_the_thread_count(make, set_threads, monkeypatch):
     monkeypatch.setattr("vecprep._ops.threads.MIN_BYTES_PER_THREAD", 1)

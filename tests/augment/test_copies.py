@@ -12,13 +12,14 @@ from numpy.testing import assert_array_equal
 
 from tests.augment.cases import every_transform, frames
 from tests.wrappers.test_augment_observation import ACTIONS, Still
+from vecprep._core.augment.batch import ImageBatch
 from vecprep.augment import Compose, Crop
 from vecprep.wrappers import AugmentObservation
 
 
-def read_only_copy(piece):
+def read_only_copy(value):
     buffers = []
-    data = pickle.dumps(piece, 5, buffer_callback=buffers.append)
+    data = pickle.dumps(value, 5, buffer_callback=buffers.append)
     return pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
 
 
@@ -106,14 +107,13 @@ def test_an_interrupt_after_the_draw_leaves_the_wrapper_as_it_was(redraw, monkey
     envs = AugmentObservation(Ending(gym.spaces.Box(0, 1, (8, 8, 3))), Crop(), redraw=redraw)
     envs.reset()
     envs.step(ACTIONS)
-    before, plan = envs.state_dict(), type(Crop().jobs_for(frames()).plans[""])
-    draw = plan.draw
+    before, draw = envs.state_dict(), ImageBatch.draw
 
     def interrupted(*arguments):
         draw(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(plan, "draw", interrupted)
+    monkeypatch.setattr(ImageBatch, "draw", interrupted)
     with pytest.raises(KeyboardInterrupt):
         envs.step(ACTIONS)
     assert envs.state_dict() == before

@@ -124,7 +124,8 @@ def test_a_numpy_transform_refuses_what_numpy_cannot_take(images):
 
 
 class Corner(Transform):
-    def __init__(self, side):  # and no call of the base's constructor
+    def __init__(self, side):
+        super().__init__()
         self.side = side
 
     def parameters(self, image):
@@ -155,6 +156,9 @@ def test_hooks_change_the_size_the_centre_and_the_space():
 @dataclasses.dataclass(frozen=True)
 class Noise(Transform):
     most: int = 3
+
+    def __post_init__(self):
+        super().__init__()
 
     def parameters(self, image):
         return [Param("noise", 0, self.most, "int64", (image.channels, image.height, image.width))]
@@ -293,60 +297,76 @@ def test_a_functions_view_comes_back_as_ordinary_memory():
     assert torch.from_numpy(result).equal(torch.from_numpy(frames()).flip(1))
 
 
-class InApply(Crop):
-    def apply(self, images, params, out=None, *, keys=None):
-        return 255 - super().apply(images, params)
-
-
-class InCall(Crop):
-    def __call__(self, images):
-        return 255 - super().__call__(images)
-
-
-class InBoth(InApply, InCall):
-    pass
-
-
 class InMethod(Crop):
     def transform_torch(self, images, params):
         return 255 - super().transform_torch(images, params)
 
 
-@pytest.mark.parametrize("subclass", [InApply, InCall, InBoth, InMethod])
-def test_an_overridden_method_runs_once_everywhere_and_with_the_same_draws(path, subclass):
+def test_an_overridden_method_runs_once_everywhere_and_with_the_same_draws(path):
     images = path.put(frames(3, 8, 8, 3))
     for combine in (lambda part: part, Compose, lambda part: OneOf(Compose(Flip(), part))):
-        ours, plain = (path.get(combine(kind(seed=0))(images)) for kind in (subclass, Crop))
+        ours, plain = (path.get(combine(kind(seed=0))(images)) for kind in (InMethod, Crop))
         assert_array_equal(ours, 255 - plain)
     still = Still(gym.spaces.Box(0, 255, (8, 8, 3), np.uint8), images)
     for redraw in ("step", "episode"):
-        both = [AugmentObservation(still, k(), redraw=redraw, seed=0) for k in (subclass, Crop)]
+        both = [AugmentObservation(still, k(), redraw=redraw, seed=0) for k in (InMethod, Crop)]
         for call in (lambda envs: envs.reset(), lambda envs: envs.step(ACTIONS)):
             ours, plain = (path.get(call(envs)[0]) for envs in both)
             assert_array_equal(ours, 255 - plain)
 
 
-def test_an_overridden_centre_runs_in_a_combination():
-    class Dark(Flip):
-        def center(self, images):
-            return images // 2
-
-    assert_array_equal(Compose(Crop(), Dark()).center(frames()), frames() // 2)
-
-
-def test_an_override_that_would_misread_the_layout_is_refused():
-    with pytest.raises(ValueError, match="pass channel_axis=None to InApply"):
-        Compose(InApply(), channel_axis=None)(frames(2, 3, 8, 8))
+ADVICE = {
+    "apply": "write transform_torch.*transform_numpy",
+    "__call__": "write transform_torch.*transform_numpy.*plain function",
+    "center": r"write output_size.*plain function.*transform\.center",
+    "sample": "write parameters",
+}
 
 
-def test_an_overridden_sample_runs_alone_and_warns_in_a_combination():
-    class Always(Flip):
-        def sample(self, images):
-            return {"flip": np.ones(len(images), bool)}
+@pytest.mark.parametrize("name", ADVICE)
+def test_overriding_a_public_method_is_refused_however_it_is_done(name):
+    def refused():
+        return pytest.raises(TypeError, match=f"Mine overrides {name}.*{ADVICE[name]}")
 
-    assert_array_equal(Always(0.0)(frames()), frames()[:, :, ::-1])
-    with pytest.warns(UserWarning, match=r"Always\.sample is not called"):
-        Compose(Always())
+    def method(*args):
+        pass
+
+    with refused():
+        type("Mine", (Crop,), {name: method})
+    with refused():
+        type("Mine", (type("Mixin", (), {name: method}), Crop), {})
+
+    cls = type("Mine", (Crop,), {})
+    earlier = cls()
+    with refused():
+        setattr(earlier, name, method)
+    setattr(cls, name, method)
+    with refused():
+        cls()
+    with refused():
+        Compose(earlier)(frames())
+
+
+def test_a_transform_that_skips_the_constructor_is_told_to_call_it():
+    class Skips(OnArrays):
+        def __init__(self):
+            self.most = 3
+
+    for use in (lambda own: own(frames()), Compose, pickle.dumps, Transform.state_dict):
+        with pytest.raises(TypeError, match=r"Skips has not run .* call super\(\).__init__\(\)"):
+            use(Skips())
+
+
+def test_a_seed_cannot_be_assigned_unless_the_subclass_takes_one_itself():
+    class KeepsSeed(OnArrays):
+        def __init__(self, seed):
+            super().__init__(seed=seed)
+            self.seed = seed
+
+    assert copy.deepcopy(KeepsSeed(3)).seed == 3
+    for transform in (Crop(), Compose(Crop()), OnArrays()):
+        with pytest.raises(AttributeError, match="seed is fixed"):
+            transform.seed = 3
 
 
 def test_a_subclass_cannot_send_a_kernel_out_of_bounds():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vecprep
-from tests.augment.cases import MAKERS, every_transform, frames
+from tests.augment.cases import MAKERS, every_transform, frames, plan_of
 from vecprep.augment import ColorJitter, Compose, Crop, Cutout, RandomConv
 
 
@@ -112,7 +112,7 @@ def test_autograd_notices_a_write_to_out():
 def test_unread_parameters_stay_in_bounds(name, value):
     """On an accelerator and in a graph, values are not checked."""
     transform, images = MAKERS[name](), tensor()
-    plan = transform.jobs_for(images).plans[""]
-    table = torch.full((len(images), plan.stage.columns), value)
+    plan = plan_of(transform, images)
+    drawn = torch.full((len(images), plan.stage.columns), value)
     with vecprep.use_device_path():
-        assert plan.run(images, table).shape == transform(images).shape
+        assert plan.run(images, drawn).shape == transform(images).shape

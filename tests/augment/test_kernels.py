@@ -12,9 +12,10 @@ from testing.gpu.case import Case
 from testing.gpu.watching import count, recording
 from testing.paths import KERNELS
 from testing.timing import Contest
-from tests.augment.cases import MAKERS, frames
+from tests.augment.cases import MAKERS, frames, plan_of
 from tests.wrappers.test_augment_observation import Still
 from vecprep import augment, use_device_path
+from vecprep._core import core_of
 from vecprep._ops.triton.launch import deciding
 from vecprep.augment import Compose, Crop, Cutout, Flip, OneOf, RandomConv, Rotate90
 from vecprep.wrappers import AugmentObservation
@@ -116,7 +117,7 @@ def test_images_of_many_tiles_and_combinations_of_many_launches(kernels, transfo
     images, transform = frames(*shape), Compose(transform, seed=1)
     params = transform.sample(images)
     result = kernels.get(transform.apply(kernels.put(images), params)).astype(int)
-    levels = 1 if transform.assumes_pixel_range and "Cutout" not in repr(transform) else 0
+    levels = 1 if core_of(transform).assumes_pixel_range and "Cutout" not in repr(transform) else 0
     assert np.abs(result - transform.apply(images, params)).max() <= levels
 
 
@@ -126,7 +127,7 @@ def test_unread_parameters_stay_in_bounds(kernels, name):
     """The fixture fails on any access outside the tensors."""
     values = [-1e9, -(2.0**24), -30, 30, 2.0**24, np.inf, np.nan]
     images = kernels.put(frames(len(values), 12, 12, 3))
-    plan = MAKERS[name]().jobs_for(images).plans[""]
+    plan = plan_of(MAKERS[name](), images)
     drawn = np.float32(values)[:, None].repeat(plan.stage.columns, 1)
     if name == "OneOf":
         drawn[:3, 0] = range(3)

@@ -10,10 +10,11 @@ from tests.augment import reference
 from tests.augment.cases import ROUNDED, combinations, frames
 from tests.ops.splitmix import STEP, mix
 from vecprep import augment
+from vecprep._core import core_of
+from vecprep._core.augment.columns import make_rules
 from vecprep._ops import implementation_for
 from vecprep._ops.generator import Generator
 from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
-from vecprep.augment._params import make_rules
 
 
 def uniforms(state, count):
@@ -30,28 +31,29 @@ def test_draws_follow_their_rules(any_path, count):
         Param("die", 1, 4, "int64", weights=(1, 0, 2, 1)),
         Param("normal", 0, 4, normal=True),
     )
-    like, stream = any_path.put(np.zeros(1)), Generator(count)
-    draw = implementation_for(like).images.bind_draw(make_rules(fields))
+    like, generator = any_path.put(np.zeros(count)), Generator(count)
+    draw = implementation_for(like).images.bind([], {"key": make_rules(fields)}, [like]).draw
     for _ in range(2):
-        after, u = uniforms(stream.state, 6 * count)
+        after, u = uniforms(generator.state, 6 * count)
         u = u.reshape(6, count)
         side = 2 + np.floor(u[0] * 8)
         die = 1 + np.searchsorted([0.25, 0.25, 0.75], u[4], "right")
         exact = [side, *(-0.3 + u[1:3] * 2.0), -1 + np.floor(u[3] * (22 - side)), die]
-        drawn = np.array(draw(stream.array(), count, getattr(like, "device", None)).tolist())
+        drawn = np.array(draw(generator.array())["key"].tolist())
         drawn = drawn.reshape(count, 6).T
         np.testing.assert_array_equal(drawn[:5], np.float32(exact))
         np.testing.assert_allclose(drawn[5], 2 + stats.norm.ppf(u[5]).clip(-2, 2), 1e-7, 1e-12)
-        assert stream.state == after
+        assert generator.state == after
 
 
 def check(path, transform, canonical, axis=-1, levels=0.0):
     """Compare one operation with the reference, on `[sample, stack, height, width, channel]`."""
     given = np.moveaxis(canonical, -1, axis).copy()
     transform = Compose(transform, channel_axis=axis, seed=given.size)
-    plan, images = transform.jobs_for(given).plans[""], path.put(given)
-    drawn, params = plan.draw(Generator(given.size), given), transform.sample(given)
-    result = implementation_for(images).images.bind(plan.stage)(images, path.put(drawn), None)
+    found, images = core_of(transform).find_images(given), path.put(given)
+    (drawn,), params = found.draw(Generator(given.size)).values(), transform.sample(given)
+    steps = implementation_for(images).images.bind([found.bound.plans[""].stage], {}, [images])
+    (result,) = steps.apply([images], [path.put(drawn)], [None])
 
     expected = reference.expected_batch(transform, canonical, params)
     tolerance = {"float16": 3e-3, "float32": 1e-5, "float64": 1e-5}.get(given.dtype.name, levels)

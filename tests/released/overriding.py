@@ -1,6 +1,7 @@
 """Transforms that extend vecprep in ways that only releases up to 0.2.0 allow.
 
-The pickles in `0.2.0/overriding/` name this module. Nothing else should import it.
+The pickles in `0.2.0/overriding/` name this module, which later releases refuse to import. Those
+in `by_value/` hold the classes themselves, as cloudpickle writes them into RLlib's checkpoints.
 """
 
 from vecprep.augment import Compose, Crop, Flip, Transform
@@ -39,11 +40,18 @@ class SkipsInit(Transform):
         return images.clip(max=self.level)
 
 
+def _with_own_center():
+    crop = Crop(2, seed=0)
+    crop.center = abs
+    return crop
+
+
 TRANSFORMS = {
     "apply": lambda: OwnApply(2, seed=0),
     "call": lambda: OwnCall(2, seed=0),
     "center": lambda: OwnCenter(2, seed=0),
     "sample": lambda: OwnSample(seed=0),
+    "instance": _with_own_center,
     "only_call": OnlyCall,
     "skips_init": lambda: SkipsInit(100),
     "apply_in_compose": lambda: Compose(Flip(), OwnApply(2), seed=0),

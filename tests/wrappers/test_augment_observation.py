@@ -320,6 +320,14 @@ def test_wrong_arguments(make, message):
         make()
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("transform", Flip()), ("keys", "a"), ("redraw", "episode"), ("seed", 1)]
+)
+def test_assigning_a_setting_raises(name, value):
+    with pytest.raises(AttributeError, match=name):
+        setattr(AugmentObservation(dots(), Flip()), name, value)
+
+
 @pytest.mark.parametrize("shape", [(4, 8, 8), (3, 8, 7)])
 def test_observations_that_break_the_space_are_refused(shape):
     envs = AugmentObservation(Still(gym.spaces.Box(0, 1, (8, 8)), np.zeros(shape, "f4")), Crop())

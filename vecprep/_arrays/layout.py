@@ -78,7 +78,7 @@ class Layout:
         return (*self.stack, self.height, self.width)
 
     def widened(self, low: float, high: float) -> tuple[float, float]:
-        """Give bounds that take in black and white, where the dtype has a white."""
+        """Widen bounds to include 0 and `white`, for uint8 and float images."""
         has_white = self.is_float or self.dtype == "uint8"
         return (min(low, 0), max(high, self.white)) if has_white else (low, high)
 
@@ -89,16 +89,16 @@ class Layout:
 
     @property
     def channel_sides(self) -> tuple[int, int]:
-        """The axis of the channels, and the other one that they could have."""
+        """The channel axis, and the axis that it has in the transposed layout."""
         return (-3, -1) if self.channel_axis == -3 else (-1, -3)
 
     def transposed(self) -> "Layout":
-        """Give the layout with the channels on the other side."""
+        """Return the layout with channels first for channels last, and the reverse."""
         axis = self.channel_sides[1]
         return Layout(self.stack, self.channels, *self.size, axis, self.dtype, self.itemsize)
 
     def is_transposed_in(self, tensor: Any) -> bool:
-        """Tell whether a tensor is a view of the transposed layout, as `channels_last` is."""
+        """Return whether a tensor is a view of the transposed layout, as `channels_last` is."""
         if self.channel_axis is None or tensor.is_contiguous():
             return False
         return tensor.movedim(*self.channel_sides).is_contiguous()
@@ -157,7 +157,7 @@ def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -
 
 
 def find_axis(shape: tuple[int, ...], channel_axis: ChannelAxis) -> int | None:
-    """Give the axis of a batch's channels: -1, -3 or None."""
+    """Return the axis of a batch's channels: -1, -3 or None."""
     if channel_axis is None:
         return None
     if channel_axis == "auto" and len(shape) == 3:
@@ -186,3 +186,14 @@ def find_axis(shape: tuple[int, ...], channel_axis: ChannelAxis) -> int | None:
             "they come after height and width, or -3 if they come just before"
         )
     return axis
+
+
+def is_word_aligned(tensor: Any) -> bool:
+    """Return whether each sample of a tensor of bytes starts on a multiple of four."""
+    return (tensor.data_ptr() | tensor.stride(0)) % 4 == 0
+
+
+def sample_span(tensor: Any) -> int:
+    """Return how many items of memory lie from a sample's first to its last."""
+    axes = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in axes)

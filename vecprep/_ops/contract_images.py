@@ -1,7 +1,7 @@
 """Part of the contract."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,28 +9,40 @@ from vecprep._arrays.backend import Array
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.stage import Stage
 
-Draw = Callable[[MirroredArray, int, Any], Array]
-Apply = Callable[[Array, Array, Array | None], Array]
+
+class ImageSteps(NamedTuple):
+    """What `Images.bind` returns. The steps trust their arguments, so the caller guards them.
+
+    Attributes:
+        draw: `draw(state)` returns float32 parameters, `drawn[sample, column]`, under each key of
+            `rules`. It advances SplitMix64's state once a value, column after column. The top 40
+            bits are u, from 0 to 1, and the value is `low` plus, in float64:
+
+                with thresholds   how many of them u reaches
+                WHOLE             floor(u (span - the value `minus` columns earlier, if set))
+                REAL              u span
+                NORMAL            (clip(normal quantile of u, -2, 2) + 2) span / 4
+
+        apply: `apply(images, drawn, outs)` takes one of each for each stage, with any strides, and
+            returns the results. Where an out is None, the result is new, contiguous memory, in
+            which `channels_last` and the like are kept. Parameters in host memory must be within
+            their ranges. Those on a device cannot be checked, so any value stays in bounds.
+        device: Where `draw` puts the parameters. None stands for NumPy arrays.
+    """
+
+    draw: Callable[[MirroredArray], dict[Any, Array]]
+    apply: Callable[[Sequence[Array], Sequence[Array], Sequence[Array | None]], Sequence[Array]]
+    device: Any
 
 
 class Images(Protocol):
     """Drawing each sample's parameters, and transforming by them. `stage.py` has the data."""
 
-    def bind_draw(self, rules: np.ndarray) -> Draw:
-        """Give `draw(position, count, device)`: float32 parameters, `[sample, column]`.
+    def bind(
+        self, stages: Sequence[Stage], rules: Mapping[Any, np.ndarray], images: Sequence[Array]
+    ) -> ImageSteps:
+        """Bind to the image leaves of a batch, which are equally long.
 
-        It moves SplitMix64's position on by one step a value, column after column. The top 40 bits
-        are u, from 0 to 1, and the value is `low` plus, in float64:
-
-            with thresholds   how many of them u reaches
-            WHOLE             floor(u (span - the value `minus` columns earlier, if set))
-            REAL              u span
-            NORMAL            (clip(normal quantile of u, -2, 2) + 2) span / 4
-        """
-
-    def bind(self, stage: Stage) -> Apply:
-        """Give `apply(images, drawn, out)`, for any strides. Without `out` it gives new memory.
-
-        That is contiguous, unless the images' channels are a transposed view: then so are its own.
-        The host trusts the parameters; the others stay in bounds whatever they are.
+        There is a stage for each leaf, or none at all if the caller only draws. Leaves may share
+        their parameters, so there can be fewer arrays of rules.
         """

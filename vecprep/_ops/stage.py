@@ -1,7 +1,9 @@
 """Transforms and the draws of their parameters as data, which every implementation reads."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from vecprep._arrays.backend import Array
 from vecprep._arrays.layout import Layout
 
 RED_WEIGHT, BLUE_WEIGHT = 0.2125, 0.0721  # of grey: Rec. 709, as scikit-image has it
@@ -10,6 +12,9 @@ LOW, SPAN, KIND, MINUS, THRESHOLDS, FIRST_THRESHOLD = range(6)
 """The entries of a *rule*, the float64 row that says how one column of parameters is drawn."""
 REAL, WHOLE, NORMAL = range(3)
 
+Apply: TypeAlias = Callable[[Array, Array, Array | None], Array]
+"""`apply(images, drawn, out)` runs one stage on one leaf of a batch."""
+
 
 class Stage(NamedTuple):
     """A transform of images of one layout, as data. The public classes have the formulas.
@@ -17,7 +22,7 @@ class Stage(NamedTuple):
     | kind | settings | a sample's parameters |
     |---|---|---|
     | window | sign, pad, repeats edge | top, left: row y is the input's y + sign top - pad |
-    | cutout | three levels, or none | height, width, top, left; without levels, three of 255 |
+    | cutout | three levels, or none | height, width, top, left; without levels, R, G, B to 255 |
     | jitter | | brightness, contrast, saturation, hue |
     | convolve | side | the weights, `[out, in, row, column]` |
     | flip, rotate, grayscale, intensity | | one |
@@ -34,7 +39,7 @@ class Stage(NamedTuple):
     parts: tuple["Stage", ...] = ()
 
     def placed(self, column: int = 0) -> list[tuple["Stage", slice]]:
-        """Give each part with its columns, where this stage's begin at `column`."""
+        """Return each part with its parameters' columns, if this stage's start at `column`."""
         start, placed = column + (1 if self.kind == "choice" else 0), []
         for part in self.parts:
             placed.append((part, slice(start, start + part.columns)))
@@ -42,14 +47,22 @@ class Stage(NamedTuple):
         return placed
 
     def transposed(self) -> "Stage":
-        """Give this stage for images whose channels are on the other side."""
+        """Return this stage for images whose channels are on the other side."""
         parts = tuple([part.transposed() for part in self.parts])
         layouts = self.layout.transposed(), self.result.transposed()
         return Stage(self.kind, *layouts, self.columns, self.settings, parts)
 
 
 def chain(parts: list[Stage]) -> Stage:
-    """Give the stage that runs these in order."""
+    """Return the stage that runs these in order."""
     columns = sum([part.columns for part in parts])
     joined = Stage("chain", parts[0].layout, parts[-1].result, columns, (), tuple(parts))
     return parts[0] if len(parts) == 1 else joined
+
+
+def for_each_leaf(functions: Sequence[Apply]) -> Callable[..., list[Array]]:
+    """Return the `apply` of `ImageSteps`, from the function of each leaf."""
+    if len(functions) == 1:  # the usual case, where a loop would cost a tenth of a small call
+        (only,) = functions
+        return lambda images, drawn, outs: [only(images[0], drawn[0], outs[0])]
+    return lambda *lists: [apply(*leaf) for apply, *leaf in zip(functions, *lists, strict=True)]

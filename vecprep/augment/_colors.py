@@ -5,16 +5,12 @@ from typing import Any
 
 from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.layout import ChannelAxis, Layout, Size
-from vecprep.augment._params import Param
+from vecprep._core.augment.columns import Param
 from vecprep.augment._transform import Transform
 
 
 class _Colors(Transform):
     _needs_rgb = True
-
-    @property
-    def assumes_pixel_range(self) -> bool:
-        return self._operation[0] in ("jitter", "convolve")
 
     def output_size(self, image: Layout) -> Size:
         name = type(self).__name__
@@ -91,8 +87,8 @@ class Intensity(_Colors):
         if not image.is_float:
             return 0, 255
         reach = 2 * self.scale + 1e-3 * (1 + 2 * self.scale)  # with room for float16's rounding
-        ends = [float(bound) * factor for bound in (low, high) for factor in (1 - reach, 1 + reach)]
-        return min(ends), max(ends)
+        scaled = [float(x) * factor for x in (low, high) for factor in (1 - reach, 1 + reach)]
+        return min(scaled), max(scaled)
 
 
 class ColorJitter(_Colors):
@@ -140,6 +136,7 @@ class ColorJitter(_Colors):
         self.contrast = check_float("contrast", contrast, 0)
         self.saturation = check_float("saturation", saturation, 0)
         self.hue = check_float("hue", hue, 0, 0.5)
+        self._core.assumes_pixel_range = True
 
     def parameters(self, image: Layout) -> Sequence[Param]:
         spreads = {name: getattr(self, name) for name in ("brightness", "contrast", "saturation")}
@@ -176,6 +173,7 @@ class RandomConv(_Colors):
         self.kernel_size = check_int("kernel_size", kernel_size, 1)
         if self.kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd, got {kernel_size}")
+        self._core.assumes_pixel_range = True
 
     @property
     def _operation(self) -> tuple[Any, ...]:

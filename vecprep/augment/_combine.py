@@ -1,21 +1,23 @@
 """Compose and OneOf: transforms made of others."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from vecprep._arrays.checks import check_float
-from vecprep._arrays.layout import ChannelAxis, Layout, Size
+from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_channel_axis
+from vecprep._core import core_of
+from vecprep._core.augment.columns import Param, count_columns
+from vecprep._core.augment.plan import Plan
+from vecprep._ops.draws import skip
 from vecprep._ops.stage import Stage, chain
 from vecprep.augment._custom import Function
-from vecprep.augment._params import Param, count_columns, prefixed
-from vecprep.augment._planning import Plan, skip
+from vecprep.augment._params import prefixed
 from vecprep.augment._transform import Transform
 
 TransformLike: TypeAlias = Transform | Callable[[Any], Any]
-"""A transform, or a function that gives images like those that it is given."""
+"""A transform, or a function of images that keeps their shape and dtype."""
 
 
 class _Combination(Transform):
@@ -35,40 +37,30 @@ class _Combination(Transform):
                     f"{name} takes transforms or functions as separate arguments, as in "
                     f"{name}(Crop(), Cutout()), got {transform!r}"
                 )
-        super().__init__(channel_axis=channel_axis, seed=seed)
         own = [transform for transform in transforms if isinstance(transform, Transform)]
-        named = {part.channel_axis for part in (self, *own)} - {"auto"}
+        named = {check_channel_axis(channel_axis), *(part.channel_axis for part in own)} - {"auto"}
         if len(named) > 1:
             raise ValueError(
                 f"the transforms disagree on channel_axis, {sorted(named, key=str)}: "
                 f"pass it once, to {name}"
             )
-        vars(self)["channel_axis"] = named.pop() if named else "auto"
+        super().__init__(channel_axis=named.pop() if named else "auto", seed=seed)
         self.transforms = transforms
         self._parts = [t if isinstance(t, Transform) else Function(t) for t in transforms]
-        for part in own:
-            if type(part).sample is not Transform.sample:
-                warnings.warn(
-                    f"{type(part).__name__}.sample is not called where it is part of another "
-                    "transform or of a wrapper: override parameters to change what is drawn",
-                    stacklevel=3,
-                )
-        seeded = [part.random_stream for part in own if part.random_stream.is_seeded]
+        cores = [core_of(part) for part in own]
+        self._core.assumes_pixel_range = any(core.assumes_pixel_range for core in cores)
+        seeded = [core.generator for core in cores if core.generator.is_seeded]
         if seed is None and seeded:
-            self.random_stream.reseed([skip(stream, 1) for stream in seeded])
-
-    @property
-    def assumes_pixel_range(self) -> bool:
-        return any(part.assumes_pixel_range for part in self._parts)
+            self._core.generator.reseed([skip(generator, 1) for generator in seeded])
 
     def parameters(self, image: Layout) -> Sequence[Param]:
-        return self._built_in(image).fields
+        return self._built_in_plan(image).fields
 
     def output_size(self, image: Layout) -> Size:
-        return self._built_in(image).result.size
+        return self._built_in_plan(image).result.size
 
     def _construct(self, settings: dict[str, Any]) -> None:
-        options = {**settings, "seed": 0}  # without one, the parts' generators would move on
+        options = {**settings, "seed": 0}  # without one, the parts' generators would advance
         self._own_class.__init__(self, *options.pop("transforms"), **options)
 
 
@@ -101,20 +93,20 @@ class Compose(_Combination):
     ) -> None:
         super().__init__(transforms, channel_axis, seed)
 
-    def _built_in(self, image: Layout, centered: bool = False) -> Plan:
+    def _built_in_plan(self, image: Layout, centered: bool = False) -> Plan:
         plans = []
         for part in self._parts:
-            plans.append(part.plan_as_part(image, centered))
+            plans.append(part._center_plan(image) if centered else part._plan(image))  # noqa: SLF001
             image = plans[-1].result
         return Plan(chain([plan.stage for plan in plans]), _fields_of(plans))
 
-    def _centered(self, image: Layout) -> Plan:
-        return self._built_in(image, centered=True)
+    def _center_plan(self, image: Layout) -> Plan:
+        return self._built_in_plan(image, centered=True)
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         for part in self._parts:
             low, high = part.output_bounds(image, low, high)
-            image = part.plan_as_part(image, False).result
+            image = part._plan(image).result  # noqa: SLF001
         return low, high
 
 
@@ -150,8 +142,8 @@ class OneOf(_Combination):
         super().__init__(transforms, channel_axis, seed)
         self.weights = checked
 
-    def _built_in(self, image: Layout) -> Plan:
-        plans = [part.plan_as_part(image, False) for part in self._parts]
+    def _built_in_plan(self, image: Layout) -> Plan:
+        plans = [part._plan(image) for part in self._parts]  # noqa: SLF001
         if any(plan.result.size != plans[0].result.size for plan in plans):
             raise ValueError(
                 "the transforms of a OneOf must give images of one size, got "
@@ -163,8 +155,8 @@ class OneOf(_Combination):
             Stage("choice", image, plans[0].result, count_columns(fields), (), parts), fields
         )
 
-    def _centered(self, image: Layout) -> Plan:
-        return self._parts[0].plan_as_part(image, True)
+    def _center_plan(self, image: Layout) -> Plan:
+        return self._parts[0]._center_plan(image)  # noqa: SLF001
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         ranges = [part.output_bounds(image, low, high) for part in self._parts]

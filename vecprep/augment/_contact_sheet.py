@@ -9,6 +9,7 @@ from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import check_int, check_numbers, require
 from vecprep._arrays.layout import Layout
 from vecprep._arrays.types import AnyArray
+from vecprep._core import core_of
 from vecprep.augment._transform import Transform
 
 
@@ -38,7 +39,7 @@ def contact_sheet(
     if not listed or not all(isinstance(transform, Transform) for transform in listed):
         raise TypeError(f"transforms must be one or more vecprep transforms, got {transforms!r}")
     images = to_numpy(check_numbers("images", images))
-    plans = [transform.jobs_for(images).plans[""] for transform in listed]
+    plans = [core_of(transform).find_images(images).bound.plans[""] for transform in listed]
     layout = plans[0].layout
     if len(images) == 0:
         raise ValueError("a contact sheet needs at least one image, got an empty batch")
@@ -64,7 +65,7 @@ def contact_sheet(
 
 
 def _first_frames(images: np.ndarray, layout: Layout) -> np.ndarray:
-    """Give `[sample, height, width, channel]` with three channels, or one for grey."""
+    """Return `[sample, height, width, channel]` with three channels, or one for grey."""
     planes = images.reshape(len(images), layout.planes, *layout.size, layout.depth)
     channels = np.moveaxis(planes, 1, 3).reshape(len(images), *layout.size, -1)
     return channels[..., : layout.colors]

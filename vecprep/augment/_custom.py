@@ -1,4 +1,4 @@
-"""A user's code as a stage: what it is handed, and what it must give back."""
+"""A user's code as a stage: what it is passed, and what it must return."""
 
 import math
 import sys
@@ -10,25 +10,26 @@ import numpy as np
 from vecprep._arrays.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import require
 from vecprep._arrays.layout import Layout
+from vecprep._core.augment.columns import Param, count_columns
+from vecprep._core.augment.plan import Plan
 from vecprep._ops.stage import Stage
-from vecprep.augment._params import Param, count_columns, to_params
-from vecprep.augment._planning import Plan
+from vecprep.augment._params import to_params
 
 
-def plan_of(
+def _plan_of(
     function: Callable[[Array, Array], Array],
     image: Layout,
     result: Layout,
     fields: Sequence[Param],
 ) -> Plan:
-    """Give the plan that runs `function(images, drawn)`."""
+    """Return the plan that runs `function(images, drawn)`."""
     return Plan(Stage("custom", image, result, count_columns(fields), (function,)), fields)
 
 
-def call(
+def _call(
     name: str, function: Callable[[Array], Any], images: Array, shape: tuple[int, ...]
 ) -> Array:
-    """Run a user's function on a copy, which it may change, and check what it gives."""
+    """Run a user's function on a copy, which it may change, and check what it returns."""
     result = function(images.clone() if is_tensor(images) else images.copy("K"))
     expected, found = _describe(images, (images.shape[0], *shape)), f"a {type(result).__name__}"
     if is_tensor(result) or isinstance(result, np.ndarray):
@@ -56,7 +57,7 @@ def on_frames(
     result: Layout,
     fields: Sequence[Param],
 ) -> Plan:
-    """Give the plan of a `transform_torch`, a `transform_numpy`, or both."""
+    """Return the plan of a `transform_torch`, a `transform_numpy`, or both."""
 
     def run(images: Array, drawn: Array) -> Array:
         method = "transform_torch" if is_tensor(images) else "transform_numpy"
@@ -71,7 +72,7 @@ def on_frames(
                 drawn.repeat_interleave(stack, 0) if is_tensor(drawn) else drawn.repeat(stack, 0)
             )
         params, shape = to_params(drawn, fields, image.size, frames), (image.channels, *result.size)
-        frames = call(f"{name}.{method}", lambda x: methods[method](x, params), frames, shape)
+        frames = _call(f"{name}.{method}", lambda x: methods[method](x, params), frames, shape)
         frames = (move(frames, -3, -1) if moved else frames).reshape(-1, *result.shape)
         if not is_tensor(frames):
             return np.ascontiguousarray(frames)
@@ -80,7 +81,7 @@ def on_frames(
             return frames.movedim(axis, other).contiguous().movedim(other, axis)
         return frames.contiguous()
 
-    return plan_of(run, image, result, fields)
+    return _plan_of(run, image, result, fields)
 
 
 def _run_as_other_kind(name: str, run: Callable[..., Any], images: Array, drawn: Array) -> Array:
@@ -99,17 +100,18 @@ def _run_as_other_kind(name: str, run: Callable[..., Any], images: Array, drawn:
 class Function:
     """A plain function as a part of a combination. It draws for itself, and `center` skips it."""
 
-    assumes_pixel_range = False
-
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
 
-    def plan_as_part(self, image: Layout, centered: bool) -> Plan:
+    def _plan(self, image: Layout) -> Plan:
         def run(images: Array, drawn: Array) -> Array:
-            return call(self._name, self._function, images, image.shape)
+            return _call(self._name, self._function, images, image.shape)
 
-        return Plan(Stage("copy", image, image)) if centered else plan_of(run, image, image, ())
+        return _plan_of(run, image, image, ())
+
+    def _center_plan(self, image: Layout) -> Plan:
+        return Plan(Stage("copy", image, image))
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         return image.widened(low, high)

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecprep._arrays.checks import check_choice, check_float, check_int
 from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_pixels, check_size
-from vecprep.augment._params import Param
+from vecprep._core.augment.columns import Param
 from vecprep.augment._transform import Transform
 
 _WHOLE_RANGES = {
@@ -17,16 +17,16 @@ _WHOLE_RANGES = {
 }
 
 
-class _Moves(Transform):
+class _KeepsValues(Transform):
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         return low, high
 
 
-def _places(most_top: int, most_left: int) -> list[Param]:
+def _offsets(most_top: int, most_left: int) -> list[Param]:
     return [Param("top", 0, most_top, "int64"), Param("left", 0, most_left, "int64")]
 
 
-class Identity(_Moves):
+class Identity(_KeepsValues):
     """Copy the images unchanged, as one choice of a `OneOf` or to switch augmentation off.
 
     Examples:
@@ -79,7 +79,7 @@ class Crop(Transform):
 
     def parameters(self, image: Layout) -> Sequence[Param]:
         height, width = self.size or image.size
-        return _places(image.height + 2 * self.pad - height, image.width + 2 * self.pad - width)
+        return _offsets(image.height + 2 * self.pad - height, image.width + 2 * self.pad - width)
 
     def output_size(self, image: Layout) -> Size:
         height, width = self.size or image.size
@@ -125,7 +125,7 @@ class Translate(Transform):
         self.size = check_size("size", size)
 
     def parameters(self, image: Layout) -> Sequence[Param]:
-        return _places(self.size[0] - image.height, self.size[1] - image.width)
+        return _offsets(self.size[0] - image.height, self.size[1] - image.width)
 
     def output_size(self, image: Layout) -> Size:
         if image.height > self.size[0] or image.width > self.size[1]:
@@ -139,7 +139,7 @@ class Translate(Transform):
         return min(low, 0), max(high, 0)
 
 
-class Flip(_Moves):
+class Flip(_KeepsValues):
     """Mirror images left to right. The parameter `flip` says which.
 
     Args:
@@ -164,7 +164,7 @@ class Flip(_Moves):
         return [Param("flip", 0, 1, "bool", weights=(1 - self.p, self.p))]
 
 
-class Rotate90(_Moves):
+class Rotate90(_KeepsValues):
     """Turn square images anticlockwise by 0, 1, 2 or 3 quarters, the parameter `turns`.
 
     Args:
@@ -194,7 +194,7 @@ class Rotate90(_Moves):
 class Cutout(Transform):
     """Cover a random box of each image with one colour.
 
-    The parameters `height` and `width` are drawn apart, then `top` and `left` so that the box lies
+    The parameters `height` and `width` are drawn first, then `top` and `left` so that the box lies
     inside the image. A random `color` is three levels from 0 to 255, which float images take as
     0 to 1. Images whose channels are not a multiple of three take the first level in all of them.
 
@@ -227,6 +227,7 @@ class Cutout(Transform):
             raise ValueError(f"max_size must be at least min_size, {min_size}, got {max_size}")
         self._fixed = _check_color(color)
         self.color = self._fixed if np.ndim(color) else color
+        self._core.assumes_pixel_range = not self._fixed
 
     def output_size(self, image: Layout) -> Size:
         if self.max_size > min(image.size):
@@ -267,10 +268,6 @@ class Cutout(Transform):
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         levels = self._fixed or (0, image.white)
         return min(low, *levels), max(high, *levels)
-
-    @property
-    def assumes_pixel_range(self) -> bool:
-        return not self._fixed
 
     @property
     def _operation(self) -> tuple[Any, ...]:

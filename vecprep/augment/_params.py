@@ -1,61 +1,19 @@
-"""Random parameters: what a transform declares, and how users see them.
+"""Parameters as users declare them, and as they see them: arrays by name."""
 
-Inside, the parameters of a batch are one float32 array, `drawn[sample, column]`, filled by one
-kernel call however many transforms are combined. Users see its columns by name.
-"""
-
-import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vecprep._arrays.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
-from vecprep._arrays.checks import (
-    check_choice,
-    check_float,
-    check_numbers,
-    check_shape,
-)
+from vecprep._arrays.checks import check_choice, check_float, check_numbers, check_shape
 from vecprep._arrays.layout import Size
-from vecprep._ops.numba.images.draws import find_wrong_value
-from vecprep._ops.stage import FIRST_THRESHOLD, NORMAL, REAL, WHOLE
+from vecprep._core.augment.columns import Param, check_values, count_columns, spans
 
 _LARGEST = {"float32": 3e38, "int64": 2**24, "bool": 1}  # float32 holds these whole numbers exactly
 _MAX_COLUMNS = 2**24
-
-
-class Param(NamedTuple):
-    """One random parameter of each sample, uniform from `low` to `high`, both included.
-
-    Attributes:
-        name: Its key in `params`.
-        low: The least value.
-        high: The greatest value. Whole numbers reach 2^24 at most.
-        dtype: Only "float32" lets `apply` be given values outside the range.
-        shape: That of one sample's values, which are drawn independently.
-        weights: For whole numbers and booleans: how likely each is, from `low` on, in any scale.
-        minus: For a whole number: the name of an earlier one, whose value lowers `high`.
-        normal: For floats: a normal distribution in place of the uniform one, clipped to `low` and
-            `high`, which lie two standard deviations from its mean.
-
-    Examples:
-        >>> box = [Param("side", 4, 8, "int64"), Param("top", 0, 64, "int64", minus="side")]
-    """
-
-    name: str
-    low: float
-    high: float
-    dtype: Literal["float32", "int64", "bool"] = "float32"
-    shape: tuple[int, ...] = ()
-    weights: tuple[float, ...] = ()
-    minus: str | None = None
-    normal: bool = False
-
-
-Param.__module__ = "vecprep.augment"
 
 
 class Params(dict[str, Any]):
@@ -82,22 +40,8 @@ def at_middle(fields: Sequence[Param]) -> list[Param]:
     return [Param(f.name, middles[f.name], middles[f.name], f.dtype, f.shape) for f in fields]
 
 
-def spans(fields: Sequence[Param]) -> list[tuple[Param, slice]]:
-    """Give each parameter with its columns."""
-    found, start = [], 0
-    for field in fields:
-        found.append((field, slice(start, start + math.prod(field.shape))))
-        start += math.prod(field.shape)
-    return found
-
-
-def count_columns(fields: Sequence[Param]) -> int:
-    """Give how many values one sample draws."""
-    return sum([math.prod(field.shape) for field in fields])
-
-
 def check_declared(owner: str, declared: Any) -> list[Param]:
-    """Check what a user's `parameters` gave."""
+    """Check what a user's `parameters` returned."""
     if not (isinstance(declared, (list, tuple)) and all(isinstance(p, Param) for p in declared)):
         raise TypeError(f"{owner}.parameters must give a list of Param, got {declared!r}")
     fields: dict[str, Param] = {}
@@ -142,25 +86,8 @@ def _checked(what: str, field: Param, earlier: Mapping[str, Param]) -> Param:
     return Param(field.name, low, high, dtype, shape, weights, field.minus, bool(field.normal))
 
 
-@functools.lru_cache(maxsize=64)
-def make_rules(fields: tuple[Param, ...]) -> np.ndarray:
-    """Describe each column to the kernel that draws it."""
-    most = max((len(field.weights) for field in fields), default=0)
-    rules = np.zeros((count_columns(fields), FIRST_THRESHOLD + most))
-    starts = {field.name: columns.start for field, columns in spans(fields)}
-    for field, columns in spans(fields):
-        kind = WHOLE if field.dtype != "float32" else NORMAL if field.normal else REAL
-        sums = np.cumsum(field.weights)
-        thresholds = sums[:-1] / sums[-1:]
-        span = field.high - field.low + (kind == WHOLE)
-        minus = columns.start - starts[field.minus or field.name]
-        values = (field.low, span, kind, minus, len(thresholds), *thresholds)
-        rules[columns, : len(values)] = values
-    return rules
-
-
 def to_params(drawn: Array, fields: Sequence[Param], size: Size, like: Array) -> Params:
-    """Name the columns, as arrays or as tensors beside `like`."""
+    """Split the columns by name, into arrays or into tensors on the device of `like`."""
     drawn = to_tensor(drawn, like.device) if is_tensor(like) else to_numpy(drawn)
     params = Params()
     params.image_size = size
@@ -174,7 +101,7 @@ def to_params(drawn: Array, fields: Sequence[Param], size: Size, like: Array) ->
 
 
 def from_params(params: Any, fields: Sequence[Param], size: Size, images: Array) -> Array:
-    """Check parameters against a batch and give their columns.
+    """Check parameters against a batch, and join them into one array of columns.
 
     Values on an accelerator or in a compiled graph are not read, as that would stall it.
     """
@@ -212,21 +139,3 @@ def _check_columns(params: Any, fields: Sequence[Param], size: Size, count: int)
             )
         columns.append(values.reshape(count, math.prod(field.shape)))
     return columns
-
-
-def check_values(drawn: np.ndarray, fields: Sequence[Param]) -> np.ndarray:
-    """Give values as the host's kernels take them, which use them as offsets unchecked."""
-    wrong = find_wrong_value(drawn.astype(np.float64, order="C"), make_rules(tuple(fields)))
-    if wrong < 0:
-        return np.array(drawn, np.float32, order="C")
-    sample, column = divmod(wrong, drawn.shape[1])
-    starts = {field.name: columns.start for field, columns in spans(fields)}
-    field = next(field for field, columns in spans(fields) if column < columns.stop)
-    high = field.high - (drawn[sample, starts[field.minus]] if field.minus else 0)
-    allowed = (
-        "finite" if field.dtype == "float32" else f"a whole number from {field.low:g} to {high:g}"
-    )
-    raise ValueError(
-        f"the parameter {field.name!r} must be {allowed}, got {drawn[sample, column]:g} for "
-        f"sample {sample}: draw it with this transform's sample(images)"
-    )

@@ -1,52 +1,58 @@
 """What every transform shares: its public methods, and those that a subclass writes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, is_compiling
+from vecprep._arrays.backend import is_compiling
 from vecprep._arrays.layout import (
     ChannelAxis,
     Layout,
     Size,
     check_channel_axis,
     check_size,
-    find_axis,
     find_layout,
 )
 from vecprep._arrays.types import AnyArray, AnyBatch, Keys, Nest, Tensor
-from vecprep._ops.generator import Generator, check_seed
+from vecprep._core import HasCore
+from vecprep._core.augment import Augmenter, naming_key
+from vecprep._core.augment.columns import Param, count_columns
+from vecprep._core.augment.plan import Plan
+from vecprep._ops.generator import check_seed
 from vecprep._ops.stage import Stage
-from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.pickling import Pickled, own_class
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import Stateful
 from vecprep.augment import _custom
-from vecprep.augment._params import (
-    Param,
-    at_middle,
-    check_declared,
-    count_columns,
-    from_params,
-    to_params,
-)
-from vecprep.augment._planning import Jobs, Plan, naming
+from vecprep.augment._params import at_middle, check_declared, from_params, to_params
 
 Images = TypeVar("Images", bound=AnyArray | Nest)
 
-_MAX_PLANS = 64
 _METHODS = ("transform_numpy", "transform_torch")
 _HOOKS = (*_METHODS, "parameters", "output_size")
 
-_handed: ContextVar[Any] = ContextVar("vecprep_handed", default=None)
-"""A combination's draw for the part whose overridden `__call__` it is running."""
+_WRITE_A_METHOD = (
+    "write transform_torch(self, images, params) or transform_numpy(self, images, params), where "
+    "super() runs a built-in transform"
+)
+_WRAP_THE_CALL = "wrap the call in a plain function, such as lambda images: 255 - transform"
+_FINAL = {
+    "apply": _WRITE_A_METHOD,
+    "__call__": f"{_WRITE_A_METHOD}, or {_WRAP_THE_CALL}(images)",
+    "center": (
+        "write output_size(self, image) and parameters(self, image), whose middle values center "
+        f"passes to transform_torch or transform_numpy, or {_WRAP_THE_CALL}.center(images)"
+    ),
+    "sample": "write parameters(self, image), which declares what is drawn",
+}
+"""The methods that cannot be overridden, and what to do instead."""
 
 
-class Transform(Stateful, Pickled):
+class Transform(Stateful, Pickled, HasCore[Augmenter]):
     """The base of all image transforms.
 
     Axis 0 is the sample axis. Each sample gets its own draw, which the frames of a stack share.
@@ -58,6 +64,7 @@ class Transform(Stateful, Pickled):
     of the same height and width share a sample's draw, so colour and depth stay aligned.
 
     A subclass writes `transform_torch` or `transform_numpy`, or both, and `parameters` if it draws.
+    Its constructor calls this one. Overriding `__call__`, `sample`, `apply` or `center` raises.
 
     Args:
         channel_axis: -1 for channels last, -3 for channels first (or the same axes counted from
@@ -65,6 +72,7 @@ class Transform(Stateful, Pickled):
         seed: Repeats the draws. None takes fresh entropy.
 
     Examples:
+        >>> import numpy as np
         >>> from vecprep.augment import Crop
         >>> crop = Crop(4, seed=0)
         >>> obs = next_obs = np.ones((8, 64, 64, 3), np.uint8)
@@ -74,37 +82,39 @@ class Transform(Stateful, Pickled):
     """
 
     channel_axis: ChannelAxis = "auto"
-    random_stream: Generator
-    _center_stream: Generator  # a centre's ranges hold one value each, and its draws are not saved
-    _plans: dict[Any, Plan]
-    _declared: dict[Layout, Any]
+    _declared: dict[Layout, tuple[Size, list[Param]]]
+    """What a subclass's `output_size` and `parameters` have returned for each layout."""
     _own_class: ClassVar[Any]
-    _overridden: ClassVar[tuple[str, ...]] = ()
-    """The methods that a user's subclass has written."""
     _operation: Any = ()
     """A built-in transform's kind of stage, and its settings."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        own = cls._own_class = own_class(cls)
-        names = (*_HOOKS, "__call__", "sample", "apply", "center")
-        cls._overridden = tuple(n for n in names if getattr(cls, n) is not getattr(own, n))
+        cls._own_class = own_class(cls)
+        _check_final_methods(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if not (cls._operation or {*_METHODS, "__call__", "apply"} & {*cls._overridden}):
+        _check_final_methods(cls)  # again: cloudpickle makes an empty class, then sets its methods
+        if not (cls._operation or _overridden(cls, Transform, _METHODS)):
             raise TypeError(f"{cls.__name__} needs a transform_torch or a transform_numpy method")
-        made = super().__new__(cls)  # so that a subclass's constructor need not call this one's
-        vars(made).update(
-            random_stream=Generator(None), _center_stream=Generator(0), _plans={}, _declared={}
-        )
-        return made
+        return super().__new__(cls)
 
     def __init__(self, *, channel_axis: ChannelAxis = "auto", seed: int | None = None) -> None:
-        vars(self)["channel_axis"] = check_channel_axis(channel_axis)
-        self.random_stream.reseed(check_seed(seed))
+        channel_axis = check_channel_axis(channel_axis)
+        core = Augmenter(self._make_plan, channel_axis, check_seed(seed))
+        # Through `vars`, since a subclass may be a frozen dataclass.
+        vars(self).update(channel_axis=channel_axis, _core=core, _declared={})
 
     # For `inspect.signature` of a class with no constructor of its own.
     vars(__new__)["__wrapped__"] = __init__
+
+    @cached_property
+    def _core(self) -> Augmenter:  # type: ignore[override]
+        """Raise. `__init__` hides this by setting the attribute."""
+        raise TypeError(
+            f"{type(self).__name__} has not run Transform's constructor: call super().__init__() "
+            "in its __init__, or in __post_init__ of a dataclass"
+        )
 
     def __call__(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None
@@ -116,13 +126,8 @@ class Transform(Stateful, Pickled):
             out: Takes the result. It must not overlap `images`.
             keys: The entries of a nested batch to transform.
         """
-        if self._overridden:
-            return self._call_as_subclass(images, out, keys)
-        if type(images) is np.ndarray and out is None and keys is None:
-            plan = self._plans.get((images.shape[1:], images.dtype, False))  # type: ignore[union-attr]
-            if plan is not None and plan.is_built_in:
-                return plan.run(images, plan.draw(self.random_stream, images))
-        return self.jobs_for(images, keys).augment(self.random_stream, out)
+        core = self._core
+        return core.find_images(images, out, keys).augment(core.generator)
 
     def sample(self, images: AnyBatch, *, keys: Keys | None = None) -> dict[str, Any]:
         """Draw parameters for `apply`; only the shape and the device of `images` matter.
@@ -131,11 +136,11 @@ class Transform(Stateful, Pickled):
             Arrays or tensors by name, with one row a sample. For a nested batch, such a dict
             under the path of each image.
         """
-        jobs = self.jobs_for(images, keys)
-        draws = jobs.draw(self.random_stream)
+        found = self._core.find_images(images, None, keys)
+        drawn = found.draw(self._core.generator)
         params: dict[str, Any] = {
-            path: to_params(draws[plan.key], plan.fields, plan.layout.size, jobs.images[path])
-            for path, plan in jobs.plans.items()
+            path: to_params(drawn[plan.key], plan.fields, plan.layout.size, leaf)
+            for (path, plan), leaf in zip(found.bound.plans.items(), found.images, strict=True)
         }
         return params.get("", params)
 
@@ -153,25 +158,26 @@ class Transform(Stateful, Pickled):
         any device. For a nested batch, `keys` defaults to the entries that they were drawn for.
         """
         is_nested = isinstance(images, (Mapping, tuple))
-        jobs = self.jobs_for(images, _paths_in(params) if is_nested and keys is None else keys)
-        outs, drawn = jobs.check_out(out), {}
-        for path, plan in jobs.plans.items():
+        keys = _paths_in(params) if is_nested and keys is None else keys
+        found, drawn = self._core.find_images(images, out, keys), []
+        for (path, plan), leaf in zip(found.bound.plans.items(), found.images, strict=True):
             if is_nested and path not in _paths_in(params):
                 raise ValueError(f"params has no entry {path!r}: draw them with the same keys")
-            with naming(path):
+            with naming_key(path):
                 own = params[path] if is_nested else params
-                drawn[path] = from_params(own, plan.fields, plan.layout.size, jobs.images[path])
-        return jobs.run(drawn, outs)
+                drawn.append(from_params(own, plan.fields, plan.layout.size, leaf))
+        return found.apply_each(drawn)
 
     def center(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None
     ) -> Images:
-        """Give a result of the usual shape with no randomness, as evaluation needs.
+        """Return a result of the usual shape with no randomness, as evaluation needs.
 
         A transform that changes the size takes the middle of each parameter's range, so a crop
         takes the middle window. Every other transform copies.
         """
-        return Jobs(images, keys, lambda x: self._plan(x, True)).augment(self._center_stream, out)
+        core = self._core
+        return core.find_images(images, out, keys, centered=True).augment(core.center_generator)
 
     # What a subclass writes. `image` has `channels`, `height`, `width` and `dtype`, as "uint8".
 
@@ -180,7 +186,7 @@ class Transform(Stateful, Pickled):
         return []
 
     def transform_torch(self, images: Tensor, params: Mapping[str, Tensor]) -> Tensor:
-        """Give the result for `images[sample, channel, height, width]`, in their dtype.
+        """Return the result for `images[sample, channel, height, width]`, in their dtype.
 
         They are a copy, which may be changed. Each frame of a stack comes as a sample, and each
         parameter as `[sample, ...]`. Without `transform_numpy`, this serves arrays too.
@@ -194,102 +200,40 @@ class Transform(Stateful, Pickled):
         return self._run_kernel(images, params)
 
     def output_size(self, image: Layout) -> Size:
-        """Give the result's height and width, or raise for images that do not fit."""
+        """Return the result's height and width, or raise for images that do not fit."""
         return image.size
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
-        """Give bounds of the result's values from the input's, for a wrapper's space.
+        """Return bounds of the result's values from the input's, for a wrapper's space.
 
-        By default they take in 0 to 255 for uint8, and 0 to 1 for floats.
+        By default they widen to include 0 to 255 for uint8, and 0 to 1 for floats.
         """
         return image.widened(low, high)
 
-    # What combinations, wrappers and callbacks use.
+    # How the hooks above become a plan for the engine.
 
-    @property
-    def assumes_pixel_range(self) -> bool:
-        """Internal: whether float images are taken as 0 to 1, which normalised ones are not."""
-        return False
+    def _make_plan(self, image: Layout, centered: bool) -> Plan:
+        plan = self._plan(image)  # in either case, so that `center` refuses what a call would
+        return self._center_plan(image) if centered else plan
 
-    def jobs_for(self, batch: Any, keys: Keys | None = None) -> Jobs:
-        """Internal: find and check the images of a batch."""
-        return Jobs(batch, keys, self._plan)
-
-    def plan_as_part(self, image: Layout, centered: bool) -> Plan:
-        """Internal: give a plan that runs an overridden `apply`, `__call__` or `center`."""
-        plan = self._centered(image) if centered else self._described(image)
-        wanted = ("center",) if centered else ("apply", "__call__")
-        methods = [name for name in wanted if name in self._overridden]
-        if not methods:
-            return plan
-        name = f"{type(self).__name__}.{methods[0]}"
-        # The subclass's own call finds the channels anew.
-        if find_axis((1, *image.shape), self.channel_axis) != image.channel_axis:
-            raise ValueError(
-                f"{name} is overridden, so it cannot be told where the channels are: pass "
-                f"channel_axis={image.channel_axis} to {type(self).__name__} itself"
-            )
-
-        def run(images: Array, drawn: Array) -> Array:
-            def method(given: Array) -> Array:
-                if methods[0] == "apply":
-                    return self.apply(given, to_params(drawn, plan.fields, image.size, given))
-                if centered:
-                    return self.center(given)
-                token = _handed.set((self, plan, drawn))
-                try:
-                    return self(given)
-                finally:
-                    _handed.reset(token)
-
-            return _custom.call(name, method, images, plan.result.shape)
-
-        return _custom.plan_of(run, image, plan.result, plan.fields)
-
-    def _call_as_subclass(self, images: Any, out: Any, keys: Keys | None) -> Any:
-        if "__call__" not in self._overridden and (
-            "apply" in self._overridden or "sample" in self._overridden
-        ):
-            named: dict[str, Any] = {} if keys is None else {"keys": keys}
-            params = self.sample(images, **named)
-            return self.apply(images, params, **named, **({} if out is None else {"out": out}))
-        jobs = self.jobs_for(images, keys)
-        if "__call__" in self._overridden and "" in jobs.plans and (handed := _handed.get()):
-            (owner, plan, drawn), count = handed, len(jobs.images[""])
-            if owner is self and plan.fields == jobs.plans[""].fields and len(drawn) == count:
-                _handed.set(None)
-                return jobs.run({"": drawn}, jobs.check_out(out))
-        return jobs.augment(self.random_stream, out)
-
-    def _plan(self, images: Array, centered: bool = False) -> Plan:
-        shape = tuple(images.shape)
-        plan = None if is_compiling() else self._plans.get((shape[1:], images.dtype, centered))
-        if plan is None:
-            image = find_layout(shape, images.dtype, self.channel_axis)
-            plan = self._described(image)  # so a centre refuses what a call would refuse
-            plan = self._centered(image) if centered else plan
-            if not is_compiling():
-                if len(self._plans) >= _MAX_PLANS:
-                    self._plans.clear()
-                self._plans[shape[1:], images.dtype, centered] = plan
-        return plan
-
-    def _described(self, image: Layout) -> Plan:
-        if self._operation and not any(name in self._overridden for name in _HOOKS):
-            return self._built_in(image)
+    def _plan(self, image: Layout) -> Plan:
+        cls = type(self)
+        _check_final_methods(cls)  # again: one may have been assigned to the class since
+        if self._operation and not _overridden(cls, self._own_class, _HOOKS):
+            return self._built_in_plan(image)
         size, fields = self._declare(image)
         if not is_compiling():
             self._declared[image] = size, fields
-        written = [name for name in _METHODS if name in self._overridden] or _METHODS
-        methods = {name: getattr(self, name) for name in written}
-        return _custom.on_frames(type(self).__name__, methods, image, image.resized(size), fields)
+        names = _overridden(cls, Transform, _METHODS) or _METHODS
+        methods = {name: getattr(self, name) for name in names}
+        return _custom.on_frames(cls.__name__, methods, image, image.resized(size), fields)
 
     def _declare(self, image: Layout) -> tuple[Size, list[Param]]:
         size = check_size(f"{type(self).__name__}.output_size", self.output_size(image))
         return size, check_declared(type(self).__name__, self.parameters(image))
 
-    def _built_in(self, image: Layout) -> Plan:
-        # Not a subclass's hooks, since the host's kernels trust the ranges.
+    def _built_in_plan(self, image: Layout) -> Plan:
+        # vecprep's own hooks and not a subclass's, since the CPU kernels trust the ranges.
         result = image.resized(self._own_class.output_size(self, image))
         fields = self._own_class.parameters(self, image)
         return Plan(
@@ -297,8 +241,8 @@ class Transform(Stateful, Pickled):
             fields,
         )
 
-    def _centered(self, image: Layout) -> Plan:
-        plan = self._described(image)
+    def _center_plan(self, image: Layout) -> Plan:
+        plan = self._plan(image)
         if plan.result.size == image.size:
             return Plan(Stage("copy", image, image))
         return Plan(plan.stage, at_middle(plan.fields))
@@ -308,15 +252,15 @@ class Transform(Stateful, Pickled):
             raise TypeError(
                 f"{type(self).__name__} needs a transform_torch or a transform_numpy method"
             )
-        plan = self._built_in(find_layout(tuple(images.shape), images.dtype, -3))
+        plan = self._built_in_plan(find_layout(tuple(images.shape), images.dtype, -3))
         own = {field.name: params[field.name] for field in plan.fields if field.name in params}
         return plan.run(images, from_params(own, plan.fields, plan.layout.size, images))
 
     def _get_state(self) -> State:
-        return {"random": self.random_stream.state}
+        return {"random": self._core.generator.state}
 
     def _prepare_load(self, state: State) -> Commit:
-        return self.random_stream.prepare_load(state["random"])
+        return self._core.generator.prepare_load(state["random"])
 
     def _setting_names(self) -> list[str]:
         names = inspect.signature(self._own_class.__init__).parameters
@@ -326,41 +270,74 @@ class Transform(Stateful, Pickled):
         return {name: getattr(self, name) for name in self._setting_names()}
 
     def _contents(self) -> Any:
-        return self.random_stream.contents()
+        return self._core.generator.contents()
 
     def _fill(self, contents: Any) -> None:
-        self.random_stream.fill(contents)
+        self._core.generator.fill(contents)
+
+    def _restore(self, state: Any) -> Any:
+        state = super()._restore(state)
+        for name in _FINAL if isinstance(state, dict) else ():
+            if callable(state.get(name)):
+                _refuse_override(type(self), name)
+        return state
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Plans hold what was declared, and kernels trust it.
-        if name.startswith("_") or not (self._declared or name in vars(self)):
+        """Set an attribute, unless the change would be ignored: plans keep what was declared."""
+        cls, before = type(self), dict(vars(self))
+        if name in _FINAL and callable(value):
+            _refuse_override(cls, name)
+        if name.startswith("_") or "_core" not in before:
             super().__setattr__(name, value)
             return
-        before = dict(vars(self))
-        try:
-            super().__setattr__(name, value)
-            if name in self._setting_names() or any(
-                self._declare(image) != old for image, old in self._declared.items()
-            ):
-                raise AttributeError(
-                    f"{name} is fixed: make a new {type(self).__name__} to change it"
-                )
-        except BaseException:
+        fixed = AttributeError(f"{name} is fixed: make a new {cls.__name__} to change it")
+        if name in before and name in self._setting_names():
+            raise fixed
+        if name == "seed" and name not in before and not _takes_own_seed(cls):
+            raise fixed
+
+        def change() -> None:
+            super(Transform, self).__setattr__(name, value)
+            if any(self._declare(image) != old for image, old in self._declared.items()):
+                raise fixed
+
+        def undo() -> None:
             vars(self).pop(name, None)
             vars(self).update(before)
-            raise
+
+        run_or_repair(change, undo)
 
     def __repr__(self) -> str:
         shown = [
             ", ".join(map(repr, value)) if name == "transforms" else f"{name}={value!r}"
             for name, value in vars(self).items()
-            if name[0] != "_"
-            and name not in ("channel_axis", "random_stream")
-            and value is not None
+            if name[0] != "_" and name != "channel_axis" and value is not None
         ]
         if self.channel_axis != "auto":
             shown.append(f"channel_axis={self.channel_axis}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _overridden(cls: type, base: type, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(cls, name) is not getattr(base, name)]
+
+
+def _check_final_methods(cls: type) -> None:
+    for name in _overridden(cls, Transform, _FINAL):
+        _refuse_override(cls, name)
+
+
+def _refuse_override(cls: type, name: str) -> NoReturn:
+    raise TypeError(
+        f"{cls.__name__} overrides {name}, which Compose, OneOf and wrappers would not call: "
+        f"{_FINAL[name]}"
+    )
+
+
+def _takes_own_seed(cls: Any) -> bool:
+    """Return whether a user's constructor names `seed`, and so may keep it as an attribute."""
+    is_users = cls.__init__ is not own_class(cls).__init__
+    return is_users and "seed" in inspect.signature(cls.__init__).parameters
 
 
 def _paths_in(params: Any) -> list[str]:

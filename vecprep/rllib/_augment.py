@@ -12,6 +12,8 @@ from gymnasium.vector.utils import create_empty_array
 from vecprep._arrays import tree
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.types import Keys
+from vecprep._core import core_of
+from vecprep._core.settings import FixedSetting
 from vecprep.augment import Compose, Transform
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch
@@ -38,6 +40,10 @@ class AugmentCallback(Callback):
         >>> config = PPOConfig().callbacks(AugmentCallback.of(Crop(4), consistency=0.1))
     """
 
+    transform = FixedSetting[Augmentation]()
+    keys = FixedSetting[tuple[str, ...] | None]()
+    consistency = FixedSetting[float | None]()
+
     def __init__(
         self,
         transform: Augmentation | None = None,
@@ -58,7 +64,7 @@ class AugmentCallback(Callback):
     def of(
         cls, transform: Augmentation, keys: Keys | None = None, consistency: float | None = None
     ) -> type[Self]:
-        """Give what `config.callbacks` takes.
+        """Return a callback class for `config.callbacks`.
 
         Args:
             transform: A transform, or a function of a tensor of images. It must keep their shape.
@@ -69,9 +75,12 @@ class AugmentCallback(Callback):
         """
         return cls._with(transform, keys, *([] if consistency is None else [consistency]))
 
+    def _settings(self) -> dict[str, Any]:
+        return {"transform": self._transform, "keys": self._keys, "consistency": self._weight}
+
     def _start(self, run: Run) -> None:
         self._check(run.family("AugmentCallback"), run.algorithm.config)
-        augment = partial(_join, self._transform, self._keys, self._name, self._weight)
+        augment = partial(_add_to_learner, self._transform, self._keys, self._name, self._weight)
         if any(_ray.on_learners(run.algorithm, augment)):
             warnings.warn(
                 f"{self._transform} takes floats as colours from 0 to 1, but these observations "
@@ -106,8 +115,8 @@ class AugmentCallback(Callback):
 
     def _send(self) -> None:
         algorithm, seed = self._run.algorithm, None
-        if isinstance(self._transform, Transform) and self._transform.random_stream.is_seeded:
-            seed = [self._transform.random_stream.state, _ray.lifetime_steps(algorithm)]
+        if isinstance(self._transform, Transform) and core_of(self._transform).generator.is_seeded:
+            seed = [core_of(self._transform).generator.state, _ray.lifetime_steps(algorithm)]
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
 
 
@@ -126,7 +135,11 @@ class AugmentBatch(_ray.ConnectorV2):
         return batch
 
     def try_on(self, module_id: str, space: Any, device: Any) -> bool:
-        """Require that the transform fits a space. Tell whether it would mistake its range."""
+        """Require that the transform fits a space.
+
+        Returns:
+            Whether it takes floats as 0 to 1 although the space's images are normalised.
+        """
         (given,) = self.transform.transforms
         zeros = create_empty_array(space, 2)
         images = tree.map_leaves(lambda _, leaf: torch.as_tensor(leaf, device=device), zeros)
@@ -145,15 +158,17 @@ class AugmentBatch(_ray.ConnectorV2):
         spaces, before = tree.flatten(_ray.nest_of(space)), tree.flatten(images)
         changed = [path for path, leaf in tree.flatten(result).items() if leaf is not before[path]]
         go_negative = ((spaces[path].low < 0).any() for path in changed)
-        return self.transform.assumes_pixel_range and any(go_negative)
+        return core_of(self.transform).assumes_pixel_range and any(go_negative)
 
 
 def _shapes(batch: Any) -> Any:
     return tree.map_leaves(lambda _, leaf: list(leaf.shape[1:]), batch)
 
 
-def _join(transform: Any, keys: Any, name: str, weight: float | None, learner: Any) -> bool:
-    """Put a transform into a learner. Tell whether it would mistake the range of any images."""
+def _add_to_learner(
+    transform: Any, keys: Any, name: str, weight: float | None, learner: Any
+) -> bool:
+    """Add a transform to a learner. Return whether `try_on` found normalised images."""
     augment = AugmentBatch(transform, keys, name)
     mistakes = [
         augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
@@ -172,7 +187,8 @@ def _join(transform: Any, keys: Any, name: str, weight: float | None, learner: A
 def _reseed(learner: Any, name: str, seed: list[int] | None) -> None:
     for augment in learner.vecprep_augmentations:
         if augment.name == name:
-            augment.transform.random_stream.reseed(seed and [*seed, _ray.learner_index(learner)])
+            generator = core_of(augment.transform).generator
+            generator.reseed(seed and [*seed, _ray.learner_index(learner)])
 
 
 def _with_term(
@@ -184,7 +200,7 @@ def _with_term(
     fwd_out: Any,
     batch: Any,
 ) -> Any:
-    """Give each module's loss with DrAC's term added."""
+    """Return each module's loss with DrAC's term added."""
     losses = compute_losses(fwd_out=fwd_out, batch=batch)
     for module_id, outputs in fwd_out.items():
         if module_id in losses and Columns.ACTION_DIST_INPUTS in outputs:

@@ -95,7 +95,7 @@ def address(
 
 
 def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any) -> Any:
-    """Give the pointer, whether all lanes are meant, and the mask of those that are."""
+    """Return the pointer, whether all lanes are in use, and the mask of those that are."""
     whole = builder.icmp_signed(">=", count, count.type(LANES))
     used = builder.select(whole, count.type(LANES), count)
     lanes = ir.Constant(ir.VectorType(_INDEX, LANES), list(range(LANES)))
@@ -110,7 +110,7 @@ def _is_flat(array: Any) -> bool:
 
 
 def _lane(array: Any) -> Any:
-    """Give the dtype in which an array's values are read; booleans are bytes."""
+    """Return the dtype in which an array's values are read; booleans are bytes."""
     return types.uint8 if array.dtype == types.boolean else array.dtype
 
 
@@ -162,7 +162,7 @@ def emit_prefetch(builder: Any, pointer: Any, for_writing: bool = False) -> None
 
 @intrinsic(prefer_literal=True)
 def prefetch(typing: Any, array: Any, index: Any, for_writing: Any) -> Any:
-    """Ask for the cache line at a flat index. That reads nothing, so it may lie out of bounds."""
+    """Prefetch the cache line at a flat index. That reads nothing, so it may lie out of bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(array)(context, builder, args[0]).data
@@ -204,7 +204,7 @@ def clip(values: Any, low: Any, high: Any) -> Any:
 
 @intrinsic
 def sqrt(typing: Any, vector: Any) -> Any:
-    """Give the square root of each lane."""
+    """Return the square root of each lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, "llvm.sqrt", args[0].type, args[0])
@@ -214,7 +214,7 @@ def sqrt(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def every(typing: Any, condition: Any) -> Any:
-    """Tell whether a comparison holds in all lanes."""
+    """Return whether a comparison holds in all lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = builder.bitcast(args[0], ir.IntType(LANES))

@@ -11,7 +11,7 @@ STEP, _FIRST_MIX, _SECOND_MIX = map(np.uint64, MULTIPLIERS)
 
 @inline
 def mix(word: np.uint64) -> np.uint64:
-    """Turn a position in the stream into 64 random bits."""
+    """Turn the generator's state into 64 random bits."""
     word = (word ^ (word >> np.uint64(SHIFTS[0]))) * _FIRST_MIX
     word = (word ^ (word >> np.uint64(SHIFTS[1]))) * _SECOND_MIX
     return word ^ (word >> np.uint64(SHIFTS[2]))

@@ -1,68 +1,85 @@
 """Images in torch's operations. A stage sees them as `[sample, plane, height, width, depth]`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vecprep._arrays.backend import Array, refuse_in_capture, to_tensor
-from vecprep._ops.contract_images import Apply, Draw
+from vecprep._ops.contract_images import ImageSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import images as on_host
-from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Stage
+from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Apply, Stage, for_each_leaf
 
 
-def bind_draw(rules: np.ndarray) -> Draw:
-    draw = on_host.bind_draw(rules)  # one copy, where SplitMix64 would take twenty operations
-
-    def on_device(position: MirroredArray, count: int, device: torch.device) -> Tensor:
-        if not len(rules):
-            return torch.empty((count, 0), dtype=torch.float32, device=device)
-        advice = "the fused kernels do not serve here, so call sample() before it and apply() in it"
-        refuse_in_capture("a draw on the host", advice)
-        return to_tensor(draw(position, count, device), device)
-
-    return on_device
+def bind(
+    stages: Sequence[Stage], rules: Mapping[Any, np.ndarray], images: Sequence[Array]
+) -> ImageSteps:
+    device = device_of(images)
+    functions = [make_apply(stage, images[index]) for index, stage in enumerate(stages)]
+    return ImageSteps(
+        partial(draw, rules, images[0].shape[0], device), for_each_leaf(functions), device
+    )
 
 
-def bind(stage: Stage) -> Apply:
-    return partial(_apply, stage)
+def device_of(images: Sequence[Array]) -> torch.device:
+    """Return where to draw for some leaves: on an accelerator, if any of them is on one."""
+    devices = [leaf.device for leaf in images if isinstance(leaf, Tensor)]
+    return [*[device for device in devices if device.type != "cpu"], *devices][0]
 
 
-def _apply(stage: Stage, images: Tensor, table: Array, out: Tensor | None) -> Tensor:
+def draw(
+    rules: Mapping[Any, np.ndarray], count: int, device: torch.device, state: MirroredArray
+) -> dict[Any, Tensor]:
+    """Draw on the CPU and upload: one copy, where SplitMix64 in torch takes twenty operations."""
+    if not any(map(len, rules.values())):
+        return {key: torch.empty((count, 0), dtype=torch.float32, device=device) for key in rules}
+    advice = "the fused kernels do not serve here, so call sample() before it and apply() in it"
+    refuse_in_capture("a draw on the host", advice)
+    return {key: to_tensor(own, device) for key, own in on_host.draw(rules, count, state).items()}
+
+
+def make_apply(stage: Stage, leaf: Array) -> Apply:
+    """Return the function that transforms one leaf. A batch of tensors may hold arrays too."""
+    return partial(apply, stage) if isinstance(leaf, Tensor) else on_host.make_apply(stage)
+
+
+def apply(stage: Stage, images: Tensor, drawn: Array, out: Tensor | None) -> Tensor:
+    """Transform one tensor."""
     layout, count = stage.layout, images.shape[0]
     if count == 0:
         result = images.clone().reshape(0, *stage.result.shape)
     elif layout.is_transposed_in(images):
         axis, other = layout.channel_sides
-        result = _apply(stage.transposed(), images.movedim(axis, other), table, None)
+        result = apply(stage.transposed(), images.movedim(axis, other), drawn, None)
         result = result.movedim(other, axis)
     else:
         planes = images.reshape(count, layout.planes, layout.height, layout.width, layout.depth)
-        table = to_tensor(table, images.device)
-        if images.requires_grad:  # autograd keeps it, while a wrapper goes on writing to its own
-            table = table.clone()
+        drawn = to_tensor(drawn, images.device)
+        if images.requires_grad:  # autograd saves `drawn`, which a wrapper later overwrites
+            drawn = drawn.clone()
         if layout.dtype in ("uint16", "uint32", "uint64"):  # few torch operations take these
             signed = planes.view(getattr(torch, layout.dtype[1:]))
-            result = _run(stage, signed, table).view(images.dtype)
+            result = _run(stage, signed, drawn).view(images.dtype)
         else:
-            result = _run(stage, planes, table)
+            result = _run(stage, planes, drawn)
         result = result.reshape(count, *stage.result.shape).contiguous()
     return result if out is None else out.copy_(result)
 
 
-def _run(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+def _run(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     if stage.kind in _ON_PLANES:
-        return _ON_PLANES[stage.kind](stage, images, table)
+        return _ON_PLANES[stage.kind](stage, images, drawn)
     count, planes, height, width, depth = images.shape
     channels = 1 if stage.kind == "intensity" else 3
     frames = images.movedim(4, 2).reshape(count, -1, channels, height, width)
     dtype = torch.promote_types(images.dtype, torch.float32)
     frames = frames.to(dtype, memory_format=torch.contiguous_format)
-    result = _ON_FRAMES[stage.kind](stage, frames, table.to(dtype))
+    result = _ON_FRAMES[stage.kind](stage, frames, drawn.to(dtype))
     result = (result if stage.layout.is_float else result.round()).to(images.dtype)
     return result.reshape(count, planes, depth, height, width).movedim(2, 4)
 
@@ -71,29 +88,29 @@ def _where(flags: Tensor, changed: Tensor, images: Tensor) -> Tensor:
     return torch.where(flags.reshape(-1, 1, 1, 1, 1), changed, images)
 
 
-def _chain(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+def _chain(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     for part, columns in stage.placed():
-        images = _run(part, images, table[:, columns])
+        images = _run(part, images, drawn[:, columns])
     return images
 
 
-def _choice(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+def _choice(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     result = images
     for index, (part, columns) in enumerate(stage.placed()):
-        own = _run(part, images, table[:, columns])
-        result = _where(table[:, 0] == index, own, result) if index else own
+        own = _run(part, images, drawn[:, columns])
+        result = _where(drawn[:, 0] == index, own, result) if index else own
     return result
 
 
-def _rotate(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
-    images = _where(table % 2 == 1, images.rot90(1, (2, 3)), images)
-    return _where(table >= 2, images.flip(2, 3), images)
+def _rotate(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
+    images = _where(drawn % 2 == 1, images.rot90(1, (2, 3)), images)
+    return _where(drawn >= 2, images.flip(2, 3), images)
 
 
-def _window(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+def _window(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     (sign, pad, repeats_edge), result, device = stage.settings, stage.result, images.device
     count, planes, height, width, depth = images.shape
-    offsets = table.long() * sign - pad
+    offsets = drawn.long() * sign - pad
     rows = offsets[:, :1] + torch.arange(result.height, device=device)
     columns = offsets[:, 1:] + torch.arange(result.width, device=device)
     inner_rows, inner_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
@@ -115,7 +132,7 @@ def _window(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
     return window.reshape(count, planes, result.height, result.width, depth)
 
 
-def _cutout(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
+def _cutout(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     layout, device = stage.layout, images.device
     count, planes, height, width, depth = images.shape
     if stage.settings:
@@ -123,16 +140,16 @@ def _cutout(stage: Stage, images: Tensor, table: Tensor) -> Tensor:
         parts = [images.new_full((1,), level, dtype=dtype) for level in stage.settings]
         color = torch.stack(parts, 1).view(images.dtype)
     else:
-        levels = table[:, 4:].double() if layout.dtype == "float64" else table[:, 4:]
+        levels = drawn[:, 4:].double() if layout.dtype == "float64" else drawn[:, 4:]
         color = (levels / (255 / layout.white)).to(images.dtype)
     # Rows of width x depth items keep the innermost loop long.
     items = torch.arange(width * depth, device=device)
     channel = torch.arange(planes, device=device)[:, None] * depth + items % depth
     color = color[:, channel % layout.colors][:, :, None]
-    rows = torch.arange(height, device=device) - table[:, 2:3]
-    columns = items // depth - table[:, 3:4]
-    in_rows = ((rows >= 0) & (rows < table[:, 0:1]))[:, None, :, None]
-    in_columns = ((columns >= 0) & (columns < table[:, 1:2]))[:, None, None]
+    rows = torch.arange(height, device=device) - drawn[:, 2:3]
+    columns = items // depth - drawn[:, 3:4]
+    in_rows = ((rows >= 0) & (rows < drawn[:, 0:1]))[:, None, :, None]
+    in_columns = ((columns >= 0) & (columns < drawn[:, 1:2]))[:, None, None]
     lines = images.reshape(count, planes, height, width * depth)
     if images.dtype is not torch.uint8:
         return torch.where(in_rows & in_columns, color, lines).reshape(images.shape)
@@ -146,14 +163,14 @@ def _luma(frames: Tensor) -> Tensor:
     return green + (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT
 
 
-def _intensity(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
-    frames = frames * table.reshape(-1, 1, 1, 1, 1)
+def _intensity(stage: Stage, frames: Tensor, drawn: Tensor) -> Tensor:
+    frames = frames * drawn.reshape(-1, 1, 1, 1, 1)
     return frames if stage.layout.is_float else frames.clamp(0, 255)
 
 
-def _jitter(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
+def _jitter(stage: Stage, frames: Tensor, drawn: Tensor) -> Tensor:
     white = stage.layout.white
-    brightness, contrast, saturation, hue = table.reshape(-1, 4, 1, 1, 1).split(1, 1)
+    brightness, contrast, saturation, hue = drawn.reshape(-1, 4, 1, 1, 1).split(1, 1)
     frames = (frames * brightness).clamp(0, white)
     frames = torch.lerp(_luma(frames).mean((3, 4), keepdim=True), frames, contrast).clamp(0, white)
     frames = torch.lerp(_luma(frames), frames, saturation).clamp(0, white)
@@ -168,10 +185,10 @@ def _jitter(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
     return (most + chroma - distance).clamp(least, most)
 
 
-def _convolve(stage: Stage, frames: Tensor, table: Tensor) -> Tensor:
+def _convolve(stage: Stage, frames: Tensor, drawn: Tensor) -> Tensor:
     white, side, count = stage.layout.white, stage.settings[0], frames.shape[0]
     groups = (frames - white / 2).transpose(0, 1).flatten(1, 2)  # a group for each sample
-    weights, kind = table.reshape(count * 3, 3, side, side), frames.device.type
+    weights, kind = drawn.reshape(count * 3, 3, side, side), frames.device.type
     # Autocast's 8 bits of precision would cost several grey levels.
     with contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
         groups = torch.nn.functional.conv2d(groups, weights, padding=side // 2, groups=count)
@@ -182,14 +199,14 @@ _Operations = dict[str, Callable[[Stage, Tensor, Tensor], Tensor]]
 _ON_PLANES: _Operations = {
     "chain": _chain,
     "choice": _choice,
-    "copy": lambda stage, images, table: images.clone(),
-    "flip": lambda stage, images, table: _where(table != 0, images.flip(3), images),
+    "copy": lambda stage, images, drawn: images.clone(),
+    "flip": lambda stage, images, drawn: _where(drawn != 0, images.flip(3), images),
     "rotate": _rotate,
     "window": _window,
     "cutout": _cutout,
 }
 _ON_FRAMES: _Operations = {  # floats, as [sample, frame, channel, height, width]
-    "grayscale": lambda stage, frames, table: _where(table != 0, _luma(frames), frames),
+    "grayscale": lambda stage, frames, drawn: _where(drawn != 0, _luma(frames), frames),
     "intensity": _intensity,
     "jitter": _jitter,
     "convolve": _convolve,

@@ -11,7 +11,7 @@ _FIRST_SHIFT, _SECOND_SHIFT, _THIRD_SHIFT = map(tl.constexpr, SHIFTS)
 
 @triton.jit
 def mix(word: tl.tensor) -> tl.tensor:
-    """Turn a position in the stream, as uint64, into 64 random bits."""
+    """Turn the generator's state, as uint64, into 64 random bits."""
     word = (word ^ (word >> _FIRST_SHIFT)) * _FIRST_MIX
     word = (word ^ (word >> _SECOND_SHIFT)) * _SECOND_MIX
     return word ^ (word >> _THIRD_SHIFT)

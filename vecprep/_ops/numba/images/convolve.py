@@ -6,7 +6,7 @@ import numpy as np
 
 from vecprep._ops.numba.images.moves import fill, is_chosen
 from vecprep._ops.numba.images.rgb import frame_start, load_rgb, store_rgb
-from vecprep._ops.numba.images.steps import Step, on_frames
+from vecprep._ops.numba.images.stages import StageFunction, on_frames
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, load, store
 from vecprep._ops.stage import Stage
@@ -15,7 +15,7 @@ _ROWS = 4  # taken at once: 12 sums keep the multipliers busy, and share each we
 _BAND = 16  # rows held as float32, few enough for the first-level cache
 
 
-def convolve(stage: Stage, column: int) -> Step:
+def convolve(stage: Stage, column: int) -> StageFunction:
     return on_frames(stage.layout, column, _convolve, stage.layout.white, (0,) * stage.settings[0])
 
 
@@ -30,13 +30,13 @@ def _convolve(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
-    """`taps` gives the kernel's side as its length, which the compiler then knows."""
+    """`len(taps)` is the filter's side: a tuple's length is a constant to the compiler."""
     side, area, white = len(taps), height * width, np.float32(full)
     gray = cast(full / 2, np.float32)
-    # A band holds rows less mid-grey, as [row, channel, x], with a border of zeros.
+    # `memory` holds a band of rows minus mid-grey, as [row, channel, x], padded with zeros.
     margin = (side // 2 + LANES - 1) // LANES * LANES
     line = (width + LANES - 1) // LANES * LANES + margin
     memory = np.zeros(3 * line * (_BAND + side - 1) + margin + LANES, np.float32)
@@ -62,7 +62,7 @@ def _convolve(
                 for row in range(0, rows, _ROWS):
                     for x in range(0, width, LANES):
                         corner = origin + 3 * line * row + x - side // 2
-                        sums = _sum_taps(memory, corner, line, table, sample, column, taps, gray)
+                        sums = _sum_taps(memory, corner, line, drawn, sample, column, taps, gray)
                         for below in range(min(_ROWS, rows - row)):
                             red, green, blue = sums[below]
                             rgb = (clip(red, 0, white), clip(green, 0, white), clip(blue, 0, white))
@@ -75,24 +75,24 @@ def _sum_taps(
     memory: np.ndarray,
     corner: int,
     line: int,
-    table: np.ndarray,
+    drawn: np.ndarray,
     sample: int,
     column: int,
     taps: tuple[int, ...],
     gray: Any,
 ) -> Any:
-    """Give the RGB sums of `_ROWS` rows of `LANES` pixels."""
+    """Return the RGB sums of `_ROWS` rows of `LANES` pixels."""
     side = len(taps)
     first = second = third = fourth = (gray, gray, gray)
     for channel in range(3):
         for y in range(side):
             for x in range(side):
                 tap = np.uintp(column + (channel * side + y) * side + x)  # unsigned: no wrapping
-                step = np.uintp(3 * side * side)
+                stride = np.uintp(3 * side * side)
                 weights = (
-                    table[sample, tap],
-                    table[sample, tap + step],
-                    table[sample, tap + step + step],
+                    drawn[sample, tap],
+                    drawn[sample, tap + stride],
+                    drawn[sample, tap + stride + stride],
                 )
                 at = corner + (3 * y + channel) * line + x
                 first = _add(first, load(memory, at, LANES), weights)

@@ -1,4 +1,4 @@
-"""A box of one colour."""
+"""Cutout: covering a box with one colour."""
 
 from functools import partial
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from vecprep._ops.numba.images.moves import copy_sample, fill, is_chosen
 from vecprep._ops.numba.images.runs import copy_runs
-from vecprep._ops.numba.images.steps import Step
+from vecprep._ops.numba.images.stages import StageFunction
 from vecprep._ops.numba.jit import kernel
 from vecprep._ops.stage import Stage
 
 
-def cutout(stage: Stage, column: int) -> Step:
+def cutout(stage: Stage, column: int) -> StageFunction:
     layout, fixed = stage.layout, stage.settings
     levels = np.array(fixed) if fixed else np.arange(256) / (255 / layout.white)
     palette = levels.astype(layout.dtype).view(np.uint8).reshape(len(levels), -1)
@@ -31,7 +31,7 @@ def _cover(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     itemsize = palette.shape[1]
@@ -41,15 +41,15 @@ def _cover(
         if not is_chosen(chosen, sample):
             continue
         copy_sample(source, target, sample)
-        box_height, box_width = int(table[sample, column]), int(table[sample, column + 1])
+        box_height, box_width = int(drawn[sample, column]), int(drawn[sample, column + 1])
         if box_height == 0:
             continue
-        corner = int(table[sample, column + 2]) * row + int(table[sample, column + 3]) * size
+        corner = int(drawn[sample, column + 2]) * row + int(drawn[sample, column + 3]) * size
         color = 0
         for plane in range(sample * planes, (sample + 1) * planes):
             first = plane * height * row + corner
             for channel in range(depth):  # paint the box's first row, and copy it to the others
-                level = int(table[sample, column + 4 + color]) if is_random else color
+                level = int(drawn[sample, column + 4 + color]) if is_random else color
                 color = color + 1 if color + 1 < colors else 0
                 for byte in range(itemsize):
                     at, value = first + channel * itemsize + byte, palette[level, byte]

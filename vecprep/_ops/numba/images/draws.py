@@ -1,51 +1,57 @@
 """Drawing parameters, and checking those that a user gives."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from vecprep._ops.contract_images import Draw
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep._ops.stage import FIRST_THRESHOLD, KIND, LOW, MINUS, NORMAL, SPAN, THRESHOLDS, WHOLE
+from vecprep._persistence.interrupts import run_atomically
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def bind_draw(rules: np.ndarray) -> Draw:
-    def draw(position: MirroredArray, count: int, device: Any) -> np.ndarray:
-        table = np.empty((count, len(rules)), np.float32)
-        _fill_table(position.write(), rules, table)
-        return table
-
-    return draw
+def draw(rules: Mapping[Any, np.ndarray], count: int, state: MirroredArray) -> dict[Any, Any]:
+    """Draw the parameters of `count` samples, by each array of rules."""
+    copies = state.write()
+    if len(rules) == 1:  # one kernel call is atomic as it is
+        ((key, own),) = rules.items()
+        values = np.empty((count, len(own)), np.float32)
+        _fill(copies, own, values)
+        return {key: values}
+    drawn = {key: np.empty((count, len(own)), np.float32) for key, own in rules.items()}
+    run_atomically(*[partial(_fill, copies, own, drawn[key]) for key, own in rules.items()])
+    return drawn
 
 
 @kernel
-def _fill_table(state: np.ndarray, rules: np.ndarray, table: np.ndarray) -> None:
-    count, columns = table.shape
-    position = np.uint64(state[0])
+def _fill(copies: np.ndarray, rules: np.ndarray, drawn: np.ndarray) -> None:
+    count, columns = drawn.shape
+    state = np.uint64(copies[0])
     for column in range(columns):
         low, span = rules[column, LOW], rules[column, SPAN]
         kind, minus = int(rules[column, KIND]), int(rules[column, MINUS])
         thresholds = int(rules[column, THRESHOLDS])
         for sample in range(count):
-            position += STEP
-            uniform = np.int64(mix(position) >> np.uint64(24)) * 2.0**-40
+            state += STEP
+            uniform = np.int64(mix(state) >> np.uint64(24)) * 2.0**-40
             if thresholds:
                 value = 0.0
                 for index in range(thresholds):
                     value += uniform >= rules[column, FIRST_THRESHOLD + index]
             elif kind == WHOLE:
-                taken = table[sample, column - minus] if minus else 0.0
+                taken = drawn[sample, column - minus] if minus else 0.0
                 value = np.floor(uniform * (span - taken))
             else:
                 value = (_as_normal(uniform) if kind == NORMAL else uniform) * span
-            table[sample, column] = low + value
-    for copy in range(len(state)):
-        state[copy] = position
+            drawn[sample, column] = low + value
+    for copy in range(len(copies)):
+        copies[copy] = state
 
 
 @inline
@@ -59,15 +65,15 @@ def _as_normal(uniform: float) -> float:
 
 
 @kernel
-def find_wrong_value(table: np.ndarray, rules: np.ndarray) -> int:
-    """Give the flat index of a whole number outside its rule or a real one not finite, or -1."""
-    count, columns = table.shape
+def find_invalid_index(drawn: np.ndarray, rules: np.ndarray) -> int:
+    """Return the flat index of an integer out of its range or a float not finite, or -1."""
+    count, columns = drawn.shape
     for column in range(columns):
         low, span, minus = rules[column, LOW], rules[column, SPAN], int(rules[column, MINUS])
         for sample in range(count):
-            value = table[sample, column]
+            value = drawn[sample, column]
             if rules[column, KIND] == WHOLE:
-                taken = table[sample, column - minus] if minus else 0.0
+                taken = drawn[sample, column - minus] if minus else 0.0
                 is_right = value == np.floor(value) and low <= value < low + span - taken
             else:
                 is_right = abs(value) <= _FLOAT32_MAX

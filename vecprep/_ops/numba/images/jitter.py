@@ -6,7 +6,7 @@ import numpy as np
 
 from vecprep._ops.numba.images.moves import is_chosen
 from vecprep._ops.numba.images.rgb import absolute, frame_start, load_rgb, luma, store_rgb
-from vecprep._ops.numba.images.steps import Step, on_frames
+from vecprep._ops.numba.images.stages import StageFunction, on_frames
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, total, where
 from vecprep._ops.stage import Stage
@@ -14,7 +14,7 @@ from vecprep._ops.stage import Stage
 _SUM_PIXELS = 64 * LANES  # few enough for a float32 sum
 
 
-def jitter(stage: Stage, column: int) -> Step:
+def jitter(stage: Stage, column: int) -> StageFunction:
     return on_frames(stage.layout, column, _jitter, stage.layout.white)
 
 
@@ -26,7 +26,7 @@ def jitter(stage: Stage, column: int) -> Step:
 
 @inline
 def _hue_offset(shift: Any, channel: Any) -> Any:
-    """Give what to add to an angle so that the channel sits at -3 and 3."""
+    """Return what to add to an angle so that the channel sits at -3 and 3."""
     return (6 * shift - 2 * channel + 2) % 6 - 5
 
 
@@ -64,15 +64,15 @@ def _jitter(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     area, white, zero = height * width, np.float32(full), cast(0, np.float32)
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        brightness, contrast = table[sample, column], table[sample, column + 1]
-        saturation, hue = table[sample, column + 2], table[sample, column + 3]
+        brightness, contrast = drawn[sample, column], drawn[sample, column + 1]
+        saturation, hue = drawn[sample, column + 2], drawn[sample, column + 3]
         offsets = (_hue_offset(hue, 0), _hue_offset(hue, 1), _hue_offset(hue, 2))
         for frame in range(sample * frames, (sample + 1) * frames):
             first, gray_sum = frame_start(frame, depth, area), 0.0

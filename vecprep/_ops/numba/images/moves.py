@@ -21,7 +21,7 @@ BLOCK = 16
 """How many pixels of a row one shuffle takes."""
 
 LINE = 64
-"""How many bytes one move takes."""
+"""How many bytes one vector load or store takes."""
 
 Pixel = tuple[int, ...]
 BYTE: Pixel = (0,)
@@ -32,14 +32,15 @@ _INTP = types.intp
 
 
 def pixel_of(layout: Layout) -> Pixel:
-    """Give the pixel to compile for. Wider ones need no shuffles, and share the kernel of bytes."""
+    """Return the pixel to compile for. Those over four bytes need no shuffle, so use `BYTE`."""
     return BYTE * layout.pixel_bytes if layout.pixel_bytes <= 4 else BYTE
 
 
 def run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, count: Any) -> Any:
-    """Emit the address of one run, where `runs` is an array, a first index and a step."""
-    array, first, step = runs
-    return address(context, builder, kind, array, builder.add(first, builder.mul(run, step)), count)
+    """Emit the address of one run, where `runs` is an array, a first index and a stride."""
+    array, first, stride = runs
+    index = builder.add(first, builder.mul(run, stride))
+    return address(context, builder, kind, array, index, count)
 
 
 def load_vector(builder: Any, pointer: Any, lane: Any, count: int) -> Any:
@@ -163,13 +164,13 @@ def transpose_block(
     typing: Any,
     source: Any,
     start: Any,
-    source_step: Any,
+    source_stride: Any,
     target: Any,
     at: Any,
-    target_step: Any,
+    target_stride: Any,
     pixel: Any,
 ) -> Any:
-    """Copy a square of `BLOCK` pixels, transposed. A negative step runs up the rows."""
+    """Copy a square of `BLOCK` pixels, transposed. A negative stride runs up the rows."""
     size, count = len(pixel), BLOCK * len(pixel)
     woven = [lane // 2 + lane % 2 * BLOCK for lane in range(2 * BLOCK)]
     halves = woven[:BLOCK], woven[BLOCK:]
@@ -205,5 +206,5 @@ def copy_sample(source: np.ndarray, target: np.ndarray, sample: int) -> None:
 
 @inline
 def is_chosen(chosen: np.ndarray, sample: int) -> bool:
-    """Tell whether a step must process a sample. No flags at all stand for every sample."""
+    """Return whether a stage must process a sample. An empty `chosen` means every sample."""
     return len(chosen) == 0 or chosen[sample]

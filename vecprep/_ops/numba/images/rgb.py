@@ -61,13 +61,13 @@ class _Access:
         """Call `visit(channel, lane, address)` in a loop over the pixels."""
         builder, constant = self._builder, self._index.type
         is_planar = builder.icmp_signed("==", self._depth, constant(1))
-        step = builder.select(is_planar, self._area, constant(1))
+        stride = builder.select(is_planar, self._area, constant(1))
         is_short = builder.icmp_signed("<", self._count, constant(LANES))
         count = builder.select(is_short, self._count, constant(LANES))
         with cgutils.for_range(builder, count) as loop:
             red = builder.add(self._index, builder.mul(loop.index, self._depth))
             for channel in range(3):
-                index = builder.add(red, builder.mul(step, constant(channel)))
+                index = builder.add(red, builder.mul(stride, constant(channel)))
                 visit(channel, loop.index, self._address(index, 1))
 
     def to_floats(self, vector: Any) -> Any:
@@ -185,14 +185,14 @@ def absolute(typing: Any, vector: Any) -> Any:
 
 @inline
 def luma(red: Any, green: Any, blue: Any) -> Any:
-    """Give the grey level of each lane."""
+    """Return the grey level of each lane."""
     # The weights add up to 1. In this form, rounding never takes a grey out of its range.
     return green + (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT
 
 
 @inline
 def frame_start(frame: int, depth: int, area: int) -> int:
-    """Give the index of the first red of an RGB frame, counting frames through the batch."""
+    """Return the index of the first red of an RGB frame, counting frames through the batch."""
     if depth == 1:
         return 3 * frame * area
     per_plane = depth // 3

@@ -36,16 +36,16 @@ def copy_runs(
     typing: Any,
     source: Any,
     start: Any,
-    source_step: Any,
+    source_stride: Any,
     target: Any,
     at: Any,
-    target_step: Any,
+    target_stride: Any,
     runs: Any,
     count: Any,
 ) -> Any:
-    """Copy `runs` runs of `count` bytes, each a step further on, with no call for each.
+    """Copy `runs` runs of `count` bytes, each a stride further on, without a memcpy for each.
 
-    A run is covered by moves of the largest power of two that fits, the last one overlapping.
+    A run is copied in vectors of the largest power of two that fits; the last one may overlap.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -82,10 +82,10 @@ def mask_runs(
     typing: Any,
     source: Any,
     start: Any,
-    source_step: Any,
+    source_stride: Any,
     target: Any,
     at: Any,
-    target_step: Any,
+    target_stride: Any,
     runs: Any,
     count: Any,
     begin: Any,

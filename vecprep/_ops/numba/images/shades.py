@@ -1,4 +1,4 @@
-"""Frames that lose their colour, or grow brighter or darker."""
+"""Grayscale and intensity."""
 
 from functools import partial
 
@@ -6,29 +6,29 @@ import numpy as np
 
 from vecprep._ops.numba.images.moves import copy_sample, is_chosen
 from vecprep._ops.numba.images.rgb import frame_start, load_rgb, luma, store_rgb
-from vecprep._ops.numba.images.steps import Step, on_frames, on_numbers
+from vecprep._ops.numba.images.stages import StageFunction, on_frames, on_numbers
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import LANES, cast, clip, load, prefetch, store
 from vecprep._ops.stage import Stage
 
 
-def grayscale(stage: Stage, column: int) -> Step:
+def grayscale(stage: Stage, column: int) -> StageFunction:
     return on_frames(stage.layout, column, _turn_gray)
 
 
-def intensity(stage: Stage, column: int) -> Step:
+def intensity(stage: Stage, column: int) -> StageFunction:
     return on_numbers(stage.layout, partial(_multiply, column))
 
 
 @kernel
 def _multiply(
-    column: int, source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: np.ndarray
+    column: int, source: np.ndarray, target: np.ndarray, drawn: np.ndarray, chosen: np.ndarray
 ) -> None:
     size = source.shape[1]
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        factor, stop = table[sample, column], (sample + 1) * size
+        factor, stop = drawn[sample, column], (sample + 1) * size
         for at in range(sample * size, stop, LANES):
             values = load(source, at, stop - at)
             if source.itemsize == 1:  # float32 has no fractions from 2^23 on, so the sum rounds
@@ -47,14 +47,14 @@ def _turn_gray(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     area = height * width
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        if not table[sample, column]:
+        if not drawn[sample, column]:
             copy_sample(source, target, sample)
             continue
         for frame in range(sample * frames, (sample + 1) * frames):

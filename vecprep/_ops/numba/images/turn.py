@@ -1,4 +1,4 @@
-"""The symmetries of a square."""
+"""Copies, flips and quarter turns."""
 
 from functools import partial
 
@@ -15,30 +15,30 @@ from vecprep._ops.numba.images.moves import (
     transpose_block,
 )
 from vecprep._ops.numba.images.runs import copy_runs
-from vecprep._ops.numba.images.steps import Step
+from vecprep._ops.numba.images.stages import StageFunction
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.stage import Stage
 
 
-def copy(stage: Stage, column: int) -> Step:
+def copy(stage: Stage, column: int) -> StageFunction:
     return _copy_samples
 
 
-def flip(stage: Stage, column: int) -> Step:
+def flip(stage: Stage, column: int) -> StageFunction:
     layout = stage.layout
     rows = layout.planes * layout.height
     return partial(_flip, rows, layout.width, layout.pixel_bytes, pixel_of(layout), column)
 
 
-def rotate(stage: Stage, column: int) -> Step:
+def rotate(stage: Stage, column: int) -> StageFunction:
     sizes = (stage.layout.planes, stage.layout.width, stage.layout.pixel_bytes)
     return partial(_rotate, *sizes, pixel_of(stage.layout), column)
 
 
 @kernel
 def _copy_samples(
-    source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: np.ndarray
+    source: np.ndarray, target: np.ndarray, drawn: np.ndarray, chosen: np.ndarray
 ) -> None:
     for sample in range(len(source)):
         if is_chosen(chosen, sample):
@@ -54,13 +54,13 @@ def _flip(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        if table[sample, column]:
+        if drawn[sample, column]:
             _mirror(source, target, sample * source.shape[1], rows, width, size, pixel)
         else:
             copy_sample(source, target, sample)
@@ -75,14 +75,14 @@ def _rotate(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     row = side * size
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        turns, first = int(table[sample, column]), sample * source.shape[1]
+        turns, first = int(drawn[sample, column]), sample * source.shape[1]
         if turns == 0:
             copy_sample(source, target, sample)
         elif turns == 2:  # a plane read backwards
@@ -91,8 +91,8 @@ def _rotate(
             for plane in range(planes):
                 top = first + plane * side * row
                 bottom = top + (side - 1) * row
-                start, at, step = (top, bottom, row) if turns == 1 else (bottom, top, -row)
-                _transpose(source, start, step, target, at, -step, side, size, pixel)
+                start, at, stride = (top, bottom, row) if turns == 1 else (bottom, top, -row)
+                _transpose(source, start, stride, target, at, -stride, side, size, pixel)
 
 
 @inline
@@ -124,29 +124,31 @@ def _mirror(
 def _transpose(
     source: np.ndarray,
     start: int,
-    source_step: int,
+    source_stride: int,
     target: np.ndarray,
     at: int,
-    target_step: int,
+    target_stride: int,
     side: int,
     size: int,
     pixel: Pixel,
 ) -> None:
     if size != len(pixel) or side < BLOCK:
         for y in range(side):
-            origin, destination = start + y * size, at + y * target_step
-            copy_runs(source, origin, source_step, target, destination, size, side, size)
+            origin, destination = start + y * size, at + y * target_stride
+            copy_runs(source, origin, source_stride, target, destination, size, side, size)
         return
-    # The processor foresees no walk down columns, so each block asks for a share of the next plane.
+    # The CPU does not prefetch down columns, so each block prefetches a share of the next plane.
     ahead = min(start, at) + side * side * size
     for down in range(0, side, BLOCK):
         y = min(down, side - BLOCK)  # the last block may overlap the one before
         for across in range(0, side, BLOCK):
             x = min(across, side - BLOCK)
-            origin = start + x * source_step + y * size
-            destination = at + y * target_step + x * size
+            origin = start + x * source_stride + y * size
+            destination = at + y * target_stride + x * size
             for _ in range(BLOCK * BLOCK * len(pixel) // LINE):
                 prefetch(source, ahead, False)
                 prefetch(target, ahead, True)
                 ahead += LINE
-            transpose_block(source, origin, source_step, target, destination, target_step, pixel)
+            transpose_block(
+                source, origin, source_stride, target, destination, target_stride, pixel
+            )

@@ -1,4 +1,4 @@
-"""A window that slides over the image and the space around it."""
+"""Crops and translations, both as a window on the padded image."""
 
 from functools import partial
 
@@ -17,12 +17,12 @@ from vecprep._ops.numba.images.moves import (
     read_pixel,
 )
 from vecprep._ops.numba.images.runs import STRIP, copy_runs, mask_runs
-from vecprep._ops.numba.images.steps import Step
+from vecprep._ops.numba.images.stages import StageFunction
 from vecprep._ops.numba.jit import inline, kernel
 from vecprep._ops.stage import Stage
 
 
-def window(stage: Stage, column: int) -> Step:
+def window(stage: Stage, column: int) -> StageFunction:
     layout, (sign, pad, repeats_edge) = stage.layout, stage.settings
     pixel = pixel_of(layout) if repeats_edge else BYTE
     sizes = (layout.planes, *layout.size, *stage.result.size, layout.pixel_bytes)
@@ -44,15 +44,15 @@ def _slide(
     column: int,
     source: np.ndarray,
     target: np.ndarray,
-    table: np.ndarray,
+    drawn: np.ndarray,
     chosen: np.ndarray,
 ) -> None:
     source_row, row = source_width * size, width * size
     for sample in range(len(source)):
         if not is_chosen(chosen, sample):
             continue
-        down = sign * int(table[sample, column]) - pad
-        across = sign * int(table[sample, column + 1]) - pad
+        down = sign * int(drawn[sample, column]) - pad
+        across = sign * int(drawn[sample, column + 1]) - pad
         if repeats_edge:  # further out, the window looks the same
             down = min(max(down, 1 - height), source_height - 1)
             across = min(max(across, 1 - width), source_width - 1)

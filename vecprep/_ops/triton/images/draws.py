@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._ops import stage as rule
-from vecprep._ops.contract_images import Draw
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
+from vecprep._ops.triton.trials_images import try_drawing
 
 _LOW, _SPAN, _KIND, _MINUS = map(tl.constexpr, (rule.LOW, rule.SPAN, rule.KIND, rule.MINUS))
 _THRESHOLDS, _FIRST_THRESHOLD = map(tl.constexpr, (rule.THRESHOLDS, rule.FIRST_THRESHOLD))
@@ -24,13 +25,10 @@ _ROOT_OF_2, _HALF_ROOT_OF_PI = map(tl.constexpr, (math.sqrt(2), math.sqrt(math.p
 _BLOCK = tl.constexpr(512)
 
 
-def bind_draw(rules: np.ndarray) -> Draw:
-    (columns, width), fallback = rules.shape, reference.bind_draw(rules)
+def make_draw(rules: np.ndarray) -> Callable[[MirroredArray, int, torch.device], Tensor]:
+    """Return `draw(state, count, device)` for one array of rules."""
+    columns, width = rules.shape
     content, has_normal = rules.tobytes(), bool((rules[:, rule.KIND] == rule.NORMAL).any())
-
-    def trial(device: Any) -> list[Tensor]:
-        position = MirroredArray(np.full(2, -1, np.int64))
-        return [draw(position, 2 + 1024 // columns, device), position.on(device)]
 
     @functools.lru_cache(64)
     def launcher(device: torch.device, count: int, copies: int) -> Launcher:
@@ -38,20 +36,21 @@ def bind_draw(rules: np.ndarray) -> Draw:
         fixed = (count, copies, columns, width, has_normal)
         return Launcher(_draw, programs, fixed, enable_fp_fusion=False)
 
-    def draw(position: MirroredArray, count: int, device: Any) -> Tensor:
+    def draw(state: MirroredArray, count: int, device: Any) -> Tensor:
         if count * columns == 0:
             return torch.empty((count, columns), dtype=torch.float32, device=device)
-        if not trusted("drawing augmentations", device, content, lambda: trial(device)):
-            return fallback(position, count, device)
+        trial = functools.partial(try_drawing, draw, columns, device)
+        if not trusted("drawing augmentations", device, content, trial):
+            return reference.draw({"": rules}, count, device, state)[""]
         drawn = torch.empty((count, columns), dtype=torch.float32, device=device)
-        copies = position.on(device, write=True)
+        copies = state.on(device, write=True)
         launcher(device, count, copies.shape[0])(drawn, copies, _on(device, content))
         return drawn
 
     return draw
 
 
-@functools.cache  # for good, since a captured graph may read them
+@functools.cache  # never evicted, since a captured CUDA graph may read the tensor
 def _on(device: Any, rules: bytes) -> Tensor:
     return torch.tensor(np.frombuffer(rules), device=device)
 
@@ -67,20 +66,20 @@ def _draw(
     WIDTH: tl.constexpr,
     HAS_NORMAL: tl.constexpr,
 ) -> None:
-    """Each program reads a copy of the position of its own, so none sees one that has moved on."""
+    """Each program reads its own copy of the state, so none sees one that another has advanced."""
     program, programs = tl.program_id(0), tl.num_programs(0)
-    position = tl.load(copies + program).to(tl.uint64)
+    state = tl.load(copies + program).to(tl.uint64)
     total, start = count.to(tl.int64) * COLUMNS, program.to(tl.int64) * _BLOCK
     while start < total:
         at = start + tl.arange(0, _BLOCK)
         sample, column = at // COLUMNS, at % COLUMNS
         own = rules + column * WIDTH
         kind, span = tl.load(own + _KIND), tl.load(own + _SPAN)
-        uniform = _uniform(position, column * count + sample)
+        uniform = _uniform(state, column * count + sample)
 
         # The column that lowers this one's range is drawn again, since another thread has it.
         other = column - tl.load(own + _MINUS).to(tl.int64)
-        taken = _uniform(position, other * count + sample) * tl.load(rules + other * WIDTH + _SPAN)
+        taken = _uniform(state, other * count + sample) * tl.load(rules + other * WIDTH + _SPAN)
         taken = tl.where(other < column, tl.load(rules + other * WIDTH + _LOW) + tl.floor(taken), 0)
         value = tl.where(kind == _WHOLE, tl.floor(uniform * (span - taken)), uniform * span)
         if HAS_NORMAL:
@@ -95,23 +94,23 @@ def _draw(
         start += programs * _BLOCK
     tl.debug_barrier()
     mine = program + programs * tl.arange(0, COPIES)
-    after = _moved(position, total + tl.zeros_like(mine))
+    after = _advanced(state, total + tl.zeros_like(mine))
     tl.store(copies + mine, after.to(tl.int64), mine < COPIES)
 
 
 @triton.jit
-def _moved(position: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return position + values.to(tl.uint64) * STEP
+def _advanced(state: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return state + values.to(tl.uint64) * STEP
 
 
 @triton.jit
-def _uniform(position: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return (mix(_moved(position, index + 1)) >> 24).to(tl.int64).to(tl.float64) * 2.0**-40
+def _uniform(state: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (mix(_advanced(state, index + 1)) >> 24).to(tl.int64).to(tl.float64) * 2.0**-40
 
 
 @triton.jit
 def _as_normal(uniform: tl.tensor) -> tl.tensor:
-    """Take Newton's steps, as the host does."""
+    """Find the normal quantile by Newton's method, as numba/images/draws.py does."""
     x, limit = tl.zeros_like(uniform), tl.full([], _ROOT_OF_2, tl.float64)
     half_root_of_pi = tl.full([], _HALF_ROOT_OF_PI, tl.float64)
     for _ in range(9):

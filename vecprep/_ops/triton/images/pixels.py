@@ -55,7 +55,7 @@ def sum_grays(
     SOURCE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """Work out the parts of the sum whose mean the jitter at `INDEX` blends with."""
+    """Write partial sums of each frame's grey, whose mean the jitter at `INDEX` needs."""
     STAGE: tl.constexpr = STAGES(INDEX)
     AREA: tl.constexpr = STAGE("height") * STAGE("width")
     PARTS: tl.constexpr = SHAPE("parts")
@@ -104,7 +104,7 @@ def _result(
     SHAPE: tl.constexpr,
     SOURCE: tl.constexpr,
 ) -> Any:
-    """Give pixels as the stages before `STOP` leave them. One of those may be a convolution."""
+    """Return pixels after the stages before `STOP`, of which one may be a convolution."""
     CONV: tl.constexpr = SHAPE("conv")
     if CONV < STOP:
         row, column = trace(y, x, drawn, STAGES, CONV + 1, STOP)

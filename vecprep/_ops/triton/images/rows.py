@@ -21,7 +21,7 @@ _TILE = (2048, 1024, 4096)  # the units that one program moves, by mode
 def shape_of(
     stages: list[dict[str, Any]], source: Layout, result: Layout, aligned: tuple[bool, bool]
 ) -> Constants:
-    """Give the kernel's `SHAPE`. `aligned` tells whether source and target begin on whole words."""
+    """Return the kernel's `SHAPE`. `aligned` says whether source and target are word-aligned."""
     units, mode = result.width * result.depth, _ITEMS
     if source.dtype in ("uint8", "bool") and aligned[1] and units % 4 == 0:
         bends = any(stage["kind"] == "flip" or stage["repeats_edge"] for stage in stages)

@@ -77,7 +77,7 @@ def is_chosen(drawn: tl.tensor, STAGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _whole(drawn: tl.tensor, STAGE: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """Read a parameter as an integer, or 0 if it is one that no integer can stand for."""
+    """Read a parameter as an integer, or as 0 if it is NaN or too large."""
     value = tl.load(drawn + STAGE("column") + index)
     return tl.where(tl.abs(value) <= 2**24, value, 0).to(tl.int32)
 
@@ -145,7 +145,7 @@ def covers(y: tl.tensor, x: tl.tensor, drawn: tl.tensor, STAGE: tl.constexpr) ->
 def color_of(
     drawn: tl.tensor, STAGE: tl.constexpr, CHANNEL: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Give the red, green or blue that a stage paints."""
+    """Return the red, green or blue that a stage paints."""
     if STAGE("kind") == "window":
         level = tl.zeros([], tl.float32)
     elif STAGE("settings")("count") > 0:

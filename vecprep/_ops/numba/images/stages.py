@@ -1,4 +1,4 @@
-"""A stage as a *step* over bytes, and running it on arrays of any strides."""
+"""A stage as a function over bytes, and how to run it on arrays of any strides."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,8 +9,8 @@ import numpy as np
 from vecprep._arrays.layout import Layout
 from vecprep._ops.numba.images.moves import is_chosen
 
-Step: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
-"""`step(source, target, table, chosen)` transforms the chosen samples on the calling thread.
+StageFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
+"""`function(source, target, drawn, chosen)` transforms the chosen samples on the calling thread.
 
 `source` and `target` are C-contiguous `[sample, byte]`. `chosen` has a flag for each sample.
 """
@@ -24,7 +24,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 def chunk_length(target: np.ndarray, scratch_bytes: int) -> int:
-    """Give how many samples to take at a time if each needs this much scratch memory."""
+    """Return how many samples to take at a time if each needs this much scratch memory."""
     return max(1, int(min(target.nbytes * _SCRATCH_SHARE, _MAX_SCRATCH_BYTES)) // scratch_bytes)
 
 
@@ -33,26 +33,33 @@ def chunks(count: int, length: int) -> Iterator[slice]:
     return (slice(start, start + length) for start in range(0, count, length))
 
 
-def run(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
+def run(function: StageFunction, images: np.ndarray, out: np.ndarray, drawn: np.ndarray) -> None:
     """Transform a batch that is not empty into `out`."""
     if images.flags.c_contiguous and out.flags.c_contiguous:
-        step(_as_bytes(images), _as_bytes(out), table, EVERY_SAMPLE)
+        function(_as_bytes(images), _as_bytes(out), drawn, EVERY_SAMPLE)
         return
     scratch_bytes = sum(array[0].nbytes for array in (images, out) if not array.flags.c_contiguous)
     for part in chunks(len(images), chunk_length(out, scratch_bytes)):
-        _run_strided(step, images[part], out[part], table[part])
+        _run_strided(function, images[part], out[part], drawn[part])
 
 
 def run_part(
-    step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray, start: int, stop: int
+    function: StageFunction,
+    images: np.ndarray,
+    out: np.ndarray,
+    drawn: np.ndarray,
+    start: int,
+    stop: int,
 ) -> None:
     """Do one thread's share of `run`."""
-    run(step, images[start:stop], out[start:stop], table[start:stop])
+    run(function, images[start:stop], out[start:stop], drawn[start:stop])
 
 
-def _run_strided(step: Step, images: np.ndarray, out: np.ndarray, table: np.ndarray) -> None:
+def _run_strided(
+    function: StageFunction, images: np.ndarray, out: np.ndarray, drawn: np.ndarray
+) -> None:
     target = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-    step(_as_bytes(np.ascontiguousarray(images)), _as_bytes(target), table, EVERY_SAMPLE)
+    function(_as_bytes(np.ascontiguousarray(images)), _as_bytes(target), drawn, EVERY_SAMPLE)
     if target is not out:
         out[...] = target
 
@@ -62,26 +69,26 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
     return rows if rows.dtype is _BYTE else rows.view(_BYTE)
 
 
-def on_frames(layout: Layout, column: int, kernel: Any, *settings: Any) -> Step:
-    """Give a step for a kernel that sees a sample as RGB frames."""
+def on_frames(layout: Layout, column: int, kernel: Any, *settings: Any) -> StageFunction:
+    """Wrap a kernel that sees a sample as RGB frames."""
     frames = layout.planes * layout.depth // 3
-    step = partial(kernel, *settings, frames, *layout.size, layout.depth, column)
-    return on_numbers(layout, step)
+    function = partial(kernel, *settings, frames, *layout.size, layout.depth, column)
+    return on_numbers(layout, function)
 
 
-def on_numbers(layout: Layout, step: Step) -> Step:
-    """Give a step over bytes for one over uint8, float32 or float64."""
+def on_numbers(layout: Layout, function: StageFunction) -> StageFunction:
+    """Wrap a function over uint8, float32 or float64 as one over bytes."""
 
-    def on_floats(source: np.ndarray, target: np.ndarray, table: np.ndarray, chosen: Any) -> None:
+    def on_floats(source: np.ndarray, target: np.ndarray, drawn: np.ndarray, chosen: Any) -> None:
         source, target = source.view(layout.dtype), target.view(layout.dtype)
         if layout.itemsize > 2:
-            step(source, target, table, chosen)
+            function(source, target, drawn, chosen)
             return
         wide, result = np.empty((2, 1, source.shape[1]), np.float32)  # Numba has no float16
         for sample in range(len(source)):
             if is_chosen(chosen, sample):
                 wide[0] = source[sample]
-                step(wide, result, table[sample : sample + 1], EVERY_SAMPLE)
+                function(wide, result, drawn[sample : sample + 1], EVERY_SAMPLE)
                 target[sample] = result[0]
 
-    return step if layout.dtype == "uint8" else on_floats
+    return function if layout.dtype == "uint8" else on_floats

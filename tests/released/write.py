@@ -45,12 +45,16 @@ def write_pieces(release):
 
 
 def write_overriding(release):
-    from tests.released.overriding import TRANSFORMS
+    from ray import cloudpickle
 
-    (release / "overriding").mkdir(parents=True)
-    for name, make in TRANSFORMS.items():
+    from tests.released import overriding
+
+    (release / "overriding/by_value").mkdir(parents=True)
+    cloudpickle.register_pickle_by_value(overriding)
+    for name, make in overriding.TRANSFORMS.items():
         (transform := make())(IMAGES)
         (release / f"overriding/{name}.pickle").write_bytes(pickle.dumps(transform))
+        (release / f"overriding/by_value/{name}.pickle").write_bytes(cloudpickle.dumps(transform))
 
 
 PARTS = {"pieces": write_pieces}

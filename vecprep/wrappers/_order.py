@@ -67,7 +67,7 @@ def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
                 "twice. Keep one of them"
             )
         case "AugmentObservation", "NormalizeObservation" if getattr(
-            outer, "assumes_pixel_range", False
+            outer, "_assumes_pixel_range", False
         ):
             yield (
                 "AugmentObservation is outside NormalizeObservation, but its transform changes "

@@ -94,7 +94,9 @@ def tells_implementations_apart(source):
         if name[-1] in ("takes_device_path", "suits_fused_kernels") or name == ["vecprep", "_ops"]:
             return True
     nodes = list(ast.walk(ast.parse(source)))
-    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == "implementation_for"]
+    uses = [
+        node for node in nodes if isinstance(node, ast.Name) and node.id == "implementation_for"
+    ]
     # The one use allowed is `implementation_for(...).area.operation(...)`.
     allowed = [
         node.func.value.value.func
@@ -131,12 +133,16 @@ def test_telling_implementations_apart_is_noticed(source):
 
 def test_only_one_package_handles_interrupts():
     handles = re.compile(r"(except|suppress\().*(BaseException|KeyboardInterrupt)")
-    assert {file[0] for file, source in SOURCES.items() if handles.search(source)} == {"_persistence"}
+    assert {file[0] for file, source in SOURCES.items() if handles.search(source)} == {
+        "_persistence"
+    }
 
 
 def test_only_one_module_knows_earlier_releases():
     names_one = re.compile(r"\b0\.[12]\.0\b")
-    assert [file for file, source in SOURCES.items() if names_one.search(source)] == [("_migrations",)]
+    assert [file for file, source in SOURCES.items() if names_one.search(source)] == [
+        ("_migrations",)
+    ]
 
 
 def test_no_package_imports_what_is_private_to_a_public_one():

@@ -148,7 +148,9 @@ class RewardCore:
         with locked(self.lock):
             self._set_shape(rewards.shape[2:])
             if len(steps):
-                implementation_for(steps).returns.rollout(self.scaler, steps, firsts, dones, mask, learn)
+                implementation_for(steps).returns.rollout(
+                    self.scaler, steps, firsts, dones, mask, learn
+                )
         scaled = implementation_for(steps).returns.scale(self.scaler, steps, False)
         return masked_like(given, move_axis(scaled, 0, axis))
 

@@ -12,7 +12,7 @@ from vecprep._arrays.out import check_outs
 from vecprep._core.augment.columns import make_rules, shared_columns
 from vecprep._core.augment.plan import Plan
 from vecprep._ops import implementation_for
-from vecprep._ops.contract_images import ImageSteps
+from vecprep._ops.contract import ImageSteps
 from vecprep._ops.draws import skip
 from vecprep._ops.generator import Generator
 from vecprep._ops.mirrored import MirroredArray

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vecprep._arrays.backend import Array, refuse_in_capture, to_tensor
-from vecprep._ops.contract_images import ImageSteps
+from vecprep._ops.contract import ImageSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import images as on_host
 from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Apply, Stage, for_each_leaf

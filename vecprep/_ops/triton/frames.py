@@ -12,7 +12,7 @@ from vecprep._arrays.backend import suits_fused_kernels
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_from
 from vecprep._ops.torch import frames as reference
 from vecprep._ops.triton.launch import launch, trusted
-from vecprep._ops.triton.trials_frames import push_trial
+from vecprep._ops.triton.trials import push_trial
 
 _TILE_BYTES = 2048
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._arrays.backend import Array, to_numpy
-from vecprep._ops.contract_images import ImageSteps
+from vecprep._ops.contract import ImageSteps
 from vecprep._ops.numba.images.combine import cost_of, function_of
 from vecprep._ops.numba.images.draws import draw
 from vecprep._ops.numba.images.stages import run, run_part

@@ -13,14 +13,14 @@ from torch import Tensor
 from vecprep._arrays.backend import Array, suits_fused_kernels, to_tensor
 from vecprep._arrays.layout import Layout, is_word_aligned, sample_span
 from vecprep._arrays.rows import pick_rows
-from vecprep._ops.contract_images import ImageSteps
+from vecprep._ops.contract import ImageSteps
 from vecprep._ops.stage import Apply, Stage, for_each_leaf
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.images import pixels, rows
 from vecprep._ops.triton.images.draws import make_draw
 from vecprep._ops.triton.images.stages import MOVES, Constants, flatten
 from vecprep._ops.triton.launch import Launcher, trusted
-from vecprep._ops.triton.trials_images import try_stage
+from vecprep._ops.triton.trials import try_stage
 
 _MAX_STAGES = 32  # the time to compile grows with the square of their number
 _MAX_SPAN = 2**31 - 2**16  # offsets within a sample are int32

@@ -16,7 +16,7 @@ from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
-from vecprep._ops.triton.trials_images import try_drawing
+from vecprep._ops.triton.trials import try_drawing
 
 _LOW, _SPAN, _KIND, _MINUS = map(tl.constexpr, (rule.LOW, rule.SPAN, rule.KIND, rule.MINUS))
 _THRESHOLDS, _FIRST_THRESHOLD = map(tl.constexpr, (rule.THRESHOLDS, rule.FIRST_THRESHOLD))

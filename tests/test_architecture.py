@@ -134,7 +134,8 @@ def test_telling_implementations_apart_is_noticed(source):
 def test_only_one_package_handles_interrupts():
     handles = re.compile(r"(except|suppress\().*(BaseException|KeyboardInterrupt)")
     assert {file[0] for file, source in SOURCES.items() if handles.search(source)} == {
-        "_persistence"
+        "_persistence",
+        "cli",  # which only turns Ctrl-C into its exit status
     }
 
 

@@ -1,7 +1,7 @@
 """The engine of `Normalizer`: statistics for each entry of a batch, and the steps that use them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -16,8 +16,7 @@ from vecprep._core.moments import Moments, bind_normalization, check_saved_size
 from vecprep._core.shape_specs import ShapeSpec
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.normalization import Normalization, Output, Scaling
-from vecprep._ops.table import WEIGHT
-from vecprep._persistence.interrupts import Commit, all_of, run_atomically, run_or_repair
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked, new_lock
 
@@ -71,109 +70,88 @@ class NormalizerCore:
     def run(self, batch: Batch, learn: bool, mask: Any = None, out: Any = None) -> Batch:
         """Normalise a batch, and learn from it if `learn` and not frozen."""
         steps = self._learning if learn and not self.frozen else self._normalizing
-        if out is None or not overlaps(batch, out, self.entries):
-            step = steps.last  # quicker than calling it as a method
-            result = step(batch, mask, out, None)
-            if result is not None or (result := steps.lookup(batch, mask, out, None)) is not None:
-                return result
-        return self._run_checked(steps, batch, mask, out, None)
+        if out is not None and overlaps(batch, out, self.entries):
+            return self._check_and_bind(steps, batch, mask, out, None)  # which raises
+        step = steps.last  # quicker than calling it as a method
+        result = step(batch, mask, out, None)
+        return self._run(steps, batch, mask, out, None) if result is None else result
 
     def run_with_finals(
         self, batch: Batch, learn: bool, finals: Batch, mask: Any
     ) -> tuple[Batch, Batch]:
         """Learn from a batch and the flagged final observations at once, and normalise both."""
         if self.frozen or not learn:
-            return self.run(batch, False), self.run(finals, False, None, None)
-        return self._run(self._learning_with_finals, batch, mask, finals)
+            return self.run(batch, False), self.run(finals, False)
+        return self._run(self._learning_with_finals, batch, mask, None, finals)
 
     def update(self, batch: Batch, mask: Any) -> None:
         if self.frozen:
-            self.check(batch, mask)
+            (self if self.entries else self._shaped_like(batch)).check(batch, mask)
         else:
-            self._run(self._updating, batch, mask, None)
+            self._run(self._updating, batch, mask, None, None)
 
     def denormalize(self, batch: Batch) -> Batch:
-        return self._run(self._denormalizing, batch, None, None)
+        return self._run(self._denormalizing, batch, None, None, None)
 
-    def _run(self, steps: _Steps, batch: Batch, mask: Any, finals: Any) -> Any:
-        result = steps.last(batch, mask, None, finals)
-        if result is None and (result := steps.lookup(batch, mask, None, finals)) is None:
-            return self._run_checked(steps, batch, mask, None, finals)
+    def _run(self, steps: _Steps, *args: Any) -> Any:
+        result = steps.last(*args)
+        if result is None and (result := steps.lookup(*args)) is None:
+            return self._check_and_bind(steps, *args)
         return result
 
-    def _run_checked(self, steps: _Steps, batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
-        """Check a whole call before anything changes, and then bind a step to it."""
-        spec, entries = self.spec, self.entries
-        if not entries:
-            spec = shape_specs.from_batch(batch, self.keys)
-            entries = self._make_entries(spec, self.keys)
-        arrays, masks = self.check(batch, mask if finals is None else None, entries)
-        learned, checked_finals = [(arrays, masks)], None
+    def _check_and_bind(self, steps: _Steps, batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
+        """Check a whole call before anything changes, and then run it in a new step."""
+        if not self.entries:
+            return self._run_first(steps, batch, mask, out, finals)
+        arrays, masks = self.check(batch, mask if finals is None else None, steps.learns)
+        last = None
         if finals is not None:
-            learned.append(self.check(finals, mask, entries))
-            checked_finals = tree.replace_leaves(finals, learned[1][0])
-        if steps.learns and self._on_nonfinite == "raise":
-            for path, entry in entries.items():
-                for samples, flags in learned:
-                    entry.check_finite(samples[path], flags[path])
+            last, masks = self.check(finals, mask, steps.learns)
         if out is not None:
             check_outs(out, {p: (x, tuple(x.shape), self.scaling.dtype) for p, x in arrays.items()})
 
-        checked, mask = tree.replace_leaves(batch, arrays), _one_mask(learned[-1][1])
-        # A step is kept only if later calls may skip all of these checks.
-        is_reusable = entries is self.entries and not (
-            steps.learns and self._on_nonfinite == "raise"
-        )
-        run = partial(
-            self._bind_and_run, steps, is_reusable, entries, checked, mask, out, checked_finals
-        )
-        if not self.entries and steps.learns and any(0 not in x.shape for x in arrays.values()):
-            result = self._start(spec, entries, run)
-        else:
-            result = run()
+        if steps.learns and steps.output and not self._update_first:
+            result = self.run(batch, False, None, out)
+            result = result if finals is None else (result, self.run(finals, False))
+            self._run(self._updating, batch, mask, None, finals)
+            return result
+        # The check for NaN must come before every step, so then none is kept.
+        cache = StepCache() if steps.learns and self._on_nonfinite == "raise" else steps
+        checked = tree.replace_leaves(batch, arrays), _one_mask(masks), out
+        checked_finals = None if last is None else tree.replace_leaves(finals, last)
+        result = cache.bind(partial(self._bind, steps), *checked, checked_finals)
         if steps.output is None or out is not None:
             return result
         if finals is None:
-            return _with_masks(batch, result, entries)
-        return _with_masks(batch, result[0], entries), _with_masks(finals, result[1], entries)
+            return _with_masks(batch, result, arrays)
+        return _with_masks(batch, result[0], arrays), _with_masks(finals, result[1], arrays)
 
-    def _bind_and_run(
-        self, steps: _Steps, is_reusable: bool, entries: Entries, batch: Batch, mask: Any, out: Any,
-        finals: Any,
-    ) -> Any:  # fmt: skip
-        if steps.learns and steps.output and not self._update_first:
-            result = self._bind_and_run(
-                self._normalizing, is_reusable, entries, batch, None, out, None
-            )
-            if finals is not None:
-                result = (
-                    result,
-                    self._bind_and_run(
-                        self._normalizing, is_reusable, entries, finals, None, None, None
-                    ),
-                )
-            self._bind_and_run(self._updating, is_reusable, entries, batch, mask, None, finals)
-            return result
-        bind = partial(self._bind, entries, steps.learns, steps.output)
-        return (steps if is_reusable else StepCache()).bind(bind, batch, mask, out, finals)
+    def _run_first(self, steps: _Steps, batch: Batch, *rest: Any) -> Any:
+        """Run a call on a copy that has the batch's shapes, and keep those if it has learned."""
+        copy = self._shaped_like(batch)
+        result = copy._run(_Steps(steps.learns, steps.output), batch, *rest)  # noqa: SLF001
+        if steps.learns and any(0 not in x.shape for x in copy.check(batch, None)[0].values()):
+            with locked(self.lock):
+                run_atomically(partial(self._use, copy.spec, copy.entries, self.keys))
+        return result
 
-    def _bind(self, entries: Entries, learns: bool, output: Output, *example: Any) -> BoundStep:
-        leaves = {path: entry.leaf() for path, entry in entries.items()}
-        warn = [entry.moments.read for entry in entries.values()]
-        state = Normalization(leaves, self.scaling, learns, output, self.lock, warn)
+    def _shaped_like(self, batch: Batch) -> "NormalizerCore":
+        copy = NormalizerCore(None, **self.settings())
+        copy.set_shapes(shape_specs.from_batch(batch, self.keys))
+        return copy
+
+    def _bind(self, steps: _Steps, *example: Any) -> BoundStep:
+        leaves = {path: entry.leaf() for path, entry in self.entries.items()}
+        warn = [entry.moments.read for entry in self.entries.values()]
+        state = Normalization(leaves, self.scaling, steps.learns, steps.output, self.lock, warn)
         return bind_normalization(state, *example)
 
     def check(
-        self, batch: Batch, mask: Any, entries: Entries | None = None
+        self, batch: Batch, mask: Any, learn: bool = False
     ) -> tuple[dict[str, Array], dict[str, Array | None]]:
         """Require a batch of the entries, and return their arrays and masks by path."""
-        entries = (
-            entries
-            or self.entries
-            or self._make_entries(shape_specs.from_batch(batch, self.keys), self.keys)
-        )
-        leaves = tree.flatten(batch)
-        chosen = shape_specs.choose(leaves, self.keys, entries)
+        leaves, entries = tree.flatten(batch), self.entries
+        chosen = self.choose(leaves)
         if len(chosen) != len(entries) or any(path not in entries for path in chosen):
             raise ValueError(f"expected {tree.describe(entries)}, got {tree.describe(chosen)}")
         arrays, masks, sample_axes = {}, {}, None
@@ -184,21 +162,10 @@ class NormalizerCore:
                     f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
                 )
             sample_axes = axes
+        if learn and self._on_nonfinite == "raise":
+            for path, entry in entries.items():
+                entry.check_finite(arrays[path], masks[path])
         return arrays, masks
-
-    def _start(self, spec: ShapeSpec, entries: Entries, step: Callable[[], Any]) -> Any:
-        """Keep the entries of a first batch, unless its step fails before anything is learned."""
-
-        def first_step() -> Any:
-            self._use(spec, entries, self.keys)
-            return step()
-
-        def forget() -> None:
-            if not any(entry.moments.table.read()[WEIGHT, -1] for entry in entries.values()):
-                self._use(None, {}, self.keys)
-
-        with locked(self.lock):
-            return run_or_repair(first_step, forget)
 
     # Shapes and statistics
 
@@ -235,16 +202,14 @@ class NormalizerCore:
         self._use(spec, self._make_entries(spec, keys), keys)
 
     def statistics(self) -> dict[str, Moments]:
-        """Return the statistics by path."""
         return {path: entry.moments for path, entry in self.entries.items()}
 
-    def share_statistics(self, statistics: Mapping[str, Moments], spec: ShapeSpec = None) -> None:
-        """Use these statistics and their lock from now on. Without entries, `spec` is needed."""
-        spec, entries = spec or self.spec, self.entries or self._make_entries(spec, self.keys)
-        for path, entry in entries.items():
+    def share_statistics(self, statistics: Mapping[str, Moments]) -> None:
+        """Use these statistics and their lock from now on."""
+        for path, entry in self.entries.items():
             if entry.moments is not statistics[path]:
                 entry.moments, self.lock = statistics[path], statistics[path].lock
-        self._use(self.spec if self.entries else spec, entries, self.keys)
+        self._use(self.spec, self.entries, self.keys)
 
     def _make_entries(self, spec: ShapeSpec, keys: tuple[str, ...] | None) -> Entries:
         entries = {}

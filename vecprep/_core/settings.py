@@ -1,8 +1,10 @@
 """Class attributes that keep an assignment to a setting from being silently ignored."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 Value = TypeVar("Value")
+Class = TypeVar("Class", bound=type)
 
 
 class FixedSetting(Generic[Value]):
@@ -41,10 +43,22 @@ class FixedSetting(Generic[Value]):
             )
 
 
+def fixed_settings(names: Iterable[str]) -> Callable[[Class], Class]:
+    """Return a class decorator that adds a `FixedSetting` for each name that the class lacks."""
+
+    def decorate(cls: Class) -> Class:
+        for name in set(names) - set(vars(cls)):
+            setattr(cls, name, setting := FixedSetting[Any]())
+            setting.__set_name__(cls, name)
+        return cls
+
+    return decorate
+
+
 def refused(name: str, advice: str) -> Any:
     """Return a property for a name that users may expect, and that raises with some advice."""
 
     def refuse(obj: Any, value: Any = None) -> NoReturn:
         raise AttributeError(f"{type(obj).__name__} has no {name}: {advice}")
 
-    return property(refuse, refuse)
+    return property(refuse, refuse, doc=f"Raises: {advice}.")

@@ -12,7 +12,7 @@ from vecprep._arrays.types import BatchT
 from vecprep._core import core_of
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import NormalizerOptions, Shape
-from vecprep._core.settings import FixedSetting
+from vecprep._core.settings import fixed_settings, refused
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import get_state, prepare_load
@@ -20,6 +20,7 @@ from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import Normalizer, RunningMeanStd
 
 
+@fixed_settings(NormalizerOptions.__annotations__)
 class Normalize(StatisticsModule):
     """A `Normalizer` that travels with the model: it learns in `train()` and not in `eval()`.
 
@@ -38,17 +39,8 @@ class Normalize(StatisticsModule):
         tensor([2., 2., 2.], dtype=torch.float64)
     """
 
-    shape = FixedSetting[Any]()
-    clip = FixedSetting[Any]()
-    epsilon = FixedSetting[Any]()
-    epsilon_mode = FixedSetting[Any]()
-    center = FixedSetting[Any]()
-    channel_axis = FixedSetting[Any]()
-    decay = FixedSetting[Any]()
-    decay_per = FixedSetting[Any]()
-    keys = FixedSetting[Any]()
-    update_first = FixedSetting[Any]()
-    on_nonfinite = FixedSetting[Any]()
+    dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
+    shape = refused("shape", "make a new one for another")
 
     def __init__(self, shape: Shape, **normalizer_options: Unpack[NormalizerOptions]) -> None:
         super().__init__()

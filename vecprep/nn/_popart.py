@@ -14,7 +14,7 @@ from vecprep._core import core_of
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import ValueNormalizerOptions
 from vecprep._core.popart import PopArtCore
-from vecprep._core.settings import FixedSetting
+from vecprep._core.settings import fixed_settings, refused
 from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, locked, prepare_load
@@ -22,6 +22,7 @@ from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import RunningMeanStd, ValueNormalizer
 
 
+@fixed_settings(ValueNormalizerOptions.__annotations__)
 class PopArt(StatisticsModule, torch.nn.Linear):
     """A linear head with normalised outputs (van Hasselt et al. 2016).
 
@@ -45,9 +46,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         True
     """
 
-    decay = FixedSetting[Any]()
-    decay_per = FixedSetting[Any]()
-    min_var = FixedSetting[Any]()
+    dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
 
     def __init__(
         self,

@@ -184,4 +184,5 @@ class Normalizer(BackedByCore[NormalizerCore]):
     def _fill(self, contents: Any) -> None:
         spec, statistics, self._core.frozen = contents
         if statistics:
-            self._core.share_statistics({p: core_of(x) for p, x in statistics.items()}, spec)
+            self._core.set_shapes(spec)
+            self._core.share_statistics({path: core_of(x) for path, x in statistics.items()})

@@ -33,8 +33,6 @@ class LearningWrapper(Wrapper, HasCore[Core]):
 
     _normalizer: Any
     epsilon = FixedSetting[float]()
-    clip = FixedSetting[float | None]()
-    dtype = FixedSetting[str]()
 
     def __init__(self, env: Any, autoreset_mode: Any, /, **arguments: Any) -> None:
         super().__init__(env, autoreset_mode, **arguments)

@@ -11,7 +11,7 @@ from vecprep._arrays.backend import Batch
 from vecprep._arrays.types import BatchT
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import OptionsButEpsilon
-from vecprep._core.settings import FixedSetting
+from vecprep._core.settings import fixed_settings
 from vecprep._persistence.interrupts import run_atomically
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
@@ -20,6 +20,7 @@ from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import LearningWrapper, given_or_new
 
 
+@fixed_settings(OptionsButEpsilon.__annotations__)
 class NormalizeObservation(LearningWrapper[NormalizerCore]):
     """Normalises observations by their running mean and variance.
 
@@ -43,14 +44,6 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     """
 
     _normalizer: Normalizer
-    epsilon_mode = FixedSetting[str]()
-    center = FixedSetting[bool]()
-    channel_axis = FixedSetting[int | None]()
-    decay = FixedSetting[float | None]()
-    decay_per = FixedSetting[str]()
-    keys = FixedSetting[list[str] | None]()
-    update_first = FixedSetting[bool]()
-    on_nonfinite = FixedSetting[str]()
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from vecprep._arrays.types import ArrayLike
 from vecprep._core import core_of
 from vecprep._core.options import RewardOptions
 from vecprep._core.rewards import RewardCore
-from vecprep._core.settings import FixedSetting
+from vecprep._core.settings import fixed_settings
 from vecprep._ops.binding import StepCache
 from vecprep._ops.scaler import Scaled
 from vecprep._persistence.interrupts import Commit, all_of
@@ -23,6 +23,7 @@ from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._learning import LearningWrapper, check_bound, given_or_new
 
 
+@fixed_settings(RewardOptions.__annotations__)
 class NormalizeReward(LearningWrapper[RewardCore]):
     """Scales rewards by the spread of time-reversed returns; see `RewardNormalizer`.
 
@@ -48,9 +49,6 @@ class NormalizeReward(LearningWrapper[RewardCore]):
     """
 
     _normalizer: RewardNormalizer
-    shape = FixedSetting[tuple[int, ...] | None]()
-    per_env = FixedSetting[bool]()
-    reset_on_done = FixedSetting[bool]()
 
     def __init__(
         self,

@@ -1,33 +1,21 @@
-"""All arithmetic: arrays in, arrays out. `contract.py` lists the operations."""
+"""All arithmetic, in three implementations that no caller tells apart. Start at `contract.py`."""
 
-import functools
-import importlib.util
-import os
 from typing import Any
 
-from vecprep._arrays.backend import suits_fused_kernels, takes_device_path
 from vecprep._ops import numba as host
 from vecprep._ops.contract import Implementation
+from vecprep._ops.dispatch import implementation_name
 
 
 def implementation_for(*values: Any) -> Implementation:
-    """Pick who works on these values. Arrays and None go along with the tensors among them."""
-    on_device = [value for value in values if takes_device_path(value)]
-    if not on_device:
+    """Return the implementation that serves these arrays and tensors."""
+    name = implementation_name(*values)
+    if name == "numba":
         return host
-    if all(map(suits_fused_kernels, on_device)) and _may_fuse():
+    if name == "triton":
         from vecprep._ops import triton
 
         return triton
     from vecprep._ops import torch
 
     return torch
-
-
-def _may_fuse() -> bool:
-    return os.environ.get("VECPREP_FUSED") != "0" and _has_triton()
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

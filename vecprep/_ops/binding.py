@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vecprep._arrays.backend import is_compiling, is_tensor
-from vecprep._ops import implementation_for
+from vecprep._ops.dispatch import implementation_name
 
 BoundStep: TypeAlias = Callable[..., Any]
 
@@ -28,7 +28,7 @@ def signature(value: Any) -> object:
         return type(value), *map(signature, value)
     if is_tensor(value):
         memory = value.shape, value.dtype, value.device, value.stride()
-        return type(value), memory, value.requires_grad, implementation_for(value)
+        return type(value), memory, value.requires_grad, implementation_name(value)
     if isinstance(value, Mapping):
         return type(value), *value.keys(), *map(signature, value.values())
     return type(value)

@@ -70,7 +70,7 @@ def _steps(task: Task, cycle: int = CYCLE) -> list[Step]:
 def _ours(
     task: Task, steps: list[Step], device: str | None, kind=ReplayBuffer, n_step=N_STEP
 ) -> tuple[ReplayBuffer, Call]:
-    """Give a buffer, and a call that adds the next step to it. The peers below do the same."""
+    """Return a buffer, and a call that adds the next step to it. The peers below do the same."""
     buffer = kind(task.num_envs, task.capacity, n_step=n_step, gamma=GAMMA, device=device)
     if device not in (None, "cpu"):
         steps = [Step(*(torch.from_numpy(part).to(device) for part in step)) for step in steps]
@@ -98,7 +98,7 @@ def _sb3(task: Task, steps: list[Step], device: str):
 
 
 def _tensordicts(steps: list[Step], device: str) -> Iterator:
-    """Give each step as TorchRL's envs would, [env, 1]."""
+    """Return each step as TorchRL's envs would, [env, 1]."""
     from tensordict import TensorDict
 
     for step in steps:
@@ -201,7 +201,7 @@ def _adding(task: Task, device: str) -> Contest:
 
 
 def _one_step(task: Task, cycle: int = CYCLE, prioritized: bool = False):
-    """Give our buffer, rlox's and cpprb's, all full, and the calls that add to them."""
+    """Return our buffer, rlox's and cpprb's, all full, and the calls that add to them."""
     steps, kind = _steps(task, cycle), PrioritizedReplayBuffer if prioritized else ReplayBuffer
     made = (
         _ours(task, steps, None, kind, 1),

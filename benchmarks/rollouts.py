@@ -14,7 +14,7 @@ GAMMA, LAMBDA = 0.99, 0.95
 
 
 def steps_of(steps: int, num_envs: int) -> tuple[np.ndarray, ...]:
-    """Give rewards, values with one more step, terminations and truncations."""
+    """Return rewards, values with one more step, terminations and truncations."""
     random = np.random.default_rng(0)
     values = random.standard_normal((steps + 1, num_envs), np.float32)
     rewards = random.standard_normal((steps, num_envs), np.float32)
@@ -52,7 +52,7 @@ def advantages(steps: int, num_envs: int, device: str | None) -> Contest:
 
 
 def whole_rollout(steps: int, num_envs: int, features: int) -> Contest:
-    """Fill a buffer, estimate advantages, and deal four epochs of four minibatches as tensors."""
+    """Fill a buffer, estimate advantages, and draw four epochs of four minibatches as tensors."""
     from stable_baselines3.common.buffers import RolloutBuffer as TheirBuffer
 
     rewards, values, terminated, truncated = steps_of(steps, num_envs)

@@ -18,12 +18,19 @@ CAPACITY = 64, 4
 
 
 def _step(sizes: tuple, device: str) -> tuple[torch.Tensor, ...]:
-    """Make a step that follows itself, since a graph replays it. Some envs end with it."""
+    """Make a step that follows itself, since a graph replays it. Some envs terminate."""
     num_envs, shape, dtype, _ = sizes
     rand = partial(torch.rand, generator=torch.Generator().manual_seed(0))
     frame = 255 * rand(num_envs, *((1, *shape[1:]) if len(shape) > 1 else shape))
-    obs, ends = frame.expand(num_envs, *shape).to(dtype), torch.arange(num_envs) % 200 == 1
-    step = obs.contiguous(), rand(num_envs, 12), rand(num_envs), obs.clone(), ends, ends & False
+    obs, terminated = frame.expand(num_envs, *shape).to(dtype), torch.arange(num_envs) % 200 == 1
+    step = (
+        obs.contiguous(),
+        rand(num_envs, 12),
+        rand(num_envs),
+        obs.clone(),
+        terminated,
+        terminated & False,
+    )
     return tuple(part.to(device) for part in step)
 
 

@@ -32,7 +32,7 @@ class Episode:
         self.terminated, self.truncated = terminated, truncated
 
     def sequence(self, start, length):
-        """Give (obs, action, reward, next_obs, terminated, truncated) of each step."""
+        """Return (obs, action, reward, next_obs, terminated, truncated) of each step."""
         stop = min(start + length, len(self.rewards))
         return [self.window(t, 1, 1)[:6] for t in range(start, stop)]
 
@@ -65,17 +65,17 @@ def held(episodes, capacity=None, depth=1):
 
 
 def expected_windows(episodes, n_step=1, gamma=0.5, capacity=None, depth=1):
-    """Give the windows that start at the transitions which one env holds."""
+    """Return the windows that start at the transitions which one env holds."""
     return {episode.window(t, n_step, gamma) for episode, t in held(episodes, capacity, depth)}
 
 
 def windows_in(batch):
-    """Give the distinct rows of a batch, with arrays reduced to their first number."""
+    """Return the distinct rows of a batch, with arrays reduced to their first number."""
     columns = [np.asarray(batch[name]).reshape(len(batch["steps"]), -1) for name in Window._fields]
     return {Window(*row) for row in zip(*(c[:, 0].tolist() for c in columns), strict=True)}
 
 
 def sampled_windows(buffer):
-    """Give every window of a small buffer: 30 draws for each miss one with odds of e^-30."""
+    """Return every window of a small buffer: 30 draws for each miss one with odds of e^-30."""
     batch = buffer.sample(30 * len(buffer))
     return windows_in({k: v.cpu() if hasattr(v, "cpu") else v for k, v in batch.items()})

@@ -82,14 +82,16 @@ def machine(path, file):
         def add(self, steps, says_first):
             for events in steps:
                 rows = [self.advance(*pair) for pair in zip(self.episodes, events, strict=False)]
-                obs, action, reward, next_obs, ends, cuts, mask, first = zip(*rows, strict=True)
+                obs, action, reward, next_obs, terminated, truncated, mask, first = zip(
+                    *rows, strict=True
+                )
                 self.buffer.add(
                     path.put(self.observed(obs)),
                     path.put({"arm": list(action), "grip": [[-a] for a in action]}),
                     path.put(np.multiply.outer(reward, self.objectives), np.float64),
                     path.put(self.observed(next_obs)),
-                    path.put(list(ends)),
-                    path.put(list(cuts)),
+                    path.put(list(terminated)),
+                    path.put(list(truncated)),
                     mask=None if all(mask) else path.put(list(mask)),
                     first=path.put(list(first)) if says_first else None,
                 )

@@ -1,8 +1,11 @@
 """What holds however a buffer is called, copied or captured."""
 
 import collections
+import gc
+import inspect
 import pickle
 import warnings
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +14,10 @@ import torch
 
 import vecprep
 from testing.gpu.watching import recording
+from testing.subjects import demos
 from tests.replay.test_buffer import fill, random_step
-from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
+from vecprep._core import core_of
+from vecprep.replay import PhasicBuffer, PrioritizedReplayBuffer, ReplayBuffer, RolloutBuffer
 from vecprep.replay._storage import memory as _memory
 from vecprep.replay._storage import store as _store
 
@@ -70,7 +75,7 @@ def test_named_tuples_and_keys_of_any_type_survive_a_pickle(path):
     assert found[frozenset([1])].right.tolist() == [[1, 0]]
 
 
-class Draws(torch.utils.data.Dataset):
+class Rewards(torch.utils.data.Dataset):
     def __init__(self, buffer):
         self.buffer = buffer
 
@@ -86,7 +91,7 @@ class Draws(torch.utils.data.Dataset):
 def test_loader_workers_draw_anew_each_epoch(kind):
     buffer = fill(kind(2, 40, seed=0), 40)
     buffer.sample(1)
-    loader = torch.utils.data.DataLoader(Draws(buffer), None, num_workers=2)
+    loader = torch.utils.data.DataLoader(Rewards(buffer), None, num_workers=2)
     assert len({tuple(batch.tolist()) for _ in range(2) for batch in loader}) == 4
 
 
@@ -147,3 +152,51 @@ def test_what_cannot_be_captured_raises():
             for call in (lambda: unsampled.sample(1), lambda: new.add(*step)):
                 with pytest.raises(RuntimeError, match="once before the capture"):
                     call()
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, PrioritizedReplayBuffer, RolloutBuffer])
+def test_a_buffer_is_freed_without_the_garbage_collector(path, kind):
+    buffer = fill(kind(2, 4, device=path.device), 4)
+    if kind is RolloutBuffer:
+        buffer.finish(lambda obs: obs[:, 0])
+    else:
+        buffer.sample(2)
+    core = core_of(buffer)
+    stores = core.slots.stores.values() if kind is RolloutBuffer else core.rings.stores
+    references = [weakref.ref(each) for each in (buffer, core, *stores)]
+    gc.disable()
+    try:
+        del buffer, core, stores
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
+@each_kind
+def test_a_bound_step_follows_the_implementation(kind):
+    buffer, no = kind(1, 9, device="cpu"), np.zeros(1, bool)
+    step = np.zeros(1), np.zeros(1), torch.zeros(1), np.zeros(1), no, no
+    for _ in range(2):
+        step[2][0] = 0
+        buffer.add(*step)
+        step[2][0] = np.nan
+        with pytest.raises(ValueError, match="must be finite"):
+            buffer.add(*step)
+        with vecprep.use_device_path():
+            buffer.add(*step)  # is left out, since a device cannot raise
+    with pytest.warns(RuntimeWarning, match="2 steps had a non-finite reward"):
+        assert len(buffer) == 2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ReplayBuffer(1, 2), lambda: RolloutBuffer(1, 2), PhasicBuffer, demos]
+)
+def test_assigning_a_constructor_argument_takes_effect_or_raises(make):
+    buffer = make()
+    for name in inspect.signature(type(buffer).__init__).parameters.keys() - {"self"}:
+        if name in ("n_step", "gamma"):
+            setattr(buffer, name, 1)
+            assert buffer._settings()[name] == 1
+        else:
+            with pytest.raises(AttributeError):
+                setattr(buffer, name, 7)

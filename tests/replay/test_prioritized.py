@@ -21,13 +21,13 @@ def filled(path, steps, capacity=9, num_envs=1, **options):
 
 
 def indices(path, buffer):
-    """Give the index of each transition, oldest first."""
+    """Return the index of each transition, oldest first."""
     batch = path.get(buffer.sample(50 * len(buffer)))
     return batch["index"][np.unique(batch["obs"], return_index=True)[1]]
 
 
 def masses(path, buffer):
-    """Give each transition's mass over the least, oldest first."""
+    """Return each transition's mass over the least, oldest first."""
     batch = path.get(buffer.sample(300 * len(buffer), beta=1.0))
     return pytest.approx(1 / batch["weight"][np.unique(batch["obs"], return_index=True)[1]], 1e-5)
 
@@ -84,8 +84,8 @@ def test_ten_million_updates_leave_no_trace_in_empty_rows(path):
     buffer, random = filled(path, 1, capacity=300, num_envs=3), np.random.default_rng(0)
     rounds = 100 if path.name == "device" else 500  # of a fifth the updates, on the slow path
     for t in range(1, rounds + 1):
-        obs, ends = 3 * t + np.arange(3), random.random(3) < 0.2
-        buffer.add(obs, obs, ends, obs + 3, ends, ends, mask=np.array([True, True, t < 5]))
+        obs, ended = 3 * t + np.arange(3), random.random(3) < 0.2
+        buffer.add(obs, obs, ended, obs + 3, ended, ended, mask=np.array([True, True, t < 5]))
         newest = path.get(buffer.sample(2000))
         assert (newest["obs"] == newest["action"]).all()
         assert (newest["next_obs"] == newest["obs"] + 3).all()

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vecprep
+from vecprep._core import core_of
 from vecprep.replay import PhasicBuffer, RolloutBuffer
 from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransitions
 
@@ -67,8 +68,8 @@ def fill(envs):
             envs.reset(options={"reset_mask": ended})
 
 
-def dealt(path, rollout, count=1):
-    """Give the advantage of each observation that an epoch holds."""
+def epoch_advantages(path, rollout, count=1):
+    """Return the advantage of each observation that an epoch holds."""
     batches = [path.get(batch) for batch in rollout.minibatches(count)]
     pairs = [pair for b in batches for pair in zip(b["obs"].tolist(), b["advantage"], strict=True)]
     assert len(dict(pairs)) == len(pairs)
@@ -100,7 +101,7 @@ def test_every_mode_gives_the_transitions_that_the_envs_took(path, mode, episode
         for env in envs.unwrapped.envs:
             expected |= expected_advantages(env.log)
             env.log.clear()
-        assert dealt(path, rollout, min(steps, 3)) == pytest.approx(expected)
+        assert epoch_advantages(path, rollout, min(steps, 3)) == pytest.approx(expected)
         mask, obs, advantages, returns = path.get(
             (rollout.mask, rollout.obs, rollout.advantages, rollout.returns)
         )
@@ -125,7 +126,7 @@ def test_a_reset_step_that_opens_a_rollout_is_left_out_and_the_very_first_step_i
         fill(envs)
         rollout.finish(lambda obs: obs)
         assert path.get(rollout.mask).ravel().tolist() == mask
-        assert dealt(path, rollout, 2).keys() == observations
+        assert epoch_advantages(path, rollout, 2).keys() == observations
 
 
 def test_a_truncation_with_no_final_observation_is_left_out(path):
@@ -133,7 +134,7 @@ def test_a_truncation_with_no_final_observation_is_left_out(path):
     envs, rollout = recorded(path, AutoresetMode.SAME_STEP, 5, script, wrap=WithoutFinals)
     fill(envs)
     rollout.finish(lambda obs: obs, **HALVES)
-    assert dealt(path, rollout) == {0: 1.5 + 0.25, 1: 1, 10: -9, 20: -8.5}
+    assert epoch_advantages(path, rollout) == {0: 1.5 + 0.25, 1: 1, 10: -9, 20: -8.5}
 
 
 def test_an_outside_reset_ends_the_sum_even_if_it_shows_the_same(path):
@@ -270,7 +271,7 @@ def test_tensors_from_inference_mode_can_be_learnt_from():
 def test_add_never_reads_a_device():
     rollout, row = RolloutBuffer(2, 2, device="meta"), torch.empty(2, device="meta")
     rollout.add({"a": row}, row, row, {"a": row}, row, row, mask=row, first=row)
-    rollout.end_episodes(row.bool(), truncated=False)
+    core_of(rollout).end_episodes(row.bool(), truncated=False)
     assert rollout.obs["a"].is_meta
 
 

@@ -18,7 +18,7 @@ def film(length, shape, dtype=np.uint8):
 
 
 def stack_at(frames, t, count, axis):
-    """Give a batch of one: the frames from t on, joined along an axis of the batch."""
+    """Return a batch of one: the frames from t on, joined along an axis of the batch."""
     return np.concatenate(frames[t : t + count, None], axis)
 
 

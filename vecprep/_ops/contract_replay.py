@@ -1,84 +1,82 @@
 """Part of the contract."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from vecprep._arrays.backend import Array
-from vecprep._ops.ring import Ring, Sequences, Step, Windows
-from vecprep._ops.sum_tree import SumTree
+from vecprep._ops.binding import BoundStep
+from vecprep._ops.replay_state import ReplayState
+from vecprep._ops.slots import SlotsState, SlotsSteps
 
 
 class Advantages(Protocol):
     """Generalised advantage estimation."""
 
-    def estimate(
-        self, rewards: Array, values: Array, next_values: Array, terminated: Array,
-        truncated: Array, mask: Array | None, gamma: float, lambda_: float, axis: int,
-    ) -> tuple[Array, Array]:  # fmt: skip
-        """Give advantages and returns along `axis`, in float64 if `values` are, else in float32.
+    def bind(self, axis: int, *example: Any) -> BoundStep:
+        """Bind `step(rewards, values, next_values, terminated, truncated, mask, gamma, lambda_)`.
 
             error[t]     = reward[t] + gamma next_value[t] (not terminated[t]) - value[t]
             advantage[t] = error[t] + gamma lambda advantage[t + 1] (not ended[t])
             return[t]    = advantage[t] + value[t]
 
-        Where `mask` is 0, so is the advantage. A term that is left out may be NaN. The flags are
-        any numbers, and have the first axes of `rewards`, as far as `axis` at least.
+        It returns advantages and returns along `axis`: tensors if any argument is one, in float64
+        if `values` are and else in float32. Where `mask` is 0, so is the advantage. A term that is
+        left out may be NaN. The flags are any numbers, and have the first axes of `rewards`, as far
+        as `axis` at least.
+        """
+
+
+class Writing(Protocol):
+    """Adding to a replay buffer."""
+
+    def bind(self, state: ReplayState, *example: Any) -> BoundStep:
+        """Bind `step(obs, action, reward, next_obs, terminated, truncated, mask, first)`.
+
+        It stores the transition of each env in `mask`, and drops those that this overwrites. With
+        a tree, new transitions get the largest mass so far, and dropped ones none. It returns
+        `ring.STORED`, or `ring.STORED_BUT_MISMATCHING` if it can tell without waiting for a device.
+
+        For a reward that is not finite, or a stack that has not shifted by one frame, it raises
+        and stores nothing. If those values are on a device, it leaves that env out and counts it.
         """
 
 
 class Replay(Protocol):
-    """A step is written; a sample is picked, expanded to windows or sequences, and fetched."""
+    """Sampling from a replay buffer."""
 
-    def write(self, ring: Ring, step: Step) -> int:
-        """Store the step of each env in its mask, and drop what that overwrites. Give a status.
+    def bind(self, state: ReplayState) -> BoundStep:
+        """Bind `step(count, n_step, length, beta)`, which returns a sample as users get it.
 
-        A reward that is not finite, or a stack that has not moved on by one frame, makes the host
-        refuse the whole step. A device leaves out that env's, and counts it. An interrupt leaves
-        all of the step or none.
+        The generator advances by `count`. Without a tree, draw i takes transition
+        `(splitmix(counter + i) >> 1) % held`, counted by env and then oldest first. With one, it
+        draws in proportion to mass, and adds `index` and `weight` = (least mass drawn / mass)^beta.
+
+        If `length` is None, each transition is followed for k = `n_step` steps, or as far as it is
+        continued: reward = r[0] + gamma r[1] + ... + gamma^(k - 1) r[k - 1], and discount =
+        gamma^k, or 0 after a termination. Otherwise the sample has each transition and those that
+        continue it, padded with zeros to `length`.
         """
-
-    def pick(self, ring: Ring, counter: Array, count: int) -> Array:
-        """Give the rows of transitions drawn uniformly, and move `counter` on by `count`.
-
-        Draw i takes transition `(splitmix(counter + i) >> 1) % held`, by env and then oldest first.
-        """
-
-    def expand(self, ring: Ring, rows: Array, n_step: int, gamma: Array) -> Windows:
-        """Follow each transition for k = `n_step` steps, or as far as it is continued.
-
-        reward = r[0] + gamma r[1] + ... + gamma^(k - 1) r[k - 1]; discount = gamma^k, or 0 after a
-        termination. `gamma` has one element, so that a captured graph sees it change.
-        """
-
-    def unroll(self, ring: Ring, rows: Array, length: int) -> Sequences:
-        """List each transition and those that continue it, `length` in all; then rows of -1."""
-
-    def fetch(self, store: Array, rows: Array, frames: int, slots: int, padded: bool) -> Array:
-        """Copy out each row, after the `frames - 1` before it in its ring of `slots`, as bits.
-
-        If `padded`, a row of -1 gives zeros.
-        """
-
-    def regroup(self, bits: Array, frames: int, runs: int, run: int, apart: bool) -> Array:
-        """Copy stacks from [runs, frames, run] to [frames, runs, run] if `apart`, or back."""
 
 
 class Priorities(Protocol):
-    """Drawing in proportion to mass = (|priority| + epsilon)^alpha."""
+    """Updating the masses of a sum tree: mass = (|priority| + epsilon)^alpha."""
 
-    def admit(self, tree: SumTree, ring: Ring) -> None:
-        """Give the last step's transitions the largest mass, and those it dropped none.
+    def bind(self, state: ReplayState, *example: Any) -> BoundStep:
+        """Bind `step(index, priorities)`, which returns True.
 
-        Calling it again changes nothing.
+        It sets the masses of the transitions that are still held; of repeats, the last counts. For
+        a priority that is not finite or an index that was never given out, it raises and changes
+        nothing. If it would have to wait for a device to tell, it leaves those out and counts them.
         """
 
-    def pick(
-        self, tree: SumTree, ring: Ring, counter: Array, count: int, beta: float | Array
-    ) -> tuple[Array, Array, Array]:
-        """Give rows, indices and weights = (least mass drawn / mass)^beta; move `counter` on."""
 
-    def update(self, tree: SumTree, ring: Ring, index: Array, priorities: Array) -> int:
-        """Set the masses of those transitions that are still held; of repeats, the last counts.
+class Rollouts(Protocol):
+    """Filling the buffer of a rollout or of a phase, and reading it in minibatches."""
 
-        The host refuses all if one is at fault, and gives its place, or else -1. A device leaves
-        those out, and counts them.
+    def bind(self, state: SlotsState, *example: Any) -> SlotsSteps:
+        """Bind two steps. Only `add` needs an example.
+
+        `add(slot, *batches)` copies one batch to each store, and returns True. In a rollout, `mask`
+        and `first` may be None, and a reward on the host that is not finite raises.
+
+        `minibatches(names, extras, order, sizes)` returns an iterator of dicts. Each has the next
+        so many rows of `order`, from the named stores and from the extras.
         """

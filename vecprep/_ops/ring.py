@@ -1,23 +1,25 @@
-"""How transitions are laid out. Every implementation does the same things to this one layout.
+"""How a replay buffer's transitions are laid out, in every implementation.
 
 Each env has two rings: `capacity + depth` *slots* of observations, and `capacity` *positions* of
 transitions (an action and a record). A record names the slot of its `obs`; its `next_obs` is in
 the following slot, which is also the `obs` of the transition that continues it. The transitions
-held lie side by side, so drawing one uniformly needs no search for a valid slot. A *row* is a slot
+held are contiguous, so drawing one uniformly needs no search for a valid slot. A *row* is a slot
 or a position counted through all envs.
 
-Of a stack of frames, a slot holds the newest, and the slots before it the others. So an episode
-starts with `depth` slots: the frames of the deepest stack, or 1. No padding needs a rule.
+With frame stacking, a slot holds one frame, and a stack is that slot and those before it. So an
+episode's first observation takes `depth` slots: the frames of the deepest stack, or 1. That stores
+whatever padding the env used.
 
-Observations and actions are held as *bits*, so that nothing needs code for each dtype and NaN
-equals itself: [row, byte] in arrays; in tensors, [row, element] of integers as wide as the dtype.
+Kernels see observations and actions as *bits*, so that no dtype needs its own code and NaN equals
+itself: [row, byte] in arrays; in tensors, [row, element] of integers as wide as the dtype.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from vecprep._arrays.backend import Array
+from vecprep._arrays.backend import Array, takes_device_path, to_numpy
 
 # The fields of a record. Rewards are the bits of float32: one in REWARD, or several after FLAGS.
 SLOT, REWARD, FLAGS = range(3)
@@ -25,22 +27,24 @@ FIELDS = 3
 RECORD_BYTES = 4 * FIELDS
 TERMINATED, TRUNCATED, CONTINUED = 1, 2, 4
 
+# The cursors of an env.
 HEAD = 0  # the slot of the newest observation
 NEXT = 1  # the position that the next transition takes
 HELD = 2  # how many transitions, up to NEXT, are held
 USED = 3  # how many slots have ever been written
 OPEN = 4  # 1 if the newest transition can be continued
 MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; stops at the limit
-LEFT_OUT = 6  # steps that the device path could not refuse
+LEFT_OUT = 6  # invalid steps that a device dropped, since it cannot raise
 ADDED = 7  # how many transitions have ever been written; only priorities need it, and save it
 CURSORS = 8
 
-# What one kernel leaves for the next: the rows that a step goes to, or -1; 1 where its `obs` is
-# new, and where its stacks have not moved on; and how many transitions the envs up to each hold.
-OBS_ROW, NEXT_ROW, ACTION_ROW, DIFFERS, UNSHIFTED, ENDS = range(6)
-NOTES = 6
+# Scratch space in which one kernel leaves a value per env for the next: the rows that a step is
+# written to, or -1; 1 where `obs` is not the previous `next_obs`; 1 where a stack has not shifted
+# by one frame; and the cumulative sum of HELD.
+OBS_ROW, NEXT_ROW, ACTION_ROW, DIFFERS, UNSHIFTED, HELD_SO_FAR = range(6)
+SCRATCH_ROWS = 6
 
-STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # what `write` gives
+STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # the outcomes of a write
 
 MISMATCH_LIMIT = 8
 MAX_CAPACITY = 2**31 - 2
@@ -48,24 +52,24 @@ MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 class Ring(NamedTuple):
-    """The memory of all envs' rings, as arrays or as tensors."""
+    """One implementation's views of all envs' rings."""
 
     cursors: Array  # int64 [cursor, env]
     records: Array  # int32 [env, position, field]: all that a return needs, in one cache line
-    notes: Array  # int64 [note, env]
+    scratch: Array  # int64 [row, env]
     slots: int
     observations: list[Array]  # the bits of each leaf
     actions: list[Array]
     frames: list[int]  # in a stack, for each leaf of observations
 
 
-class Step(NamedTuple):
+class StepBits(NamedTuple):
     """One step of all envs, with the bits of each leaf; those of a stack come frame by frame."""
 
-    obs: list[Array]
-    action: list[Array]
+    obs: Sequence[Array]
+    action: Sequence[Array]
     reward: Array
-    next_obs: list[Array]
+    next_obs: Sequence[Array]
     terminated: Array
     truncated: Array
     mask: Array | None
@@ -73,9 +77,10 @@ class Step(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """What follows from some transitions, before observations are fetched."""
+    """A sample of n-step transitions, before its observations and actions are fetched."""
 
     obs_rows: Array  # of every `obs`, then of every `next_obs`
+    action_rows: Array
     reward: Array
     terminated: Array
     truncated: Array
@@ -84,7 +89,7 @@ class Windows(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """The steps that follow from some transitions, flat, before anything is fetched."""
+    """A sample of sequences, flat, before its observations and actions are fetched."""
 
     obs_rows: Array  # of every `obs`, then of every `next_obs`
     action_rows: Array
@@ -95,19 +100,21 @@ class Sequences(NamedTuple):
 
 
 def reward_fields(fields: int) -> tuple[int, int]:
-    """Give the first field of a record's rewards, and their number."""
+    """Return the first field of a record's rewards, and their number."""
     return (REWARD, 1) if fields == FIELDS else (FIELDS, fields - FIELDS)
 
 
-def unfit_rewards(rewards: np.ndarray) -> np.ndarray:
+def non_finite_rewards(rewards: np.ndarray) -> np.ndarray:
     """Mark the rewards that are not finite once stored as float32."""
     return ~(np.abs(rewards, dtype=np.float64) <= MAX_REWARD)
 
 
-def end_episodes(ring: Ring, mask: Array, *, truncated: bool) -> None:
+def end_episodes(cursors: Array, records: Array, mask: Array, *, truncated: bool) -> None:
     """Let no later step continue these envs' episodes, and perhaps flag their last step."""
+    if not takes_device_path(cursors):  # NumPy is quicker
+        cursors, records, mask = map(to_numpy, (cursors, records, mask))
     if truncated:
         envs = (mask | True).cumsum(0) - 1  # an arange, of either kind
-        last = (ring.cursors[NEXT] - 1) % ring.records.shape[1]
-        ring.records[envs, last, FLAGS] |= ring.cursors[OPEN] * mask * TRUNCATED
-    ring.cursors[OPEN] *= ~mask
+        last = (cursors[NEXT] - 1) % records.shape[1]
+        records[envs, last, FLAGS] |= cursors[OPEN] * mask * TRUNCATED
+    cursors[OPEN] *= ~mask

@@ -1,8 +1,10 @@
-"""The tree of sums behind prioritised draws, which every implementation lays out alike.
+"""The sum tree of prioritised replay, which every implementation lays out alike.
+
+A transition is drawn in proportion to its *mass*, (|priority| + epsilon)^alpha.
 
 A *node* is `FAN` float32 *entries*, one cache line. Node 0 is the root, and entry e holds the sum
 of node e + 1. The entries from `first` on are the masses of the ring's rows, 0 where none is held.
-A sum is always worked out anew from its node, so no error builds up, and an empty row stays
+A sum is always recomputed from its node, so no rounding error builds up, and an empty row stays
 empty at every level. A draw takes a new random number at each level, so float32 is enough.
 
 The *index* of a transition is `serial * num_envs + env`, where `serial` counts the env's earlier
@@ -29,7 +31,7 @@ class SumTree(NamedTuple):
     sums: Array  # float32 [entry]
     largest: Array  # float32 [1]: the largest mass given so far, or 0
     admitted: Array  # int64 [env]: the cursor ADDED, as the last `admit` saw it
-    faults: Array  # int64 [fault]: what a device has left out
+    faults: Array  # int64 [fault]: the invalid updates that a device has dropped
     levels: int
     first: int
     alpha: float
@@ -37,8 +39,8 @@ class SumTree(NamedTuple):
     first_mass: float  # that of priority 1
 
 
-def measure(rows: int) -> tuple[int, int, int]:
-    """Give the levels of a tree over so many rows, the entry of its first row, and its entries."""
+def tree_size(rows: int) -> tuple[int, int, int]:
+    """Return a tree's number of levels, the entry of its first row, and its number of entries."""
     levels, first = 1, 0
     while FAN**levels < rows:
         levels, first = levels + 1, FAN * (first + 1)
@@ -46,7 +48,7 @@ def measure(rows: int) -> tuple[int, int, int]:
 
 
 def add_up(sums: np.ndarray, first: int) -> None:
-    """Work out every sum from the masses."""
+    """Recompute every sum from the masses."""
     start, stop = first // FAN, len(sums) // FAN  # the nodes of one level
     while start:
         nodes = sums[start * FAN : stop * FAN].reshape(-1, FAN)

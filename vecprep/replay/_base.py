@@ -2,25 +2,36 @@
 
 from typing import Any
 
+from vecprep._core.settings import refused
+from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.pickling import Pickled
-from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import Stateful
-from vecprep.replay._draws import Draws
+from vecprep.replay._storage.memory import check_device
 
 
 class Buffer(Stateful, Pickled):
-    """Has a device and random draws, and is pickled as its state."""
+    """Has a device and a random generator, and is pickled as its state."""
 
     _large_arrays = ("table", "values")
-    _device: Any
-    _draws: Draws
+    seed = refused("seed", "it only starts the random draws, so pass it to a new buffer")
+
+    def __init__(self, device: Any, seed: int | None) -> None:
+        self._device = check_device(device)
+        self._generator = Generator(check_seed(seed), counts_draws=True)
 
     def _settings(self) -> dict[str, Any]:
-        return {"device": self._device, "seed": 0 if self._draws.is_seeded else None}
+        return {"device": self._device, "seed": 0 if self._generator.is_seeded else None}
 
-    def _contents(self) -> State:
-        return {**self._get_state(), "place": self._draws.place}
+    def _contents(self) -> Any:
+        return {**self._get_state(), "place": (self._generator.state, self._generator.pid)}
 
-    def _fill(self, contents: State) -> None:
+    def _fill(self, contents: Any) -> None:
         self._prepare_load(contents)()
-        self._draws.place = contents["place"]
+        self._generator.state, self._generator.pid = contents["place"]
+
+
+def check_saved_count(name: str, value: Any, high: int = 3 << 61) -> int:
+    """Require a saved counter from 0 to `high`, which by default leaves an int64 room to grow."""
+    if type(value) is not int or not 0 <= value <= high:
+        raise ValueError(f"the saved {name} must be an integer from 0 to {high}, got {value!r}")
+    return value

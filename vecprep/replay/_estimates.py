@@ -1,4 +1,4 @@
-"""The advantages of a stored rollout: where its sums are cut, and what the critic is asked."""
+"""The advantages of a stored rollout: where episodes end, and which values to bootstrap from."""
 
 import contextlib
 import math
@@ -13,12 +13,12 @@ import numpy as np
 from vecprep._arrays.backend import Array, to_kind, to_numpy
 from vecprep._arrays.checks import check_numbers
 from vecprep._arrays.rows import with_axes
+from vecprep._ops.slots import UNKNOWN
 from vecprep.replay._gae import gae
-from vecprep.replay._storage.memory import zeros
+from vecprep.replay._storage.memory import numpy_if_host, zeros
 from vecprep.replay._storage.slots import Slots
 
 ESTIMATES = ("value", "advantage", "return")
-UNTOLD = -1  # in place of `first`, where the observations have to be compared
 # The most observations in one call of the critic, whose activations take many times their memory.
 _CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
 
@@ -26,7 +26,7 @@ _CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
 class Finished(NamedTuple):
     """What a finished rollout holds beside its steps."""
 
-    real: np.ndarray
+    rows: np.ndarray
     """The rows of the transitions, with time and env as one axis."""
     estimates: dict[str, Array]
 
@@ -34,49 +34,52 @@ class Finished(NamedTuple):
 def estimate(
     slots: Slots, held: int, critic: Callable[[Any], Any], gamma: float, lambda_: float
 ) -> tuple[Finished, Array]:
-    """Give the estimates of the first `held` steps, and the mask of those that count."""
+    """Return the estimates of the first `held` steps, and the mask of the valid ones."""
     rewards, terminated, truncated, mask = (
         slots.view(name, held) for name in ("reward", "terminated", "truncated", "mask")
     )
-    here, real = partial(to_kind, device=slots.device), _transitions(to_numpy(mask), rewards)
-    ends, cuts = _for_envs(terminated), _for_envs(truncated)
-    follows = _follows(slots, held, real, ends.all(-1) | cuts.all(-1))
-    has_value = follows & ~cuts.any(-1)  # where an episode goes on, the next step's value serves
-    values, next_values = (
-        here(zeros(tuple(rewards.shape), "float32", slots.device)) for _ in range(2)
-    )
-    _evaluate(critic, slots, "obs", real, values)
+    on_device = partial(to_kind, device=slots.device)
+    valid = _valid_steps(to_numpy(mask), rewards)
+    all_terminated, by_agent = _by_agent(terminated).all(-1), _by_agent(truncated)
+    follows = _follows(slots, held, valid, all_terminated | by_agent.all(-1))
+    has_value = follows & ~by_agent.any(
+        -1
+    )  # where an episode goes on, the next step's value serves
+    values, next_values = (zeros(tuple(rewards.shape), "float32", slots.device) for _ in range(2))
+    _evaluate(critic, slots, "obs", valid, values)
     next_values[:-1] = values[1:]
-    _evaluate(critic, slots, "next_obs", real & ~has_value & ~ends.all(-1), next_values)
-    mask, cut = here(real), truncated | with_axes(here(~follows), truncated.ndim)
+    _evaluate(critic, slots, "next_obs", valid & ~has_value & ~all_terminated, next_values)
+    mask, truncated = on_device(valid), truncated | with_axes(on_device(~follows), truncated.ndim)
     found = gae(
-        rewards, values, next_values, terminated, cut, gamma=gamma, lambda_=lambda_, mask=mask
+        rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
-    return Finished(np.flatnonzero(real), dict(zip(ESTIMATES, (values, *found), strict=True))), mask
+    return Finished(
+        np.flatnonzero(valid), dict(zip(ESTIMATES, (values, *found), strict=True))
+    ), mask
 
 
-def _transitions(mask: np.ndarray, rewards: Array) -> np.ndarray:
-    """Give the mask, less the rewards that `add` could not refuse without waiting."""
-    real = mask & _for_envs(abs(rewards) < math.inf).all(-1)
-    if (left_out := mask & ~real).any():
+def _valid_steps(mask: np.ndarray, rewards: Array) -> np.ndarray:
+    """Return the mask without the non-finite rewards, which `add` cannot refuse on a device."""
+    valid = mask & _by_agent(abs(rewards) < math.inf).all(-1)
+    if (left_out := mask & ~valid).any():
         warnings.warn(
             f"{left_out.sum()} steps had a non-finite reward (env {left_out.sum(0).argmax()} "
             "most often) and were left out of the rollout",
             RuntimeWarning,
             stacklevel=4,
         )
-    return real
+    return valid
 
 
-def _follows(slots: Slots, held: int, real: np.ndarray, ended: Array) -> np.ndarray:
-    """Tell for each step whether the next is a transition that starts at its `next_obs`."""
-    first, follows = to_numpy(slots.view("first", held)), np.zeros_like(real)
-    follows[:-1] = real[1:] & (first[1:] != 1)
-    doubtful = (follows & real & ~ended)[:-1] & (first[1:] == UNTOLD)
-    if doubtful.any():
-        differs = doubtful & _mismatches(slots, held)
+def _follows(slots: Slots, held: int, valid: np.ndarray, ended: Array) -> np.ndarray:
+    """Return for each step whether the next is a transition that starts at its `next_obs`."""
+    first, follows = to_numpy(slots.view("first", held)), np.zeros_like(valid)
+    follows[:-1] = valid[1:] & (first[1:] != 1)
+    to_compare = (follows & valid & ~ended)[:-1] & (first[1:] == UNKNOWN)
+    if to_compare.any():
+        differs = to_compare & _mismatches(slots, held)
         follows[:-1] &= ~differs
-        if differs.sum() > max(doubtful.sum() / 2, 2 * slots.shape[1]):
+        if differs.sum() > max(to_compare.sum() / 2, 2 * slots.shape[1]):
             warnings.warn(
                 "obs keeps differing from the previous next_obs, so each step counts as an "
                 "outside reset and advantages become 1-step ones. Normalise each observation "
@@ -87,8 +90,8 @@ def _follows(slots: Slots, held: int, real: np.ndarray, ended: Array) -> np.ndar
     return follows
 
 
-def _for_envs(flags: Array) -> np.ndarray:
-    """Give flags on the host as [time, env, agent]."""
+def _by_agent(flags: Array) -> np.ndarray:
+    """Return flags on the host as [time, env, agent]."""
     return to_numpy(flags).reshape(*flags.shape[:2], -1)
 
 
@@ -98,25 +101,30 @@ def _rows_at_once(slots: Slots) -> int:
 
 
 def _mismatches(slots: Slots, held: int) -> np.ndarray:
-    """Tell for all steps but the last whether `next_obs` differs from the next step's `obs`."""
+    """Return for all steps but the last whether `next_obs` differs from the next step's `obs`."""
     num_envs, size = slots.shape[1], _rows_at_once(slots)
     rows = (held - 1) * num_envs
-    differs = zeros((rows,), "bool", slots.device)
-    for path, column in slots.stores["obs"].columns.items():
-        ends, starts = slots.stores["next_obs"].columns[path].data[:rows], column.data[num_envs:]
+    differs = numpy_if_host(zeros((rows,), "bool", slots.device), slots.device)
+    for path in slots.stores["obs"].columns:
+        obs, next_obs = (
+            numpy_if_host(slots.stores[name].columns[path].bits(), slots.device)
+            for name in ("obs", "next_obs")
+        )
         for at in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
-            differs[at] |= (ends[at] != starts[at]).any(1)
+            differs[at] |= (next_obs[at] != obs[num_envs:][at]).any(1)
     return to_numpy(differs).reshape(-1, num_envs)
 
 
 def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: Array) -> None:
     """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
-    rows, size = to_kind(np.flatnonzero(chosen), slots.device), _rows_at_once(slots)
+    rows, size = np.flatnonzero(chosen), _rows_at_once(slots)
+    sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
     flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
-    for start in range(0, len(rows), size):
-        part = rows[start : start + size]
+    on_device = to_kind(rows, slots.device)
+    for index, batch in enumerate(slots.minibatches((name,), {}, rows, sizes)):
+        part = on_device[index * size : (index + 1) * size]
         with contextlib.nullcontext() if torch is None else torch.no_grad():
-            found = critic(slots.stores[name].take(part))
+            found = critic(batch[name])
         if isinstance(found, tuple):
             raise TypeError("the critic gave a tuple: pass a function that gives the values alone")
         found, shape = check_numbers("the critic's values", found), (len(part), *flat.shape[1:])

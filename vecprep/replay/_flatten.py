@@ -11,7 +11,7 @@ from vecprep._arrays.types import ArrayT, NestT
 
 
 def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:
-    """Give the steps and envs of a rollout's first array."""
+    """Return the steps and envs of a rollout's first array."""
     for path, leaf in tree.flatten(rollout).items():
         shape = tuple(check_numbers(name + tree.where(path), leaf).shape)
         if len(shape) < 2:

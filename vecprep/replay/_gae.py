@@ -1,11 +1,12 @@
 """Generalised advantage estimation (Schulman et al. 2016)."""
 
+from collections import defaultdict
+from functools import partial
 from typing import Any, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, host_view, is_tensor, same_kind, to_tensor
+from vecprep._arrays.backend import Array, is_compiling
 from vecprep._arrays.checks import (
     check_float,
     check_int,
@@ -14,10 +15,11 @@ from vecprep._arrays.checks import (
     check_one_device,
 )
 from vecprep._arrays.types import ArrayLike, Numbers, Tensor
-from vecprep._ops import host, implementation_for
+from vecprep._ops import implementation_for
+from vecprep._ops.binding import BoundStep, StepCache
 
 _NAMES = ("rewards", "values", "next_values", "terminated", "truncated", "mask")
-_USUAL_DTYPES = frozenset(map(np.dtype, ("bool", "float32", "float64")))
+_steps_by_axis: defaultdict[int, StepCache] = defaultdict(StepCache)
 
 
 @overload
@@ -45,7 +47,7 @@ def gae(
     mask: Array | None = None,
     time_axis: int = 0,
 ) -> tuple[Array, Array]:
-    """Give the generalised advantage estimates of a rollout, and the returns to fit a critic to.
+    """Return the generalised advantage estimates of a rollout, and the returns to fit a critic to.
 
         error[t]     = reward[t] + gamma * next_value[t] * (not terminated[t]) - value[t]
         advantage[t] = error[t] + gamma * lambda_ * advantage[t + 1] * (not ended[t])
@@ -75,46 +77,26 @@ def gae(
     """
     if not (type(gamma) is type(lambda_) is float and 0 <= gamma <= 1 and 0 <= lambda_ <= 1):
         gamma, lambda_ = check_float("gamma", gamma, 0, 1), check_float("lambda_", lambda_, 0, 1)
-    arrays = rewards, values, next_values, terminated, truncated, mask
-    if type(time_axis) is int and time_axis == 0:  # the checks take longer than a small rollout
-        if _need_no_checks(*arrays):
-            return host.advantages.estimate(*arrays, gamma, lambda_, 0)
-        views: Any = [host_view(x) for x in arrays]
-        if (mask is None or views[-1] is not None) and _need_no_checks(*views):
-            advantages, returns = host.advantages.estimate(*views, gamma, lambda_, 0)  # type: ignore[call-arg]
-            return same_kind(advantages, values), same_kind(returns, values)
-
-    named, axis = _checked(arrays, time_axis)
-    tensors = [x for x in named.values() if is_tensor(x)]
-    ops: Any = implementation_for(*tensors)  # mypy cannot count unpacked arguments
-    if ops is host:
-        advantages, returns = ops.advantages.estimate(*named.values(), gamma, lambda_, axis)
-        like = tensors[0] if tensors else None
-        return same_kind(advantages, like), same_kind(returns, like)
-    check_one_device(named)
-    device = next((x.device for x in tensors if not x.is_cpu), "cpu")
-    moved = [None if x is None else to_tensor(x, device) for x in named.values()]
-    return ops.advantages.estimate(*moved, gamma, lambda_, axis)
+    if type(time_axis) is not int:
+        time_axis = check_int("time_axis", time_axis)
+    # Compiled code that read the shared cache would be compiled again whenever that changed.
+    steps = StepCache() if is_compiling() else _steps_by_axis[time_axis]
+    args = rewards, values, next_values, terminated, truncated, mask, gamma, lambda_
+    if (found := steps.last(*args)) is None and (found := steps.lookup(*args)) is None:
+        found = steps.bind(partial(_bind, time_axis), *_check(args[:6], time_axis), gamma, lambda_)
+    return found
 
 
-def _need_no_checks(rewards: Any, values: Any, nexts: Any, ends: Any, cuts: Any, mask: Any) -> bool:
-    return (
-        type(rewards) is type(values) is type(nexts) is type(ends) is type(cuts) is np.ndarray
-        and rewards.shape == values.shape == nexts.shape == ends.shape == cuts.shape != ()
-        and {rewards.dtype, values.dtype, nexts.dtype, ends.dtype, cuts.dtype} <= _USUAL_DTYPES
-        and (
-            mask is None
-            or (type(mask) is np.ndarray and mask.dtype.kind == "b" and mask.shape == ends.shape)
-        )
-    )
+def _bind(axis: int, *example: Any) -> BoundStep:
+    return implementation_for(*example).advantages.bind(axis % example[0].ndim, *example)
 
 
-def _checked(arrays: tuple[Any, ...], time_axis: int) -> tuple[dict[str, Array], int]:
+def _check(arrays: tuple[Any, ...], axis: int) -> list[Array]:
     named: dict[str, Any] = {
         name: None if name == "mask" and x is None else check_numbers(name, x)
         for name, x in zip(_NAMES, arrays, strict=True)
     }
-    shape, axis = tuple(named["rewards"].shape), check_int("time_axis", time_axis)
+    shape = tuple(named["rewards"].shape)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"time_axis={axis} is no axis of rewards, whose shape is {shape}")
     axis %= len(shape)
@@ -131,4 +113,5 @@ def _checked(arrays: tuple[Any, ...], time_axis: int) -> tuple[dict[str, Array],
             raise ValueError(f"{name} must have shape {fitting}, got {tuple(flags.shape)}")
     if (mask := named["mask"]) is not None:
         named["mask"] = check_mask("mask", mask, mask.shape)
-    return named, axis
+    check_one_device(named)
+    return list(named.values())

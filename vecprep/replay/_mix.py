@@ -9,6 +9,7 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, is_tensor
 from vecprep._arrays.checks import check_float, check_int
+from vecprep._core import core_of
 from vecprep.replay._prioritized import PrioritizedReplayBuffer
 from vecprep.replay._samples import KindT, Sample
 from vecprep.replay._transitions import TransitionBuffer
@@ -75,11 +76,11 @@ def _shares(weights: tuple[float, ...], batch_size: int) -> tuple[int, ...]:
 
 
 def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -> None:
-    """Check everything before any buffer's random numbers move on."""
+    """Check everything before any buffer's generator advances."""
     stores = {}
     for index in drawn:
         try:
-            stores[index] = buffers[index].filled_stores()
+            stores[index] = core_of(buffers[index]).filled_stores(buffers[index].__len__)
         except ValueError as error:
             raise ValueError(f"buffer {index}: {error}, or give it weight 0") from None
     first, *others = drawn

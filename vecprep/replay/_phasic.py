@@ -8,22 +8,21 @@ import numpy as np
 
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.checks import check_bool, check_int
-from vecprep._arrays.types import AnyBatch, Device
+from vecprep._arrays.types import AnyBatch, Device, TorchDevice
+from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked
-from vecprep.replay._base import Buffer
-from vecprep.replay._draws import Draws, check_saved_count
+from vecprep.replay._base import Buffer, check_saved_count
 from vecprep.replay._flatten import rollout_shape
-from vecprep.replay._storage.column import check_device
-from vecprep.replay._storage.slots import Slots, check_extras, shuffled
+from vecprep.replay._storage.slots import Slots, shuffled
 from vecprep.replay._storage.store import Schema
 
 _NAMES = ("obs", "value_targets")
 
 
 class PhasicBuffer(Buffer):
-    """Keep the observations and value targets of a phase, and deal them out in minibatches.
+    """Keep the observations and value targets of a phase, and return them in minibatches.
 
     Memory is allocated once, by the first `add`, in the dtypes that come: frames stay uint8.
 
@@ -45,6 +44,11 @@ class PhasicBuffer(Buffer):
         >>> buffer.end_phase()
     """
 
+    rollouts_per_phase = FixedSetting[int]()
+    cooldown = FixedSetting[int]()
+    max_phases = FixedSetting[int | None]()
+    device = FixedSetting[TorchDevice | None]()
+
     def __init__(
         self,
         rollouts_per_phase: int = 32,
@@ -57,8 +61,7 @@ class PhasicBuffer(Buffer):
         self._size = check_int("rollouts_per_phase", rollouts_per_phase, 1)
         self._cooldown = check_int("cooldown", cooldown, 0)
         self._max_phases = None if max_phases is None else check_int("max_phases", max_phases, 0)
-        self._device = check_device(device)
-        self._draws = Draws(seed)
+        super().__init__(device, seed)
         self._slots: Slots | None = None
         self._held = self._waiting = self._phases = 0
 
@@ -106,21 +109,24 @@ class PhasicBuffer(Buffer):
             )
         if self._is_finished():
             return False
-        batches = dict(zip(_NAMES, (obs, value_targets), strict=True))
+        batches = obs, value_targets
         slots = self._slots or self._allocate(batches, rollout_shape("obs", obs))
-        writes = slots.check(batches, exact=("obs",))
         with locked(self._lock):
             if self._waiting:
+                _check_rollout(slots, *batches)
                 self._slots, self._waiting = slots, self._waiting - 1
                 return False
-            slots.write(self._held, writes)
+            slots.add(self._held, batches, _check_rollout)
             self._slots, self._held = slots, self._held + 1
         return self._held == self._size
 
-    def _allocate(self, batches: dict[str, Batch], shape: tuple[int, int]) -> Slots:
+    def _allocate(self, batches: tuple[Batch, Batch], shape: tuple[int, int]) -> Slots:
         if 0 in shape:
             raise ValueError(f"a rollout needs at least one step and one env, got shape {shape}")
-        schemas = {name: Schema.of(name, batches[name], shape, self._device) for name in _NAMES}
+        schemas = {
+            name: Schema.of(name, x, shape, self._device)
+            for name, x in zip(_NAMES, batches, strict=True)
+        }
         what = f"a phase of {self._size} rollouts of {shape[0]} steps in {shape[1]} envs"
         advice = "lower rollouts_per_phase"
         return Slots.empty(schemas, (self._size, *shape), self._device, what, advice)
@@ -147,13 +153,14 @@ class PhasicBuffer(Buffer):
             if phase != self._phases:
                 raise ValueError("the phase that these minibatches belong to has ended")
 
-        deal = slots.dealer(_NAMES, check_extras(extras, _NAMES), self._held, check_current)
+        extras = slots.check_extras(extras, _NAMES, self._held)
         _, steps, num_envs = slots.shape
         rows = np.arange(self._held * steps * num_envs).reshape(-1, steps, num_envs)
         units = rows.reshape(-1) if flat else rows.swapaxes(1, 2).reshape(-1, steps)
         with locked(self._lock):
-            order = shuffled(units, self._draws).reshape(-1)
-        return deal(order, [segments * steps] * math.ceil(len(order) / (segments * steps)))
+            order = shuffled(units, self._generator).reshape(-1)
+        sizes = [segments * steps] * math.ceil(len(order) / (segments * steps))
+        return slots.minibatches(_NAMES, extras, order, sizes, check_current)
 
     def end_phase(self) -> None:
         """Drop the rollouts held, count the phase and start the cooldown."""
@@ -171,7 +178,7 @@ class PhasicBuffer(Buffer):
     def _get_state(self) -> State:
         return {
             "rollouts_per_phase": self._size,
-            "draw": self._draws.position,
+            "draw": self._generator.state,
             "held": self._held,
             "waiting": self._waiting,
             "phases": self._phases,
@@ -196,7 +203,7 @@ class PhasicBuffer(Buffer):
         def commit() -> None:
             self._held = 0  # should the file fail halfway
             fill()
-            self._slots, self._draws.position = slots, draw
+            self._slots, self._generator.state = slots, draw
             self._held, self._waiting, self._phases = held, waiting, phases
 
         return commit
@@ -204,3 +211,11 @@ class PhasicBuffer(Buffer):
     def _settings(self) -> dict[str, Any]:
         limits = {"cooldown": self._cooldown, "max_phases": self._max_phases}
         return {**super()._settings(), "rollouts_per_phase": self._size, **limits}
+
+
+def _check_rollout(slots: Slots, obs: Batch, value_targets: Batch) -> tuple[Batch, Batch]:
+    stores, leading = slots.stores, slots.shape[1:]
+    return (
+        stores["obs"].check("obs", obs, leading),
+        stores["value_targets"].check("value_targets", value_targets, leading, converts=True),
+    )

@@ -3,22 +3,19 @@
 import warnings
 from typing import Any, Unpack, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, dtype_name, is_tensor, to_kind, to_numpy
+from vecprep._arrays.backend import Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
-from vecprep._ops import host
-from vecprep._ops.ring import ADDED, CURSORS, HELD, Ring
-from vecprep._ops.sum_tree import FOREIGN, NOT_FINITE, SumTree
+from vecprep._ops.ring import ADDED, CURSORS, HELD
+from vecprep._ops.sum_tree import FOREIGN, NOT_FINITE
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
-from vecprep.replay._replay import ReplayBuffer, ReplayOptions, is_on_device
+from vecprep.replay._replay import ReplayBuffer, ReplayOptions
 from vecprep.replay._samples import KindT, PrioritizedSample, PrioritizedSequenceSample
 from vecprep.replay._storage.priorities import Priorities
 
-_INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _FAULTS = {
     NOT_FINITE: "were not finite",
     FOREIGN: "had an index that this buffer's sample() never gave",
@@ -73,24 +70,17 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         alpha, epsilon = check_float("alpha", alpha, 0.0), check_float("epsilon", epsilon, 0.0)
         super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
         self._priorities = Priorities(self._num_envs, self._capacity, alpha, epsilon, self._device)
+        self._core.tree = self._priorities.tree
 
     @property
     def alpha(self) -> float:
         """How much priorities count."""
-        return self._priorities.on_host.alpha
+        return self._priorities.tree.alpha
 
     @property
     def epsilon(self) -> float:
         """What is added to each priority."""
-        return self._priorities.on_host.epsilon
-
-    def _tree(self, ops: Any) -> SumTree:
-        return self._priorities.on_host if ops is host else self._priorities.on_device
-
-    def _after_write(self) -> None:
-        ops, ring = self._implementation()
-        if ring.observations:
-            ops.priorities.admit(self._tree(ops), ring)
+        return self._priorities.tree.epsilon
 
     def sample(self, batch_size: int, beta: float | Tensor = 0.4) -> PrioritizedSample[KindT]:
         """Draw n-step transitions by priority, with replacement.
@@ -104,12 +94,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
             What `ReplayBuffer.sample` does, with `index` (int64) for `update_priorities`, and
             `weight` (float32): (N x probability)^-beta, divided by the largest in the batch.
         """
-        with self._lock:
-            ops, ring, count = self._begin_draw(batch_size)
-            rows, index, weight = self._pick(ops, ring, count, beta)
-            batch = self._windows(ops, ring, rows)
-        batch["index"], batch["weight"] = index, weight
-        return batch
+        return self._sample(batch_size, None, beta)
 
     def sample_sequences(
         self, batch_size: int, length: int, beta: float | Tensor = 0.4
@@ -118,24 +103,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
 
         `index` and `weight` are those of that transition, [batch_size].
         """
-        length = check_int("length", length, 1)
-        with self._lock:
-            ops, ring, count = self._begin_draw(batch_size)
-            rows, index, weight = self._pick(ops, ring, count, beta)
-            batch = self._sequences(ops, ring, rows, length)
-        batch["index"], batch["weight"] = index, weight
-        return batch
-
-    def _pick(self, ops: Any, ring: Ring, count: int, beta: Any) -> tuple[Array, ...]:
-        if type(beta) is not float or not 0 <= beta <= 1:
-            is_one = is_tensor(beta) and beta.numel() == 1
-            if is_one and ops is not host and is_on_device(beta):
-                beta = to_kind(beta, self._device).reshape(())
-            else:
-                beta = check_float("beta", beta.item() if is_one else beta, 0.0, 1.0)
-        counter = self._draws.counter(ops is host)
-        drawn = ops.priorities.pick(self._tree(ops), ring, counter, count, beta)
-        return drawn[0], *self._returned(drawn[1:])
+        return self._sample(batch_size, check_int("length", length, 1), beta)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled transitions. A refused update changes nothing.
@@ -148,41 +116,13 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
             priorities: One finite number for each index, such as its TD error. Its sign is ignored.
         """
         with self._lock:
-            ops, ring = self._implementation()
-            self._refuse_on_host(ops, "updating the priorities of")
-            if not (ops is host and _suit_kernels(index, priorities)):
-                index, priorities = self._check_update(ops, index, priorities)
-            if len(index):  # type: ignore[arg-type]
-                fault = ops.priorities.update(self._tree(ops), ring, index, priorities)
-                if fault >= 0:
-                    _refuse(index, priorities, fault)
-
-    def _check_update(self, ops: Any, index: Any, priorities: Any) -> tuple[Array, Array]:
-        index, priorities = check_numbers("index", index), check_numbers("priorities", priorities)
-        if priorities.shape != index.shape:
-            raise ValueError(
-                f"priorities must have the shape of index, {tuple(index.shape)}, got "
-                f"{tuple(priorities.shape)}: give one number for each"
-            )
-        index, priorities = index.reshape(-1), priorities.reshape(-1)
-        if len(index) and "int" not in dtype_name(index.dtype):
-            raise TypeError(
-                f"index must be the integers that sample() gave, got {dtype_name(index.dtype)}"
-            )
-        if ops is host:
-            index, priorities = to_numpy(index), to_numpy(priorities)
-            if _suit_kernels(index, priorities):
-                return index, priorities
-            return index.astype(_INT64), priorities.astype(_FLOAT64)
-        if not is_on_device(priorities):  # free to read
-            values = to_numpy(priorities)
-            if not (finite := np.isfinite(values)).all():
-                _refuse(index, values, int(finite.argmin()))
-        return to_kind(index, self._device).long(), to_kind(priorities, self._device)
+            steps = self._core.rings.update_steps
+            if steps.last(index, priorities) is None and steps.lookup(index, priorities) is None:
+                steps.bind(self._core.bind_update, *_check_update(index, priorities))
 
     def _report(self) -> None:
         super()._report()
-        faults = to_numpy(self._priorities.on_host.faults)
+        faults = to_numpy(self._priorities.tree.faults)
         for fault, what in _FAULTS.items():
             if faults[fault] and CURSORS + fault not in self._warned:
                 self._warned.add(CURSORS + fault)
@@ -201,7 +141,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         def commit() -> None:
             load_rings()
             load_priorities()
-            self._rings.cursors[ADDED] = self._priorities.on_host.admitted
+            self._core.rings.cursors[ADDED] = self._priorities.tree.admitted
 
         return commit
 
@@ -209,23 +149,15 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         return {**super()._settings(), **self._priorities.settings()}
 
 
-def _suit_kernels(index: Any, priorities: Any) -> bool:
-    return (
-        type(index) is type(priorities) is np.ndarray
-        and index.dtype is _INT64
-        and (priorities.dtype is _FLOAT32 or priorities.dtype is _FLOAT64)
-        and index.shape == priorities.shape == (index.size,)
-        and index.flags.carray
-        and priorities.flags.carray
-    )
-
-
-def _refuse(index: Any, priorities: Any, place: int) -> None:
-    if not np.isfinite(priorities[place]):
+def _check_update(index: Any, priorities: Any) -> tuple[Array, Array]:
+    index, priorities = check_numbers("index", index), check_numbers("priorities", priorities)
+    if priorities.shape != index.shape:
         raise ValueError(
-            f"priorities must be finite, got {priorities[place]} in place {place}; none was changed"
+            f"priorities must have the shape of index, {tuple(index.shape)}, got "
+            f"{tuple(priorities.shape)}: give one number for each"
         )
-    raise ValueError(
-        f"index {index[place]} names no transition that this buffer has held: pass the index that "
-        "its own sample() gave. No priority was changed"
-    )
+    if 0 not in index.shape and "int" not in dtype_name(index.dtype):
+        raise TypeError(
+            f"index must be the integers that sample() gave, got {dtype_name(index.dtype)}"
+        )
+    return index, priorities

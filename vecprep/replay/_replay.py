@@ -1,29 +1,21 @@
 """The replay buffer."""
 
-import math
 import warnings
-from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
-import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, host_view, refuse_in_capture, to_kind, to_numpy
-from vecprep._arrays.checks import check_flags, check_int, check_mask, check_numbers
+from vecprep._arrays.backend import to_numpy
+from vecprep._arrays.checks import check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor
-from vecprep._ops import host, implementation_for
-from vecprep._ops import ring as at
-from vecprep._ops.ring import LEFT_OUT, MISMATCHES, REFUSED, Step
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._core.settings import FixedSetting
+from vecprep._ops.ring import LEFT_OUT, MISMATCH_LIMIT, MISMATCHES, STORED_BUT_MISMATCHING
+from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep.replay._samples import KindT
 from vecprep.replay._storage.rings import Rings
 from vecprep.replay._storage.stacks import FrameCounts, Stacking
-from vecprep.replay._storage.store import Schema
 from vecprep.replay._transitions import TransitionBuffer
-
-_BOOL, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 
 
 class ReplayOptions(TypedDict, total=False):
@@ -63,7 +55,8 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         [(0.0, 2.0, 0.25), (1.0, 2.0, 0.5)]
     """
 
-    holds_raw_data = True
+    frame_stack = FixedSetting[FrameCounts | None]()
+    stack_axis = FixedSetting[int]()
 
     @overload
     def __init__(
@@ -90,9 +83,9 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         self._num_envs = check_int("num_envs", num_envs, 1)
         self._capacity = check_int("capacity", capacity, 1)
         super().__init__(n_step, gamma, device, seed)
-        self._shape, self._longest = (self._num_envs,), self._capacity
+        self._longest = self._capacity
         self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
-        self._rings = Rings.empty(self._num_envs, self._stacking, self._device)
+        self._core.rings = Rings.empty(self._num_envs, self._stacking, self._device)
         self._warned: set[int] = set()
 
     @property
@@ -136,90 +129,18 @@ class ReplayBuffer(TransitionBuffer[KindT]):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit.
         """
+        step = obs, action, reward, next_obs, terminated, truncated, mask, first
         with self._lock:
-            try:
-                status, bound = REFUSED, self._rings.bound
-                if bound is not None and self._device is None:
-                    status = bound.write(
-                        obs, action, reward, next_obs, terminated, truncated, mask, first
-                    )
-                if status == REFUSED:
-                    status = self._write(
-                        obs, action, reward, next_obs, terminated, truncated, mask, first
-                    )
-                self._after_write()
-            except BaseException:
-                run_atomically(self._after_write)
-                raise
-        if status == at.STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
+            steps = self._core.rings.add_steps
+            if (status := steps.last(*step)) is None and (status := steps.lookup(*step)) is None:
+                status = self._core.check_and_add(*step)
+        if status == STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
             self._report()
-
-    def _after_write(self) -> None:
-        """Bring whatever else a subclass keeps in line with the rings."""
-
-    def _write(self, *given: Any) -> int:
-        """Check a step and write it: the route that takes anything."""
-        obs, action, reward, next_obs, terminated, truncated, mask, first = given
-        ops, shape = self._implementation()[0], self._shape
-        self._refuse_on_host(ops, "adding to")
-        if ops is host and self._device is not None and (bound := self._rings.bound):
-            viewed = [part if (view := host_view(part)) is None else view for part in given]
-            if (status := bound.write(*viewed)) != REFUSED:
-                return status
-        rings = self._rings if self._rings.stores else self._allocate(obs, action, reward)
-        observations, actions = rings.stores
-        numbers = _on_host if ops is host else self._on_device
-        step = Step(
-            observations.bits(ops, "obs", obs, shape),
-            actions.bits(ops, "action", action, shape, converts=True),
-            numbers("reward", reward, shape + rings.reward_shape, _FLOAT64, _check_rewards),
-            observations.bits(ops, "next_obs", next_obs, shape),
-            numbers("terminated", terminated, shape, _BOOL, check_flags),
-            numbers("truncated", truncated, shape, _BOOL, check_flags),
-            None if mask is None else numbers("mask", mask, shape, _BOOL, check_mask),
-            None if first is None else numbers("first", first, shape, _BOOL, check_mask),
-        )
-        if ops is not host:
-            _refuse_faults(rings, obs, reward, next_obs, mask, skips=is_on_device)
-        status = ops.replay.write(rings.on_host if ops is host else rings.on_device, step)
-        if status == REFUSED:
-            _refuse_faults(rings, obs, reward, next_obs, mask, skips=lambda value: False)
-        self._rings = rings
-        return status
-
-    def _allocate(self, obs: Batch, action: Batch, reward: Array) -> Rings:
-        refuse_in_capture("a buffer's first add", "run the same step once before the capture")
-        schemas = (
-            Schema.of("obs", obs, self._shape, self._device),
-            Schema.of("action", action, self._shape, self._device),
-        )
-        reward_shape = tuple(check_numbers("reward", reward).shape[1:])
-        if not math.prod(reward_shape):
-            raise ValueError(f"reward must hold a number for each env, got axes {reward_shape}")
-        return Rings.empty(self._num_envs, self._stacking, self._device, reward_shape, schemas)
-
-    def _on_device(self, name: str, value: Any, shape: Any, _: Any, check: Any) -> Array:
-        return to_kind(check(name, value, shape), self._device)
-
-    def check_room(self) -> None:
-        """Internal: do nothing, since a ring always has room."""
-
-    def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Internal: take note that these envs' episodes are over."""
-        with self._lock:
-            ops, ring = self._implementation()
-            mask = to_kind(mask, None if ops is host else self._device)
-            run_atomically(lambda: at.end_episodes(ring, mask, truncated=truncated))
-
-    def stand_ins(self, obs: Mapping[str, Array]) -> dict[str, Array]:
-        """Internal: give leaves to follow `obs` where a termination has no final observation."""
-        stacks = self._stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
-        return {**obs, **{path: stack.moved_on(obs[path]) for path, stack in stacks.items()}}
 
     def _report(self) -> None:
         """Warn once of each fault that the cursors have counted."""
-        cursors = to_numpy(self._rings.cursors)
-        if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= at.MISMATCH_LIMIT:
+        cursors = to_numpy(self._core.rings.cursors)
+        if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= MISMATCH_LIMIT:
             self._warned.add(MISMATCHES)
             warnings.warn(
                 f"obs keeps differing from the previous next_obs (env "
@@ -242,17 +163,17 @@ class ReplayBuffer(TransitionBuffer[KindT]):
     def _get_state(self) -> State:
         self._report()
         sizes = {"num_envs": self._num_envs, "capacity": self._capacity}
-        return {**super()._get_state(), **sizes, **self._rings.get_state(self._stacking)}
+        return {**super()._get_state(), **sizes, **self._core.rings.get_state()}
 
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
-        load_draws = super()._prepare_load(state)
-        rings, fill = self._rings.prepare_load(state, self._stacking)
+        load_sampling = super()._prepare_load(state)
+        rings, fill = self._core.rings.prepare_load(state)
 
         def commit() -> None:
-            self._rings, self._seen_filled = rings, False
+            self._core.rings = rings
             fill()
-            load_draws()
+            load_sampling()
 
         return commit
 
@@ -261,62 +182,10 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         return {**super()._settings(), **sizes, **self._stacking.settings()}
 
     def _contents(self) -> State:
-        nestings = [store.schema.nesting for store in self._rings.stores]  # JSON loses some keys
+        nestings = [store.nesting for store in self._core.rings.stores]  # JSON loses some keys
         return {**super()._contents(), "nestings": nestings}
 
     def _fill(self, contents: State) -> None:
         super()._fill(contents)
-        for store, nesting in zip(self._rings.stores, contents["nestings"], strict=True):
-            store.schema = Schema(nesting, store.schema.specs)
-
-
-def is_on_device(value: Any) -> bool:
-    """Tell whether reading a value could mean waiting for a device."""
-    return implementation_for(value) is not host
-
-
-def _check_rewards(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    rewards = check_numbers(name, value)
-    if rewards.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {tuple(rewards.shape)}")
-    return rewards
-
-
-def _on_host(name: str, value: Any, shape: Any, dtype: np.dtype, check: Any) -> Array:
-    """Give one value for each env as a plain array of `dtype`."""
-    if type(value) is not np.ndarray:
-        value = to_numpy(check_numbers(name, value))
-    if value.dtype == dtype and value.shape == shape and value.flags.carray:
-        return value
-    return check(name, value, shape).astype(dtype)
-
-
-def _refuse_faults(
-    rings: Rings, obs: Batch, reward: Any, next_obs: Batch, mask: Any, skips: Callable[[Any], bool]
-) -> None:
-    """Raise for what makes a step unfit, as far as that takes no value which it `skips`."""
-    if skips(mask):
-        return
-    counts = True if mask is None else to_numpy(mask) != 0
-    if not skips(reward):
-        rewards = to_numpy(reward).reshape(len(reward), -1)
-        unfit = at.unfit_rewards(rewards)
-        if (bad := unfit.any(1) & counts).any():
-            env = bad.argmax()
-            raise ValueError(
-                f"reward must be finite in float32, got {rewards[env][unfit[env]][0]} for env "
-                f"{env}; nothing was stored"
-            )
-    for path, column in rings.stores[0].columns.items():
-        if column.stack.frames == 1:
-            continue
-        old, new = tree.flatten(obs)[path], tree.flatten(next_obs)[path]
-        if skips(old) or skips(new):
-            continue
-        if (bad := ~column.stack.follows(to_numpy(old), to_numpy(new)) & counts).any():
-            raise ValueError(
-                f"next_obs{tree.where(path)} must be obs moved on by one frame, oldest first, and "
-                f"is not for env {bad.argmax()}; nothing was stored. Check frame_stack and "
-                "stack_axis, give an episode's final observation and not the reset one, and "
-                "record before any normalisation or augmentation"
-            )
+        for store, nesting in zip(self._core.rings.stores, contents["nestings"], strict=True):
+            store.nesting = nesting

@@ -7,30 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._arrays.backend import Array, Batch, to_kind, to_numpy
-from vecprep._arrays.checks import check_flags, check_float, check_int, check_mask, check_numbers
-from vecprep._arrays.rows import with_axes
+from vecprep._arrays.checks import check_float, check_int, check_mask, check_numbers
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
-from vecprep._ops import host, implementation_for
-from vecprep._ops.ring import unfit_rewards
+from vecprep._core import HasCore
+from vecprep._ops.columns import Shape
+from vecprep._ops.slots import ROLLOUT
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep._persistence.stateful import locked
-from vecprep.replay._base import Buffer
-from vecprep.replay._draws import Draws, check_saved_count
-from vecprep.replay._estimates import ESTIMATES, UNTOLD, Finished, estimate
+from vecprep.replay._base import Buffer, check_saved_count
+from vecprep.replay._engines import RolloutEngine, check_shaped
+from vecprep.replay._estimates import ESTIMATES, Finished, estimate
 from vecprep.replay._samples import KindT
-from vecprep.replay._storage.column import Spec, check_device
-from vecprep.replay._storage.memory import is_host
-from vecprep.replay._storage.slots import Slots, check_extras, shuffled
-from vecprep.replay._storage.store import Schema
+from vecprep.replay._storage.slots import Slots, shuffled
+from vecprep.replay._storage.store import Schema, Spec
 
-_DEALT = ("obs", "action")
-_FLAGS = ("terminated", "truncated", "mask")
-_NAMES = (*_DEALT, "next_obs", "reward", "first", *_FLAGS)
-_FIRST = Schema(None, {"": Spec((), "int8")})
+_IN_MINIBATCHES = ("obs", "action")
 
 
-class RolloutBuffer(Buffer, Generic[KindT]):
+class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     """The steps of one rollout, and minibatches of its transitions with their advantages.
 
     Wrap the envs in `RecordTransitions`, outermost, and step them until the buffer is `full`. Time
@@ -58,8 +53,6 @@ class RolloutBuffer(Buffer, Generic[KindT]):
         >>> rollout.clear()
     """
 
-    holds_raw_data = False
-
     @overload
     def __init__(
         self: "RolloutBuffer[NDArray[Any]]", num_envs: int, steps: int, *, device: None = None,
@@ -74,13 +67,9 @@ class RolloutBuffer(Buffer, Generic[KindT]):
         self, num_envs: int, steps: int, *, device: Device | None = None, seed: int | None = None
     ) -> None:
         self._shape = check_int("steps", steps, 1), check_int("num_envs", num_envs, 1)
-        self._device, self._draws = check_device(device), Draws(seed)
-        place = None if is_host(self._device) else self._device
-        self._all = to_kind(np.ones(num_envs, np.bool_), place)
-        self._untold = to_kind(np.full(num_envs, UNTOLD, np.int8), place)
-        self._slots: Slots | None = None
+        super().__init__(device, seed)
+        self._core = RolloutEngine(self._lock, self._shape[0])
         self._finished: Finished | None = None
-        self._held = 0
 
     @property
     def num_envs(self) -> int:
@@ -100,7 +89,7 @@ class RolloutBuffer(Buffer, Generic[KindT]):
     @property
     def full(self) -> bool:
         """Whether it holds `steps` steps, so that `clear` must come before the next."""
-        return self._held == self._shape[0]
+        return self._core.held == self._shape[0]
 
     @property
     def obs(self) -> Any:
@@ -128,25 +117,19 @@ class RolloutBuffer(Buffer, Generic[KindT]):
         return self._results("returns").estimates["return"]
 
     def _filled_slots(self, wanted: str) -> Slots:
-        if self._slots is None or not (self._held or wanted in _NAMES):  # a view may be empty
+        if self._core.slots is None or not (
+            self._core.held or wanted in ROLLOUT
+        ):  # a view may be empty
             raise ValueError(f"the rollout is empty: add steps before asking for {wanted}")
-        return self._slots
+        return self._core.slots
 
     def _view(self, name: str) -> Any:
-        return self._filled_slots(name).view(name, self._held)
+        return self._filled_slots(name).view(name, self._core.held)
 
     def _results(self, wanted: str) -> Finished:
         if self._finished is None:
             raise ValueError(f"call finish(critic) after the last step, before asking for {wanted}")
         return self._finished
-
-    def check_room(self) -> None:
-        """Internal: raise if the buffer is full. `RecordTransitions` asks before the envs move."""
-        if self._held == self._shape[0]:
-            raise ValueError(
-                f"the rollout is full with {self._held} steps: call finish(critic), learn from "
-                "minibatches(), and call clear() before the next step"
-            )
 
     def add(
         self,
@@ -173,43 +156,23 @@ class RolloutBuffer(Buffer, Generic[KindT]):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit.
         """
-        self.check_room()
-        envs, rewards = self._shape[1:], check_numbers("reward", reward)
-        if rewards.shape[:1] != envs:
-            raise ValueError(f"reward must have shape ({envs[0]}, ...), got {tuple(rewards.shape)}")
-        real = None if mask is None else check_mask("mask", mask, envs)
-        if implementation_for(rewards, real) is host:  # free to read
-            rewards = _finite_rewards(to_numpy(rewards), real)
-        step = {
-            "obs": obs,
-            "action": action,
-            "next_obs": next_obs,
-            "reward": rewards,
-            "terminated": _check_ends("terminated", terminated, rewards.shape),
-            "truncated": _check_ends("truncated", truncated, rewards.shape),
-            "mask": self._all if real is None else real,
-            "first": self._untold if first is None else check_mask("first", first, envs),
-        }
-        slots = self._slots or self._allocate(step)
-        writes = slots.check(step, exact=("obs", "next_obs"))
+        core, step = self._core, (obs, action, next_obs, reward, terminated, truncated, mask, first)
+        core.check_room()
+        slots = core.slots or self._allocate(obs, action, reward, terminated, truncated)
         with locked(self._lock):
-            slots.write(self._held, writes)
-            self._slots, self._held, self._finished = slots, self._held + 1, None
+            slots.add(core.held, step, _check_step)
+            core.slots, core.held, self._finished = slots, core.held + 1, None
 
-    def _allocate(self, step: dict[str, Batch]) -> Slots:
-        schemas = {n: Schema.of(n, x, self._shape[1:], self._device) for n, x in step.items()}
-        schemas["next_obs"] = schemas["obs"]
-        schemas["reward"] = Schema(None, {"": Spec(tuple(step["reward"].shape[1:]), "float32")})
-        schemas["first"] = _FIRST
+    def _allocate(self, obs: Batch, action: Batch, *numbers: Any) -> Slots:
+        envs = self._shape[1:]
+        axes = [tuple(x.shape[1:]) for x in _check_rewards_and_flags(envs, *numbers)]
+        schemas = _schemas(
+            Schema.of("obs", obs, envs, self._device),
+            Schema.of("action", action, envs, self._device),
+            *axes,
+        )
         what = f"a rollout of {self.steps:,} steps in {self.num_envs:,} envs"
         return Slots.empty(schemas, self._shape, self._device, what, "lower steps")
-
-    def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Internal: take note that these envs' episodes are over."""
-        if self._held:  # to the advantages, any cut is a truncation
-            newest, ended = self._view("truncated")[-1], to_kind(mask, self._device)
-            with locked(self._lock):
-                newest |= with_axes(ended, newest.ndim)
 
     def finish(
         self, critic: Callable[[Any], ArrayLike], *, gamma: float = 0.99, lambda_: float = 0.95
@@ -230,7 +193,7 @@ class RolloutBuffer(Buffer, Generic[KindT]):
                 "; with values at hand, use vecprep.gae"
             )
         finished, mask = estimate(
-            self._filled_slots("finish()"), self._held, critic, gamma, lambda_
+            self._filled_slots("finish()"), self._core.held, critic, gamma, lambda_
         )
         held_mask = self._view("mask")
         with locked(self._lock):
@@ -260,28 +223,29 @@ class RolloutBuffer(Buffer, Generic[KindT]):
             if self._finished is not finished:
                 raise ValueError("the rollout has changed since minibatches() was called")
 
-        carried = {**finished.estimates, **check_extras(extras, (*_DEALT, *ESTIMATES))}
-        deal = self._filled_slots("minibatches").dealer(_DEALT, carried, self._held, check_current)
+        slots, taken = self._filled_slots("minibatches"), (*_IN_MINIBATCHES, *ESTIMATES)
+        extras = finished.estimates | slots.check_extras(extras, taken, self._core.held)
         with locked(self._lock):
-            order = shuffled(finished.real, self._draws)
+            order = shuffled(finished.rows, self._generator)
         size, larger = divmod(len(order), count)
-        return deal(order, [size + (i < larger) for i in range(min(count, len(order)))])
+        sizes = [size + (i < larger) for i in range(min(count, len(order)))]
+        return slots.minibatches(_IN_MINIBATCHES, extras, order, sizes, check_current)
 
     def clear(self) -> None:
         """Make room for the next rollout, whose steps will overwrite the views of this one."""
         with locked(self._lock):
-            self._held, self._finished = 0, None
+            self._core.held, self._finished = 0, None
 
     def _get_state(self) -> State:
         return {
             "num_envs": self.num_envs,
             "steps": self.steps,
-            "draw": self._draws.position,
-            "held": self._held,
-            "stores": self._slots.get_state(self._held) if self._slots else {},
+            "draw": self._generator.state,
+            "held": self._core.held,
+            "stores": self._core.slots.get_state(self._core.held) if self._core.slots else {},
             "estimates": self._finished
             and {name: to_numpy(x) for name, x in self._finished.estimates.items()},
-            "real": self._finished and self._finished.real,
+            "real": self._finished and self._finished.rows,
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -291,23 +255,23 @@ class RolloutBuffer(Buffer, Generic[KindT]):
         fill = all_of()
         if held or state["stores"]:
             slots, fill = Slots.prepare_load(
-                state["stores"], _NAMES, self._shape, held, self._device, self._slots
+                state["stores"], ROLLOUT, self._shape, held, self._device, self._core.slots
             )
             reward_axes = _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
         if held and state["estimates"] is not None:
-            real = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
-            if ((real < 0) | (real >= held * self.num_envs)).any():
+            rows = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
+            if ((rows < 0) | (rows >= held * self.num_envs)).any():
                 raise ValueError("the saved rows of the transitions are damaged")
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
             estimates = {name: to_kind(x.copy(), self._device) for name, x in arrays.items()}
-            finished = Finished(real.copy(), estimates)
+            finished = Finished(rows.copy(), estimates)
 
         def commit() -> None:
-            self._held, self._finished = 0, None  # should the file fail halfway
+            self._core.held, self._finished = 0, None  # should the file fail halfway
             fill()
-            self._slots, self._held, self._finished = slots, held, finished
-            self._draws.position = draw
+            self._core.slots, self._core.held, self._finished = slots, held, finished
+            self._generator.state = draw
 
         return commit
 
@@ -315,33 +279,52 @@ class RolloutBuffer(Buffer, Generic[KindT]):
         return {**super()._settings(), "num_envs": self.num_envs, "steps": self.steps}
 
 
-def _finite_rewards(rewards: np.ndarray, mask: Array | None) -> np.ndarray:
-    """Give rewards as float32, in which those of transitions must be finite."""
-    if np.count_nonzero(unfit := unfit_rewards(rewards)):
-        bad = unfit if mask is None else unfit & with_axes(to_numpy(mask), unfit.ndim)
-        if bad.any():
-            raise ValueError(
-                f"reward must be finite in float32, got {rewards[bad][0]} for env "
-                f"{bad.nonzero()[0][0]}; nothing was stored"
-            )
-        rewards = np.where(unfit, 0, rewards)
-    return rewards.astype(np.float32, copy=False)
+def _schemas(
+    obs: Schema, action: Schema, reward: Shape, terminated: Shape, truncated: Shape
+) -> dict[str, Schema]:
+    """Return each store's schema, given the axes that rewards and flags have after the env's."""
+    specs = (
+        (reward, "float32"),
+        (terminated, "bool"),
+        (truncated, "bool"),
+        ((), "bool"),
+        ((), "int8"),
+    )
+    numbers = (Schema(None, {"": Spec(*spec)}) for spec in specs)
+    return dict(zip(ROLLOUT, (obs, action, obs, *numbers), strict=True))
 
 
-def _check_ends(name: str, flags: Any, reward_shape: tuple[int, ...]) -> Array:
-    if type(flags) is not np.ndarray:
+def _check_rewards_and_flags(
+    envs: Shape, reward: Any, terminated: Any, truncated: Any
+) -> list[Array]:
+    """Require rewards for each env, and flags with the first axes of the rewards."""
+    checked = [rewards := check_numbers("reward", reward)]
+    if rewards.shape[:1] != envs:
+        raise ValueError(f"reward must have shape ({envs[0]}, ...), got {tuple(rewards.shape)}")
+    for name, flags in (("terminated", terminated), ("truncated", truncated)):
         flags = check_numbers(name, flags)
-    return check_flags(name, flags, reward_shape[: max(flags.ndim, 1)])
+        checked.append(check_shaped(name, flags, rewards.shape[: max(flags.ndim, 1)]))
+    return checked
 
 
-def _check_saved_schemas(schemas: dict[str, Schema]) -> tuple[int, ...]:
-    """Require what `add` would have allocated, and give the rewards' further axes."""
-    axes, dtype = schemas["reward"].specs[""]
-    fits = dtype == "float32" and schemas["obs"].specs == schemas["next_obs"].specs
-    fits &= schemas["first"] == _FIRST
-    for name in _FLAGS:
-        shape, dtype = schemas[name].specs[""]
-        fits &= dtype == "bool" and shape == (axes[: len(shape)] if name in _FLAGS[:2] else ())
-    if not fits:
+def _check_step(slots: Slots, *step: Any) -> list[Batch]:
+    obs, action, next_obs, *numbers, mask, first = step
+    stores, envs = slots.stores, slots.shape[1:]
+    named = zip(ROLLOUT[3:6], _check_rewards_and_flags(envs, *numbers), strict=True)
+    return [
+        stores["obs"].check("obs", obs, envs),
+        stores["action"].check("action", action, envs, converts=True),
+        stores["next_obs"].check("next_obs", next_obs, envs),
+        *(check_shaped(name, x, envs + stores[name].specs[""].shape) for name, x in named),
+        None if mask is None else check_mask("mask", mask, envs),
+        None if first is None else check_mask("first", first, envs),
+    ]
+
+
+def _check_saved_schemas(schemas: dict[str, Schema]) -> Shape:
+    """Require what `add` would have allocated, and return the rewards' further axes."""
+    axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[3:6])
+    expected = _schemas(schemas["obs"], schemas["action"], axes, *(axes[: len(x)] for x in flags))
+    if any(schemas[name].specs != schema.specs for name, schema in expected.items()):
         raise ValueError("the saved rollout is damaged: its arrays do not fit together")
     return axes

@@ -1,7 +1,7 @@
 """Recording the steps of a vector env in a replay buffer."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -11,10 +11,12 @@ from vecprep._arrays.backend import Array, Batch, is_tensor, refuse_in_capture, 
 from vecprep._arrays.checks import check_numbers, leaves_of
 from vecprep._arrays.rows import copy_of, pick_rows
 from vecprep._arrays.types import Keys
-from vecprep._persistence.interrupts import Commit
+from vecprep._core import core_of
+from vecprep._core.settings import FixedSetting
+from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.saved import State, check_saved_array
-from vecprep._persistence.stateful import StatefulObject, get_state, prepare_load
-from vecprep.replay import ReplayBuffer
+from vecprep._persistence.stateful import get_state, prepare_load
+from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
@@ -22,29 +24,7 @@ from vecprep.wrappers._finals import FinalObservations, find_finals
 Leaves = dict[str, Array]
 
 
-@runtime_checkable
-class Buffer(StatefulObject, Protocol):
-    """What the wrapper needs of a buffer."""
-
-    holds_raw_data: bool
-
-    @property
-    def num_envs(self) -> int: ...
-    @property
-    def device(self) -> Any: ...
-
-    def check_room(self) -> None:
-        """Raise if no step can be added."""
-
-    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
-            truncated: Any, *, mask: Any = None, first: Any = None) -> None:  # fmt: skip
-        """Store one step of the envs in `mask`."""
-
-    def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Let no later step continue these envs' episodes, and perhaps flag their last step."""
-
-
-BufferT = TypeVar("BufferT", bound=Buffer)
+BufferT = TypeVar("BufferT", bound=ReplayBuffer[Any] | RolloutBuffer[Any])
 
 
 class RecordTransitions(Wrapper, Generic[BufferT]):
@@ -69,6 +49,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         (2, (8, 4))
     """
 
+    keys = FixedSetting[tuple[str, ...] | None]()
+
     def __init__(
         self,
         env: AnyEnv,
@@ -79,7 +61,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
     ) -> None:
         self._keys = tree.check_keys(keys)
         super().__init__(env, autoreset_mode, buffer=buffer, keys=self._keys)
-        if not isinstance(buffer, Buffer):
+        if not isinstance(buffer, ReplayBuffer | RolloutBuffer):
             raise TypeError(
                 f"buffer must be a ReplayBuffer or a RolloutBuffer, got {type(buffer).__name__}"
             )
@@ -91,10 +73,11 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         self._nests_actions = isinstance(
             self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
         )
-        # All that is kept here is of the buffer's kind, and is replaced but never written to.
+        # These are arrays or tensors as the buffer's are. They are replaced, never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
         self._obs: Leaves | None = None
-        self._missed_obs = self._shown_anew = False
+        self._missed_obs = False  # an interrupted step left `_obs` out of date
+        self._renormalized = False  # `_obs` differs from the last next_obs, but continues it
         if self._keys is not None:
             tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
         self._check_stack()
@@ -104,17 +87,21 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         """The buffer that is being filled."""
         return self._buffer
 
+    @property
+    def _engine(self) -> Any:
+        return core_of(cast(Any, self._buffer))
+
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         device = self._buffer.device
         mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
-        self._buffer.end_episodes(mask, truncated=False)
+        self._engine.end_episodes(mask, truncated=False)
         chosen = _chosen(observations, self._keys)
         try:
             fresh = self._copy("the observation", restart.whole(chosen))
         except TypeError as error:
             raise TypeError(f"{error}: name the entries to record with keys=") from None
         # A partial reset normalises the other envs' rows anew, and the policy acts on those.
-        as_seen = not self._buffer.holds_raw_data and restart.listed(chosen) is None
+        as_seen = not self._engine.holds_raw_data and restart.listed(chosen) is None
         if self._obs is not None and restart.mask is not None and not as_seen:
             if (held := _shapes(self._obs)) != (given := _shapes(fresh)):
                 raise ValueError(
@@ -123,7 +110,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 )
             fresh = _where(mask, fresh, self._obs)
         self._obs = fresh
-        self._shown_anew |= as_seen
+        self._renormalized |= as_seen
         self._missed_obs &= restart.mask is not None
         return observations
 
@@ -135,49 +122,56 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         given = actions if self._nests_actions else check_numbers("actions", actions)
         action = _nest(given, self._copy("actions", given))  # an env may clip them in place
         with self._step_lock:
-            self._buffer.check_room()
-            obs, result = self._obs, None
-            try:
-                result = self.env.step(actions)
+            self._engine.check_room()
+            obs, has_moved = self._obs, True
+
+            def step_and_record() -> StepResult:
+                nonlocal has_moved
+                try:
+                    result = self.env.step(actions)
+                except Exception:  # the env refused the actions
+                    has_moved = False
+                    raise
                 with self._lock:
                     self._record(obs, action, *result)
-            except BaseException as error:
-                if result is not None or not isinstance(error, Exception):
-                    # The envs may have moved on, so no transition or window may span this step.
+                return result
+
+            def skip_step() -> None:
+                if has_moved:  # so no transition or n-step window may span this step
                     self._missed_obs = self._obs is obs
-                    self._buffer.end_episodes(self._all_envs, truncated=False)
-                raise
-        return result
+                    self._engine.end_episodes(self._all_envs, truncated=False)
+
+            return run_or_repair(step_and_record, skip_step)
 
     def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
         observations, rewards, terminated, truncated, info = result
-        step = self._episodes.advance(terminated, truncated, self._buffer.device, halts=True)
-        (ends, limits, dones, mask, _), cut = step, None
+        flags = self._episodes.advance(terminated, truncated, self._buffer.device, halts=True)
+        ended, mask, dropped = flags.ended, flags.valid, None
         observations = _chosen(observations, self._keys)
         self._obs = next_obs = self._copy("the observation", observations)
         if self._missed_obs:
             mask, self._missed_obs = ~self._all_envs, False
-        elif self._episodes.resets_same_step and (is_tensor(dones) or dones.any()):
-            # With no final observation, a termination needs none, and a truncation is left out.
-            same = self._buffer.stand_ins(obs) if isinstance(self._buffer, ReplayBuffer) else obs
-            next_obs, cut = _where(dones, same, next_obs), limits & ~ends
+        elif self._episodes.resets_same_step and (is_tensor(ended) or ended.any()):
+            # A termination needs no final observation. A truncation without one is dropped.
+            next_obs = _where(ended, self._engine.placeholder_next_obs(obs), next_obs)
+            dropped = flags.truncated & ~flags.terminated
             if finals := find_finals(info, terminated, truncated):
                 known, last = self._spread(finals, next_obs)
-                next_obs, cut = _where(known & dones, last, next_obs), cut & ~known
-            mask = ~cut
+                next_obs, dropped = _where(known & ended, last, next_obs), dropped & ~known
+            mask = ~dropped
         batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
-        first, self._shown_anew = ~self._all_envs if self._shown_anew else None, False
-        self._buffer.add(*batches, ends, limits, mask=mask, first=first)
-        if cut is not None:
-            self._buffer.end_episodes(cut, truncated=True)
+        first, self._renormalized = ~self._all_envs if self._renormalized else None, False
+        self._buffer.add(*batches, flags.terminated, flags.truncated, mask=mask, first=first)
+        if dropped is not None:
+            self._engine.end_episodes(dropped, truncated=True)
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
-        """Give a batch's leaves as the buffer's kind, safe from an env that reuses its arrays."""
+        """Copy a batch's leaves to the buffer's device, since an env may reuse its arrays."""
         leaves, device = leaves_of(name, batch, self._shape), self._buffer.device
         return {path: copy_of(to_kind(leaf, device)) for path, leaf in leaves.items()}
 
     def _spread(self, finals: FinalObservations, like: Leaves) -> tuple[Array, Leaves]:
-        """Give which envs have a final observation, and those as a whole batch."""
+        """Return which envs have a final observation, and a full batch that holds those."""
         device, known, rows = self._buffer.device, finals.mask, slice(None)
         count = self._num_envs
         if finals.envs is not None:
@@ -218,8 +212,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
         def commit() -> None:
             load_buffer()
-            self._shown_anew = False
-            if self._obs is None:  # after a reset, the envs are where they are, not where they were
+            self._renormalized = False
+            if self._obs is None:  # after a reset, the saved observation is out of date
                 self._obs = obs
                 self._episodes.resume(flags == 0)
 

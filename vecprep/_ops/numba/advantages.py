@@ -1,11 +1,20 @@
 """Advantages in one pass from the last step to the first, with all envs in vector registers."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import uint64
 
-from vecprep._arrays.backend import Array, to_numpy
+from vecprep._arrays.backend import (
+    Array,
+    host_view,
+    is_tensor,
+    same_kind,
+    takes_device_path,
+    to_numpy,
+)
+from vecprep._ops.binding import BoundStep, signature
 from vecprep._ops.numba.jit import inline, lean_kernel
 
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
@@ -22,18 +31,18 @@ def _scan(  # type: ignore[no-untyped-def]
     advantages, returns, rewards, values, next_values, terminated, truncated, mask,
     gamma, decay, steps,
 ):  # fmt: skip
-    """Take [row, lane], where each `steps` rows are one rollout."""
+    """Scan arrays of [row, lane], in which every `steps` rows are one rollout."""
     number = advantages.dtype.type
     gamma, decay, zero = number(gamma), number(decay), number(0)
     for start in range(0, len(rewards), steps):
         last = start + steps - 1
         for row in range(last, start - 1, -1):
-            following, is_cut = min(row + 1, last), (row == last) | (decay == zero)
+            following, is_last = min(row + 1, last), (row == last) | (decay == zero)
             for lane in range(rewards.shape[1]):
                 at = row, lane
-                ends, value, later = terminated[at], values[at], advantages[following, lane]
-                error = _error(rewards[at], value, next_values[at], ends, gamma, zero)
-                total = error + (zero if ends | truncated[at] | is_cut else decay * later)
+                is_terminal, value, later = terminated[at], values[at], advantages[following, lane]
+                error = _error(rewards[at], value, next_values[at], is_terminal, gamma, zero)
+                total = error + (zero if is_terminal | truncated[at] | is_last else decay * later)
                 advantage = total if mask is None or mask[at] else zero
                 advantages[at], returns[at] = advantage, advantage + value
 
@@ -43,17 +52,17 @@ def _scan_few_lanes(  # type: ignore[no-untyped-def]
     advantages, returns, rewards, values, next_values, terminated, truncated, mask,
     gamma, decay, steps,
 ):  # fmt: skip
-    """Do the same, with vector loops over all rows for what does not depend on the next step."""
+    """Do as `_scan` does, but compute the TD errors first, in one vector loop over all rows."""
     number, lanes = advantages.dtype.type, uint64(rewards.shape[1])
     gamma, decay, zero = number(gamma), number(decay), number(0)
     sums, carry, value = advantages.flat, returns.flat, values.flat
     reward, next_value = rewards.flat, next_values.flat
-    ends, cuts = terminated.flat, truncated.flat
+    is_terminated, is_truncated = terminated.flat, truncated.flat
     for i in range(rewards.size):
-        error = _error(reward[i], value[i], next_value[i], ends[i], gamma, zero)
-        real = mask is None or mask.flat[i]
-        sums[i] = error if real else zero
-        carry[i] = decay if real & ~(ends[i] | cuts[i]) else zero
+        error = _error(reward[i], value[i], next_value[i], is_terminated[i], gamma, zero)
+        valid = mask is None or mask.flat[i]
+        sums[i] = error if valid else zero
+        carry[i] = decay if valid & ~(is_terminated[i] | is_truncated[i]) else zero
     size = steps * rewards.shape[1]
     for start in range(0, rewards.size, size):
         for at in range(start + size - rewards.shape[1] - 1, start - 1, -1):
@@ -63,9 +72,8 @@ def _scan_few_lanes(  # type: ignore[no-untyped-def]
         carry[i] = sums[i] + value[i]
 
 
-def _plain(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    if type(x) is not np.ndarray:
-        x = to_numpy(x)
+def _prepared(x: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return a contiguous array of a shape and dtype. Flags are repeated along further axes."""
     if x.dtype is dtype and x.shape == shape and x.flags.carray:
         return x
     if x.shape != shape:
@@ -73,29 +81,60 @@ def _plain(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return x.astype(dtype, order="C")
 
 
-def estimate(
-    rewards: Array, values: Array, next_values: Array, terminated: Array,
-    truncated: Array, mask: Array | None, gamma: float, lambda_: float, axis: int,
-) -> tuple[Array, Array]:  # fmt: skip
+def _as_array(x: Any) -> Any:
+    """View a tensor as an array, unless it needs another implementation."""
+    if (view := host_view(x)) is not None:
+        return view
+    return to_numpy(x) if is_tensor(x) and not takes_device_path(x) else x  # bfloat16 is copied
+
+
+def bind(axis: int, *example: Any) -> BoundStep:
     """See the contract."""
-    if type(values) is not np.ndarray:
-        values = to_numpy(values)
-    shape, dtype = values.shape, _FLOAT64 if values.dtype.char in "dg" else _FLOAT32
-    advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
-    arrays = (
-        advantages,
-        returns,
-        _plain(rewards, shape, dtype),
-        _plain(values, shape, dtype),
-        _plain(next_values, shape, dtype),
-        _plain(terminated, shape, _BOOL),
-        _plain(truncated, shape, _BOOL),
-        None if mask is None else _plain(mask, shape, _BOOL),
-    )
-    if values.size:
-        if axis or len(shape) != 2:
-            lanes = math.prod(shape[axis + 1 :])
-            arrays = [x if x is None else x.reshape(-1, lanes) for x in arrays]  # type: ignore[assignment]
-        scan = _scan if arrays[0].shape[1] >= _FEW_LANES else _scan_few_lanes
-        scan(*arrays, gamma, gamma * lambda_, shape[axis])
-    return advantages, returns
+    *numbers, terminated, truncated, mask = map(_as_array, example[:6])
+    shape, dtypes, array = numbers[0].shape, tuple(x.dtype for x in numbers), np.ndarray
+    flag_shapes = terminated.shape, truncated.shape
+    flag_dtypes, mask_signature = (terminated.dtype, truncated.dtype), signature(mask)
+    dtype = _FLOAT64 if dtypes[1].char in "dg" else _FLOAT32
+    size, steps, lanes = math.prod(shape), shape[axis], math.prod(shape[axis + 1 :])
+    scan = _scan if lanes >= _FEW_LANES else _scan_few_lanes
+
+    def estimate(
+        rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, mask: Any,
+        gamma: float, lambda_: float,
+    ) -> tuple[np.ndarray, np.ndarray] | None:  # fmt: skip
+        if not (  # `guarded` would take as long as a small rollout's scan
+            type(rewards) is type(values) is type(next_values) is array
+            and type(terminated) is type(truncated) is array
+            and rewards.shape == values.shape == next_values.shape == shape
+            and (terminated.shape, truncated.shape) == flag_shapes
+            and (rewards.dtype, values.dtype, next_values.dtype) == dtypes
+            and (terminated.dtype, truncated.dtype) == flag_dtypes
+            and (mask is None or signature(mask) == mask_signature)
+        ):
+            return None
+        advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
+        arrays: Any = (
+            advantages,
+            returns,
+            _prepared(rewards, shape, dtype),
+            _prepared(values, shape, dtype),
+            _prepared(next_values, shape, dtype),
+            _prepared(terminated, shape, _BOOL),
+            _prepared(truncated, shape, _BOOL),
+            None if mask is None else _prepared(mask, shape, _BOOL),
+        )
+        if size:
+            if axis or len(shape) != 2:
+                arrays = [x if x is None else x.reshape(-1, lanes) for x in arrays]
+            scan(*arrays, gamma, gamma * lambda_, steps)
+        return advantages, returns
+
+    def estimate_tensors(*args: Any) -> tuple[Array, Array] | None:
+        like = args[first_tensor]
+        arrays = [_as_array(x) for x in args[:6]]
+        if not is_tensor(like) or (found := estimate(*arrays, *args[6:])) is None:
+            return None
+        return same_kind(found[0], like), same_kind(found[1], like)
+
+    first_tensor = next((i for i, x in enumerate(example) if is_tensor(x)), -1)
+    return estimate if first_tensor < 0 else estimate_tensors

@@ -1,5 +1,6 @@
 """Priorities on the host. A batch goes through the tree level by level, so its loads overlap."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,43 +8,73 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from vecprep._arrays.backend import to_numpy
 from vecprep._ops import sum_tree
+from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.columns import while_current
+from vecprep._ops.faults import refuse_update
+from vecprep._ops.numba.columns import HostColumn, refuse_capture
 from vecprep._ops.numba.jit import inline, lean_kernel
-from vecprep._ops.numba.replay import env_of
+from vecprep._ops.numba.rows import back, env_of
 from vecprep._ops.numba.simd import prefetch, shuffle
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.numba.writing import back
+from vecprep._ops.replay_state import ReplayState, ReplayViews
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
 from vecprep._ops.sum_tree import FAN, SumTree
+from vecprep._persistence.interrupts import Commit
 
-_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
 _NODE = ir.VectorType(ir.FloatType(), FAN)
 
 
-def admit(tree: SumTree, ring: Ring) -> None:
+def bind(state: ReplayState, *example: Any) -> BoundStep:
     """See the contract."""
+    views = ReplayViews(state, HostColumn, to_numpy)
+    sums, largest, _, _, levels, first, alpha, epsilon, _ = views.tree
+    fixed = sums, largest, levels, first, alpha, epsilon, views.ring.cursors, state.records.shape[1]
+
+    def update(index: Any, priorities: Any) -> bool | None:
+        if not _suit_kernel(index, priorities):
+            return None
+        refuse_capture("updating the priorities of")
+        if (place := _update(*fixed, index, priorities, np.empty(len(index), _INT64))) >= 0:
+            refuse_update(index, priorities, place)
+        return True
+
+    def convert_and_update(index: Any, priorities: Any) -> bool | None:
+        index, priorities = to_numpy(index).ravel(), to_numpy(priorities).ravel()
+        dtype = _FLOAT32 if priorities.dtype is _FLOAT32 else _FLOAT64
+        return update(index.astype(_INT64), priorities.astype(dtype))
+
+    step = update if _suit_kernel(*example) else guarded(convert_and_update, *example)
+    return while_current(state.cursors, step)
+
+
+def _suit_kernel(index: Any, priorities: Any) -> bool:
+    return (
+        type(index) is type(priorities) is np.ndarray
+        and index.dtype is _INT64
+        and (priorities.dtype is _FLOAT32 or priorities.dtype is _FLOAT64)
+        and index.shape == priorities.shape == (index.size,)
+        and index.flags.carray
+        and priorities.flags.carray
+    )
+
+
+def admission(tree: SumTree, ring: Ring) -> Commit:
+    """Return the commit that gives new transitions the largest mass, and dropped ones none."""
     sums, largest, admitted, _, _, first, _, _, first_mass = tree
-    capacity = ring.records.shape[1]
-    _admit(sums, largest, admitted, first, first_mass, ring.cursors, capacity, ring.slots)
+    sizes = ring.records.shape[1], ring.slots
+    return partial(_admit, sums, largest, admitted, first, first_mass, ring.cursors, *sizes)
 
 
 def pick(
     tree: SumTree, ring: Ring, counter: np.ndarray, count: int, beta: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """See the contract."""
+    """Draw by mass, and advance `counter`. Return rows, indices and importance weights."""
     drawn = np.empty(count, _INT64), np.empty(count, _INT64), np.empty(count, _FLOAT32)
     _pick(tree.sums, tree.levels, tree.first, ring.cursors, ring.records, counter, beta, *drawn)
     return drawn
-
-
-def update(tree: SumTree, ring: Ring, index: np.ndarray, priorities: np.ndarray) -> int:
-    """See the contract."""
-    sums, largest, _, _, levels, first, alpha, epsilon, _ = tree
-    entries, capacity = np.empty(len(index), _INT64), ring.records.shape[1]
-    return _update(
-        sums, largest, levels, first, alpha, epsilon,
-        ring.cursors, capacity, index, priorities, entries,
-    )  # fmt: skip
 
 
 def _load_node(context: Any, builder: Any, kind: Any, sums: Any, node: Any) -> Any:
@@ -68,21 +99,21 @@ def _sum_of(typing: Any, sums: Any, node: Any) -> Any:
 
 @intrinsic
 def _choose(typing: Any, sums: Any, node: Any, fraction: Any) -> Any:
-    """Give the last entry of a node that is not empty and starts within `fraction` of its sum."""
+    """Return a node's last non-empty entry whose prefix sum is at most `fraction` of the total."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def moved_up(vector: Any, by: int) -> Any:
             return shuffle(builder, vector, [FAN] * by + list(range(FAN - by)))
 
-        ends = entries = _load_node(context, builder, sums, *args[:2])
+        totals = entries = _load_node(context, builder, sums, *args[:2])
         for doubling in range(FAN.bit_length() - 1):
-            ends = builder.fadd(ends, moved_up(ends, 1 << doubling))
+            totals = builder.fadd(totals, moved_up(totals, 1 << doubling))
         zeros, lanes = ir.Constant(_NODE, None), ir.IntType(FAN)
         share = shuffle(builder, builder.insert_element(zeros, args[2], lanes(0)), [0] * FAN)
-        target = builder.fmul(share, shuffle(builder, ends, [FAN - 1] * FAN))
+        target = builder.fmul(share, shuffle(builder, totals, [FAN - 1] * FAN))
         fit = builder.and_(
             builder.fcmp_ordered(">", entries, zeros),
-            builder.fcmp_ordered("<=", moved_up(ends, 1), target),
+            builder.fcmp_ordered("<=", moved_up(totals, 1), target),
         )
         above = builder.ctlz(builder.or_(builder.bitcast(fit, lanes), lanes(1)), cgutils.true_bit)
         return builder.zext(builder.sub(lanes(FAN - 1), above), args[1].type)
@@ -150,6 +181,7 @@ def _update(
     cursors: np.ndarray, capacity: int, index: np.ndarray, priorities: np.ndarray,
     entries: np.ndarray,
 ) -> int:  # fmt: skip
+    """Return -1, or change nothing and return the place of an invalid index or priority."""
     num_envs, count = cursors.shape[1], len(index)
     for i in range(count):
         serial = np.int64(np.uint64(index[i]) // np.uint64(num_envs))

@@ -1,42 +1,118 @@
-"""Replay on the host."""
+"""Sampling from a replay buffer on the host."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._ops import ring as at
 from vecprep._ops import threads
+from vecprep._ops.binding import BoundStep
+from vecprep._ops.columns import while_current
+from vecprep._ops.faults import check_beta
+from vecprep._ops.numba import priorities
+from vecprep._ops.numba.columns import HostColumn, is_flat, refuse_capture
 from vecprep._ops.numba.jit import inline, lean_kernel
-from vecprep._ops.numba.rows import gather, regroup
+from vecprep._ops.numba.rows import after, back, env_of, gather, reward_fields
 from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.numba.writing import after, back, reward_fields, write
+from vecprep._ops.replay_state import ReplayState, ReplayViews
 from vecprep._ops.ring import FLAGS, HELD, SLOT, Ring, Sequences, Windows
 
-__all__ = ["expand", "fetch", "pick", "regroup", "unroll", "write"]
-
-_WINDOWS_AHEAD = 24
+_WINDOWS_AHEAD = 24  # how far ahead records are prefetched
 _BOOL, _BYTE, _INT64, _FLOAT32 = map(np.dtype, (np.bool_, np.uint8, np.int64, np.float32))
 
 
-def pick(ring: Ring, counter: np.ndarray, count: int) -> np.ndarray:
+def bind(state: ReplayState) -> BoundStep:
     """See the contract."""
+    views = ReplayViews(state, HostColumn, to_numpy)
+    ring, tree, generator, gamma = views.ring, views.tree, state.generator, to_numpy(state.gamma)
+    returns_tensors = is_tensor(state.cursors)
+    returned: Any = sys.modules["torch"].from_numpy if returns_tensors else np.asarray
+    max_flat = 0
+    if is_flat(state):  # a larger batch releases the GIL, and may be split over threads
+        width = 2 * ring.observations[0].shape[1] + ring.actions[0].shape[1] + 64
+        read_flat, max_flat = _flat_reader(views, gamma), threads.MIN_BYTES_PER_THREAD // width
+
+    def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
+        refuse_capture("sampling from")
+        if tree is None:
+            rows = pick(ring, generator.array().write(), count)
+        else:
+            beta = beta if type(beta) is float and 0 <= beta <= 1 else check_beta(beta)
+            counter = generator.array().write()
+            rows, index, weight = priorities.pick(tree, ring, counter, count, beta)
+        if length is not None:
+            batch = views.fetch(unroll(ring, rows, length), (count, length), returned)
+        elif count > max_flat:
+            batch = views.fetch(expand(ring, rows, n_step, gamma), (count,), returned)
+        else:
+            batch = read_flat(rows, n_step)
+            if returns_tensors:
+                batch = dict(zip(batch, map(returned, batch.values()), strict=True))
+        if tree is not None:
+            batch["index"], batch["weight"] = returned(index), returned(weight)
+        return batch
+
+    return while_current(state.cursors, sample)
+
+
+def _flat_reader(views: ReplayViews, gamma: np.ndarray) -> Callable[..., dict[str, Any]]:
+    """Return a function that expands and fetches in one kernel, for a state that `is_flat`."""
+    records, slots, array, empty = views.ring.records, views.ring.slots, np.ndarray, np.empty
+    obs_rows, action_rows = views.observations[""].values, views.actions[""].values
+    obs_axes, obs_dtype, (obs_bits,) = obs_rows.shape[1:], obs_rows.dtype, views.ring.observations
+    action_axes, action_dtype = action_rows.shape[1:], action_rows.dtype
+    (action_bits,) = views.ring.actions
+    obs_width, action_width = obs_bits.shape[1], action_bits.shape[1]
+
+    def read(rows: np.ndarray, n_step: int) -> dict[str, np.ndarray]:
+        count = len(rows)
+        both, action = empty(2 * count * obs_width, _BYTE), empty(count * action_width, _BYTE)
+        reward, discount = empty(count, _FLOAT32), empty(count, _FLOAT32)
+        steps = empty(count, _INT64)
+        terminated, truncated = empty(count, _BOOL), empty(count, _BOOL)
+        _read_flat(
+            records, slots, rows, n_step, gamma, obs_bits, action_bits, empty(2 * count, _INT64),
+            both, action, reward, terminated, truncated, discount, steps,
+        )  # fmt: skip
+        shape = (count, *obs_axes)
+        return {
+            "obs": array(shape, obs_dtype, both),
+            "action": array((count, *action_axes), action_dtype, action),
+            "reward": reward,
+            "next_obs": array(shape, obs_dtype, both, count * obs_width),
+            "terminated": terminated,
+            "truncated": truncated,
+            "discount": discount,
+            "steps": steps,
+        }
+
+    return read
+
+
+def pick(ring: Ring, counter: np.ndarray, count: int) -> np.ndarray:
+    """Draw the rows of transitions uniformly, and advance `counter`."""
     rows = np.empty(count, _INT64)
-    _pick(rows, counter, ring.notes, ring.cursors, ring.records)
+    _pick(rows, counter, ring.scratch, ring.cursors, ring.records)
     return rows
 
 
 def expand(ring: Ring, rows: np.ndarray, n_step: int, gamma: np.ndarray) -> Windows:
-    """See the contract."""
+    """Follow each transition for up to `n_step` steps."""
     count, records, empty = len(rows), ring.records, np.empty
-    windows = (
+    obs_rows, *others = (
         empty(2 * count, _INT64), empty(count * (records.shape[2] - at.FIELDS or 1), _FLOAT32),
         empty(count, _BOOL), empty(count, _BOOL), empty(count, _FLOAT32), empty(count, _INT64),
     )  # fmt: skip
-    expand_windows(records, ring.slots, rows, n_step, gamma, *windows)
-    return Windows._make(windows)
+    _expand(records, ring.slots, rows, n_step, gamma, obs_rows, *others)
+    return Windows(obs_rows, rows, *others)
 
 
 def unroll(ring: Ring, rows: np.ndarray, length: int) -> Sequences:
-    """See the contract."""
+    """List each transition and those that continue it, padded to `length` with rows of -1."""
     count, rewards = len(rows) * length, at.reward_fields(ring.records.shape[2])[1]
     sequences = Sequences(
         np.full(2 * count, -1, _INT64), np.full(count, -1, _INT64),
@@ -46,26 +122,6 @@ def unroll(ring: Ring, rows: np.ndarray, length: int) -> Sequences:
     return sequences
 
 
-def fetch(store: np.ndarray, rows: np.ndarray, frames: int, slots: int, padded: bool) -> np.ndarray:
-    """See the contract."""
-    if frames > 1:
-        newest, rows = rows, np.empty(frames * len(rows), _INT64)
-        _list_frames(rows, newest, frames, slots)
-    count = len(rows)
-    out = np.empty(size := count * store.shape[1], _BYTE)
-    if size < threads.MIN_BYTES_PER_THREAD:
-        gather(out, store, rows, 0, count)
-    else:
-        threads.split(gather, count, size, out, store, rows)
-    return out
-
-
-@inline
-def env_of(row: int, size: int) -> int:
-    """Give `row // size`: exact below 2^50, and far quicker than a division."""
-    return int((row + 0.5) * (1 / size))
-
-
 @inline
 def _reward(records: np.ndarray, env: int, position: int, field: int) -> np.float32:
     return np.int32(records[env, position, field]).view(np.float32)
@@ -73,34 +129,33 @@ def _reward(records: np.ndarray, env: int, position: int, field: int) -> np.floa
 
 @lean_kernel
 def _pick(
-    rows: np.ndarray, counter: np.ndarray, notes: np.ndarray, cursors: np.ndarray,
+    rows: np.ndarray, counter: np.ndarray, scratch: np.ndarray, cursors: np.ndarray,
     records: np.ndarray,
 ) -> None:  # fmt: skip
     num_envs, capacity, _ = records.shape
-    ends, total, first = notes[at.ENDS], 0, counter[0]
+    totals, total, first = scratch[at.HELD_SO_FAR], 0, counter[0]
     for env in range(num_envs):
-        ends[env] = total = total + cursors[HELD, env]
+        totals[env] = total = total + cursors[HELD, env]
     for i in range(len(rows)):
         index = np.int64((mix(np.uint64(first + i) * STEP) >> np.uint64(1)) % np.uint64(total))
         env = min(int(index * (num_envs / total)), num_envs - 1)  # envs mostly hold about the same
-        if not ends[env] - cursors[HELD, env] <= index < ends[env]:
+        if not totals[env] - cursors[HELD, env] <= index < totals[env]:
             env, size = 0, num_envs
             while size > 1:
                 half = size >> 1
-                env += half * (ends[env + half - 1] <= index)
+                env += half * (totals[env + half - 1] <= index)
                 size -= half
-        rows[i] = env * capacity + back(cursors[at.NEXT, env], ends[env] - index, capacity)
+        rows[i] = env * capacity + back(cursors[at.NEXT, env], totals[env] - index, capacity)
     counter[0] = first + len(rows)
 
 
 @lean_kernel
-def expand_windows(
-    records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, discounting: np.ndarray,
+def _expand(
+    records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, gammas: np.ndarray,
     obs_rows: np.ndarray, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray,
     discount: np.ndarray, steps: np.ndarray,
 ) -> None:  # fmt: skip
-    """Fill the arrays of a `Windows`."""
-    (_, capacity, fields), count, gamma = records.shape, len(rows), discounting[0]
+    (_, capacity, fields), count, gamma = records.shape, len(rows), gammas[0]
     first_reward, rewards = reward_fields(fields)
     for which in range(rewards):
         for i in range(count):
@@ -149,9 +204,15 @@ def _unroll(
 
 
 @lean_kernel
-def _list_frames(rows: np.ndarray, newest: np.ndarray, frames: int, slots: int) -> None:
-    for i in range(len(newest)):
-        start = env_of(newest[i], slots) * slots
-        for frame in range(frames):
-            row = start + back(newest[i] - start, frames - 1 - frame, slots)
-            rows[i * frames + frame] = row if newest[i] >= 0 else -1
+def _read_flat(
+    records: np.ndarray, slots: int, rows: np.ndarray, n_step: int, gamma: np.ndarray,
+    obs_store: np.ndarray, action_store: np.ndarray, obs_rows: np.ndarray,
+    both: np.ndarray, action: np.ndarray, reward: np.ndarray, terminated: np.ndarray,
+    truncated: np.ndarray, discount: np.ndarray, steps: np.ndarray,
+) -> None:  # fmt: skip
+    _expand(
+        records, slots, rows, n_step, gamma,
+        obs_rows, reward, terminated, truncated, discount, steps,
+    )  # fmt: skip
+    gather(both, obs_store, obs_rows, np.int64(0), len(obs_rows))
+    gather(action, action_store, rows, np.int64(0), len(rows))

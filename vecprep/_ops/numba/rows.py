@@ -10,13 +10,34 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from vecprep._arrays.backend import CACHE_LINE
-from vecprep._ops.numba.jit import inline, kernel
+from vecprep._ops import ring, threads
+from vecprep._ops.numba.jit import inline, kernel, lean_kernel
 from vecprep._ops.numba.simd import emit_prefetch
 
 _INT = ir.IntType(32)
 _PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 _BYTES_IN_FLIGHT = 2048
 _SHORT_RUN = 16
+
+reward_fields = inline(ring.reward_fields)
+
+
+@inline
+def after(index: int, size: int) -> int:
+    """Go one place on in a ring."""
+    return index + 1 if index + 1 < size else 0
+
+
+@inline
+def back(index: int, distance: int, size: int) -> int:
+    """Go back in a ring, by at most its size."""
+    return index - distance if index >= distance else index - distance + size
+
+
+@inline
+def env_of(row: int, size: int) -> int:
+    """Return `row // size`: exact below 2^50, and far quicker than a division."""
+    return int((row + 0.5) * (1 / size))
 
 
 def _row_address(context: Any, builder: Any, kind: Any, array: Any, row: Any, width: Any) -> Any:
@@ -51,7 +72,7 @@ def copy_row(typing: Any, target: Any, to: Any, source: Any, at: Any, width: Any
 
 @intrinsic
 def rows_differ(typing: Any, left: Any, first: Any, right: Any, second: Any, width: Any) -> Any:
-    """Tell whether row `first` of `left` and row `second` of `right` differ in any bit."""
+    """Return whether row `first` of `left` and row `second` of `right` differ in any bit."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         operands = [*_two_rows(context, builder, signature, args), args[4]]
@@ -80,7 +101,7 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
 
 @intrinsic
 def as_bytes(typing: Any, array: Any) -> Any:
-    """View an array as flat bytes, which must not outlive it: none, unless it is in C order."""
+    """View an array as flat bytes, which must not outlive it. Empty unless it is in C order."""
     flat = types.Array(types.uint8, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -123,10 +144,33 @@ def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, sto
             _clear_row(out, i, width)
 
 
+def fetch(store: np.ndarray, rows: np.ndarray, frames: int, slots: int) -> np.ndarray:
+    """Copy out the bits of each row, after the `frames - 1` before it in its ring of `slots`."""
+    if frames > 1:
+        newest, rows = rows, np.empty(frames * len(rows), np.int64)
+        _list_frames(rows, newest, frames, slots)
+    count = len(rows)
+    out = np.empty(size := count * store.shape[1], np.uint8)
+    if size < threads.MIN_BYTES_PER_THREAD:
+        gather(out, store, rows, 0, count)
+    else:
+        threads.split(gather, count, size, out, store, rows)
+    return out
+
+
+@lean_kernel
+def _list_frames(rows: np.ndarray, newest: np.ndarray, frames: int, slots: int) -> None:
+    for i in range(len(newest)):
+        start = env_of(newest[i], slots) * slots
+        for frame in range(frames):
+            row = start + back(newest[i] - start, frames - 1 - frame, slots)
+            rows[i * frames + frame] = row if newest[i] >= 0 else -1
+
+
 def regroup(bits: np.ndarray, frames: int, runs: int, run: int, apart: bool) -> np.ndarray:
-    """See the contract."""
+    """Copy stacks from [runs, frames, run] to [frames, runs, run] if `apart`, or back."""
     out, short = np.empty_like(bits), run if run <= _SHORT_RUN else 0
-    # A tuple's length is part of its type, and only loops of known length become shuffles.
+    # Sizes go in as tuple lengths, which Numba compiles in: only such loops become SIMD shuffles.
     if len(bits):
         _regroup(out, bits, (0,) * frames, (0,) * short, runs, run, apart)
     return out

@@ -1,63 +1,187 @@
-"""Writing a step into the rings on the host: compare, place, scatter."""
+"""Adding to a replay buffer on the host, in one kernel: compare, place, scatter."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from vecprep._arrays import tree
+from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._ops import ring as at
-from vecprep._ops.numba.jit import inline, lean_kernel
-from vecprep._ops.numba.rows import copy_row, prefetch_row, rows_differ
-from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT, Ring, Step
+from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.columns import while_current
+from vecprep._ops.faults import check_rewards, check_stacks
+from vecprep._ops.numba import priorities
+from vecprep._ops.numba.columns import HostColumn, host_views, is_flat, refuse_capture
+from vecprep._ops.numba.jit import lean_kernel
+from vecprep._ops.numba.rows import (
+    after,
+    as_bytes,
+    back,
+    copy_row,
+    prefetch_row,
+    reward_fields,
+    rows_differ,
+)
+from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
+from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, REFUSED, SLOT
 from vecprep._persistence.interrupts import run_atomically
 
-_ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are asked for early
-ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
+_ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
+_ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
+_BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.bool_, np.float32, np.float64))
 
-reward_fields = inline(at.reward_fields)
 
-
-def write(ring: Ring, step: Step) -> int:
+def bind(state: ReplayState, *example: Any) -> BoundStep:
     """See the contract."""
-    cursors, records, notes, slots, observations, actions, frames = ring
-    olds, moves, reward, news, terminated, truncated, mask, first = step
-    mask, first = ABSENT if mask is None else mask, ABSENT if first is None else first
-    numbers = reward.ravel(), terminated, truncated, mask, first
-    leaves = list(zip(observations, olds, news, frames, strict=True))
-    notes.fill(-1)
-    for store, old, new, count in leaves:
-        compare(notes, cursors, store, old, new, count, not len(first))
+    views = ReplayViews(state, HostColumn, to_numpy)
+    cursors, records, scratch, slots, *leaves = views.ring
+    fixed = scratch, cursors, records, slots, *map(tuple, leaves)
+    observations, actions, write = (
+        views.observations,
+        views.actions,
+        _with_priorities(views, _write),
+    )
 
-    def scatter() -> None:
-        for store, old, new, count in leaves:
-            scatter_obs(notes, store, old, new, count)
-        for store, move in zip(actions, moves, strict=True):
-            scatter_action(notes, store, move)
+    def add(
+        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        mask: Any, first: Any,
+    ) -> int:  # fmt: skip
+        refuse_capture("adding to")
+        bits = encode(observations, obs), encode(actions, action), encode(observations, next_obs)
+        flags = map(_as_flags, (terminated, truncated, mask, first))
+        status = write(*fixed, *bits, to_numpy(reward).astype(_FLOAT64).ravel(), *flags)
+        if status == REFUSED:
+            mask = None if mask is None else to_numpy(mask)
+            check_rewards(to_numpy(reward), mask)
+            both = tree.map_leaves(lambda _, leaf: to_numpy(leaf), (obs, next_obs))
+            check_stacks(state.observations, both[0], both[1], mask)
+        return status
 
-    try:
-        status = place(notes, cursors, records, slots, *numbers)
-        scatter()
-    except BaseException:  # no row is noted unless the step was placed
-        run_atomically(scatter)
-        raise
-    return status
-
-
-@inline
-def after(index: int, size: int) -> int:
-    """Go one place on in a ring."""
-    return index + 1 if index + 1 < size else 0
+    step = _bind_flat(state, views, example) if is_flat(state) else None
+    return while_current(state.cursors, step or guarded(add, *example))
 
 
-@inline
-def back(index: int, distance: int, size: int) -> int:
-    """Go back in a ring, by at most its size."""
-    return index - distance if index >= distance else index - distance + size
+def _as_flags(flags: Any) -> np.ndarray:
+    return _ABSENT if flags is None else to_numpy(flags).astype(_BOOL)
+
+
+def _with_priorities(views: ReplayViews, write: Callable[..., Any]) -> Callable[..., Any]:
+    """Follow a kernel that writes a step by the one that gives it priorities, if there are any."""
+    if views.tree is None:
+        return write
+    admit = priorities.admission(views.tree, views.ring)
+    return lambda *step: run_atomically(partial(write, *step), admit)[0]
+
+
+def _bind_flat(state: ReplayState, views: ReplayViews, example: Any) -> BoundStep | None:
+    """Bind a step that hands its arguments to the kernel as they are, if the example allows that.
+
+    With few envs, converting the arguments would take several times as long as the kernel.
+    """
+    cursors, records, scratch, _, (obs_bits,), (action_bits,), _ = views.ring
+    obs_rows, action_rows = views.observations[""].values, views.actions[""].values
+    envs, array, obs_dtype, action_dtype = (
+        (len(records),),
+        np.ndarray,
+        obs_rows.dtype,
+        action_rows.dtype,
+    )
+    obs_shape, action_shape = envs + obs_rows.shape[1:], envs + action_rows.shape[1:]
+    write = _with_priorities(views, _write_flat)
+
+    def are_flags(value: Any) -> bool:
+        return type(value) is array and value.dtype is _BOOL and value.shape == envs
+
+    def accepts(
+        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        mask: Any, first: Any,
+    ) -> bool:  # fmt: skip
+        return (
+            type(obs) is type(next_obs) is type(action) is type(reward) is array
+            and type(terminated) is type(truncated) is array
+            and obs.dtype is next_obs.dtype is obs_dtype
+            and action.dtype is action_dtype
+            and (reward.dtype is _FLOAT64 or reward.dtype is _FLOAT32)
+            and terminated.dtype is truncated.dtype is _BOOL
+            and obs.shape == next_obs.shape == obs_shape
+            and action.shape == action_shape
+            and reward.shape == terminated.shape == truncated.shape == envs
+            and (mask is None or are_flags(mask))
+            and (first is None or are_flags(first))
+        )
+
+    def add(
+        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        mask: Any, first: Any,
+    ) -> int | None:  # fmt: skip
+        if not accepts(obs, action, reward, next_obs, terminated, truncated, mask, first):
+            return None
+        status = write(
+            scratch, cursors, records, obs_bits, action_bits, obs, action, next_obs,
+            reward, terminated, truncated,
+            _ABSENT if mask is None else mask, _ABSENT if first is None else first,
+        )  # fmt: skip
+        if status == REFUSED:
+            check_rewards(reward, mask)
+        return status
+
+    def add_tensors(*step: Any) -> int | None:
+        refuse_capture("adding to")
+        return add(*host_views(step))
+
+    arrays = host_views(example)
+    if not accepts(*arrays) or not all(x is None or x.flags.c_contiguous for x in arrays):
+        return None
+    return add_tensors if any(map(is_tensor, (state.cursors, *example))) else add
 
 
 @lean_kernel
-def compare(
-    notes: np.ndarray, cursors: np.ndarray, store: np.ndarray,
+def _write(
+    scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int,
+    obs_stores: tuple[np.ndarray, ...], action_stores: tuple[np.ndarray, ...],
+    frames: tuple[int, ...], obs: tuple[np.ndarray, ...], action: tuple[np.ndarray, ...],
+    next_obs: tuple[np.ndarray, ...], reward: np.ndarray, terminated: np.ndarray,
+    truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
+) -> int:  # fmt: skip
+    """Write all leaves. Ctrl-C cannot interrupt one call of compiled code."""
+    for row in range(at.HELD_SO_FAR):
+        for env in range(scratch.shape[1]):
+            scratch[row, env] = -1
+    for i in range(len(obs)):
+        _compare(scratch, cursors, obs_stores[i], obs[i], next_obs[i], frames[i], not len(first))
+    status = _place(scratch, cursors, records, slots, reward, terminated, truncated, mask, first)
+    for i in range(len(obs)):
+        _scatter_obs(scratch, obs_stores[i], obs[i], next_obs[i], frames[i])
+    for i in range(len(action)):
+        _scatter_action(scratch, action_stores[i], action[i])
+    return status
+
+
+@lean_kernel
+def _write_flat(
+    scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray,
+    obs_store: np.ndarray, action_store: np.ndarray,
+    obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
+    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
+) -> int | None:  # fmt: skip
+    """Write arrays of any dtype, or return None if one is not contiguous."""
+    bits = as_bytes(obs), as_bytes(action), as_bytes(next_obs)
+    if len(bits[0]) + len(bits[1]) + len(bits[2]) < obs.nbytes + action.nbytes + next_obs.nbytes:
+        return None
+    return _write(
+        scratch, cursors, records, records.shape[1] + 1, (obs_store,), (action_store,),
+        (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated, mask, first,
+    )  # fmt: skip
+
+
+@lean_kernel
+def _compare(
+    scratch: np.ndarray, cursors: np.ndarray, store: np.ndarray,
     obs: np.ndarray, next_obs: np.ndarray, frames: int, with_newest: bool,
 ) -> None:  # fmt: skip
-    """Note where a leaf of `obs` is not the env's newest, and where its stack has not moved on."""
+    """Flag the envs whose `obs` is not their newest stored one, or whose stack has not shifted."""
     num_envs, width = cursors.shape[1], store.shape[1]
     slots = len(store) // num_envs
     for env in range(num_envs):
@@ -68,24 +192,24 @@ def compare(
             given = env * frames + frame
             row = env * slots + back(cursors[HEAD, env], frames - 1 - frame, slots)
             if with_newest and cursors[at.OPEN, env] and rows_differ(store, row, obs, given, width):
-                notes[at.DIFFERS, env] = 1
+                scratch[at.DIFFERS, env] = 1
             if frame and rows_differ(obs, given, next_obs, given - 1, width):
-                notes[at.UNSHIFTED, env] = 1
+                scratch[at.UNSHIFTED, env] = 1
 
 
 @lean_kernel
-def place(
-    notes: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int, reward: np.ndarray,
+def _place(
+    scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int, reward: np.ndarray,
     terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
 ) -> int:  # fmt: skip
-    """Write the records, move the cursors, and note the rows that the rest of the step takes."""
+    """Write the records, advance the cursors, and leave the rows to scatter to in `scratch`."""
     num_envs, capacity, fields = records.shape
     depth, (first_reward, rewards), status = slots - capacity, reward_fields(fields), at.STORED
     for env in range(num_envs):
-        is_fit = notes[at.UNSHIFTED, env] < 0
+        is_valid = scratch[at.UNSHIFTED, env] < 0
         for which in range(rewards):
-            is_fit &= abs(reward[env * rewards + which]) <= at.MAX_REWARD
-        if not is_fit and (not len(mask) or mask[env]):
+            is_valid &= abs(reward[env * rewards + which]) <= at.MAX_REWARD
+        if not is_valid and (not len(mask) or mask[env]):
             return at.REFUSED
 
     for env in range(num_envs):
@@ -96,7 +220,7 @@ def place(
             continue
         head, position, held = cursors[HEAD, env], cursors[NEXT, env], cursors[HELD, env]
         is_open = cursors[at.OPEN, env] != 0
-        continues = is_open and not (first[env] if len(first) else notes[at.DIFFERS, env] > 0)
+        continues = is_open and not (first[env] if len(first) else scratch[at.DIFFERS, env] > 0)
         if is_open and not len(first):
             if cursors[MISMATCHES, env] < at.MISMATCH_LIMIT:
                 cursors[MISMATCHES, env] = 0 if continues else cursors[MISMATCHES, env] + 1
@@ -114,9 +238,9 @@ def place(
         if continues:
             records[env, back(position, 1, capacity), FLAGS] |= at.CONTINUED
         else:
-            notes[at.OBS_ROW, env] = env * slots + slot
-        notes[at.NEXT_ROW, env] = env * slots + next_slot
-        notes[at.ACTION_ROW, env] = env * capacity + position
+            scratch[at.OBS_ROW, env] = env * slots + slot
+        scratch[at.NEXT_ROW, env] = env * slots + next_slot
+        scratch[at.ACTION_ROW, env] = env * capacity + position
         flags = at.TERMINATED * terminated[env] + at.TRUNCATED * truncated[env]
         records[env, position, SLOT], records[env, position, FLAGS] = slot, flags
         for which in range(rewards):
@@ -132,31 +256,31 @@ def place(
 
 
 @lean_kernel
-def scatter_obs(
-    notes: np.ndarray, store: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, frames: int
+def _scatter_obs(
+    scratch: np.ndarray, store: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, frames: int
 ) -> None:
     """Write a leaf's newest frame, and where an episode starts, all those of `obs`."""
-    num_envs, width = notes.shape[1], store.shape[1]
+    num_envs, width = scratch.shape[1], store.shape[1]
     slots = len(store) // num_envs
     for env in range(num_envs):
         later = env + _ENVS_AHEAD
-        if later < num_envs and notes[at.NEXT_ROW, later] >= 0:
-            prefetch_row(store, notes[at.NEXT_ROW, later], width)
-        if notes[at.OBS_ROW, env] >= 0:
+        if later < num_envs and scratch[at.NEXT_ROW, later] >= 0:
+            prefetch_row(store, scratch[at.NEXT_ROW, later], width)
+        if scratch[at.OBS_ROW, env] >= 0:
             for frame in range(frames):
-                slot = back(notes[at.OBS_ROW, env] - env * slots, frames - 1 - frame, slots)
+                slot = back(scratch[at.OBS_ROW, env] - env * slots, frames - 1 - frame, slots)
                 copy_row(store, env * slots + slot, obs, env * frames + frame, width)
-        if notes[at.NEXT_ROW, env] >= 0:
-            copy_row(store, notes[at.NEXT_ROW, env], next_obs, (env + 1) * frames - 1, width)
+        if scratch[at.NEXT_ROW, env] >= 0:
+            copy_row(store, scratch[at.NEXT_ROW, env], next_obs, (env + 1) * frames - 1, width)
 
 
 @lean_kernel
-def scatter_action(notes: np.ndarray, store: np.ndarray, action: np.ndarray) -> None:
+def _scatter_action(scratch: np.ndarray, store: np.ndarray, action: np.ndarray) -> None:
     """Write a leaf of the actions."""
-    num_envs, width = notes.shape[1], store.shape[1]
+    num_envs, width = scratch.shape[1], store.shape[1]
     for env in range(num_envs):
         later = env + _ENVS_AHEAD
-        if later < num_envs and notes[at.ACTION_ROW, later] >= 0:
-            prefetch_row(store, notes[at.ACTION_ROW, later], width)
-        if notes[at.ACTION_ROW, env] >= 0:
-            copy_row(store, notes[at.ACTION_ROW, env], action, env, width)
+        if later < num_envs and scratch[at.ACTION_ROW, later] >= 0:
+            prefetch_row(store, scratch[at.ACTION_ROW, later], width)
+        if scratch[at.ACTION_ROW, env] >= 0:
+            copy_row(store, scratch[at.ACTION_ROW, env], action, env, width)

@@ -1,9 +1,14 @@
-"""Advantages in torch operations, of which a rollout takes the logarithm of its length."""
+"""Advantages in torch operations, as a scan of log(time) steps."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vecprep._arrays.backend import is_tensor, to_tensor
 from vecprep._arrays.rows import with_axes
+from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.torch.scan import linear_scan
 
 
@@ -11,7 +16,7 @@ def estimate(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor,
     truncated: Tensor, mask: Tensor | None, gamma: float, lambda_: float, axis: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """See the contract."""
+    """Return advantages and returns for tensors on one device."""
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
     rewards, values, next_values = (x.to(dtype) for x in (rewards, values, next_values))
 
@@ -26,3 +31,14 @@ def estimate(
     sums, _ = linear_scan(errors.movedim(axis, 0).flip(0), carry.movedim(axis, 0).flip(0))
     advantages = sums.flip(0).movedim(0, axis).contiguous()
     return advantages, advantages + values
+
+
+def bind(axis: int, *example: Any, estimate: Callable[..., Any] = estimate) -> BoundStep:
+    """See the contract. The Triton implementation passes its own `estimate`."""
+    device = next((x.device for x in example if is_tensor(x) and not x.is_cpu), "cpu")
+
+    def step(*args: Any) -> tuple[Tensor, Tensor]:
+        tensors = [None if x is None else to_tensor(x, device) for x in args[:6]]
+        return estimate(*tensors, *args[6:], axis)
+
+    return guarded(step, *example)

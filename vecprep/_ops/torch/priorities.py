@@ -1,13 +1,22 @@
 """Priorities in batched operations that never read a value back."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._arrays.backend import has_float64
+from vecprep._arrays.backend import has_float64, takes_device_path, to_kind, to_numpy
 from vecprep._ops import sum_tree
+from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.columns import while_current
+from vecprep._ops.faults import refuse_update
+from vecprep._ops.replay_state import ReplayState, ReplayViews
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
 from vecprep._ops.sum_tree import FAN, SumTree
-from vecprep._ops.torch.replay import random_bits
+from vecprep._ops.torch.columns import TensorColumn
+from vecprep._ops.torch.random_bits import random_bits
 from vecprep._persistence.interrupts import run_atomically
 
 
@@ -18,7 +27,7 @@ def _entries(tree: SumTree, ring: Ring, envs: Tensor, ages: Tensor) -> Tensor:
 
 
 def _set_masses(tree: SumTree, entries: Tensor, masses: Tensor) -> None:
-    """Write masses, which agree where entries repeat, and the sums above them."""
+    """Write masses and the sums above them. An entry that repeats must repeat its mass."""
     precise = torch.float64 if has_float64(entries.device) else torch.float32
     tree.sums[entries] = masses
     for _ in range(tree.levels - 1):
@@ -28,7 +37,7 @@ def _set_masses(tree: SumTree, entries: Tensor, masses: Tensor) -> None:
 
 
 def admit(tree: SumTree, ring: Ring) -> None:
-    """See the contract."""
+    """Give the newest transitions the largest mass, and dropped ones none. Safe to repeat."""
     (num_envs, capacity, _), held, device = ring.records.shape, ring.cursors[HELD], tree.sums.device
     offsets = torch.arange(ring.slots - capacity + 2, device=device)[:, None]
     ages = torch.where(offsets == 0, 1, held + offsets).clamp(max=capacity)
@@ -43,7 +52,7 @@ def admit(tree: SumTree, ring: Ring) -> None:
 def pick(
     tree: SumTree, ring: Ring, counter: Tensor, count: int, beta: float | Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See the contract."""
+    """Draw by mass, and advance `counter`. Return rows, indices and importance weights."""
     (num_envs, capacity, _), device = ring.records.shape, counter.device
     levels = torch.arange(tree.levels, device=device)[:, None]
     draws = counter + levels * sum_tree.LEVEL_STRIDE + torch.arange(count, device=device)
@@ -51,8 +60,8 @@ def pick(
     lanes, nodes = torch.arange(FAN, device=device), torch.zeros_like(bits[0])
     for fraction in (bits.float() + 0.5) / (1 << sum_tree.FRACTION_BITS):
         entries = tree.sums.view(-1, FAN)[nodes]
-        ends = entries.cumsum(1)
-        fit = (entries > 0) & (ends - entries <= fraction[:, None] * ends[:, -1:])
+        totals = entries.cumsum(1)
+        fit = (entries > 0) & (totals - entries <= fraction[:, None] * totals[:, -1:])
         nodes = FAN * nodes + (fit * lanes).amax(1) + 1
     rows = nodes - (1 + tree.first)
     envs = rows // capacity
@@ -62,12 +71,12 @@ def pick(
 
 
 def weigh(masses: Tensor, beta: float | Tensor) -> Tensor:
-    """Give the importance weights of a batch, the largest of which is 1."""
+    """Return the importance weights of a batch, the largest of which is 1."""
     return (masses.min() / masses) ** beta
 
 
-def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
-    """See the contract."""
+def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None:
+    """Set the masses of held transitions, and count the invalid indices and priorities."""
     num_envs = len(ring.records)
     envs = index % num_envs
     ages = ring.cursors[ADDED][envs] - index // num_envs
@@ -76,7 +85,7 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
     entries = _entries(tree, ring, envs, ages)
     given = (priorities.float().abs() + tree.epsilon) ** tree.alpha
     given = given.clamp(sum_tree.LEAST_MASS, sum_tree.MOST_MASS)
-    # All updates of an entry write what the last one that counts does, or else what is there.
+    # Scatter order is undefined, so all updates of an entry write the mass of its last valid one.
     keys, order = (2 * entries + counts).sort(stable=True)
     last = order[torch.searchsorted(keys, 2 * entries + 1, right=True) - 1]
     masses = torch.where(counts, given, tree.sums[entries])[last]
@@ -89,4 +98,21 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
         tree.faults.copy_(faults)
 
     run_atomically(commit)
-    return -1
+
+
+def bind(state: ReplayState, *example: Any, update: Callable[..., None] = update) -> BoundStep:
+    """See the contract. The Triton implementation passes its own `update`."""
+    views, device = ReplayViews(state, TensorColumn), state.cursors.device
+
+    def step(index: Any, priorities: Any) -> bool:
+        index, priorities = index.reshape(-1), priorities.reshape(-1)
+        if not takes_device_path(priorities):
+            values = to_numpy(priorities)
+            if not (finite := np.isfinite(values)).all():
+                refuse_update(index, values, int(finite.argmin()))
+        if len(index):
+            index, priorities = to_kind(index, device).long(), to_kind(priorities, device)
+            update(views.tree, views.ring, index, priorities)
+        return True
+
+    return while_current(state.cursors, guarded(step, *example))

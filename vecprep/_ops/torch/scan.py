@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def linear_scan(terms: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
-    """Give `sums[t] = terms[t] + carry[t] * sums[t - 1]`, and the share of `sums[-1]` in each.
+    """Return `sums[t] = terms[t] + carry[t] * sums[t - 1]`, and the cumulative product of `carry`.
 
     A carry of 0 cuts the sum, so not even NaN passes it.
     """

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vecprep._ops.binding import BoundStep
 from vecprep._ops.torch import advantages as reference
 from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.trials_replay import try_advantages
 
 _TILE, _LANES = 1024, 32
 
@@ -31,7 +34,7 @@ def _scan(  # type: ignore[no-untyped-def]
     per_terminated, per_truncated, per_mask, steps, stride, lanes, gamma_bits, decay_bits,
     STEPS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """Steps lie `stride` apart, and one flag stands for so many values in a row as `per_` says."""
+    """Steps lie `stride` apart. Each flag covers `per_<flag>` consecutive values."""
     dtype = advantages.dtype.element_ty
     gamma, decay = _number(gamma_bits, dtype), _number(decay_bits, dtype)
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
@@ -44,9 +47,9 @@ def _scan(  # type: ignore[no-untyped-def]
         value = tl.load(values + at, inside, 0).to(dtype)
         reward = tl.load(rewards + at, inside, 0).to(dtype)
         next_value = tl.load(next_values + at, inside, 0).to(dtype)
-        ends = tl.load(terminated + at // per_terminated, inside, 0) != 0
-        stops = ends | (tl.load(truncated + at // per_truncated, inside, 0) != 0)
-        error = reward + tl.where(ends, 0, gamma * next_value) - value
+        is_terminal = tl.load(terminated + at // per_terminated, inside, 0) != 0
+        stops = is_terminal | (tl.load(truncated + at // per_truncated, inside, 0) != 0)
+        error = reward + tl.where(is_terminal, 0, gamma * next_value) - value
         if mask is not None:
             skipped = tl.load(mask + at // per_mask, inside, 0) == 0
             error, stops = tl.where(skipped, 0, error), stops | skipped
@@ -58,15 +61,20 @@ def _scan(  # type: ignore[no-untyped-def]
 
 
 def _bits(number: float) -> int:
-    """Give a float64 as an integer, since Triton would round a float argument to float32."""
+    """Return a float64 as an integer, since Triton would round a float argument to float32."""
     return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def bind(axis: int, *example: Any) -> BoundStep:
+    """See the contract."""
+    return reference.bind(axis, *example, estimate=estimate)
 
 
 def estimate(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor,
     truncated: Tensor, mask: Tensor | None, gamma: float, lambda_: float, axis: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """See the contract."""
+    """Return advantages and returns for tensors on one device."""
     given = rewards, values, next_values, terminated, truncated, mask
     size, steps, device = values.numel(), values.shape[axis], values.device
     if not size:
@@ -75,13 +83,7 @@ def estimate(
     width = min(_LANES, 1 << (lanes - 1).bit_length())
     height = min(_TILE // width, 1 << (max(steps, 2) - 1).bit_length())
     dtypes = tuple(None if x is None else x.dtype for x in given)
-
-    def trial() -> tuple[Tensor, Tensor]:
-        count = torch.arange((height + (steps > height)) * width, device=device).view(-1, width)
-        data = count % 5, count % 3, count % 4, count % 11 == 0, count % 7 == 0, count % 13 > 0
-        cast: Any = [dtype and x.to(dtype) for x, dtype in zip(data, dtypes, strict=True)]
-        return estimate(*cast, gamma=0.5, lambda_=0.5, axis=0)  # type: ignore[misc]
-
+    trial = partial(try_advantages, estimate, dtypes, height + (steps > height), width, device)
     if not trusted("gae", device, (dtypes, height, width), trial):
         return reference.estimate(*given, gamma, lambda_, axis)
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32

@@ -1,44 +1,49 @@
-"""Priorities on a GPU. Many programs write masses, and then a single one adds up above them."""
+"""Priorities on a GPU. Many programs write masses, and then a single one recomputes the sums."""
 
 # mypy: allow-untyped-defs
 
-import torch
+from functools import partial
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vecprep._ops import ring as at
 from vecprep._ops import sum_tree
+from vecprep._ops.binding import BoundStep
+from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.ring import Ring
 from vecprep._ops.sum_tree import SumTree
 from vecprep._ops.torch import priorities as reference
-from vecprep._ops.torch import replay
-from vecprep._ops.triton import ring_trials
 from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.ring import back, block_of
 from vecprep._ops.triton.splitmix import STEP, mix
-from vecprep._ops.triton.writing import ADDED, HELD, NEXT, back, block_of
+from vecprep._ops.triton.trials_replay import try_admit, try_pick_by_mass, try_update
 from vecprep._persistence.interrupts import run_atomically
 
+ADDED, HELD, NEXT = map(tl.constexpr, (at.ADDED, at.HELD, at.NEXT))
 _FAN, _STRIDE = tl.constexpr(sum_tree.FAN), tl.constexpr(sum_tree.LEVEL_STRIDE)
 _LEAST, _MOST = tl.constexpr(sum_tree.LEAST_MASS), tl.constexpr(sum_tree.MOST_MASS)
 _SPARE_BITS = tl.constexpr(64 - sum_tree.FRACTION_BITS)
 _UNIT = tl.constexpr(2.0**-sum_tree.FRACTION_BITS)
-# In a list of the entries that were written, what stands for one that was not.
+# Kernels list the entries that they wrote. These mark an update that wrote none, and why.
 _SKIPPED, _NOT_FINITE, _FOREIGN = map(tl.constexpr, (-1, -2, -3))
 _ENVS, _DRAWS, _UPDATES, _LATER, _NODES = 128, 32, 32, 128, 1024  # in a program at a time
 _SIZES = ["count", "num_envs", "capacity", "levels", "first", "ages"]
 
 
-def admit(tree: SumTree, ring: Ring) -> None:
+def bind(state: ReplayState, *example: Any) -> BoundStep:
     """See the contract."""
+    return reference.bind(state, *example, update=update)
 
-    def trial() -> tuple[Tensor, ...]:
-        small, its_ring = ring_trials.filled_tree(tree, ring)
-        replay.write(its_ring, ring_trials.small_step(its_ring, 0))
-        admit(small, its_ring)
-        return small[:4]
 
+def admit(tree: SumTree, ring: Ring) -> None:
+    """Give the newest transitions the largest mass, and dropped ones none. Safe to repeat."""
+    trial = partial(try_admit, admit, tree, ring)
     if not trusted("new priorities", tree.sums.device, None, trial):
-        return reference.admit(tree, ring)
+        reference.admit(tree, ring)
+        return
     num_envs, capacity, _ = ring.records.shape
     ages = ring.slots - capacity + 2
     entries = ring.cursors.new_empty(ages * num_envs)
@@ -47,17 +52,13 @@ def admit(tree: SumTree, ring: Ring) -> None:
         ring.cursors, tree.first_mass, tree.first, num_envs, capacity, ages, _ENVS,
     )  # fmt: skip
     _add_up_above(tree, entries, None)
-    return None
 
 
 def pick(
     tree: SumTree, ring: Ring, counter: Tensor, count: int, beta: float | Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See the contract."""
-
-    def trial() -> tuple[Tensor, ...]:
-        return pick(*ring_trials.filled_tree(tree, ring), torch.zeros_like(counter), 40, 0.5)
-
+    """Draw by mass, and advance `counter`. Return rows, indices and importance weights."""
+    trial = partial(try_pick_by_mass, pick, tree, ring)
     if not trusted("drawing by priority", counter.device, None, trial):
         return reference.pick(tree, ring, counter, count, beta)
     rows, index = counter.new_empty(count), counter.new_empty(count)
@@ -70,17 +71,12 @@ def pick(
     return rows, index, reference.weigh(masses, beta)
 
 
-def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
-    """See the contract."""
-
-    def trial() -> tuple[Tensor, ...]:
-        small, its_ring = ring_trials.filled_tree(tree, ring)
-        chosen = ring_trials.numbers(2, 33, index, 40)
-        update(small, its_ring, chosen, ring_trials.numbers(3, 99, priorities, 40))
-        return small[:4]
-
+def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None:
+    """Set the masses of held transitions, and count the invalid indices and priorities."""
+    trial = partial(try_update, update, tree, ring, priorities)
     if not trusted("updating priorities", index.device, priorities.dtype, trial):
-        return reference.update(tree, ring, index, priorities)
+        reference.update(tree, ring, index, priorities)
+        return
     count, given = len(index), (index.contiguous(), priorities.contiguous())
     entries, masses = index.new_empty(count), tree.sums.new_empty(count)
 
@@ -92,7 +88,6 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> int:
         _add_up_above(tree, entries, masses)
 
     run_atomically(commit)
-    return -1
 
 
 def _add_up_above(tree: SumTree, entries: Tensor, masses: Tensor | None) -> None:
@@ -107,24 +102,24 @@ def _admit(
     entries, sums, largest, admitted, cursors, first_mass, first, num_envs, capacity, ages,
     ENVS: tl.constexpr,
 ):  # fmt: skip
-    """List the newest entry of each env, and those just past its oldest, which it empties."""
+    """Set each env's newest mass, zero those just past its oldest, and list all these entries."""
     env = block_of(tl.program_id(0), ENVS)
-    real = env < num_envs
-    position = tl.load(cursors + NEXT * num_envs + env, real, other=0)
-    held = tl.load(cursors + HELD * num_envs + env, real, other=0)
-    added = tl.load(cursors + ADDED * num_envs + env, real, other=0)
-    is_new = tl.load(admitted + env, real, other=0) != added
+    valid = env < num_envs
+    position = tl.load(cursors + NEXT * num_envs + env, valid, other=0)
+    held = tl.load(cursors + HELD * num_envs + env, valid, other=0)
+    added = tl.load(cursors + ADDED * num_envs + env, valid, other=0)
+    is_new = tl.load(admitted + env, valid, other=0) != added
     tl.debug_barrier()
     start, most = first + env * capacity, tl.load(largest)
     newest = start + back(position, 1, capacity)
     tl.store(sums + newest, tl.where(most > 0, most, first_mass), is_new)
-    tl.store(entries + env, newest, real)
-    tl.store(admitted + env, added, real)
+    tl.store(entries + env, newest, valid)
+    tl.store(admitted + env, added, valid)
     for beyond in range(1, ages):
-        is_gone = real & (held + beyond <= capacity)
+        is_gone = valid & (held + beyond <= capacity)
         entry = start + back(position, held + beyond, capacity)
         tl.store(sums + entry, 0.0, is_gone)
-        tl.store(entries + beyond * num_envs + env, tl.where(is_gone, entry, _SKIPPED), real)
+        tl.store(entries + beyond * num_envs + env, tl.where(is_gone, entry, _SKIPPED), valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -142,13 +137,13 @@ def _pick(
         fit = (entries > 0) & (tl.cumsum(entries, 1) - entries <= target[:, None])
         node = node * _FAN + tl.max(tl.where(fit, lane, 0), 1) + 1
         draw += _STRIDE
-    real, row = sample < count, node - 1 - first
+    valid, row = sample < count, node - 1 - first
     env = row // capacity
     newer = back(tl.load(cursors + NEXT * num_envs + env), row - env * capacity + 1, capacity)
     serial = tl.load(cursors + ADDED * num_envs + env) - 1 - newer
-    tl.store(rows + sample, row, real)
-    tl.store(index + sample, serial * num_envs + env, real)
-    tl.store(masses + sample, tl.load(sums + node - 1), real)
+    tl.store(rows + sample, row, valid)
+    tl.store(index + sample, serial * num_envs + env, valid)
+    tl.store(masses + sample, tl.load(sums + node - 1), valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -158,14 +153,14 @@ def _update(
 ):  # fmt: skip
     """Write each mass that no later one replaces, so that no two programs write the same."""
     place = block_of(tl.program_id(0), BLOCK)
-    real = place < count
-    own = tl.load(index + place, real, other=0)
-    size = tl.abs(tl.load(priorities + place, real, other=0).to(tl.float64))
+    valid = place < count
+    own = tl.load(index + place, valid, other=0)
+    size = tl.abs(tl.load(priorities + place, valid, other=0).to(tl.float64))
     serial = tl.maximum(own, 0) // num_envs
     env = tl.maximum(own, 0) - serial * num_envs
     age = tl.load(cursors + ADDED * num_envs + env) - serial
     is_finite, is_foreign = size < float("inf"), (own < 0) | (age < 1)
-    counts = real & is_finite & (own >= 0) & (age >= 1)
+    counts = valid & is_finite & (own >= 0) & (age >= 1)
     counts &= age <= tl.load(cursors + HELD * num_envs + env)
     entry = first + env * capacity + back(tl.load(cursors + NEXT * num_envs + env), age, capacity)
     mass = tl.where(alpha == 0, 1, tl.exp(alpha * tl.log(size + epsilon))).to(tl.float32)
@@ -179,13 +174,13 @@ def _update(
         repeats |= (other == own[:, None]) & (later > place[:, None]) & (its_size < float("inf"))
     tl.store(sums + entry, mass, counts & (tl.max(repeats.to(tl.int32), 1) == 0))
     fault = tl.where(is_finite, tl.where(is_foreign, _FOREIGN, _SKIPPED), _NOT_FINITE)
-    tl.store(entries + place, tl.where(counts, entry, fault), real)
-    tl.store(masses + place, tl.where(counts, mass, 0.0), real)
+    tl.store(entries + place, tl.where(counts, entry, fault), valid)
+    tl.store(masses + place, tl.where(counts, mass, 0.0), valid)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _add_up(sums, largest, faults, entries, masses, count, levels, BLOCK: tl.constexpr):
-    """Work out the sums above the listed entries, and take note of an update's other results."""
+    """Recompute the sums above the listed entries. After an update, keep its maximum and faults."""
     if masses is not None:
         most, kinds = tl.load(largest), tl.arange(0, 2)
         counted = tl.load(faults + kinds)

@@ -1,4 +1,4 @@
-"""Refusing a buffer that cannot fit, before any of it is used.
+"""Allocating a buffer's memory, and refusing a buffer that cannot fit.
 
 The operating system grants memory that it does not have, so without this check a run would be
 killed hours later, when the buffer fills.
@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.backend import Array
+from vecprep._arrays.backend import Array, to_numpy
+from vecprep._arrays.checks import require
 
 _MEMINFO, _STATUS = Path("/proc/meminfo"), Path("/proc/self/status")
 _CONTAINER_LIMITS = (
@@ -31,31 +32,64 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def format_bytes(count: int) -> str:
-    """Give a size as people read it, and exactly."""
+    """Format a size, such as "1.5 MiB (1,572,864 bytes)"."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:
             return f"{count / 1024**power:.1f} {unit} ({count:,} bytes)"
     return f"{count} bytes"
 
 
+def check_device(device: Any) -> Any:
+    """Return None, which stands for NumPy, or a torch device that exists."""
+    if device is None:
+        return None
+    torch = require("torch", "torch")
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(
+            f"device must be None (NumPy) or a usable torch device, got {device!r}: {reason}"
+        ) from None
+
+
 def is_host(device: Any) -> bool:
-    """Tell whether the host's kernels can see the memory of `device`."""
+    """Return whether `device` stands for main memory."""
     return device is None or device.type == "cpu"
 
 
+def numpy_dtype(dtype: str) -> np.dtype:
+    """Return the dtype, or for bfloat16, which NumPy lacks, integers of its size."""
+    return np.dtype("int16" if dtype == "bfloat16" else dtype)
+
+
 def zeros(shape: tuple[int, ...], dtype: str, device: Any) -> Array:
-    """Allocate where a buffer keeps its data. Host memory is only taken as it is written."""
+    """Allocate an array, or a tensor on `device`. Main memory is only taken as it is written."""
     if is_host(device):
-        array = np.zeros(shape, dtype)
+        array = np.zeros(shape, numpy_dtype(dtype))
         _claimed[id(array)] = array
-        return array
+        return adopt(array, dtype, device)
     torch = sys.modules["torch"]
     with torch.inference_mode(False):  # or no write outside that mode could follow
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
 
 
+def adopt(array: np.ndarray, dtype: str, device: Any) -> Array:
+    """Return an array as it is for no device, and as a tensor in the same memory for the CPU."""
+    if device is None:
+        return array
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
+        return torch.from_numpy(array).view(getattr(torch, dtype))
+
+
+def numpy_if_host(data: Array, device: Any) -> Array:
+    """View main memory as an array, and leave a GPU's tensors where they are."""
+    return to_numpy(data) if is_host(device) else data
+
+
 def resize(array: np.ndarray, shape: tuple[int, ...]) -> None:
-    """Resize what `zeros` gave on the host, in place. No view of it may be alive."""
+    """Resize an array from `zeros`, in place. No view of it may be alive."""
     del _claimed[id(array)]  # NumPy counts even a weak reference as a view
     array.resize(shape, refcheck=False)
     _claimed[id(array)] = array
@@ -70,10 +104,10 @@ def _listed_bytes(file: Path, *names: str) -> int | None:
 
 
 def available_bytes(filled: int = 0) -> int | None:
-    """Give the host memory that this process could fill, or None if that is unknown.
+    """Return the host memory that this process could fill, or None if that is unknown.
 
     Args:
-        filled: Memory that it has filled already, and that is to count.
+        filled: Bytes that it has filled already, to be counted as available too.
     """
     limits = []
     if (free := _listed_bytes(_MEMINFO, "MemAvailable", "SwapFree")) is not None:

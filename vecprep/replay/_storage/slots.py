@@ -1,26 +1,22 @@
-"""The storage and the minibatches of buffers that fill up, are dealt out, and start again."""
+"""The memory of buffers that fill up, are read in minibatches, and start again."""
 
 import math
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, host_view, is_tensor, refuse_in_capture, to_kind
+from vecprep._arrays.backend import Batch, refuse_in_capture
 from vecprep._arrays.checks import leaves_of
+from vecprep._ops import implementation_for
+from vecprep._ops.binding import StepCache
+from vecprep._ops.generator import Generator
+from vecprep._ops.slots import SlotsState, SlotsSteps
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
-from vecprep.replay._draws import Draws
 from vecprep.replay._storage.memory import claiming, is_host
 from vecprep.replay._storage.store import Schema, Store
-
-Write = tuple[Array, Array]
-"""All slots of one leaf, and checked values for one of them."""
-Picker = Callable[[np.ndarray, Array], Batch]
-"""Copies out rows of an extra, given them on the host and on the buffer's device."""
 
 
 class Slots:
@@ -28,13 +24,7 @@ class Slots:
 
     def __init__(self, stores: dict[str, Store], shape: tuple[int, ...], device: Any) -> None:
         self.stores, self.shape, self.device = stores, shape, device
-        # A view that is made in inference mode could never be written outside it.
-        with nullcontext() if device is None else sys.modules["torch"].inference_mode(False):
-            self._leaves = {
-                name: {path: c.typed(c.data, shape) for path, c in store.columns.items()}
-                for name, store in stores.items()
-            }
-        self._plain = {name: _as_array(leaves.get("")) for name, leaves in self._leaves.items()}
+        self._add_steps, self._minibatch_steps = StepCache(), StepCache()
 
     @classmethod
     def empty(
@@ -45,77 +35,55 @@ class Slots:
             stores = {name: Store.empty(each, rows, device) for name, each in schemas.items()}
         return cls(stores, shape, device)
 
-    def check(self, batches: Mapping[str, Batch], exact: Collection[str]) -> list[Write]:
-        """Require one slot's batches. Those not named in `exact` may be of a convertible dtype."""
-        writes = []
-        for name, batch in batches.items():
-            plain, array = self._plain[name], _as_array(batch)
-            fits = plain is not None and array is not None and array.dtype == plain.dtype
-            if fits and array.shape == plain.shape[1:]:  # far cheaper to see than to `check`
-                writes.append((plain, array))
-                continue
-            store = self.stores[name]
-            leaves = store.check(name, batch, self.shape[1:], converts=name not in exact)
-            for (path, column), leaf in zip(store.columns.items(), leaves, strict=True):
-                writes.append((self._leaves[name][path], column.convert(leaf)))
-        return writes
+    def _bind(self, *example: Any) -> SlotsSteps:
+        state = SlotsState(self.stores, self.shape, self.device)
+        values, _ = next(iter(self.stores["obs"].columns.values()))
+        return implementation_for(values).rollouts.bind(state, *example)
 
-    def write(self, slot: int, writes: list[Write]) -> None:
+    def add(
+        self, slot: int, batches: Sequence[Batch], check: Callable[..., Sequence[Batch]]
+    ) -> None:
+        """Copy one batch to each store. `check(slots, *batches)` runs unless a step knows them."""
         if not is_host(self.device):
             refuse_in_capture("add", "its place in the buffer is counted on the host")
-        for leaf, values in writes:
-            leaf[slot] = values
+        steps = self._add_steps
+        if steps.last(slot, *batches) is None and steps.lookup(slot, *batches) is None:
+            steps.bind(lambda *example: self._bind(*example).add, slot, *check(self, *batches))
 
     def view(self, name: str, held: int) -> Batch:
-        return self.stores[name].nest({path: x[:held] for path, x in self._leaves[name].items()})
+        store = self.stores[name]
+        leaves = {p: x.reshape(self.shape + x.shape[1:]) for p, (x, _) in store.columns.items()}
+        return store.nest({path: leaf[:held] for path, leaf in leaves.items()})
 
-    def dealer(
-        self,
-        names: Collection[str],
-        extras: Mapping[str, Batch],
-        held: int,
-        check: Callable[[], None],
-    ) -> Callable[[np.ndarray, Iterable[int]], Iterator[Any]]:
-        """Check the extras, and give what copies out rows in minibatches, each after `check`."""
+    def check_extras(self, extras: Any, taken: Collection[str], held: int) -> dict[str, Batch]:
+        """Require None or a dict of batches for `held` slots, under names that are not `taken`."""
+        extras = {} if extras is None else extras
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"extras must be a dict of arrays, got {type(extras).__name__}")
         refuse_in_capture("minibatches", "their order is drawn on the host")
-        leading = (held, *self.shape[1:])
-        pickers = {name: self._picker(name, extra, leading) for name, extra in extras.items()}
+        checked = {}
+        for name, extra in extras.items():
+            if name in taken:
+                raise ValueError(f"extras cannot use the name {name!r}, which the buffer fills")
+            leaves = leaves_of(f"extras[{name!r}]", extra, (held, *self.shape[1:]))
+            checked[name] = tree.replace_leaves(tree.nesting_of(extra), leaves)
+        return checked
 
-        def deal(order: np.ndarray, sizes: Iterable[int]) -> Iterator[Any]:
-            on_device, start = to_kind(order, self.device), 0
-            for size in sizes:
-                check()
-                rows = order[start : start + size], on_device[start : start + size]
-                batch = {name: self.stores[name].take(rows[1]) for name in names}
-                yield batch | {name: pick(*rows) for name, pick in pickers.items()}
-                start += size
-
-        return deal
-
-    def _picker(self, name: str, extra: Batch, leading: tuple[int, ...]) -> Picker:
-        nesting, leaves = tree.nesting_of(extra), leaves_of(f"extras[{name!r}]", extra, leading)
-        pickers = {path: self._leaf_picker(leaf, leading) for path, leaf in leaves.items()}
-        if nesting is None:
-            return pickers[""]
-        return lambda *rows: tree.map_leaves(lambda path, _: pickers[path](*rows), nesting)
-
-    def _leaf_picker(self, leaf: Array, leading: tuple[int, ...]) -> Picker:
-        if is_tensor(leaf):
-            leaf = leaf.detach()
-        if leaf.is_contiguous() if is_tensor(leaf) else leaf.flags.c_contiguous:
-            leaf, leading = leaf.reshape(math.prod(leading), *leaf.shape[len(leading) :]), ()
-
-        def pick(at: Array, on_device: Array) -> Array:
-            if is_tensor(leaf):
-                at = on_device if leaf.device == self.device else to_kind(at, leaf.device)
-            if leading:  # merging the axes would have copied it whole
-                axes = enumerate(leading)
-                picked = leaf[tuple(at // math.prod(leading[i + 1 :]) % size for i, size in axes)]
-            else:
-                picked = leaf.index_select(0, at) if is_tensor(leaf) else leaf.take(at, 0)
-            return picked if at is on_device else to_kind(picked, self.device)
-
-        return pick
+    def minibatches(
+        self,
+        names: Sequence[str],
+        extras: Mapping[str, Batch],
+        order: np.ndarray,
+        sizes: Sequence[int],
+        check_current: Callable[[], None] = lambda: None,
+    ) -> Iterator[dict[str, Any]]:
+        """Copy out the rows in `order`, so many at a time, each time after `check_current`."""
+        steps, args = self._minibatch_steps, (names, extras, order, sizes)
+        if (batches := steps.last(*args)) is None and (batches := steps.lookup(*args)) is None:
+            batches = steps.bind(lambda *_: self._bind().minibatches, *args)
+        for _ in sizes:
+            check_current()
+            yield next(batches)
 
     def get_state(self, held: int) -> State:
         return {name: each.get_state((1, *self.shape), held) for name, each in self.stores.items()}
@@ -125,7 +93,7 @@ class Slots:
         cls, state: State, names: Iterable[str], shape: tuple[int, ...], held: int, device: Any,
         own: "Slots | None",
     ) -> tuple["Slots", Commit]:  # fmt: skip
-        """Give slots for a state, in the memory of `own` where that fits, and what fills them."""
+        """Return slots, in the memory of `own` where that fits, and the commit that fills them."""
         stores, fills = {}, []
         for name in names:
             old = None if own is None else own.stores[name]
@@ -136,21 +104,8 @@ class Slots:
         return cls(stores, shape, device), all_of(*fills)
 
 
-def shuffled(rows: np.ndarray, draws: Draws) -> np.ndarray:
-    """Give the next order of `rows` along their first axis."""
-    return np.random.default_rng(draws.advance(1)).permutation(rows)
-
-
-def check_extras(extras: Any, taken: Collection[str]) -> Mapping[str, Batch]:
-    """Require None or a dict, with none of the names that the buffer fills."""
-    extras = {} if extras is None else extras
-    if not isinstance(extras, Mapping):
-        raise TypeError(f"extras must be a dict of arrays, got {type(extras).__name__}")
-    for name, _ in extras.items():  # a TensorDict iterates over its rows
-        if name in taken:
-            raise ValueError(f"extras cannot use the name {name!r}, which the buffer fills")
-    return extras
-
-
-def _as_array(value: Any) -> Any:
-    return value if type(value) is np.ndarray else host_view(value)
+def shuffled(rows: np.ndarray, generator: Generator) -> np.ndarray:
+    """Return the next permutation of `rows` along their first axis."""
+    counter = generator.array().write()
+    counter[0] += 1
+    return np.random.default_rng(counter.item() - 1).permutation(rows)

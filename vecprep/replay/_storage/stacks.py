@@ -1,53 +1,13 @@
 """Which leaves of an observation are stacks of frames, and where their frames lie."""
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array
 from vecprep._arrays.checks import check_int
-from vecprep._arrays.rows import copy_of
+from vecprep._ops.columns import Shape, Stack
 
 FrameCounts: TypeAlias = int | Mapping[Any, int]
-Shape: TypeAlias = tuple[int, ...]
-
-
-class Stack(NamedTuple):
-    """So many equal parts along one axis of a row, oldest first, kept in rings of `slots`."""
-
-    frames: int
-    axis: int
-    slots: int
-
-    def frame_shape(self, shape: Shape) -> Shape:
-        return tuple(n // self.frames if axis == self.axis else n for axis, n in enumerate(shape))
-
-    def whole_shape(self, shape: Shape) -> Shape:
-        return tuple(n * self.frames if axis == self.axis else n for axis, n in enumerate(shape))
-
-    def _split(self, stacks: Array) -> Array:
-        """View a batch as [sample, run, frame, element]."""
-        outer, inner = stacks.shape[1 : self.axis + 1], stacks.shape[self.axis + 1 :]
-        sizes = math.prod(outer), self.frames, math.prod(inner) // self.frames
-        return stacks.reshape(len(stacks), *sizes)
-
-    def follows(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """Tell for each sample whether `new` is `old` moved on by one frame, bit for bit."""
-        old, new = (self._split(np.ascontiguousarray(x, old.dtype)).view("u1") for x in (old, new))
-        return (old[:, :, 1:] == new[:, :, :-1]).all((1, 2, 3))
-
-    def moved_on(self, stacks: Array) -> Array:
-        """Drop the oldest frame, and repeat the newest."""
-        parts = self._split(stacks)
-        moved = copy_of(parts)
-        moved[:, :, :-1] = parts[:, :, 1:]
-        return moved.reshape(stacks.shape)
-
-
-SINGLE = Stack(1, 0, 0)
 
 
 class Stacking:
@@ -74,8 +34,8 @@ class Stacking:
         return {"frame_stack": self._counts, "stack_axis": self._axis}
 
     def find(self, shapes: Mapping[str, Shape], *, whole: bool = True) -> dict[str, Stack]:
-        """Give the stacks among leaves whose rows have these shapes, `whole` or of one frame."""
-        if isinstance(self._counts, dict):  # a key within another overrules it
+        """Find the stacks among leaves. `shapes` are of `whole` stacks, or else of one frame."""
+        if isinstance(self._counts, dict):  # a longer path overrules its prefix
             by_depth = sorted(self._counts.items(), key=lambda item: len(item[0]))
             counts = {path: n for key, n in by_depth for path in tree.select(shapes, [key])}
         else:
@@ -92,5 +52,5 @@ class Stacking:
                     f"divide into {frames} frames: set stack_axis to the axis that holds them, "
                     f"or name the stacks by key, as in frame_stack={{'camera': {frames}}}"
                 )
-            stacks[path] = Stack(frames, axis % len(shape), self.slots)
+            stacks[path] = Stack(frames, axis % len(shape))
         return stacks

@@ -15,6 +15,7 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import check_bool, check_int, require
 from vecprep._arrays.types import Device, FilePath, Tensor
+from vecprep._core.settings import refused
 from vecprep._ops import ring
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
@@ -24,8 +25,8 @@ from vecprep.replay._storage.store import Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _hdf5
 from vecprep.replay.demos._entries import Keys
-from vecprep.replay.demos._formats import Choice
-from vecprep.replay.demos._reading import Reading
+from vecprep.replay.demos._formats import ReadOptions
+from vecprep.replay.demos._reading import Reader
 
 _PROGRESS_DELAY = 2.0  # seconds
 
@@ -42,6 +43,10 @@ class _Options(TypedDict, total=False):
     seed: int | None
     max_bytes: int | None
     progress: bool
+
+
+def _read_once(name: str) -> Any:
+    return refused(name, "the files are read only once, so pass it to a new DemoBuffer")
 
 
 class DemoBuffer(TransitionBuffer[KindT]):
@@ -82,6 +87,16 @@ class DemoBuffer(TransitionBuffer[KindT]):
         (5, (8, 7))
     """
 
+    paths = _read_once("paths")
+    obs_keys = _read_once("obs_keys")
+    action_keys = _read_once("action_keys")
+    success_only = _read_once("success_only")
+    split = _read_once("split")
+    max_episode_steps = _read_once("max_episode_steps")
+    obs_after_action = _read_once("obs_after_action")
+    max_bytes = _read_once("max_bytes")
+    progress = _read_once("progress")
+
     @overload
     def __init__(
         self: "DemoBuffer[NDArray[Any]]", paths: FilePath | Iterable[FilePath], *,
@@ -116,7 +131,7 @@ class DemoBuffer(TransitionBuffer[KindT]):
             max_episode_steps = check_int("max_episode_steps", max_episode_steps, 1)
         if obs_after_action is not None:
             obs_after_action = check_bool("obs_after_action", obs_after_action)
-        choice = Choice(
+        options = ReadOptions(
             _check_keys(obs_keys, "obs_keys"),
             _check_keys(action_keys, "action_keys"),
             check_bool("success_only", success_only),
@@ -126,21 +141,21 @@ class DemoBuffer(TransitionBuffer[KindT]):
         )
         max_bytes = None if max_bytes is None else check_int("max_bytes", max_bytes, 0)
         with _progress_bar(check_bool("progress", progress)) as bar:
-            reading = Reading(_find_files(paths), choice, bar)
-            loader = reading.load(max_bytes)
-        for guess in reading.guesses(loader):
+            reader = Reader(_find_files(paths), options, bar)
+            loader = reader.load(max_bytes)
+        for guess in reader.guesses(loader):
             warnings.warn(guess, stacklevel=2)
-        self._is_corrected = reading.is_corrected
+        self._is_corrected = reader.is_corrected
         loader.observations.resize(loader.slots)
         loader.actions.resize(loader.steps)
-        self._take(loader.table[: loader.steps], loader.observations, loader.actions)
+        self._take(loader.records[: loader.steps], loader.observations, loader.actions)
 
-    def _take(self, table: np.ndarray, observations: Store, actions: Store) -> None:
-        breaks = np.flatnonzero(table[:, ring.FLAGS] != ring.CONTINUED)
+    def _take(self, records: np.ndarray, observations: Store, actions: Store) -> None:
+        breaks = np.flatnonzero(records[:, ring.FLAGS] != ring.CONTINUED)
         self._longest = int(np.diff(breaks, prepend=-1).max())
-        self._num_episodes = int(np.count_nonzero(table[breaks, ring.FLAGS]))
-        self._fingerprint = zlib.crc32(table.data)
-        self._rings = Rings.of_run(table, observations, actions, self._device)
+        self._num_episodes = int(np.count_nonzero(records[breaks, ring.FLAGS]))
+        self._fingerprint = zlib.crc32(records.data)
+        self._core.rings = Rings.of_demos(records, observations, actions, self._device)
 
     @property
     def num_episodes(self) -> int:
@@ -166,20 +181,21 @@ class DemoBuffer(TransitionBuffer[KindT]):
         sampling = dict(settings)
         self._is_corrected = sampling.pop("corrected", False)
         TransitionBuffer.__init__(self, **sampling)
-        vars(self).update(dict.fromkeys(("_rings", "_longest", "_num_episodes", "_fingerprint")))
+        vars(self).update(dict.fromkeys(("_longest", "_num_episodes", "_fingerprint")))
 
     def _contents(self) -> Any:
-        return _contents(self._rings.records, self._rings.stores, self._draws.place)
+        rings, generator = self._core.rings, self._generator
+        saved = [
+            (store.get_state((1, store.rows), store.rows), store.rows) for store in rings.stores
+        ]
+        return to_numpy(rings.records)[0], saved, (generator.state, generator.pid)
 
     def _fill(self, contents: Any) -> None:
-        table, saved, self._draws.place = contents
-        stores = [Store.from_state("data", state, (1, rows), rows, None) for state, rows in saved]
-        self._take(np.require(table, requirements=["C", "W"]), *stores)
-
-
-def _contents(records: Any, stores: Iterable[Store], place: Any) -> Any:
-    saved = [(store.get_state((1, store.rows), store.rows), store.rows) for store in stores]
-    return to_numpy(records)[0], saved, place
+        records, saved, (self._generator.state, self._generator.pid) = contents
+        loads = [Store.prepare_load("data", state, (1, rows), rows, None) for state, rows in saved]
+        for _, fill in loads:
+            fill()
+        self._take(np.require(records, requirements=["C", "W"]), *(store for store, _ in loads))
 
 
 def _check_keys(keys: Any, name: str) -> Keys:

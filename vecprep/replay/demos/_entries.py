@@ -24,7 +24,7 @@ _TUPLE_ITEM = re.compile(r"_index_(\d+)")  # how Minari names the items of a tup
 
 
 def choose(node: Any, keys: Keys, jpeg: Jpeg) -> Batch:
-    """Give the arrays that `keys` picks as `Source`s, in dicts and tuples. The rest stay shut."""
+    """Return the arrays that `keys` picks, as nested `Source`s. No other is opened."""
     if isinstance(keys, str):
         node, keys = _descend(node, keys), None
     for key in keys or ():

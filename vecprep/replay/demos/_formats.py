@@ -9,8 +9,7 @@ import numpy as np
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
-from vecprep.replay._storage.column import Spec
-from vecprep.replay._storage.store import Schema
+from vecprep.replay._storage.store import Schema, Spec
 from vecprep.replay.demos._entries import Keys, choose
 from vecprep.replay.demos._hdf5 import (
     Jpeg,
@@ -25,7 +24,7 @@ from vecprep.replay.demos._hdf5 import (
 
 
 @dataclass(frozen=True)
-class Format:
+class FileLayout:
     """The names that a layout uses, each with its alternatives."""
 
     name: str
@@ -34,11 +33,11 @@ class Format:
     actions: tuple[str, ...] = ("actions",)
     rewards: tuple[str, ...] = ("rewards",)
     terminated: tuple[str, ...] = ()
-    ends: tuple[str, ...] = ()
-    """What else separates episodes in a flat file. An episode's own group ends with it."""
+    boundaries: tuple[str, ...] = ()
+    """Flags that end an episode in a flat file, beside terminations."""
     success: tuple[str, ...] = ()
     required: tuple[tuple[str, ...], ...] = ()
-    """Beside observations and actions."""
+    """The arrays that must exist, beside observations and actions."""
     is_flat: bool = False
     terminations_end: bool = False
     """Whether any step that is flagged as terminated ends an episode, and not only a last one."""
@@ -48,7 +47,7 @@ class Format:
 
 
 # These writers differ only in what they leave out.
-UNDER_DATA = Format(
+UNDER_DATA = FileLayout(
     "robomimic, MimicGen, Isaac Lab or keyed actions",
     next_obs=("next_obs",),
     actions=("actions", "action"),
@@ -57,14 +56,14 @@ UNDER_DATA = Format(
     success=("dones",),
 )
 LIBERO = replace(UNDER_DATA, name="LIBERO", obs_after_action=True)
-MANISKILL = Format(
+MANISKILL = FileLayout(
     "ManiSkill",
     terminated=("terminated",),
     success=("success",),
     required=(("terminated", "success"),),
     has_final_obs=True,
 )
-MINARI = Format(
+MINARI = FileLayout(
     "Minari",
     obs=("observations",),
     terminated=("terminations",),
@@ -73,23 +72,23 @@ MINARI = Format(
     has_final_obs=True,
     jpeg="pillow",
 )
-D4RL = Format(
+D4RL = FileLayout(
     "D4RL",
     obs=("observations",),
     next_obs=("next_observations",),
     terminated=("terminals",),
-    ends=("timeouts",),
+    boundaries=("timeouts",),
     required=(("rewards",),),
     is_flat=True,
     terminations_end=True,
 )
-D3RLPY = replace(D4RL, name="d3rlpy", ends=("episode_terminals",), terminations_end=False)
-ALOHA = Format("ALOHA", obs=("observations",), actions=("action",), jpeg="opencv")
+D3RLPY = replace(D4RL, name="d3rlpy", boundaries=("episode_terminals",), terminations_end=False)
+ALOHA = FileLayout("ALOHA", obs=("observations",), actions=("action",), jpeg="opencv")
 
 
 @dataclass(frozen=True)
-class Choice:
-    """What the user asked for."""
+class ReadOptions:
+    """The arguments of `DemoBuffer` that choose what is read."""
 
     obs_keys: Keys
     action_keys: Keys
@@ -100,10 +99,10 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Steps that lie one after another in a file: an episode, or all of a flat file."""
 
-    form: Format
+    layout: FileLayout
     episode: str | None
     """The name of its group; None if that is the file's root."""
     steps: int
@@ -114,17 +113,17 @@ class Stretch:
     joins_action: bool
     rewards: Source | None
     terminated: Source | None
-    ends: Source | None
+    boundaries: Source | None
     success: bool | None
     obs_after_action: bool
 
     @property
     def hides_time_limits(self) -> bool:
         """Whether nothing in a flat file shows where time ran out."""
-        return self.form.is_flat and self.ends is None and self.next_obs is None
+        return self.layout.is_flat and self.boundaries is None and self.next_obs is None
 
     def schemas(self) -> tuple[Schema, Schema]:
-        """Give the schemas of the observations and the actions."""
+        """Return the schemas of the observations and the actions."""
         if not self.joins_action:
             return _schema(self.obs), _schema(self.action)
         width = sum(math.prod(part.shape) for part in self.action)
@@ -137,24 +136,24 @@ def _schema(sources: Batch) -> Schema:
     return Schema(tree.nesting_of(sources), specs)
 
 
-def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]:
-    """Recognise a file's layout; give it, the group with the episodes, and their names.
+def find_episodes(root: Any, split: str | None) -> tuple[FileLayout, Any, list[Any]]:
+    """Return a file's layout, the group that holds its episodes, and their names.
 
     A file whose arrays lie in its root has the one name None.
     """
     names: list[Any] = in_natural_order(root)
     if is_group(data := child(root, "data")):
-        form = LIBERO if "bddl_file_name" in data.attrs else UNDER_DATA
+        layout = LIBERO if "bddl_file_name" in data.attrs else UNDER_DATA
         parent, names = data, in_natural_order(data)
     elif numbered := [name for name in names if re.fullmatch(r"(traj|episode)_\d+", name)]:
-        form = MANISKILL if numbered[0].startswith("traj") else MINARI
+        layout = MANISKILL if numbered[0].startswith("traj") else MINARI
         parent, names = root, numbered
     elif {"observations", "actions", "terminals"} <= {*names}:
-        form, parent, names = D3RLPY if "episode_terminals" in names else D4RL, root, [None]
+        layout, parent, names = D3RLPY if "episode_terminals" in names else D4RL, root, [None]
     elif "action" in names and is_group(child(root, "observations")):
-        form, parent, names = ALOHA, root, [None]
+        layout, parent, names = ALOHA, root, [None]
     elif not names:
-        form, parent = MINARI, root
+        layout, parent = MINARI, root
     else:
         raise ValueError(
             "no known layout: expected /data/<demo>, /traj_N, /episode_N, flat observations, "
@@ -163,7 +162,7 @@ def find_episodes(root: Any, split: str | None) -> tuple[Format, Any, list[Any]]
         )
     if split is not None and names:
         names = _in_split(root, names, split)
-    return form, parent, names
+    return layout, parent, names
 
 
 def _in_split(root: Any, names: list[Any], split: str) -> list[Any]:
@@ -183,35 +182,35 @@ def _in_split(root: Any, names: list[Any], split: str) -> list[Any]:
 
 
 def group_of(parent: Any, episode: str | None) -> Any:
-    """Give the group with an episode's arrays."""
+    """Return the group with an episode's arrays."""
     group = parent if episode is None else need(parent, episode)
     if not is_group(group):
         raise ValueError("expected a group of arrays, found one array")
     return group
 
 
-def is_blank(form: Format, group: Any) -> bool:
-    """Tell whether an episode was begun and never got a step."""
-    return group.attrs.get("num_samples") == 0 and not any(name in group for name in form.actions)
+def is_blank(layout: FileLayout, group: Any) -> bool:
+    """Return whether an episode was begun and never got a step."""
+    return group.attrs.get("num_samples") == 0 and not any(name in group for name in layout.actions)
 
 
 def describe(
-    form: Format, group: Any, episode: str | None, choice: Choice, success: bool | None
-) -> Stretch | None:
-    """Check an episode's declared shapes. Give None if it has no steps."""
+    layout: FileLayout, group: Any, episode: str | None, options: ReadOptions, success: bool | None
+) -> Segment | None:
+    """Check an episode's declared shapes. Return None if it has no steps."""
 
     def sources(names: tuple[str, ...], keys: Keys) -> Batch:
-        return choose(need(group, *names), keys, form.jpeg)
+        return choose(need(group, *names), keys, layout.jpeg)
 
     def scalars(names: tuple[str, ...]) -> Source | None:
         node = first_of(group, names)
         return None if node is None else Source.of_scalars(node)
 
-    if isinstance(choice.action_keys, tuple):
-        parts = tuple(sources(form.actions, key) for key in choice.action_keys)
+    if isinstance(options.action_keys, tuple):
+        parts = tuple(sources(layout.actions, key) for key in options.action_keys)
         action = tuple(tree.flatten(parts).values())
     else:
-        action = sources(form.actions, choice.action_keys)
+        action = sources(layout.actions, options.action_keys)
     first = next(iter(tree.flatten(action).values()))
     declared = group.attrs.get("num_samples")
     if declared is not None and declared != first.length:
@@ -219,69 +218,71 @@ def describe(
     if not first.length:
         return None
 
-    obs = _observations(form, group, choice.obs_keys)
-    has_next = obs is not group and first_of(group, form.next_obs) is not None
-    shows_before = has_next or form.has_final_obs
-    if choice.obs_after_action and shows_before:
+    obs = _observations(layout, group, options.obs_keys)
+    has_next = obs is not group and first_of(group, layout.next_obs) is not None
+    shows_before = has_next or layout.has_final_obs
+    if options.obs_after_action and shows_before:
         raise ValueError(
             "obs_after_action=True, but the file has the observations both before and after "
             "each action: leave the option out"
         )
-    after = form.obs_after_action if choice.obs_after_action is None else choice.obs_after_action
-    stretch = Stretch(
-        form=form,
+    after = (
+        layout.obs_after_action if options.obs_after_action is None else options.obs_after_action
+    )
+    segment = Segment(
+        layout=layout,
         episode=episode,
         steps=first.length,
-        obs=choose(obs, choice.obs_keys, form.jpeg),
-        next_obs=sources(form.next_obs, choice.obs_keys) if has_next else None,
+        obs=choose(obs, options.obs_keys, layout.jpeg),
+        next_obs=sources(layout.next_obs, options.obs_keys) if has_next else None,
         action=action,
-        joins_action=isinstance(choice.action_keys, tuple),
-        rewards=scalars(form.rewards),
-        terminated=scalars(form.terminated),
-        ends=scalars(form.ends),
+        joins_action=isinstance(options.action_keys, tuple),
+        rewards=scalars(layout.rewards),
+        terminated=scalars(layout.terminated),
+        boundaries=scalars(layout.boundaries),
         success=success,
         obs_after_action=after and not shows_before,
     )
-    for names in form.required:
+    for names in layout.required:
         need(group, *names)
-    _check_lengths(stretch, first)
-    return stretch
+    _check_lengths(segment, first)
+    return segment
 
 
-def _observations(form: Format, group: Any, keys: Keys) -> Any:
-    """Give what `obs_keys` chooses from: in a demo without observations, the demo itself."""
-    node = first_of(group, form.obs)
+def _observations(layout: FileLayout, group: Any, keys: Keys) -> Any:
+    """Return what `obs_keys` chooses from: in a demo without observations, the demo itself."""
+    node = first_of(group, layout.obs)
     if node is not None and not (is_group(node) and not len(node)):
         return node
     if keys is not None:
         return group
     if states := [name for name in ("states", "env_states") if name in group]:
         raise ValueError(
-            f"it was recorded without {form.obs[0]!r}; obs_keys={states[0]!r} takes the "
+            f"it was recorded without {layout.obs[0]!r}; obs_keys={states[0]!r} takes the "
             f"simulator's states in their place. The keys are {list_keys(group)}"
         )
-    return need(group, *form.obs)
+    return need(group, *layout.obs)
 
 
-def _check_lengths(stretch: Stretch, actions: Source) -> None:
+def _check_lengths(segment: Segment, actions: Source) -> None:
     per_step = (
-        stretch.action,
-        stretch.next_obs,
-        stretch.rewards,
-        stretch.terminated,
-        stretch.ends,
+        segment.action,
+        segment.next_obs,
+        segment.rewards,
+        segment.terminated,
+        segment.boundaries,
     )
     for sources, length in (
-        (stretch.obs, stretch.steps + stretch.form.has_final_obs),
-        (per_step, stretch.steps),
+        (segment.obs, segment.steps + segment.layout.has_final_obs),
+        (per_step, segment.steps),
     ):
         for source in tree.flatten(sources).values():
             if source is not None and source.length != length:
                 raise ValueError(
                     f"unequal lengths: {source.name!r} has {source.length} entries, but the "
-                    f"{stretch.steps} steps of {actions.name!r} need {length}"
+                    f"{segment.steps} steps of {actions.name!r} need {length}"
                 )
-    if stretch.next_obs is not None and (
-        fault := _schema(stretch.obs).difference(_schema(stretch.next_obs))
+    if segment.next_obs is not None and (
+        fault := _schema(segment.obs).difference(_schema(segment.next_obs))
     ):
         raise ValueError(f"the next observation {fault} as the observation has")

@@ -22,20 +22,20 @@ _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 
 
 @contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Say where a fault lies. h5py reports damage in several types; all become ValueError."""
+def located_in(place: object) -> Iterator[None]:
+    """Prefix errors with `place`. h5py reports damage in several types; all become ValueError."""
     try:
         yield
     except MemoryError:
         raise
     except ValueError as error:
-        raise ValueError(f"{culprit}: {error}") from error.__cause__
+        raise ValueError(f"{place}: {error}") from error.__cause__
     except (OSError, KeyError, RuntimeError, TypeError) as error:
-        raise ValueError(f"{culprit}: damaged or unreadable ({error})") from error
+        raise ValueError(f"{place}: damaged or unreadable ({error})") from error
 
 
 def find_files(path: Path) -> list[Path]:
-    """Give the HDF5 files that a path means: itself, a Minari dataset's, or ALOHA's episodes."""
+    """Return the HDF5 files that a path means: itself, a Minari dataset's, or ALOHA's episodes."""
     if path.is_file():
         return [path]
     if not path.exists():
@@ -56,7 +56,7 @@ def opened(file: Path) -> Iterator[Any]:
     """Open a file for reading, and name it in every error of this block."""
     h5py = require("h5py", "demos")
     file.open("rb").close()  # raises the usual errors, such as a lack of permission
-    with blaming(file):
+    with located_in(file):
         if not h5py.is_hdf5(file):
             raise ValueError("not an HDF5 file")
         try:
@@ -70,7 +70,7 @@ def opened(file: Path) -> Iterator[Any]:
 
 
 def is_group(node: Any) -> bool:
-    """Tell a group from an array."""
+    """Return whether a node is a group, and not an array."""
     return hasattr(node, "keys")
 
 
@@ -85,7 +85,7 @@ def list_keys(names: Any) -> str:
 
 
 def child(group: Any, path: str, links: int = 0) -> Any:
-    """Give what lies at `path`, or None. h5py's own look-up would follow links to other files."""
+    """Return what lies at `path`, or None. h5py's own look-up would follow links to other files."""
     import h5py
 
     node = group.file if path.startswith("/") else group
@@ -109,12 +109,12 @@ def child(group: Any, path: str, links: int = 0) -> Any:
 
 
 def first_of(group: Any, names: tuple[str, ...]) -> Any:
-    """Give the first of `names` that exists, or None."""
+    """Return the first of `names` that exists, or None."""
     return next((node for name in names if (node := child(group, name)) is not None), None)
 
 
 def need(group: Any, *names: str) -> Any:
-    """Give the first of `names` that exists."""
+    """Return the first of `names` that exists."""
     if (node := first_of(group, names)) is None:
         raise ValueError(f"no key {' or '.join(map(repr, names))}; the keys are {list_keys(group)}")
     return node
@@ -154,7 +154,7 @@ class Source:
 
     def read(self, root: Any, start: int, stop: int) -> np.ndarray:
         """Read some steps, in this machine's byte order."""
-        with blaming(repr(self.name)):
+        with located_in(repr(self.name)):
             rows = root[self.name][start:stop]
             if not self.jpeg:
                 return np.ascontiguousarray(rows, self.dtype)
@@ -168,7 +168,7 @@ class Source:
 
 
 def _jpeg_shape(node: Any) -> tuple[int, ...] | None:
-    """Give the frames' shape if each row is a JPEG file, of its own length or padded to one."""
+    """Return the frames' shape if each row is a JPEG file, of its own length or padded to one."""
     import h5py
 
     ragged = node.ndim == 1 and h5py.check_vlen_dtype(node.dtype) == np.uint8
@@ -179,12 +179,12 @@ def _jpeg_shape(node: Any) -> tuple[int, ...] | None:
     content = row.tobytes().rstrip(b"\0")
     if not (content.startswith(_JPEG_START) and content.endswith(_JPEG_END)):
         return None
-    with blaming(repr(node.name)):
+    with located_in(repr(node.name)):
         return _open_jpeg(row)[1]
 
 
 def _open_jpeg(row: np.ndarray) -> tuple[Any, tuple[int, ...]]:
-    """Read a JPEG's header, and give the image and the shape that it will decode to."""
+    """Read a JPEG's header, and return the image and the shape that it will decode to."""
     pillow = require("PIL.Image", "demos")
     try:
         image = pillow.open(io.BytesIO(row.tobytes()), formats=["JPEG"])

@@ -8,62 +8,64 @@ from typing import Any
 from vecprep._arrays.checks import listing
 from vecprep.replay._storage.store import Schema
 from vecprep.replay.demos import _formats, _hdf5
-from vecprep.replay.demos._formats import Choice, Stretch
+from vecprep.replay.demos._formats import ReadOptions, Segment
 from vecprep.replay.demos._loader import Loader
 from vecprep.replay.demos._success import Outcomes
 
 
-class Reading:
-    """The stretches that a choice picks in some files.
+class Reader:
+    """Reads the segments that the options select in some files.
 
     Attributes:
         is_corrected: Whether the files' own flags or pairing of steps had to be corrected.
     """
 
-    def __init__(self, files: list[Path], choice: Choice, bar: Any) -> None:
-        self._choice, self._bar, self.is_corrected = choice, bar, False
+    def __init__(self, files: list[Path], options: ReadOptions, bar: Any) -> None:
+        self._options, self._bar, self.is_corrected = options, bar, False
         self._files = [(file, self._scan(file)) for file in files]
-        self._all = [(file, stretch) for file, stretches in self._files for stretch in stretches]
+        self._all = [(file, segment) for file, segments in self._files for segment in segments]
         if not self._all:
-            filters = [f"split={choice.split!r}"] * (choice.split is not None)
-            filters += ["success_only=True"] * choice.success_only
+            filters = [f"split={options.split!r}"] * (options.split is not None)
+            filters += ["success_only=True"] * options.success_only
             left = f" left with {' and '.join(filters)}" if filters else ""
             raise ValueError(f"no demos{left} in {_name(files)}")
         self.is_corrected |= any(
-            stretch.form is _formats.D3RLPY
-            or stretch.obs_after_action
-            or (stretch.hides_time_limits and choice.max_episode_steps is not None)
-            for _, stretch in self._all
+            segment.layout is _formats.D3RLPY
+            or segment.obs_after_action
+            or (segment.hides_time_limits and options.max_episode_steps is not None)
+            for _, segment in self._all
         )
 
-    def _scan(self, file: Path) -> list[Stretch]:
-        stretches = []
+    def _scan(self, file: Path) -> list[Segment]:
+        segments = []
         with _hdf5.opened(file) as root:
-            form, parent, episodes = _formats.find_episodes(root, self._choice.split)
-            outcomes = Outcomes(form, parent)
+            layout, parent, episodes = _formats.find_episodes(root, self._options.split)
+            outcomes = Outcomes(layout, parent)
             for episode in episodes:
                 self._bar.update(0)
                 with _in_episode(episode):
                     group = _formats.group_of(parent, episode)
-                    if _formats.is_blank(form, group):
+                    if _formats.is_blank(layout, group):
                         continue
                     success = outcomes.recorded(group)
-                    if self._choice.success_only and not outcomes.certain(group):
+                    if self._options.success_only and not outcomes.certain(group):
                         self.is_corrected |= bool(success)
-                    elif stretch := _formats.describe(form, group, episode, self._choice, success):
-                        stretches.append(stretch)
-            lacking = [stretch.episode for stretch in stretches if stretch.rewards is None]
-            if 0 < len(lacking) < len(stretches):
+                    elif segment := _formats.describe(
+                        layout, group, episode, self._options, success
+                    ):
+                        segments.append(segment)
+            lacking = [segment.episode for segment in segments if segment.rewards is None]
+            if 0 < len(lacking) < len(segments):
                 raise ValueError(f"episode {lacking[0]!r}: no rewards, though the others have them")
-        return stretches
+        return segments
 
     def _common_schemas(self) -> tuple[Schema, Schema]:
         (first_file, first), *others = self._all
         origin = f"{first_file}" + (f", episode {first.episode!r}" if first.episode else "")
         schemas = list(first.schemas())
-        for file, stretch in others:
-            with _hdf5.blaming(file), _in_episode(stretch.episode):
-                for index, schema in enumerate(stretch.schemas()):
+        for file, segment in others:
+            with _hdf5.located_in(file), _in_episode(segment.episode):
+                for index, schema in enumerate(segment.schemas()):
                     if fault := schemas[index].difference(schema):
                         raise ValueError(f"{('obs', 'action')[index]} {fault} as in {origin}")
                     schemas[index] = schemas[index].widened(schema)
@@ -73,12 +75,14 @@ class Reading:
         """Read the arrays."""
         names, chosen = _name(file for file, _ in self._files), [each for _, each in self._all]
         loader = Loader(names, chosen, self._common_schemas(), max_bytes)
-        self._bar.total = sum(stretch.steps for stretch in chosen)
-        for file, stretches in self._files:
+        self._bar.total = sum(segment.steps for segment in chosen)
+        for file, segments in self._files:
             with _hdf5.opened(file) as root:
-                for stretch in stretches:
-                    with _in_episode(stretch.episode):
-                        loader.read(root, stretch, self._choice.max_episode_steps, self._bar.update)
+                for segment in segments:
+                    with _in_episode(segment.episode):
+                        loader.read(
+                            root, segment, self._options.max_episode_steps, self._bar.update
+                        )
         if not loader.steps:
             raise ValueError(
                 f"no transitions in {names}: each demo is one step with no next observation"
@@ -86,7 +90,7 @@ class Reading:
         return loader
 
     def guesses(self, loader: Loader) -> Iterator[str]:
-        """Say once each way in which the transitions rest on a guess."""
+        """Yield one warning for each kind of guess that the transitions rest on."""
         if sparse := [(file, each.success) for file, each in self._all if each.rewards is None]:
             successes = [success for _, success in sparse]
             yield f"no rewards in {_name(file for file, _ in sparse)}" + (
@@ -95,8 +99,8 @@ class Reading:
                 else ": using a sparse reward of 1 on the last step of each successful demo "
                 f"({successes.count(True)} of {len(successes)})"
             )
-        endless = [file for file, stretch in self._all if stretch.hides_time_limits]
-        if endless and self._choice.max_episode_steps is None:
+        endless = [file for file, segment in self._all if segment.hides_time_limits]
+        if endless and self._options.max_episode_steps is None:
             yield (
                 f"no timeouts or next_observations in {_name(endless)}, so episodes end only at "
                 "terminals, and one that ran out of time runs on into the next: pass the env's "
@@ -110,7 +114,7 @@ class Reading:
 
 
 def _in_episode(episode: str | None) -> AbstractContextManager[None]:
-    return nullcontext() if episode is None else _hdf5.blaming(f"episode {episode!r}")
+    return nullcontext() if episode is None else _hdf5.located_in(f"episode {episode!r}")
 
 
 def _name(files: Iterable[Path]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vecprep.replay.demos._formats import Format
+from vecprep.replay.demos._formats import FileLayout
 from vecprep.replay.demos._hdf5 import Source, child, first_of, is_group
 
 _LAST_STEPS = 4096  # of each demo's rewards, since its declared size has not been checked yet
@@ -20,11 +20,11 @@ _LAST_STEPS = 4096  # of each demo's rewards, since its declared size has not be
 class Outcomes:
     """Judges the demos of one open file."""
 
-    def __init__(self, form: Format, parent: Any) -> None:
-        self._form, self._parent = form, parent
+    def __init__(self, layout: FileLayout, parent: Any) -> None:
+        self._form, self._parent = layout, parent
 
     def recorded(self, group: Any) -> bool | None:
-        """Give the demo's own last word, or None if it has none."""
+        """Return the demo's success attribute or its last success flag, if it has either."""
         if "success" in group.attrs:
             value = np.asarray(group.attrs["success"])
             if value.size != 1 or value.dtype.kind not in "biuf":
@@ -34,7 +34,7 @@ class Outcomes:
         return None if flags is None else bool(flags.any())
 
     def certain(self, group: Any) -> bool:
-        """Tell whether the demo ends in success, or raise if the file cannot tell."""
+        """Return whether the demo ends in success, or raise if the file cannot tell."""
         success = self.recorded(group)
         if success is None:
             raise ValueError("success_only=True, but the file does not record success")

@@ -15,7 +15,7 @@ import numpy as np
 
 from vecprep._arrays.checks import require
 from vecprep._arrays.tree import join
-from vecprep.replay.demos import outline
+from vecprep.replay.demos import summarize_file
 from vecprep.state._conversion import convert
 from vecprep.state._summary import Item, summarize
 from vecprep.state.foreign import LIBRARIES, is_hdf5
@@ -119,7 +119,7 @@ def _inspect(args: argparse.Namespace) -> None:
 def _inspect_demos(args: argparse.Namespace) -> None:
     if args.plot is not None:
         raise ValueError(f"{args.file} is an HDF5 file, which holds no statistics to plot")
-    found = outline(args.file)
+    found = summarize_file(args.file)
     if args.json:
         print(json.dumps(found))
         return

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 from vecprep._arrays.backend import Array
 from vecprep._ops.contract_frames import Frames
 from vecprep._ops.contract_images import Images
-from vecprep._ops.contract_replay import Advantages, Priorities, Replay
+from vecprep._ops.contract_replay import Advantages, Priorities, Replay, Rollouts, Writing
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import BoundStep, Scaler, Stepped
 from vecprep._ops.table import Decay, FeatureLayout
@@ -29,6 +29,10 @@ class Implementation(Protocol):
     def replay(self) -> "Replay": ...
     @property
     def priorities(self) -> "Priorities": ...
+    @property
+    def writing(self) -> "Writing": ...
+    @property
+    def rollouts(self) -> "Rollouts": ...
 
 
 Part: TypeAlias = tuple[Array, Array | None]

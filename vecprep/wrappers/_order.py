@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from gymnasium.vector import SyncVectorEnv
 
+from vecprep._core import core_of
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful, kind_of
 from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
@@ -88,7 +89,7 @@ def _name(layer: Any) -> str:
 
 
 def _records(wrapper: Any, *, raw: bool) -> bool:
-    return is_stateful(wrapper) and cast(Any, wrapper).buffer.holds_raw_data == raw
+    return is_stateful(wrapper) and core_of(cast(Any, wrapper).buffer).holds_raw_data == raw
 
 
 def _moves_each_frame(wrapper: Any) -> bool:

@@ -1,5 +1,13 @@
 """Arrays and CPU tensors, in kernels that Numba compiles."""
 
-from vecprep._ops.numba import advantages, frames, images, moments, priorities, replay, returns
-
-__all__ = ["advantages", "frames", "images", "moments", "priorities", "replay", "returns"]
+from vecprep._ops.numba import (  # noqa: F401
+    advantages,
+    frames,
+    images,
+    moments,
+    priorities,
+    replay,
+    returns,
+    rollouts,
+    writing,
+)

@@ -1,5 +1,13 @@
 """Fused kernels for CUDA and ROCm, in Triton."""
 
-from vecprep._ops.triton import advantages, frames, images, moments, priorities, replay, returns
-
-__all__ = ["advantages", "frames", "images", "moments", "priorities", "replay", "returns"]
+from vecprep._ops.triton import (  # noqa: F401
+    advantages,
+    frames,
+    images,
+    moments,
+    priorities,
+    replay,
+    returns,
+    rollouts,
+    writing,
+)

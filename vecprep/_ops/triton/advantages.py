@@ -13,7 +13,7 @@ from torch import Tensor
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.torch import advantages as reference
 from vecprep._ops.triton.launch import launch, trusted
-from vecprep._ops.triton.trials_replay import try_advantages
+from vecprep._ops.triton.trials import try_advantages
 
 _TILE, _LANES = 1024, 32
 

@@ -19,7 +19,7 @@ from vecprep._ops.torch import priorities as reference
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.ring import back, block_of
 from vecprep._ops.triton.splitmix import STEP, mix
-from vecprep._ops.triton.trials_replay import try_admit, try_pick_by_mass, try_update
+from vecprep._ops.triton.trials import try_admit, try_pick_by_mass, try_update
 from vecprep._persistence.interrupts import run_atomically
 
 ADDED, HELD, NEXT = map(tl.constexpr, (at.ADDED, at.HELD, at.NEXT))

@@ -17,7 +17,7 @@ from vecprep._ops.triton import priorities
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
 from vecprep._ops.triton.splitmix import STEP, mix
-from vecprep._ops.triton.trials_replay import try_fetch, try_following, try_pick
+from vecprep._ops.triton.trials import try_fetch, try_following, try_pick
 from vecprep._ops.triton.writing import (
     CONTINUED,
     FLAGS,

@@ -16,7 +16,7 @@ from vecprep._ops.torch import writing as reference
 from vecprep._ops.triton import priorities
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
-from vecprep._ops.triton.trials_replay import try_write
+from vecprep._ops.triton.trials import try_write
 from vecprep._persistence.interrupts import run_or_repair
 
 SLOT, FLAGS, TERMINATED, TRUNCATED, CONTINUED = map(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vecprep._arrays.backend import dtype_name, is_tensor
-from vecprep._ops import numba as host
+from vecprep._ops import numba
 from vecprep._ops.contract import Implementation
 from vecprep._ops.dispatch import implementation_name
 
@@ -15,7 +15,7 @@ def implementation_for(*values: Any, keeps_dtype: bool = False) -> Implementatio
     """
     name = implementation_name(*values)
     if name == "numba" and not (keeps_dtype and any(map(_is_bfloat16, values))):
-        return host
+        return numba
     if name == "triton":
         from vecprep._ops import triton
 

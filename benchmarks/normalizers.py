@@ -106,6 +106,13 @@ def bare(rows: int, width: int) -> Contest:
     return Contest(lambda: ours(batch), {"rlox": step}, copier(batch))
 
 
+def with_argument(name: str) -> Contest:
+    """The floor is the same call without that argument."""
+    batch, normalizer = floats(64, 376), vecprep.Normalizer(376)
+    value = np.arange(64) % 5 > 0 if name == "mask" else np.empty_like(batch)
+    return Contest(partial(normalizer, batch, **{name: value}), {}, partial(normalizer, batch))
+
+
 def tensor_observations(shape: tuple[int, int], device: str) -> Contest:
     batch = floats(*shape)
     tensor = torch.from_numpy(batch).to(device)
@@ -172,6 +179,12 @@ def rows(device: str) -> list[Row]:
         row("64 x 376, frozen", lambda: floats(64, 376), learning=False),
         Row("bare Normalizer, 8 x 17", partial(bare, 8, 17)),
         Row("bare Normalizer, 64 x 376", partial(bare, 64, 376)),
+        *(
+            Row(
+                f"bare Normalizer, 64 x 376, {name}= (floor: without)", partial(with_argument, name)
+            )
+            for name in ("mask", "out")
+        ),
         *on_tensors,
     ]
 

@@ -54,9 +54,9 @@ class Ranks:
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.copy_(part.view(gradient.shape))
 
-    def merge_statistics(self, pieces: dict[str, Any]) -> None:
-        if self.count > 1 and pieces:
-            vecprep.sync(pieces)
+    def merge_statistics(self, objects: dict[str, Any]) -> None:
+        if self.count > 1 and objects:
+            vecprep.sync(objects)
 
     def close(self) -> None:
         if self.count > 1:

@@ -1,4 +1,4 @@
-"""What a run is made of: the envs, the agent, the optimiser, and vecprep's pieces around them."""
+"""What a run is made of: the envs, the agent, the optimiser, and vecprep's objects around them."""
 
 from collections import deque
 from typing import Any
@@ -132,14 +132,14 @@ class Training:
                 self.env.gamma = self.discount.gamma
 
     def statistics(self) -> dict[str, Any]:
-        """Name the vecprep pieces in use. A PopArt head is saved with the weights."""
-        pieces = {
+        """Name the vecprep objects in use. A PopArt head is saved with the weights."""
+        objects = {
             "env": self.env if self.options.scale_rewards else None,
             "observations": self.agent.frame_normalizer,
             "values": self.agent.value_normalizer,
             "discount": self.discount,
         }
-        return {name: piece for name, piece in pieces.items() if piece is not None}
+        return {name: obj for name, obj in objects.items() if obj is not None}
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -37,6 +37,8 @@ def test_steps(any_path, count, size, shape, dtype, repeats):
         assert_array_equal(previewed, np.concatenate([before[:, 1:], frames[:, None]], 1))
         assert_array_equal(get(ring.stacks()), before)
         assert steps.step(put(frames[None]), *args[1:]) is None
+        other_dtype = {"": put(frames.astype(np.int16))}
+        assert steps.preview(other_dtype, None) is steps.restart(other_dtype, args[1]) is None
         stacks = get(steps.step(*args))
         for env, frame in enumerate(frames):
             padding = [frame if repeats else memory[-1]] * (size - 1)

@@ -10,6 +10,7 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.rows import pick_rows
 from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.dispatch import implementation_name
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._persistence.interrupts import run_atomically
 from vecprep._persistence.stateful import locked
@@ -69,13 +70,13 @@ class FrameState(NamedTuple):
 
 
 class FrameSteps(NamedTuple):
-    """The operations on a `FrameState`. Frames must have their ring's device and dtype."""
+    """The bound steps of a `FrameState`. The last two trust the shapes of their arguments."""
 
     step: BoundStep
     """`(batch, terminated, truncated)`: add frames, and return the batch with their stacks."""
-    restart: Callable[[Leaves, Array], Leaves]
+    restart: BoundStep
     """`(frames, mask)`: begin new stacks for the envs of the mask, and return all stacks."""
-    preview: Callable[[Leaves, np.ndarray | None], Leaves]
+    preview: BoundStep
     """`(frames, envs)`: return stacks that end in the frames of these envs, or all. Keep none."""
 
 
@@ -97,6 +98,12 @@ def steps_from(
     }
     first, needs_reset = next(iter(rings.values())).rows, state.needs_reset
     device = first.device if is_tensor(first) else None
+    leaves = tree.flatten(example[0])
+    implementation = implementation_name(*(leaves[path] for path in rings))
+
+    def accepts(frames: Leaves) -> bool:
+        fit = all(ring.fits(frames[path]) for path, ring in state.rings.items())
+        return fit and implementation_name(*frames.values()) == implementation
 
     def push_all(frames: Leaves, started: Array | None) -> tuple[Leaves, Leaves]:
         stacks, rows = {}, {}
@@ -126,12 +133,16 @@ def steps_from(
         keep(rows, ended if state.resets_next_step else None)
         return tree.replace_leaves(batch, stacks)
 
-    def restart(frames: Leaves, mask: Array) -> Leaves:
+    def restart(frames: Leaves, mask: Array) -> Leaves | None:
+        if not accepts(frames):
+            return None
         rows = push_all(frames, mask)[1]
         keep({path: pick_rows(mask, rows[path], ring.rows) for path, ring in rings.items()})
         return {path: _undo_view(ring.stacks(), frames[path]) for path, ring in rings.items()}
 
-    def preview(frames: Leaves, envs: np.ndarray | None) -> Leaves:
+    def preview(frames: Leaves, envs: np.ndarray | None) -> Leaves | None:
+        if not accepts(frames):
+            return None
         stacks = {}
         for path, ring in rings.items():
             rows = ring.rows if envs is None else ring.rows[_beside(envs, ring.rows)]
@@ -157,5 +168,5 @@ def _undo_view(stacks: Array, frames: Array) -> Array:
     if isinstance(frames, np.ndarray):
         return stacks if isinstance(stacks, np.ndarray) else stacks.numpy().view(frames.dtype)
     if isinstance(stacks, np.ndarray):
-        return sys.modules["torch"].from_numpy(stacks).view(frames.dtype)
-    return stacks
+        stacks = sys.modules["torch"].from_numpy(stacks)
+    return stacks if stacks.dtype is frames.dtype else stacks.view(frames.dtype)

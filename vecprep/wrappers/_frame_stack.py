@@ -16,13 +16,19 @@ from vecprep._core.settings import FixedSetting
 from vecprep._ops import implementation_for
 from vecprep._ops.binding import StepCache
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, Leaves, cast_like
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
 
-Rings = dict[str, FrameRing]
+
+class _Stacks:
+    """The rings by path, and the steps bound to them. One assignment replaces them together."""
+
+    def __init__(self, rings: dict[str, FrameRing]) -> None:
+        self.rings = rings
+        self.steps, self.restarts, self.previews = StepCache(), StepCache(), StepCache()
 
 
 class FrameStack(Wrapper):
@@ -66,8 +72,7 @@ class FrameStack(Wrapper):
         space = self.single_observation_space
         self._spaces = self._paths = _pick_arrays(space, self._keys)
         self._set_observation_space(map_space(self._stacked_space, space))
-        self._rings: Rings = {}
-        self._steps = StepCache()
+        self._held = _Stacks({})
         self._check_stack()
 
     def _stacked_space(self, path: str, space: gym.Space) -> gym.Space:
@@ -76,25 +81,27 @@ class FrameStack(Wrapper):
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         frames = self._leaves("the observation", restart.whole(observations), self._num_envs)
         mask = np.ones(self._num_envs, np.bool_) if restart.mask is None else restart.mask
-        rings = self._rings_for(frames)
-        stacks = self._bind(rings, frames).restart(frames, mask)
-        self._use(rings)
+        stacks = self._held.restarts.last(frames, mask)
+        if stacks is None:
+            held = self._fitted_to(frames)
+            stacks = held.restarts.bind(lambda *args: self._bind(held, args).restart, frames, mask)
+            self._held = held
         if (envs := restart.listed(observations)) is not None:
             stacks = {path: leaf[envs] for path, leaf in stacks.items()}
         return tree.replace_leaves(observations, stacks)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and stack the new observations and any final ones."""
-        if not self._rings:
+        if not self._held.rings:
             raise gym.error.ResetNeeded("call reset() on FrameStack before step()")
         with self._step_lock:
             observations, rewards, terminated, truncated, info = self.env.step(actions)
             has_finals = info and self._episodes.resets_same_step
             if has_finals and (finals := find_finals(info, terminated, truncated)):
                 info = finals.replaced(info, self._stack_finals(finals, observations))
-            stacks = self._steps.last(observations, terminated, truncated)
+            stacks = self._held.steps.last(observations, terminated, truncated)
             if stacks is None:
-                stacks = self._steps.lookup(observations, terminated, truncated)
+                stacks = self._held.steps.lookup(observations, terminated, truncated)
             if stacks is None:
                 stacks = self._checked_step(observations, terminated, truncated)
         return stacks, rewards, terminated, truncated, info
@@ -102,33 +109,31 @@ class FrameStack(Wrapper):
     def _checked_step(self, observations: Batch, terminated: Any, truncated: Any) -> Batch:
         terminated = check_flags("terminated", terminated, (self._num_envs,))
         truncated = check_flags("truncated", truncated, (self._num_envs,))
-        frames = self._accept(observations)
-        return self._steps.bind(
-            lambda *example: self._bind(self._rings, frames, example).step,
-            tree.replace_leaves(observations, frames),
-            terminated,
-            truncated,
+        batch, held = self._accept(observations), self._held
+        return held.steps.bind(
+            lambda *args: self._bind(held, args).step, batch, terminated, truncated
         )
 
     def _stack_finals(self, finals: FinalObservations, observations: Batch) -> Batch:
-        count = self._num_envs if finals.envs is None else len(finals.envs)
+        envs = finals.envs
+        count = self._num_envs if envs is None else len(envs)
         given = self._leaves(f"info[{finals.key!r}]", finals.batch, count)
-        if all(ring.fits(given[path]) for path, ring in self._rings.items()):
-            stacks = self._bind(self._rings, given).preview(given, finals.envs)
-            return tree.replace_leaves(finals.batch, stacks)
-        self._accept(observations)  # the rings follow the observations, and the finals the rings
-        frames = {path: cast_like(given[path], ring.frames) for path, ring in self._rings.items()}
-        stacks = self._bind(self._rings, frames).preview(frames, finals.envs)
-        for path, leaf in stacks.items():  # on the host, arrays stay arrays and tensors tensors
-            if is_tensor(leaf) != is_tensor(given[path]) and getattr(leaf, "is_cpu", True):
-                stacks[path] = same_kind(to_numpy(leaf), given[path])
+        stacks = self._held.previews.last(given, envs)
+        if stacks is None:
+            self._accept(observations)  # the rings follow the observations, the finals the rings
+            held = self._held
+            cast = {path: cast_like(given[path], ring.frames) for path, ring in held.rings.items()}
+            stacks = held.previews.bind(lambda *args: self._bind(held, args).preview, cast, envs)
+            for path, leaf in stacks.items():  # on the host, arrays stay arrays and tensors tensors
+                if is_tensor(leaf) != is_tensor(given[path]) and getattr(leaf, "is_cpu", True):
+                    stacks[path] = same_kind(to_numpy(leaf), given[path])
         return tree.replace_leaves(finals.batch, stacks)
 
-    def _bind(self, rings: Rings, frames: Leaves, example: tuple[Any, ...] = ()) -> FrameSteps:
-        episodes = self._episodes
+    def _bind(self, held: _Stacks, example: tuple[Any, ...]) -> FrameSteps:
+        episodes, leaves = self._episodes, tree.flatten(example[0])
         autoreset = episodes.resets_next_step, episodes.resets_same_step
-        state = FrameState(rings, episodes.needs_reset, *autoreset, self._lock)
-        return implementation_for(*frames.values()).frames.bind(state, example)
+        state = FrameState(held.rings, episodes.needs_reset, *autoreset, self._lock)
+        return implementation_for(*map(leaves.get, held.rings)).frames.bind(state, example)
 
     def _leaves(self, name: str, batch: Batch, count: int) -> Leaves:
         """Return the leaves to stack, checked."""
@@ -147,48 +152,39 @@ class FrameStack(Wrapper):
                 )
         return leaves
 
-    def _accept(self, observations: Batch) -> Leaves:
-        """Check a step's observations, move the rings to where they are, and return the frames."""
+    def _accept(self, observations: Batch) -> Batch:
+        """Return a step's observations checked, and move the rings to where they are."""
         frames = self._leaves("the observation", observations, self._num_envs)
-        self._use(self._rings_for(frames))
-        return frames
+        self._held = self._fitted_to(frames)
+        return tree.replace_leaves(observations, frames)
 
-    def _rings_for(self, frames: Leaves) -> Rings:
-        """Return the rings in use if they have the frames' devices and dtypes, or else copies."""
-        rings = self._rings
+    def _fitted_to(self, frames: Leaves) -> _Stacks:
+        """Return the stacks in use if they have the frames' devices and dtypes, or else copies."""
+        rings = self._held.rings
         if not rings:
             stacks = {path: leaf[:, None][:, [0] * self._size] for path, leaf in frames.items()}
         elif all(ring.fits(frames[path]) for path, ring in rings.items()):
-            return rings
+            return self._held
         else:
             stacks = {path: cast_like(ring.stacks(), frames[path]) for path, ring in rings.items()}
-        return self._new_rings(stacks)
+        return self._holding(stacks)
 
-    def _new_rings(self, stacks: Leaves) -> Rings:
-        def padding(space: gym.Space) -> np.ndarray | None:
-            return np.asarray(create_zero_array(space)) if self._padding == "zero" else None
+    def _holding(self, stacks: Leaves) -> _Stacks:
+        def padding(path: str) -> np.ndarray | None:
+            is_zero = self._padding == "zero"
+            return np.asarray(create_zero_array(self._spaces[path])) if is_zero else None
 
-        return {
-            path: FrameRing.holding(leaf, padding(self._spaces[path]))
-            for path, leaf in stacks.items()
-        }
-
-    def _use(self, rings: Rings) -> None:
-        def commit() -> None:
-            self._rings, self._steps = rings, StepCache()  # the old steps hold the old rings
-
-        if rings is not self._rings:
-            run_atomically(commit)
+        return _Stacks({path: FrameRing.holding(x, padding(path)) for path, x in stacks.items()})
 
     def _settings(self) -> dict[str, Any]:
         own = {"size": self._size, "padding": self._padding, "keys": self._keys}
         return {**super()._settings(), **own}
 
     def _contents(self) -> Leaves:
-        return {path: to_numpy(ring.stacks()) for path, ring in self._rings.items()}
+        return {path: to_numpy(ring.stacks()) for path, ring in self._held.rings.items()}
 
     def _fill(self, contents: Leaves) -> None:
-        self._use(self._new_rings(contents))
+        self._held = self._holding(contents)
 
     def _get_state(self) -> State:
         return {
@@ -207,13 +203,13 @@ class FrameStack(Wrapper):
             shape = (count, self._size, *self._spaces[path].shape)
             check_saved_array(f"stack{tree.where(path)}", saved, shape, saved.dtype)
         # Once the envs have been reset, the saved frames are not of their present episodes.
-        resumes = not self._rings and count == self._num_envs and stacks
-        rings = self._new_rings({path: stacks[path] for path in self._spaces if resumes})
+        if self._held.rings or count != self._num_envs or not stacks:
+            return lambda: None
+        held = self._holding({path: stacks[path] for path in self._spaces})
 
         def commit() -> None:
-            if rings:
-                self._episodes.resume(ended)
-                self._use(rings)
+            self._episodes.resume(ended)
+            self._held = held
 
         return commit
 

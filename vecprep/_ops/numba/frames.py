@@ -15,9 +15,8 @@ _BYTE, _FLAG = np.dtype(np.uint8), np.dtype(np.bool_)
 
 
 def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
-    """See the contract."""
     steps = steps_from(_push_leaf, _as_array, state, example)
-    if example and type(example[0]) is np.ndarray:
+    if type(example[0]) is np.ndarray:
         autoresets, dtype = state.resets_next_step or state.resets_same_step, example[0].dtype
         if autoresets and dtype.isnative and dtype != np.float16:  # dtypes that Numba has
             return steps._replace(step=_one_kernel_step(state, steps.step))

@@ -10,7 +10,6 @@ from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_fro
 
 
 def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
-    """See the contract."""
     return steps_from(push, as_tensor, state, example)
 
 
@@ -22,7 +21,6 @@ def as_tensor(values: Array) -> Tensor:
 
 
 def push(ring: FrameRing, frames: Tensor, started: Tensor | None) -> tuple[Tensor, Tensor]:
-    """See `frame_ring.Push`."""
     held, rows, repeats = ring
     older, padding = rows[:, 1:], len(held) - 1
     newest = (rows[:, -1:] + padding // (rows.shape[1] + 1)) % padding

@@ -52,7 +52,6 @@ def _push(  # type: ignore[no-untyped-def]
 
 
 def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
-    """See the contract."""
     return steps_from(_push_leaf, reference.as_tensor, state, example)
 
 

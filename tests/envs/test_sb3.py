@@ -1,3 +1,4 @@
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -54,6 +55,14 @@ def test_frame_stacks_and_their_final_ones_equal_vec_frame_stacks():
         for env in np.flatnonzero(dones):
             final = infos[env]["terminal_observation"]
             assert_equal(final.ravel(), expected[3][env]["terminal_observation"])
+
+
+def test_a_pickle_names_no_private_module():
+    envs = normalized(scripted([2, 3], SAME_STEP))
+    envs.reset()
+    data = cloudpickle.dumps(envs)
+    assert b"vecprep.wrappers._" not in data
+    assert_equal(*(own.step(np.zeros(2, int))[:3] for own in (cloudpickle.loads(data), envs)))
 
 
 def test_episodes_are_logged_raw_and_the_stack_is_reached(tmp_path):

@@ -1,6 +1,5 @@
 """Wrappers for Gymnasium vector envs and batched simulators, right under every autoreset mode."""
 
-from vecprep.wrappers._adapters import to_sb3 as to_sb3  # documented in vecprep.envs
 from vecprep.wrappers._augment_observation import AugmentObservation
 from vecprep.wrappers._frame_stack import FrameStack
 from vecprep.wrappers._normalize_observation import NormalizeObservation

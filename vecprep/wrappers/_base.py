@@ -16,12 +16,11 @@ from vecprep._core.settings import FixedSetting, refused
 from vecprep._persistence.pickling import Pickled
 from vecprep._persistence.stateful import Stateful
 from vecprep.pickles import Lock
-from vecprep.wrappers._envs import AnyEnv as AnyEnv
-from vecprep.wrappers._envs import attribute, count_envs, single_spaces
 from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._order import find_mistakes
-from vecprep.wrappers._resets import prepare_reset
-from vecprep.wrappers._simulators import check_env, identify
+from vecprep.wrappers._resets import reset_envs
+from vecprep.wrappers._simulators import AnyEnv as AnyEnv
+from vecprep.wrappers._simulators import attribute, check_env, count_envs, identify, single_spaces
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -134,11 +133,11 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
-        restart, reset = prepare_reset(
-            self.env, self._env_kind, self._num_envs, seed, env_ids, options
-        )
         with self._step_lock:
-            observations, info = reset()
+            mask, (observations, info) = reset_envs(
+                self.env, self._env_kind, self._num_envs, seed, env_ids, options
+            )
+            restart = Reset(mask, seed)
             with self._lock:
                 self._episodes.restart(restart)
                 return self._after_reset(observations, restart), info

@@ -13,10 +13,8 @@ from gymnasium.vector import AutoresetMode
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, to_numpy, to_tensor
 from vecprep._arrays.checks import check_flags
-from vecprep._core.layers import layers_of
 from vecprep._ops.mirrored import MirroredArray
-from vecprep._persistence.stateful import is_stateful
-from vecprep.wrappers._simulators import simulator_mode
+from vecprep.wrappers._simulators import autoreset_mode_of
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
 Mode: TypeAlias = AutoresetMode | ModeName | None
@@ -93,9 +91,8 @@ class EpisodeTracker:
             terminated, truncated = to_tensor(terminated, device), to_tensor(truncated, device)
         ended = terminated | truncated
         if self.resets_same_step or not (self.resets_next_step or halts):
-            return StepFlags(
-                terminated, truncated, ended, None, ended if self.resets_same_step else None
-            )
+            started = ended if self.resets_same_step else None
+            return StepFlags(terminated, truncated, ended, None, started)
         needs_reset: Array = (
             self.needs_reset.write() if device is None else self.needs_reset.on(device, write=True)
         )
@@ -106,7 +103,6 @@ class EpisodeTracker:
         return StepFlags(terminated, truncated, ended, valid, started)
 
     def restart(self, restart: Reset) -> None:
-        """Record that a reset has been made."""
         self.needs_reset.clear(restart.mask)
         self.stepped = self.stepped and restart.mask is not None
 
@@ -116,16 +112,9 @@ class EpisodeTracker:
         self.stepped = ended is not None
 
 
-def _own_mode(env: Any) -> Any:
-    declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    if declared and any(map(is_stateful, layers_of(env))):  # a vecprep wrapper has settled it
-        return declared
-    return simulator_mode(env, declared)
-
-
 def find_mode(env: Any, given: Mode) -> AutoresetMode:
     """Return the mode that the user named, or else the env's own."""
-    mode = _own_mode(env) if given is None else given
+    mode = autoreset_mode_of(env) if given is None else given
     if mode is None:
         warnings.warn(
             f"{env} does not say how it resets, so NEXT_STEP is assumed; pass autoreset_mode= "

@@ -9,8 +9,7 @@ from gymnasium.vector import SyncVectorEnv
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful, kind_of
 from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
-from vecprep.wrappers._envs import beneath
-from vecprep.wrappers._simulators import identify
+from vecprep.wrappers._simulators import beneath, identify
 
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _CHANGERS = (*_NORMALIZERS, "FrameStack", "AugmentObservation")

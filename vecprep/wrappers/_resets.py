@@ -5,7 +5,6 @@ Between wrappers a partial reset travels in `options`, which is all that Gymnasi
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,33 +14,29 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import check_flags, check_mask, check_numbers, listing
 from vecprep._arrays.rows import copy_of
-from vecprep.wrappers._envs import attribute, beneath
-from vecprep.wrappers._episodes import Reset
-from vecprep.wrappers._simulators import EnvKind, parameters_of
+from vecprep.wrappers._simulators import EnvKind, attribute, beneath, parameters_of
 
 
-def prepare_reset(
+def reset_envs(
     env: Any, kind: EnvKind, num_envs: int, seed: Any, env_ids: Any, options: dict[str, Any] | None
-) -> tuple[Reset, Callable[[], Any]]:
-    """Check a reset's arguments. Return what it restarts, and the call that makes it."""
+) -> tuple[Array | None, Any]:
+    """Reset the envs that are named. Return their mask, or None for all, and the env's result."""
     options = options if options is None else dict(options)  # the env may remove the mask
     mask, indices = _named_envs(kind, num_envs, env_ids, options or {})
     if mask is None:
-        return Reset(None, seed), partial(env.reset, seed=seed, options=options)
+        return None, env.reset(seed=seed, options=options)
     options = options or {}
     rest = {key: x for key, x in options.items() if key not in ("reset_mask", "env_idx")} or None
     if kind.partial_reset is None:
         _require_all(beneath(env)[-1], mask)
-        return Reset(None, seed), partial(env.reset, seed=seed, options=rest)
+        return None, env.reset(seed=seed, options=rest)
     if options.get("reset_mask") is None:
         options["reset_mask"] = mask.copy()
     if kind.partial_reset != "reset_mask":
         options["env_idx"] = _indices_on_device(env, mask, indices)
     if kind.partial_reset == "env_ids" and not isinstance(env, VectorWrapper):
-        call = partial(_reset_with_env_ids(env), env_ids=options["env_idx"], options=rest)
-    else:
-        call = partial(env.reset, options=options)
-    return Reset(mask, seed), partial(call, seed=seed)
+        return mask, _reset_with_env_ids(env)(seed=seed, env_ids=options["env_idx"], options=rest)
+    return mask, env.reset(seed=seed, options=options)
 
 
 def _named_envs(

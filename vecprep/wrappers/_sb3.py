@@ -15,11 +15,19 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful
-from vecprep.wrappers._envs import AnyEnv, attribute, beneath, count_envs, single_spaces
+from vecprep.pickles import blank
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._order import find_mistakes
-from vecprep.wrappers._simulators import check_env, identify
+from vecprep.wrappers._simulators import (
+    AnyEnv,
+    attribute,
+    beneath,
+    check_env,
+    count_envs,
+    identify,
+    single_spaces,
+)
 
 Infos = list[dict[str, Any]]
 
@@ -49,6 +57,10 @@ class StackVecEnv(VecEnv):
         # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
         self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = "vecprep.wrappers.sb3:StackVecEnv"  # which `_migrations.py` keeps loadable
+        return blank, (name if type(self) is StackVecEnv else type(self),), self.__getstate__()
+
     @property
     def _has_single_envs(self) -> bool:
         return identify(self._base).has_single_envs
@@ -68,11 +80,9 @@ class StackVecEnv(VecEnv):
         return self._observations
 
     def step_async(self, actions: Any) -> None:
-        """Keep the actions for `step_wait`."""
         self._actions = actions
 
     def step_wait(self) -> Any:
-        """Step the envs."""
         if self._observations is None:
             raise gym.error.ResetNeeded("call reset() before step()")
         actions = self._actions
@@ -100,10 +110,12 @@ class StackVecEnv(VecEnv):
         """Return the final observation of each env that ended, or else its last one."""
         known = {}
         if finals := find_finals(info, terminated, truncated):
-            batch, envs, rows = _arrays(finals.batch), finals.envs, range(self.num_envs)
-            if envs is None:
-                rows = envs = np.flatnonzero(to_numpy(finals.mask))  # type: ignore[assignment]
-            known = {int(env): _row(batch, row) for env, row in zip(envs, rows, strict=False)}
+            batch = _arrays(finals.batch)
+            if finals.envs is None:
+                envs = np.flatnonzero(to_numpy(finals.mask)).tolist()
+                known = {env: _row(batch, env) for env in envs}
+            else:
+                known = {env: _row(batch, row) for row, env in enumerate(finals.envs.tolist())}
         if not self._has_warned and set(np.flatnonzero(truncated & ~terminated)) - known.keys():
             self._has_warned = True
             warnings.warn(
@@ -126,11 +138,9 @@ class StackVecEnv(VecEnv):
             self._returns[env] = self._lengths[env] = 0
 
     def close(self) -> None:
-        """Close the envs."""
         self.env.close()
 
     def get_images(self) -> Any:
-        """Render the envs."""
         return self.env.render()
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:

@@ -17,9 +17,11 @@ from vecprep._arrays.checks import require
 from vecprep._arrays.tree import join
 from vecprep._core import core_of
 from vecprep.replay.demos import outline
-from vecprep.state._conversion import convert
+from vecprep.state import import_normalizer, load_normalizer, save
+from vecprep.state._file import is_safetensors, is_state_file
 from vecprep.state._summary import Item, summarize
-from vecprep.state.foreign import LIBRARIES, is_hdf5
+from vecprep.state.foreign._checkpoint import is_hdf5
+from vecprep.state.foreign._libraries import LIBRARIES
 from vecprep.stats import RunningMeanStd
 
 __all__ = ["main"]
@@ -28,7 +30,7 @@ _MAX_PLOTS = 24
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and give its exit status. A failure is one line on standard error."""
+    """Run the command, and return its exit status. A failure is one line on standard error."""
     args = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
@@ -92,7 +94,16 @@ def _version() -> str:
 
 def _convert(args: argparse.Namespace) -> None:
     options = {key: vars(args)[key] for key in ("clip", "epsilon") if vars(args)[key] is not None}
-    convert(args.source, args.out, args.name, args.library, options)
+    is_ours = is_safetensors(args.source)
+    if args.out.exists() and (args.out.samefile(args.source) or not is_state_file(args.out)):
+        raise ValueError(f"{args.out} is the source, or not vecprep's, so it is not replaced")
+    if not is_ours:
+        normalizer = import_normalizer(args.source, library=args.library, name=args.name, **options)
+    elif options or args.library:
+        raise ValueError("--library, --clip and --epsilon are for the files of other libraries")
+    else:
+        normalizer = load_normalizer(args.source, args.name)
+    save(normalizer, args.out)
     print(f"wrote {args.out}")
 
 
@@ -179,8 +190,9 @@ def _describe(item: Item) -> list[str]:
 
 
 def _in_brief(stats: RunningMeanStd) -> list[str]:
-    counts = f"{stats.count:,.0f}", str(len(core_of(stats).constant_features())), str(stats.skipped)
-    return [_shape(stats.shape), counts[0], _span(stats.mean), _span(stats.std), *counts[1:]]
+    count, constant = f"{stats.count:,.0f}", str(len(core_of(stats).constant_features()))
+    spans = _span(stats.mean), _span(stats.std)
+    return [_shape(stats.shape), count, *spans, constant, str(stats.skipped)]
 
 
 def _span(values: np.ndarray) -> str:

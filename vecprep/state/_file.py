@@ -32,7 +32,7 @@ _ATTEMPTS = 3
 
 
 def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> None:
-    """Write the named states that `take` gives. `path` holds its old content or all of the new."""
+    """Write the named states from `take`. `path` ends up with its old content or all the new."""
     with _replacing(check_path(path)) as file:
         if not any(with_locks(lambda: _write_once(take, file)) for _ in range(_ATTEMPTS)):
             raise RuntimeError(
@@ -42,7 +42,7 @@ def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> Non
 
 
 def _write_once(take: Callable[[], Mapping[str, State]], file: BinaryIO) -> bool:
-    """Write the states, and tell whether they stayed the same, since not all changes take locks."""
+    """Write the states, and return whether they stayed the same: not all changes take locks."""
     states = take()
     text, arrays = _split(states)
     before = _fingerprint(states)
@@ -82,7 +82,10 @@ def open_states(path: FilePath) -> Iterator[dict[str, State]]:
     with open(path, "rb") as file:
         with _as_damage(path, "damaged or cut off"):
             metadata, entries = _container.read_header(file)
-        _check_format(metadata, path)
+        if metadata.get("format") != _FORMAT:
+            raise ValueError(f"{path} is a safetensors file, but not a vecprep state file")
+        text = metadata.get("format_version", "")
+        check_version(int(text) if text.isdecimal() and len(text) < 10 else None, str(path))
         with _as_damage(path, "damaged or cut off"):
             arrays = _container.find_arrays(file, entries)
         with _as_damage(path, "damaged"):
@@ -94,46 +97,34 @@ def open_states(path: FilePath) -> Iterator[dict[str, State]]:
         yield states
 
 
-def check_path(path: Any) -> Path:
-    """Require a path."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"expected the path of a file, got {type(path).__name__}")
-    return Path(path)
-
-
-def check_file(path: Any) -> Path:
-    """Require an ordinary file that can be read."""
-    file = check_path(path)
-    _check_ordinary(file)
-    file.open("rb").close()  # raises the usual errors, with the name in them
-    return file
-
-
-def is_safetensors(path: FilePath) -> bool:
-    """Tell whether a file starts as safetensors files do: a header's length, then JSON."""
-    with check_file(path).open("rb") as file:
-        return file.read(10)[4:] == b'\0\0\0\0{"'
-
-
-def is_state_file(path: FilePath) -> bool:
-    """Tell whether a file says that it is one of ours."""
-    with check_file(path).open("rb") as file, contextlib.suppress(ValueError), reporting_damage(""):
-        return _container.read_header(file)[0].get("format") == _FORMAT
-    return False
-
-
-def _check_ordinary(path: Path) -> None:
+def check_path(given: Any) -> Path:
+    """Require the path of an ordinary file, or of nothing yet."""
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"expected the path of a file, got {type(given).__name__}")
+    path = Path(given)
     if path.is_dir():
         raise IsADirectoryError(f"expected a file, but {path} is a folder")
     if path.exists() and not path.is_file():
         raise ValueError(f"expected a file, but {path} is a device, pipe or socket")
+    return path
 
 
-def _check_format(metadata: Mapping[str, str], path: FilePath) -> None:
-    if metadata.get("format") != _FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but not a vecprep state file")
-    version = metadata.get("format_version", "")
-    check_version(int(version) if version.isdecimal() and len(version) < 10 else None, str(path))
+def first_bytes(path: FilePath) -> bytes:
+    """Return enough of a file to tell its format."""
+    with check_path(path).open("rb") as file:
+        return file.read(16)
+
+
+def is_safetensors(path: FilePath) -> bool:
+    """Return whether a file starts as safetensors files do: a header's length, then JSON."""
+    return first_bytes(path)[4:10] == b'\0\0\0\0{"'
+
+
+def is_state_file(path: FilePath) -> bool:
+    """Return whether a file says that it is one of ours."""
+    with check_path(path).open("rb") as file, contextlib.suppress(ValueError), reporting_damage(""):
+        return _container.read_header(file)[0].get("format") == _FORMAT
+    return False
 
 
 @contextlib.contextmanager
@@ -189,8 +180,7 @@ def _put_arrays(
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Return a new file, whose content takes the place of `path` once it is on the disk."""
-    _check_ordinary(path)
+    """Yield a new file, whose content takes the place of `path` once it is on the disk."""
     target = Path(os.path.realpath(path))  # write through a link, and keep the link
     target.parent.mkdir(parents=True, exist_ok=True)
     # In a folder, since a temporary file would not get the usual permissions.

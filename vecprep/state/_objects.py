@@ -41,7 +41,6 @@ def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, Stateful
 
 
 def is_wrapper(obj: object) -> bool:
-    """Tell whether an object wraps an env."""
     return getattr(obj, "env", None) is not None
 
 
@@ -71,7 +70,6 @@ def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any
 
 
 def is_model(obj: object) -> bool:
-    """Tell whether an object is a torch module."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.nn.Module)
 
@@ -98,14 +96,11 @@ def states_in(saved: Mapping[str, State]) -> dict[str, State]:
 
 
 def _nested_states(value: Any, path: str) -> Iterator[tuple[str, State]]:
-    if isinstance(value, dict):
-        if isinstance(value.get("kind"), str):
-            yield path, value
-        for key, child in value.items():
+    if isinstance(value, dict) and isinstance(value.get("kind"), str):
+        yield path, value
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _nested_states(child, join(path, key))
-    elif isinstance(value, list):
-        for index, child in enumerate(value):
-            yield from _nested_states(child, join(path, index))
 
 
 def choose(names: Iterable[str], name: str | None, source: str) -> str:

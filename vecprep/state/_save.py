@@ -46,9 +46,9 @@ def save(obj: Holder, path: FilePath) -> None:
     write_states(lambda: _states_of(objects), path)
 
 
-def _states_of(objects: Mapping[str, StatefulObject]) -> dict[str, State]:
+def _states_of(objects: dict[str, StatefulObject]) -> dict[str, State]:
     # From the outside in, as a step takes the wrappers' locks.
-    states = {name: get_state(objects[name]) for name in reversed(list(objects))}
+    states = {name: get_state(objects[name]) for name in reversed(objects)}
     return {name: states[name] for name in objects}
 
 

@@ -35,7 +35,6 @@ class Item:
 
 
 def summarize(path: FilePath) -> list[Item]:
-    """List what is in a file."""
     return _own_items(path) if is_safetensors(path) else _foreign_items(path)
 
 

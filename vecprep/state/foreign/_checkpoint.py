@@ -10,7 +10,7 @@ from typing import Any
 
 from vecprep._arrays.checks import listing, require
 from vecprep._arrays.types import FilePath
-from vecprep.state._file import check_file, is_safetensors
+from vecprep.state._file import first_bytes, is_safetensors
 from vecprep.state.foreign._unpickle import NUMPY_NAMES, PickledObject, RunsCodeError, unpickle
 
 _ZIP = b"PK\x03\x04"
@@ -33,16 +33,12 @@ _STAND_INS_LOCK = threading.Lock()  # torch keeps one list of allowed names for 
 
 
 def is_hdf5(path: FilePath) -> bool:
-    """Return whether a file starts as HDF5 files do."""
-    with check_file(path).open("rb") as file:
-        return file.read(len(_HDF5)) == _HDF5
+    return first_bytes(path).startswith(_HDF5)
 
 
 def read_checkpoint(path: FilePath) -> Any:
     """Return a file's content as plain data, tensors and `PickledObject`s."""
-    file = check_file(path)
-    with file.open("rb") as stream:
-        start = stream.read(16)
+    start, file = first_bytes(path), Path(path)
     if is_safetensors(file):
         raise ValueError(
             f"{path} is a safetensors file, which none of the known libraries writes; "

@@ -1,7 +1,9 @@
-"""Turning another library's statistics into a `Normalizer`."""
+"""Choosing among another library's statistics, and turning them into a `Normalizer`."""
 
 import os
+import re
 import warnings
+from enum import IntEnum
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,12 +15,37 @@ from vecprep._ops.table import LARGEST
 from vecprep._persistence.saved import reporting_damage
 from vecprep.state._objects import choose
 from vecprep.state.foreign._checkpoint import read_checkpoint
-from vecprep.state.foreign._choice import choose_default
-from vecprep.state.foreign._libraries import LIBRARIES, Found, Library, Recipe, find_statistics
+from vecprep.state.foreign._libraries import (
+    LIBRARIES,
+    Found,
+    Library,
+    Recipe,
+    find_statistics,
+    numbers,
+)
 from vecprep.state.foreign._search import Budget, Node
 from vecprep.stats import Normalizer
 
 _LARGEST_VAR = LARGEST**2
+# "assymetric" is how rl_games spells its central critic.
+_NOT_THE_POLICY = {"amp", "assymetric", "central", "critic", "privileged", "rnd", "teacher"}
+
+
+class _Role(IntEnum):
+    """What statistics normalise, in order of preference."""
+
+    OBSERVATIONS = 0
+    STATES = 1  # skrl 1's name for observations, and skrl 2's for what the critic sees
+    OTHER_INPUTS = 2
+    VALUES = 3
+    REWARDS = 4
+
+
+_DESCRIPTIONS = {
+    _Role.OTHER_INPUTS: "the inputs of a critic or another network",
+    _Role.VALUES: "values",
+    _Role.REWARDS: "rewards",
+}
 
 
 def import_normalizer(
@@ -60,8 +87,50 @@ def import_normalizer(
         found = {key: entry for key, entry in found.items() if entry.may_be_from(library)}
         if not found:
             raise ValueError(f"{label} holds no statistics of {library}; it has {others}")
-    chosen = choose_default(found, label) if name is None else choose(found, name, label)
+    chosen = _choose_default(found, label) if name is None else choose(found, name, label)
     return build(found[chosen], f"{chosen!r} in {label}", library, dict(options))
+
+
+def _choose_default(found: dict[str, Found], label: str) -> str:
+    """Return the name of the default statistics. Warn unless they are of the policy's inputs."""
+    roles = {name: _role(name, entry) for name, entry in found.items()}
+    best = min(roles.values())
+    names = [name for name in found if roles[name] == best]
+    if all(_is_copy(found[name], found[names[0]]) for name in names[1:]):
+        names = names[:1]
+    chosen = choose(names, None, label)
+    if best in _DESCRIPTIONS:
+        warnings.warn(
+            f"{label} holds no statistics of the policy's observations, so {chosen!r} is taken, "
+            f"which normalises {_DESCRIPTIONS[best]}. If that is meant, pass name={chosen!r}",
+            stacklevel=3,
+        )
+    return chosen
+
+
+def _role(name: str, found: Found) -> _Role:
+    steps = [set(re.findall("[a-z]+", step)) for step in name.lower().split("/")]
+    own = steps[-1]
+    if found.is_reward:
+        return _Role.REWARDS
+    if own & {"value", "reward"}:  # rl_games also calls its values' statistics reward_mean_std
+        return _Role.VALUES
+    if any(words & _NOT_THE_POLICY for words in steps):
+        return _Role.OTHER_INPUTS
+    return _Role.STATES if found.library == "skrl" and "state" in own else _Role.OBSERVATIONS
+
+
+def _is_copy(one: Found, other: Found) -> bool:
+    """rl_games may save the same statistics in its model and beside it."""
+    if not one.library == other.library == "rl_games" or one.node.key != other.node.key:
+        return False
+    with reporting_damage(repr(one.node.path)):
+        return all(
+            one.node.has(key)
+            and other.node.has(key)
+            and np.array_equal(numbers(one.node, key), numbers(other.node, key))
+            for key in ("running_mean", "running_var")
+        )
 
 
 def find_in(source: Any) -> tuple[str, dict[str, Found]]:
@@ -78,10 +147,11 @@ def find_in(source: Any) -> tuple[str, dict[str, Found]]:
 
 
 def build(found: Found, what: str, library: str | None, options: dict[str, Any]) -> Normalizer:
-    """Read and check statistics that were found."""
+    """Read and check statistics that were found. `library` serves if they do not show theirs."""
+    found = found._replace(library=found.library or library)
     with reporting_damage(what):
         try:
-            return _from_recipe(found.read(found.library or library), what, options)
+            return _from_recipe(found.reader(found), what, options)
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
             raise ValueError(f"cannot import {what}: {error}") from error
 

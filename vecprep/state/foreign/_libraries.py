@@ -1,15 +1,14 @@
 """Where each library keeps its statistics, and which `Normalizer` settings give its formula."""
 
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
 from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import check_numbers
-from vecprep.state.foreign._search import Node, Search
+from vecprep.state.foreign._search import Node
 from vecprep.state.foreign._unpickle import PickledObject, to_array
 
 Library = Literal["sb3", "gymnasium", "rl_games", "rsl_rl", "skrl"]
@@ -21,11 +20,11 @@ Moments = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 _RMS = ("mean", "var", "count")
 _RL_GAMES = ("running_mean", "running_var", "count")
 _SKRL = ("running_mean", "running_variance", "current_count")
+_RSL_RL_SAC_RETURNS = ("_return_normalizer", "return_normalizer_state_dict")
 _RSL_RL_MAX_RETURN = 5.0  # the default of its SAC's reward_normalization_max_return
 
 
-@dataclass
-class Recipe:
+class Recipe(NamedTuple):
     """What a `Normalizer` is built from."""
 
     moments: Moments | dict[str, Moments]
@@ -33,14 +32,13 @@ class Recipe:
     frozen: bool = False
 
 
-@dataclass
-class Found:
+class Found(NamedTuple):
     """Statistics that were recognised. They are read, and so checked, only if they are wanted."""
 
     node: Node
     library: str | None
     """None for a bare mean, var and count, which Gymnasium and Stable-Baselines3 both keep."""
-    read: Callable[[str | None], Recipe] = field(repr=False)
+    reader: Callable[["Found"], Recipe]
     is_reward: bool = False
 
     @property
@@ -49,26 +47,63 @@ class Found:
         return self.library or "sb3 or gymnasium"
 
     def may_be_from(self, library: str) -> bool:
-        """Return whether the statistics are, or could be, that library's."""
         return library in ((self.library,) if self.library else ("sb3", "gymnasium"))
 
 
 def find_statistics(root: Node) -> dict[str, Found]:
     """List by name all the statistics under a node."""
     named: dict[str, Found] = {}
-    repeats: dict[str, int] = {}
-    search = Search(root)
-    for node in search:
-        if found := next(filter(None, (recognise(node) for recognise in _RECOGNISERS)), None):
-            all_found = [found]
-        else:
-            all_found = list(_in_wrapper(node))
-            search.look_into(node, but=[found.node.key for found in all_found])
-        for found in all_found:
-            name = found.node.path or "normalizer"
-            repeats[name] = repeats.get(name, 0) + 1
-            named[name if repeats[name] == 1 else f"{name}_{repeats[name]}"] = found
+    repeats: Counter[str] = Counter()
+    for found in _search(root):
+        name = found.node.path or "normalizer"
+        repeats[name] += 1
+        named[name if repeats[name] == 1 else f"{name}_{repeats[name]}"] = found
     return named
+
+
+def _search(root: Node) -> Iterator[Found]:
+    """Visit each object once, nearest first."""
+    queue = deque([root])
+    seen = {id(root.value): root.value}  # kept alive, so that no id is reused
+    while queue:
+        node = queue.popleft()
+        if found := _recognize(node):
+            yield found
+            continue
+        in_wrapper = _in_wrapper(node)
+        yield from in_wrapper.values()
+        for child in node.branches():
+            if id(child.value) not in seen and child.key not in in_wrapper:
+                seen[id(child.value)] = child.value
+                queue.append(child)
+
+
+def _recognize(node: Node) -> Found | None:
+    if node.has(*_RMS):
+        library = node.library if node.library in ("sb3", "gymnasium") else None
+        return Found(node, library, _read_bare, node.key in ("ret_rms", "return_rms"))
+    if node.has(*_RL_GAMES):
+        return Found(node, "rl_games", _read_rl_games)
+    if node.has("running_mean_std"):  # RunningMeanStdObs has a dict of the plain kind there
+        inner = node.child("running_mean_std")
+        if inner.fields and all(inner.child(key).has(*_RL_GAMES) for key in inner.fields):
+            return Found(node, "rl_games", _read_rl_games_by_key)
+    if node.has("_mean", "_var", "_std"):
+        return Found(node, "rsl_rl", _read_rsl_rl, node.key in ("emp_norm", *_RSL_RL_SAC_RETURNS))
+    return Found(node, "skrl", _read_skrl) if node.has(*_SKRL) else None
+
+
+def _in_wrapper(node: Node) -> dict[str, Found]:
+    """Recognise `VecNormalize` and Gymnasium's wrappers, which hold the settings."""
+    if node.has("clip_obs", "clip_reward"):
+        # With norm_obs=False there is no obs_rms, and ret_rms must not be taken in its place.
+        library, reader, keys = "sb3", _read_sb3, ["obs_rms", "ret_rms"]
+    elif node.has("epsilon", "_update_running_mean"):
+        library, reader = "gymnasium", _read_gymnasium
+        keys = [key for key in ("obs_rms", "return_rms") if node.has(key)]
+    else:
+        return {}
+    return {key: Found(node.child(key), library, reader, key != "obs_rms") for key in keys}
 
 
 def numbers(node: Node, key: str) -> np.ndarray:
@@ -95,22 +130,9 @@ def _moments(node: Node, keys: tuple[str, str, str]) -> Moments:
     return mean, var, count
 
 
-def _in_wrapper(node: Node) -> Iterator[Found]:
-    """Recognise `VecNormalize` and Gymnasium's wrappers, which hold the settings."""
-    if node.has("clip_obs", "clip_reward"):
-        library, read, keys = "sb3", _read_sb3, ("obs_rms", "ret_rms")
-    elif node.has("epsilon", "_update_running_mean"):
-        library, read, keys = "gymnasium", _read_gymnasium, ("obs_rms", "return_rms")
-    else:
-        return
-    # With norm_obs=False there is no obs_rms, and ret_rms must not be taken in its place.
-    for key in keys if library == "sb3" else filter(node.has, keys):
-        rms = node.child(key)
-        yield Found(rms, library, partial(read, node, rms), key != "obs_rms")
-
-
-def _read_sb3(wrapper: Node, rms: Node, _: str | None) -> Recipe:
-    kind = "obs" if rms.key == "obs_rms" else "reward"
+def _read_sb3(found: Found) -> Recipe:
+    rms, wrapper = found.node, cast(Node, found.node.parent)
+    kind = "reward" if found.is_reward else "obs"
     if not _setting(wrapper, f"norm_{kind}", True):
         raise ValueError(f"the VecNormalize has norm_{kind}=False, so it does not use them")
     moments: Moments | dict[str, Moments]
@@ -124,63 +146,41 @@ def _read_sb3(wrapper: Node, rms: Node, _: str | None) -> Recipe:
     settings = {
         "clip": _setting(wrapper, f"clip_{kind}", 10.0),
         "epsilon": _setting(wrapper, "epsilon", 1e-8),
-        "center": rms.key == "obs_rms",
+        "center": not found.is_reward,
     }
     return Recipe(moments, settings, frozen=not _setting(wrapper, "training", True))
 
 
-def _read_gymnasium(wrapper: Node, rms: Node, _: str | None) -> Recipe:
+def _read_gymnasium(found: Found) -> Recipe:
+    wrapper = cast(Node, found.node.parent)
     epsilon = _setting(wrapper, "epsilon", 1e-8)
-    settings = {"clip": None, "epsilon": epsilon, "center": rms.key == "obs_rms"}
+    settings = {"clip": None, "epsilon": epsilon, "center": not found.is_reward}
     frozen = not _setting(wrapper, "_update_running_mean", True)
-    return Recipe(_moments(rms, _RMS), settings, frozen)
+    return Recipe(_moments(found.node, _RMS), settings, frozen)
 
 
-def _bare_moments(node: Node) -> Found | None:
-    if not node.has(*_RMS):
-        return None
-    is_reward = node.key in ("ret_rms", "return_rms")
-
-    def read(library: str | None) -> Recipe:
-        if library is None:
-            raise ValueError(
-                "a plain mean, var and count may be from Stable-Baselines3, which clips, or from "
-                "Gymnasium, which does not; say which with library 'sb3' or 'gymnasium'"
-            )
-        moments = _moments(node, _RMS)
-        center = node.key == "obs_rms" or (not is_reward and moments[0].ndim > 0)
-        return Recipe(moments, {"clip": 10.0 if library == "sb3" else None, "center": center})
-
-    library = node.library if node.library in ("sb3", "gymnasium") else None
-    return Found(node, library, read, is_reward)
+def _read_bare(found: Found) -> Recipe:
+    if found.library is None:
+        raise ValueError(
+            "a plain mean, var and count may be from Stable-Baselines3, which clips, or from "
+            "Gymnasium, which does not; say which with library 'sb3' or 'gymnasium'"
+        )
+    moments = _moments(found.node, _RMS)
+    center = found.node.key == "obs_rms" or (not found.is_reward and moments[0].ndim > 0)
+    return Recipe(moments, {"clip": 10.0 if found.library == "sb3" else None, "center": center})
 
 
-def _rl_games(node: Node) -> Found | None:
-    if not node.has(*_RL_GAMES):
-        return None
-
-    def read(_: str | None) -> Recipe:
-        return Recipe(_moments(node, _RL_GAMES), _rl_games_settings(node))
-
-    return Found(node, "rl_games", read)
+def _read_rl_games(found: Found) -> Recipe:
+    return Recipe(_moments(found.node, _RL_GAMES), _rl_games_settings(found.node))
 
 
-def _rl_games_by_key(node: Node) -> Found | None:
-    """Recognise `RunningMeanStdObs`, which has a dict of the plain kind."""
-    if not node.has("running_mean_std"):
-        return None
-    inner = node.child("running_mean_std")
-    if not inner.fields or not all(inner.child(key).has(*_RL_GAMES) for key in inner.fields):
-        return None
+def _read_rl_games_by_key(found: Found) -> Recipe:
+    inner = found.node.child("running_mean_std")
     entries = {key: inner.child(key) for key in inner.fields}
-
-    def read(_: str | None) -> Recipe:
-        moments = {key: _moments(entry, _RL_GAMES) for key, entry in entries.items()}
-        settings = {key: _rl_games_settings(entry) for key, entry in entries.items()}
-        shapes = {key: own.pop("shape", moments[key][0].shape) for key, own in settings.items()}
-        return Recipe(moments, {**settings.popitem()[1], "shape": shapes})
-
-    return Found(node, "rl_games", read)
+    moments = {key: _moments(entry, _RL_GAMES) for key, entry in entries.items()}
+    settings = {key: _rl_games_settings(entry) for key, entry in entries.items()}
+    shapes = {key: own.pop("shape", moments[key][0].shape) for key, own in settings.items()}
+    return Recipe(moments, {**settings.popitem()[1], "shape": shapes})
 
 
 def _rl_games_settings(node: Node) -> dict[str, Any]:
@@ -192,26 +192,19 @@ def _rl_games_settings(node: Node) -> dict[str, Any]:
     return settings
 
 
-def _rsl_rl(node: Node) -> Found | None:
-    if not node.has("_mean", "_var", "_std"):
-        return None
-    is_sac_return = node.key in ("_return_normalizer", "return_normalizer_state_dict")
-    is_reward = is_sac_return or node.key == "emp_norm"
-
-    def read(_: str | None) -> Recipe:
-        mean, std = numbers(node, "_mean"), numbers(node, "_std")
-        if mean.shape[:1] != (1,) or std.shape != mean.shape:
-            raise ValueError(f"expected two shapes of 1 x D, got {mean.shape} and {std.shape}")
-        count = numbers(node, "count") if node.has("count") else None
-        settings = {"clip": None, "epsilon": _setting(node, "eps", 1e-2), "epsilon_mode": "std"}
-        if is_reward:
-            settings |= {"center": False, **_rsl_rl_reward_scale(node, std, is_sac_return)}
-        shape = () if is_sac_return else mean.shape[1:]
-        with np.errstate(over="ignore"):
-            var = np.copysign(std**2, std)  # its output comes from _std, so _var is not read
-        return Recipe((mean.reshape(shape), var.reshape(shape), count), settings)
-
-    return Found(node, "rsl_rl", read, is_reward)
+def _read_rsl_rl(found: Found) -> Recipe:
+    node, is_sac_return = found.node, found.node.key in _RSL_RL_SAC_RETURNS
+    mean, std = numbers(node, "_mean"), numbers(node, "_std")
+    if mean.shape[:1] != (1,) or std.shape != mean.shape:
+        raise ValueError(f"expected two shapes of 1 x D, got {mean.shape} and {std.shape}")
+    count = numbers(node, "count") if node.has("count") else None
+    settings = {"clip": None, "epsilon": _setting(node, "eps", 1e-2), "epsilon_mode": "std"}
+    if found.is_reward:
+        settings |= {"center": False, **_rsl_rl_reward_scale(node, std, is_sac_return)}
+    shape = () if is_sac_return else mean.shape[1:]
+    with np.errstate(over="ignore"):
+        var = np.copysign(std**2, std)  # its output comes from _std, so _var is not read
+    return Recipe((mean.reshape(shape), var.reshape(shape), count), settings)
 
 
 def _rsl_rl_reward_scale(node: Node, std: np.ndarray, is_sac_return: bool) -> dict[str, Any]:
@@ -225,19 +218,10 @@ def _rsl_rl_reward_scale(node: Node, std: np.ndarray, is_sac_return: bool) -> di
     return {"epsilon_mode": "floor", "epsilon": floor**2}
 
 
-def _skrl(node: Node) -> Found | None:
-    if not node.has(*_SKRL):
-        return None
-
-    def read(_: str | None) -> Recipe:
-        settings = {
-            "clip": _setting(node, "clip_threshold", 5.0),
-            "epsilon": _setting(node, "epsilon", 1e-8),
-            "epsilon_mode": "std",
-        }
-        return Recipe(_moments(node, _SKRL), settings)
-
-    return Found(node, "skrl", read)
-
-
-_RECOGNISERS = (_bare_moments, _rl_games, _rl_games_by_key, _rsl_rl, _skrl)
+def _read_skrl(found: Found) -> Recipe:
+    settings = {
+        "clip": _setting(found.node, "clip_threshold", 5.0),
+        "epsilon": _setting(found.node, "epsilon", 1e-8),
+        "epsilon_mode": "std",
+    }
+    return Recipe(_moments(found.node, _SKRL), settings)

@@ -1,6 +1,5 @@
 """Walking a checkpoint, a state dict or a live object, through one interface."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,7 +48,7 @@ class Node:
 
     @property
     def path(self) -> str:
-        """The node, such as `"model/running_mean_std"`."""
+        """The keys that lead to it, such as `"model/running_mean_std"`."""
         if self.parent is None:
             return ""
         own = "" if self.key in _UNNAMED else str(self.key)[:100]
@@ -88,37 +87,19 @@ class Node:
         return getattr(value, "__dict__", {})
 
     def has(self, *keys: str) -> bool:
-        """Return whether all these fields are there."""
         return all(key in self.fields for key in keys)
 
     def child(self, key: Any) -> "Node":
-        """Return the node of a field."""
         return Node(self.fields.get(key), self.budget, key, self, self.depth + 1)
 
-
-class Search:
-    """Visits each node once, nearest first. The caller says which nodes to look into."""
-
-    def __init__(self, root: Node) -> None:
-        self._queue = deque([root])
-        self._seen = {id(root.value): root.value}  # kept alive, so that no id is reused
-
-    def __iter__(self) -> Iterator[Node]:
-        while self._queue:
-            yield self._queue.popleft()
-
-    def look_into(self, node: Node, *, but: Iterable[str] = ()) -> None:
-        """Visit later those of a node's fields that may hold statistics."""
-        for key, value in node.fields.items() if node.depth < _MAX_DEPTH else ():
-            if id(value) in self._seen or key in but or isinstance(value, str | int | float):
-                continue
-            child = node.child(key)
-            holds_data = isinstance(value, Mapping | list | tuple | PickledObject) or is_model(
-                value
-            )
-            if holds_data or key in _UNNAMED or child.library:
-                self._seen[id(value)] = value
-                self._queue.append(child)
+    def branches(self) -> Iterator["Node"]:
+        """Yield those children that may hold statistics."""
+        for key, value in self.fields.items() if self.depth < _MAX_DEPTH else ():
+            if not isinstance(value, str | int | float):
+                child = self.child(key)
+                is_container = isinstance(value, Mapping | list | tuple | PickledObject)
+                if is_container or is_model(value) or key in _UNNAMED or child.library:
+                    yield child
 
 
 def _group_by_prefix(entries: Mapping[Any, Any]) -> dict[Any, Any]:

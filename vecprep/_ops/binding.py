@@ -34,12 +34,14 @@ def signature(value: Any) -> object:
     return type(value)
 
 
-def guarded(function: Callable[..., Any], *example: Any) -> BoundStep:
+def guarded(
+    function: Callable[..., Any], *example: Any, describe: Callable[[Any], object] = signature
+) -> BoundStep:
     """Make a bound step of a function that trusts its arguments to be like the example."""
     if is_compiling():  # such a step is used once
         return function
-    expected = signature(example)
-    return lambda *args: None if is_compiling() or signature(args) != expected else function(*args)
+    expected = describe(example)
+    return lambda *args: None if is_compiling() or describe(args) != expected else function(*args)
 
 
 def _accept_nothing(*args: Any) -> None:

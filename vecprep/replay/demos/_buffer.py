@@ -3,8 +3,7 @@
 import os
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
@@ -24,7 +23,6 @@ from vecprep.replay._storage.rings import Rings
 from vecprep.replay._storage.store import Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _hdf5
-from vecprep.replay.demos._entries import Keys
 from vecprep.replay.demos._formats import ReadOptions
 from vecprep.replay.demos._reading import Reader
 
@@ -43,10 +41,6 @@ class _Options(TypedDict, total=False):
     seed: int | None
     max_bytes: int | None
     progress: bool
-
-
-def _read_once(name: str) -> Any:
-    return refused(name, "the files are read only once, so pass it to a new DemoBuffer")
 
 
 class DemoBuffer(TransitionBuffer[KindT]):
@@ -86,16 +80,6 @@ class DemoBuffer(TransitionBuffer[KindT]):
         >>> len(demos), demos.sample(8)["obs"].shape
         (5, (8, 7))
     """
-
-    paths = _read_once("paths")
-    obs_keys = _read_once("obs_keys")
-    action_keys = _read_once("action_keys")
-    success_only = _read_once("success_only")
-    split = _read_once("split")
-    max_episode_steps = _read_once("max_episode_steps")
-    obs_after_action = _read_once("obs_after_action")
-    max_bytes = _read_once("max_bytes")
-    progress = _read_once("progress")
 
     @overload
     def __init__(
@@ -198,7 +182,12 @@ class DemoBuffer(TransitionBuffer[KindT]):
         self._take(np.require(records, requirements=["C", "W"]), *(store for store, _ in loads))
 
 
-def _check_keys(keys: Any, name: str) -> Keys:
+for _name in ("paths", *ReadOptions._fields, "max_bytes", "progress"):
+    _advice = "the files are read only once, so pass it to a new DemoBuffer"
+    setattr(DemoBuffer, _name, refused(_name, _advice))
+
+
+def _check_keys(keys: Any, name: str) -> _hdf5.Keys:
     checked = tree.check_keys(keys, name)
     return checked[0] if checked and isinstance(keys, str | int) else checked
 
@@ -213,8 +202,6 @@ def _find_files(paths: Any) -> list[Path]:
     return [file for path in listed for file in _hdf5.find_files(Path(path).expanduser())]
 
 
-@contextmanager
-def _progress_bar(shown: bool) -> Iterator[Any]:
+def _progress_bar(shown: bool) -> Any:
     options = {"desc": "Loading demos", "unit": " steps", "unit_scale": True, "leave": False}
-    with require("tqdm", "demos").tqdm(delay=_PROGRESS_DELAY, disable=not shown, **options) as bar:
-        yield bar
+    return require("tqdm", "demos").tqdm(delay=_PROGRESS_DELAY, disable=not shown, **options)

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from vecprep._arrays.checks import listing
 from vecprep.replay._storage.store import Schema
 from vecprep.replay.demos import _formats, _hdf5
-from vecprep.replay.demos._formats import ReadOptions, Segment
+from vecprep.replay.demos._formats import Outcomes, ReadOptions, Segment
 from vecprep.replay.demos._loader import Loader
-from vecprep.replay.demos._success import Outcomes
+
+_MAX_KEYS = 200  # in a summary
 
 
 class Reader:
@@ -72,17 +74,15 @@ class Reader:
         return schemas[0], schemas[1]
 
     def load(self, max_bytes: int | None) -> Loader:
-        """Read the arrays."""
         names, chosen = _name(file for file, _ in self._files), [each for _, each in self._all]
         loader = Loader(names, chosen, self._common_schemas(), max_bytes)
+        time_limit = self._options.max_episode_steps
         self._bar.total = sum(segment.steps for segment in chosen)
         for file, segments in self._files:
             with _hdf5.opened(file) as root:
                 for segment in segments:
                     with _in_episode(segment.episode):
-                        loader.read(
-                            root, segment, self._options.max_episode_steps, self._bar.update
-                        )
+                        loader.read(root, segment, time_limit, self._bar.update)
         if not loader.steps:
             raise ValueError(
                 f"no transitions in {names}: each demo is one step with no next observation"
@@ -119,3 +119,22 @@ def _in_episode(episode: str | None) -> AbstractContextManager[None]:
 
 def _name(files: Iterable[Path]) -> str:
     return listing(dict.fromkeys(files), 5, str)
+
+
+def summarize_file(file: Path) -> dict[str, Any]:
+    """Return what `vecprep inspect` lists: a file's layout, episodes, splits and arrays."""
+    with _hdf5.opened(file) as root:
+        layout, parent, episodes = _formats.find_episodes(root, None)
+        groups = (_formats.group_of(parent, episode) for episode in episodes)
+        first = next((group for group in groups if not _formats.is_blank(layout, group)), None)
+        arrays = () if first is None else islice(_hdf5.arrays_in(first), _MAX_KEYS)
+        masks = _hdf5.child(root, "mask")
+        return {
+            "layout": layout.name,
+            "episodes": None if layout.is_flat else len(episodes),
+            "splits": _hdf5.in_natural_order(masks) if _hdf5.is_group(masks) else [],
+            "keys": {
+                path: {"shape": list(getattr(node, "shape", None) or ()), "dtype": str(node.dtype)}
+                for path, node in arrays
+            },
+        }

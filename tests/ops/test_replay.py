@@ -12,7 +12,7 @@ from vecprep._ops.columns import Column, Columns, Stack
 from vecprep._ops.generator import Generator
 from vecprep._ops.numba import rows as host_rows
 from vecprep._ops.replay_state import ReplayState
-from vecprep._ops.torch import columns as torch_columns
+from vecprep._ops.torch import buffers as torch_buffers
 
 
 @pytest.fixture(
@@ -42,7 +42,8 @@ def empty_state(path, num_envs, capacity, frames, width, action):
 
 def sample(state, draw, count, n_step=1, length=None, beta=None):
     state.generator.state = draw
-    batch = implementation_for(state.cursors).replay.bind(state)(count, n_step, length, beta)
+    step = implementation_for(state.cursors).buffers.bind_sample(state)
+    batch = step(count, n_step, length, beta)
     assert state.generator.state == draw + count
     return batch
 
@@ -90,7 +91,7 @@ class Filled:
         obs, action, next_obs = map(self.bits, (obs, action, next_obs))
         reward, *flags = map(self.path.put, (np.float64(reward), terminated, truncated, mask))
         step = obs, action, reward, next_obs, *flags, None
-        assert self.ops.writing.bind(self.state, *step)(*step) == at.STORED
+        assert self.ops.buffers.bind_add(self.state, *step)(*step) == at.STORED
 
     def steps_in(self, batch):
         """List a sample's steps as tuples, with observations and actions as bytes."""
@@ -134,7 +135,7 @@ def test_priorities(path, num_envs, capacity, frames, width, steps):
     index = filled.random.choice([*masses, 0], 150)  # the first may be long gone
     given = filled.random.integers(1, 9, 150)
     update = path.put(index), path.put(-given, np.float32)
-    assert filled.ops.priorities.bind(state, *update)(*update)
+    assert filled.ops.buffers.bind_update(state, *update)(*update)
     masses |= {i: mass for i, mass in zip(index, given, strict=True) if i in masses}
 
     sums = path.get(tree.sums)
@@ -162,7 +163,7 @@ def test_priorities(path, num_envs, capacity, frames, width, steps):
 def test_regroup(path, frames, runs, run):
     mixed = np.random.default_rng(0).integers(256, size=(2, runs, frames, run), dtype=np.uint8)
     bits = path.put(mixed.reshape(-1) if path.device is None else mixed.reshape(2, -1))
-    regroup = (host_rows if path.device is None else torch_columns).regroup
+    regroup = (host_rows if path.device is None else torch_buffers).regroup
     apart = regroup(bits, frames, runs, run, True)
     assert path.get(apart).tobytes() == mixed.swapaxes(1, 2).tobytes()
     assert path.get(regroup(apart, frames, runs, run, False)).tobytes() == mixed.tobytes()

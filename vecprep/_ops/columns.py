@@ -7,13 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import (
-    Array,
-    Batch,
-    is_compiling,
-    is_tensor,
-    takes_device_path,
-)
+from vecprep._arrays.backend import Array, Batch, is_compiling, is_tensor, takes_device_path
 from vecprep._arrays.rows import copy_of
 from vecprep._ops.binding import BoundStep, signature
 
@@ -86,6 +80,17 @@ class Columns:
     def nest(self, leaves: dict[str, Array]) -> Batch:
         """Put leaves into the nesting that batches came in."""
         return leaves[""] if self.nesting is None else tree.replace_leaves(self.nesting, leaves)
+
+
+def shapes_of(value: Any) -> object:
+    """Describe arguments for a step that converts them, and so minds no strides or devices."""
+    if type(value) is tuple:
+        return [*map(shapes_of, value)]
+    if type(value) is dict:
+        return *value, *map(shapes_of, value.values())
+    if type(value) is np.ndarray or is_tensor(value):
+        return type(value), value.shape, value.dtype
+    return signature(value)
 
 
 def while_current(state: Array, step: BoundStep) -> BoundStep:

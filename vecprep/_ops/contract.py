@@ -7,12 +7,13 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, Batch
 from vecprep._ops.binding import BoundStep
+from vecprep._ops.columns import Columns, Shape
 from vecprep._ops.frame_ring import FrameState, FrameSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import Normalization
 from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.scaler import ScalerState
-from vecprep._ops.slots import SlotsState, SlotsSteps
+from vecprep._ops.slots import SlotsSteps
 from vecprep._ops.stage import Stage
 
 
@@ -30,13 +31,7 @@ class Implementation(Protocol):
     @property
     def frames(self) -> "Frames": ...
     @property
-    def replay(self) -> "Replay": ...
-    @property
-    def priorities(self) -> "Priorities": ...
-    @property
-    def writing(self) -> "Writing": ...
-    @property
-    def rollouts(self) -> "Rollouts": ...
+    def buffers(self) -> "Buffers": ...
 
 
 class Moments(Protocol):
@@ -152,10 +147,10 @@ class Advantages(Protocol):
         """
 
 
-class Writing(Protocol):
-    """Adding to a replay buffer."""
+class Buffers(Protocol):
+    """Writing to buffers, and reading from them."""
 
-    def bind(self, state: ReplayState, *example: Any) -> BoundStep:
+    def bind_add(self, state: ReplayState, *example: Any) -> BoundStep:
         """Bind `step(obs, action, reward, next_obs, terminated, truncated, mask, first)`.
 
         It stores the transition of each env in `mask`, and drops those that this overwrites. With
@@ -166,11 +161,7 @@ class Writing(Protocol):
         and stores nothing. If those values are on a device, it leaves that env out and counts it.
         """
 
-
-class Replay(Protocol):
-    """Sampling from a replay buffer."""
-
-    def bind(self, state: ReplayState) -> BoundStep:
+    def bind_sample(self, state: ReplayState) -> BoundStep:
         """Bind `step(count, n_step, length, beta)`, which returns a sample as users get it.
 
         The generator advances by `count`. Without a tree, draw i takes transition
@@ -183,28 +174,19 @@ class Replay(Protocol):
         continue it, padded with zeros to `length`.
         """
 
-
-class Priorities(Protocol):
-    """Updating the masses of a sum tree: mass = (|priority| + epsilon)^alpha."""
-
-    def bind(self, state: ReplayState, *example: Any) -> BoundStep:
+    def bind_update(self, state: ReplayState, *example: Any) -> BoundStep:
         """Bind `step(index, priorities)`, which returns True.
 
-        It sets the masses of the transitions that are still held; of repeats, the last counts. For
-        a priority that is not finite or an index that was never given out, it raises and changes
-        nothing. If it would have to wait for a device to tell, it leaves those out and counts them.
+        It sets the masses in the sum tree of the transitions that are still held; of repeats, the
+        last counts. For a priority that is not finite or an index that was never given out, it
+        raises and changes nothing. On a device, it leaves those out and counts them.
         """
 
+    def bind_slots(self, stores: Mapping[str, Columns], shape: Shape, *example: Any) -> SlotsSteps:
+        """Bind the steps of a rollout or a phase, whose rows lie as `shape`: [slot, ..., env].
 
-class Rollouts(Protocol):
-    """Filling the buffer of a rollout or of a phase, and reading it in minibatches."""
+        `add(slot, *batches)` copies one batch to each store, and returns True. For a rollout, the
+        batches are those of `bind_add`, and a reward on the host that is not finite raises.
 
-    def bind(self, state: SlotsState, *example: Any) -> SlotsSteps:
-        """Bind two steps. Only `add` needs an example.
-
-        `add(slot, *batches)` copies one batch to each store, and returns True. In a rollout, `mask`
-        and `first` may be None, and a reward on the host that is not finite raises.
-
-        `minibatches(names, extras, order, sizes)` returns an iterator of dicts. Each has the next
-        so many rows of `order`, from the named stores and from the extras.
+        `fetch(name, rows)` returns a copy of those rows of a store. It needs no example.
         """

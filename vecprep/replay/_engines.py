@@ -1,7 +1,7 @@
 """The engines of the buffers: what `RecordTransitions` and `mix` reach through `core_of`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -49,13 +49,13 @@ class ReplayEngine:
         )  # fmt: skip
 
     def bind_sample(self, *example: Any) -> BoundStep:
-        return implementation_for(self.gamma).replay.bind(self._state())
+        return implementation_for(self.gamma).buffers.bind_sample(self._state())
 
     def bind_update(self, *example: Any) -> BoundStep:
-        return implementation_for(self.gamma).priorities.bind(self._state(), *example)
+        return implementation_for(self.gamma).buffers.bind_update(self._state(), *example)
 
     def _bind_add(self, *example: Any) -> BoundStep:
-        return implementation_for(self.gamma).writing.bind(self._state(), *example)
+        return implementation_for(self.gamma).buffers.bind_add(self._state(), *example)
 
     def check_and_add(self, *step: Any) -> int:
         """Add a step that no bound step has accepted. The first one allocates the stores."""
@@ -76,19 +76,9 @@ class ReplayEngine:
 
     def _check_and_add(self, *step: Any) -> int:
         rings = self.rings
-        obs, action, reward, next_obs, terminated, truncated, mask, first = step
-        (observations, actions), envs = rings.stores, (len(rings.records),)
-        return rings.add_steps.bind(
-            self._bind_add,
-            observations.check("obs", obs, envs),
-            actions.check("action", action, envs, converts=True),
-            check_shaped("reward", reward, envs + rings.reward_shape),
-            observations.check("next_obs", next_obs, envs),
-            check_shaped("terminated", terminated, envs),
-            check_shaped("truncated", truncated, envs),
-            None if mask is None else check_mask("mask", mask, envs),
-            None if first is None else check_mask("first", first, envs),
-        )
+        envs = (len(rings.records),)
+        shapes = envs + rings.reward_shape, envs, envs
+        return rings.add_steps.bind(self._bind_add, *check_step(rings.stores, shapes, step))
 
     def _allocate(self, obs: Batch, action: Batch, reward: Array) -> Rings:
         refuse_in_capture("a buffer's first add", "run the same step once before the capture")
@@ -155,6 +145,22 @@ class RolloutEngine:
     def placeholder_next_obs(self, obs: Mapping[str, Array]) -> dict[str, Array]:
         """Return `obs`: the critic never sees what follows a termination."""
         return dict(obs)
+
+
+def check_step(stores: Sequence[Store], shapes: Sequence[Shape], step: Any) -> list[Batch]:
+    """Check the arguments of `add`. `shapes` are those of its reward, terminated and truncated."""
+    obs, action, reward, next_obs, terminated, truncated, mask, first = step
+    (observations, actions), envs = stores, shapes[0][:1]
+    return [
+        observations.check("obs", obs, envs),
+        actions.check("action", action, envs, converts=True),
+        check_shaped("reward", reward, shapes[0]),
+        observations.check("next_obs", next_obs, envs),
+        check_shaped("terminated", terminated, shapes[1]),
+        check_shaped("truncated", truncated, shapes[2]),
+        None if mask is None else check_mask("mask", mask, envs),
+        None if first is None else check_mask("first", first, envs),
+    ]
 
 
 def check_shaped(name: str, value: Any, shape: Shape) -> Array:

@@ -42,9 +42,7 @@ def estimate(
     valid = _valid_steps(to_numpy(mask), rewards)
     all_terminated, by_agent = _by_agent(terminated).all(-1), _by_agent(truncated)
     follows = _follows(slots, held, valid, all_terminated | by_agent.all(-1))
-    has_value = follows & ~by_agent.any(
-        -1
-    )  # where an episode goes on, the next step's value serves
+    has_value = follows & ~by_agent.any(-1)  # the episode goes on, so the next step's value serves
     values, next_values = (zeros(tuple(rewards.shape), "float32", slots.device) for _ in range(2))
     _evaluate(critic, slots, "obs", valid, values)
     next_values[:-1] = values[1:]
@@ -53,9 +51,8 @@ def estimate(
     found = gae(
         rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
-    return Finished(
-        np.flatnonzero(valid), dict(zip(ESTIMATES, (values, *found), strict=True))
-    ), mask
+    estimates = dict(zip(ESTIMATES, (values, *found), strict=True))
+    return Finished(np.flatnonzero(valid), estimates), mask
 
 
 def _valid_steps(mask: np.ndarray, rewards: Array) -> np.ndarray:
@@ -118,13 +115,12 @@ def _mismatches(slots: Slots, held: int) -> np.ndarray:
 def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: Array) -> None:
     """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
     rows, size = np.flatnonzero(chosen), _rows_at_once(slots)
-    sizes = [min(size, len(rows) - start) for start in range(0, len(rows), size)]
     flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
     on_device = to_kind(rows, slots.device)
-    for index, batch in enumerate(slots.minibatches((name,), {}, rows, sizes)):
-        part = on_device[index * size : (index + 1) * size]
+    for start in range(0, len(rows), size):
+        part = on_device[start : start + size]
         with contextlib.nullcontext() if torch is None else torch.no_grad():
-            found = critic(batch[name])
+            found = critic(slots.fetch(name, part))
         if isinstance(found, tuple):
             raise TypeError("the critic gave a tuple: pass a function that gives the values alone")
         found, shape = check_numbers("the critic's values", found), (len(part), *flat.shape[1:])

@@ -40,9 +40,8 @@ def mix(
         >>> mix([good, bad], [1, 3], 4)["reward"]
         array([ 1., -1., -1., -1.], dtype=float32)
     """
-    if not isinstance(buffers, Sequence) or not all(
-        isinstance(b, TransitionBuffer) for b in buffers
-    ):
+    is_list = isinstance(buffers, Sequence)
+    if not is_list or not all(isinstance(buffer, TransitionBuffer) for buffer in buffers):
         raise TypeError(f"buffers must be a list of ReplayBuffers and DemoBuffers, got {buffers!r}")
     if any(isinstance(buffer, PrioritizedReplayBuffer) for buffer in buffers):
         raise TypeError(

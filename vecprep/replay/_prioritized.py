@@ -1,20 +1,22 @@
 """The replay buffer that draws by priority."""
 
-import warnings
 from typing import Any, Unpack, overload
 
+import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, dtype_name, to_numpy
+from vecprep._arrays.backend import CACHE_LINE, Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
-from vecprep._ops.ring import ADDED, CURSORS, HELD
-from vecprep._ops.sum_tree import FOREIGN, NOT_FINITE
+from vecprep._ops import sum_tree
+from vecprep._ops.ring import ADDED, HELD
+from vecprep._ops.sum_tree import FAN, FAULTS, FOREIGN, LEAST_MASS, MOST_MASS, NOT_FINITE, SumTree
+from vecprep._persistence.blocks import blocks, copy_saved
 from vecprep._persistence.interrupts import Commit
-from vecprep._persistence.saved import State
+from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.replay._replay import ReplayBuffer, ReplayOptions
 from vecprep.replay._samples import KindT, PrioritizedSample, PrioritizedSequenceSample
-from vecprep.replay._storage.priorities import Priorities
+from vecprep.replay._storage.memory import adopt, claiming, is_host, numpy_if_host, zeros
 
 _FAULTS = {
     NOT_FINITE: "were not finite",
@@ -69,18 +71,19 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
     ) -> None:
         alpha, epsilon = check_float("alpha", alpha, 0.0), check_float("epsilon", epsilon, 0.0)
         super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
-        self._priorities = Priorities(self._num_envs, self._capacity, alpha, epsilon, self._device)
-        self._core.tree = self._priorities.tree
+        tree = _empty_tree(self._num_envs, self._capacity, alpha, epsilon, self._device)
+        self._tree = self._core.tree = tree
+        self._faults = numpy_if_host(tree.faults, self._device)
 
     @property
     def alpha(self) -> float:
         """How much priorities count."""
-        return self._priorities.tree.alpha
+        return self._tree.alpha
 
     @property
     def epsilon(self) -> float:
         """What is added to each priority."""
-        return self._priorities.tree.epsilon
+        return self._tree.epsilon
 
     def sample(self, batch_size: int, beta: float | Tensor = 0.4) -> PrioritizedSample[KindT]:
         """Draw n-step transitions by priority, with replacement.
@@ -122,31 +125,84 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
 
     def _report(self) -> None:
         super()._report()
-        faults = to_numpy(self._priorities.tree.faults)
+        faults = to_numpy(self._faults)
         for fault, what in _FAULTS.items():
-            if faults[fault] and CURSORS + fault not in self._warned:
-                self._warned.add(CURSORS + fault)
-                message = f"{faults[fault]} priorities {what}, and were left out of their update"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            if (count := faults[fault]) and what not in self._warned:
+                self._warn(what, f"{count} priorities {what}, and were left out of their update")
+
+    def _masses(self, sums: Array, used: int) -> Array:
+        """View the masses of each env's first `used` positions. The sums follow from them."""
+        masses = sums[self._tree.first :][: self._num_envs * self._capacity]
+        return masses.reshape(self._num_envs, self._capacity)[:, :used]
 
     def _get_state(self) -> State:
-        state = super()._get_state()
-        return {**state, **self._priorities.get_state(state["table"].shape[1])}
+        state, tree = super()._get_state(), self._tree
+        masses = self._masses(numpy_if_host(tree.sums, self._device), state["table"].shape[1])
+        return state | {
+            "alpha": tree.alpha,
+            "epsilon": tree.epsilon,
+            "masses": {"dtype": "float32", "values": masses},
+            "largest": float(tree.largest[0]),
+            "added": to_numpy(tree.admitted),
+        }
 
     def _prepare_load(self, state: State) -> Commit:
-        load_rings = super()._prepare_load(state)
+        load_rings, tree, on_host = super()._prepare_load(state), self._tree, is_host(self._device)
+        check_same_settings(state, {"alpha": tree.alpha, "epsilon": tree.epsilon})
         used, held = state["table"].shape[1], state["cursors"][HELD]
-        load_priorities = self._priorities.prepare_load(state, used, held)
+        masses = state["masses"]["values"]
+        largest = check_float("the saved largest priority", state["largest"], 0, 2 * MOST_MASS)
+        added = check_saved_array("counts of transitions", state["added"], held.shape, np.int64)
+        _check_masses(masses, used, held, added)
 
         def commit() -> None:
             load_rings()
-            load_priorities()
-            self._core.rings.cursors[ADDED] = self._priorities.tree.admitted
+            sums = to_numpy(tree.sums) if on_host else np.zeros(len(tree.sums), np.float32)
+            if sums.any():  # zeroing a new tree would make the system allocate all its pages
+                sums[:] = 0
+            copy_saved(self._masses(sums, used), masses)
+            sum_tree.add_up(sums, tree.first)
+            if not on_host:
+                copy_saved(tree.sums, sums)
+            copy_saved(tree.admitted, added)
+            tree.largest[:], tree.faults[:] = largest, 0
+            self._core.rings.cursors[ADDED] = tree.admitted
 
         return commit
 
     def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), **self._priorities.settings()}
+        return {**super()._settings(), "alpha": self._tree.alpha, "epsilon": self._tree.epsilon}
+
+
+def _empty_tree(num_envs: int, capacity: int, alpha: float, epsilon: float, device: Any) -> SumTree:
+    levels, first, size = sum_tree.tree_size(num_envs * capacity)
+    with claiming("holding the priorities", 4 * size, device, "lower capacity"):
+        if is_host(device):  # aligned, so that each node is one cache line
+            array = zeros((size + FAN,), "float32", None)
+            start = -array.ctypes.data % CACHE_LINE // 4
+            sums = adopt(array[start : start + size], "float32", device)
+        else:
+            sums = zeros((size,), "float32", device)
+    counts = (zeros((length,), "int64", device) for length in (num_envs, FAULTS))
+    memory = sums, zeros((1,), "float32", device), *counts
+    with np.errstate(over="ignore"):
+        first_mass = float(min(np.float64(1 + epsilon) ** alpha, MOST_MASS))
+    return SumTree._make((*memory, levels, first, alpha, epsilon, first_mass))
+
+
+def _check_masses(masses: Any, used: int, held: np.ndarray, added: np.ndarray) -> None:
+    """Require a saved mass for each transition held, and for nothing else."""
+    num_envs = len(held)
+    is_valid = (tuple(masses.shape), dtype_name(masses.dtype)) == ((num_envs, used), "float32")
+    is_valid &= bool(((held <= added) & (added < 2**62 // num_envs)).all())
+    missing = int(held.sum())
+    for index in blocks((num_envs, used)) if is_valid else ():
+        block = to_numpy(masses[index])
+        positive = block[block != 0]
+        is_valid &= bool(((positive >= LEAST_MASS / 2) & (positive <= 2 * MOST_MASS)).all())
+        missing -= positive.size
+    if missing or not is_valid:
+        raise ValueError("the saved priorities are damaged: they do not fit the transitions")
 
 
 def _check_update(index: Any, priorities: Any) -> tuple[Array, Array]:

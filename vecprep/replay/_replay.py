@@ -86,7 +86,7 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         self._longest = self._capacity
         self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
         self._core.rings = Rings.empty(self._num_envs, self._stacking, self._device)
-        self._warned: set[int] = set()
+        self._warned: set[object] = set()
 
     @property
     def num_envs(self) -> int:
@@ -138,27 +138,27 @@ class ReplayBuffer(TransitionBuffer[KindT]):
             self._report()
 
     def _report(self) -> None:
-        """Warn once of each fault that the cursors have counted."""
-        cursors = to_numpy(self._core.rings.cursors)
+        """Warn once of each fault that the kernels have counted."""
+        cursors = to_numpy(self._core.rings.counts)
         if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= MISMATCH_LIMIT:
-            self._warned.add(MISMATCHES)
-            warnings.warn(
+            self._warn(
+                MISMATCHES,
                 f"obs keeps differing from the previous next_obs (env "
                 f"{cursors[MISMATCHES].argmax()}), so each step counts as an outside reset: n-step "
                 "returns become 1-step ones and half the capacity is lost. Store raw observations, "
                 "copy them if the env reuses its array, or pass first=",
-                RuntimeWarning,
-                stacklevel=3,
             )
         if LEFT_OUT not in self._warned and cursors[LEFT_OUT].any():
-            self._warned.add(LEFT_OUT)
             stacks = " or a stack that had not moved on by one frame" * (self._stacking.depth > 1)
-            warnings.warn(
+            self._warn(
+                LEFT_OUT,
                 f"{cursors[LEFT_OUT].sum()} steps had a non-finite reward{stacks} (env "
                 f"{cursors[LEFT_OUT].argmax()} most often) and were left out of the buffer",
-                RuntimeWarning,
-                stacklevel=3,
             )
+
+    def _warn(self, fault: object, message: str) -> None:
+        self._warned.add(fault)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _get_state(self) -> State:
         self._report()

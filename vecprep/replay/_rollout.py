@@ -6,8 +6,8 @@ from typing import Any, Generic, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, Batch, to_kind, to_numpy
-from vecprep._arrays.checks import check_float, check_int, check_mask, check_numbers
+from vecprep._arrays.backend import Batch, to_kind, to_numpy
+from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._core import HasCore
 from vecprep._ops.columns import Shape
@@ -16,7 +16,7 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep._persistence.stateful import locked
 from vecprep.replay._base import Buffer, check_saved_count
-from vecprep.replay._engines import RolloutEngine, check_shaped
+from vecprep.replay._engines import RolloutEngine, check_shaped, check_step
 from vecprep.replay._estimates import ESTIMATES, Finished, estimate
 from vecprep.replay._samples import KindT
 from vecprep.replay._storage.slots import Slots, shuffled
@@ -117,9 +117,8 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         return self._results("returns").estimates["return"]
 
     def _filled_slots(self, wanted: str) -> Slots:
-        if self._core.slots is None or not (
-            self._core.held or wanted in ROLLOUT
-        ):  # a view may be empty
+        is_view = wanted in ROLLOUT  # which may be empty
+        if self._core.slots is None or not (self._core.held or is_view):
             raise ValueError(f"the rollout is empty: add steps before asking for {wanted}")
         return self._core.slots
 
@@ -156,7 +155,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit.
         """
-        core, step = self._core, (obs, action, next_obs, reward, terminated, truncated, mask, first)
+        core, step = self._core, (obs, action, reward, next_obs, terminated, truncated, mask, first)
         core.check_room()
         slots = core.slots or self._allocate(obs, action, reward, terminated, truncated)
         with locked(self._lock):
@@ -165,12 +164,9 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
 
     def _allocate(self, obs: Batch, action: Batch, *numbers: Any) -> Slots:
         envs = self._shape[1:]
-        axes = [tuple(x.shape[1:]) for x in _check_rewards_and_flags(envs, *numbers)]
-        schemas = _schemas(
-            Schema.of("obs", obs, envs, self._device),
-            Schema.of("action", action, envs, self._device),
-            *axes,
-        )
+        axes = _check_axes(self.num_envs, *numbers)
+        obs_schema = Schema.of("obs", obs, envs, self._device)
+        schemas = _schemas(obs_schema, Schema.of("action", action, envs, self._device), *axes)
         what = f"a rollout of {self.steps:,} steps in {self.num_envs:,} envs"
         return Slots.empty(schemas, self._shape, self._device, what, "lower steps")
 
@@ -192,9 +188,8 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
                 f"critic must be a function of a batch of observations, got {type(critic).__name__}"
                 "; with values at hand, use vecprep.gae"
             )
-        finished, mask = estimate(
-            self._filled_slots("finish()"), self._core.held, critic, gamma, lambda_
-        )
+        slots = self._filled_slots("finish()")
+        finished, mask = estimate(slots, self._core.held, critic, gamma, lambda_)
         held_mask = self._view("mask")
         with locked(self._lock):
             held_mask[...], self._finished = mask, finished
@@ -283,42 +278,28 @@ def _schemas(
     obs: Schema, action: Schema, reward: Shape, terminated: Shape, truncated: Shape
 ) -> dict[str, Schema]:
     """Return each store's schema, given the axes that rewards and flags have after the env's."""
-    specs = (
-        (reward, "float32"),
-        (terminated, "bool"),
-        (truncated, "bool"),
-        ((), "bool"),
-        ((), "int8"),
-    )
-    numbers = (Schema(None, {"": Spec(*spec)}) for spec in specs)
+    specs = Spec(reward, "float32"), Spec(terminated, "bool"), Spec(truncated, "bool")
+    numbers = (Schema(None, {"": spec}) for spec in (*specs, Spec((), "bool"), Spec((), "int8")))
     return dict(zip(ROLLOUT, (obs, action, obs, *numbers), strict=True))
 
 
-def _check_rewards_and_flags(
-    envs: Shape, reward: Any, terminated: Any, truncated: Any
-) -> list[Array]:
-    """Require rewards for each env, and flags with the first axes of the rewards."""
-    checked = [rewards := check_numbers("reward", reward)]
-    if rewards.shape[:1] != envs:
-        raise ValueError(f"reward must have shape ({envs[0]}, ...), got {tuple(rewards.shape)}")
+def _check_axes(num_envs: int, reward: Any, terminated: Any, truncated: Any) -> list[Shape]:
+    """Require rewards for each env and flags with their first axes; return the axes after that."""
+    shapes = [shape := tuple(check_numbers("reward", reward).shape)]
+    if shape[:1] != (num_envs,):
+        raise ValueError(f"reward must have shape ({num_envs}, ...), got {shape}")
     for name, flags in (("terminated", terminated), ("truncated", truncated)):
         flags = check_numbers(name, flags)
-        checked.append(check_shaped(name, flags, rewards.shape[: max(flags.ndim, 1)]))
-    return checked
+        shapes.append(check_shaped(name, flags, shape[: max(flags.ndim, 1)]).shape)
+    return [tuple(each[1:]) for each in shapes]
 
 
 def _check_step(slots: Slots, *step: Any) -> list[Batch]:
-    obs, action, next_obs, *numbers, mask, first = step
     stores, envs = slots.stores, slots.shape[1:]
-    named = zip(ROLLOUT[3:6], _check_rewards_and_flags(envs, *numbers), strict=True)
-    return [
-        stores["obs"].check("obs", obs, envs),
-        stores["action"].check("action", action, envs, converts=True),
-        stores["next_obs"].check("next_obs", next_obs, envs),
-        *(check_shaped(name, x, envs + stores[name].specs[""].shape) for name, x in named),
-        None if mask is None else check_mask("mask", mask, envs),
-        None if first is None else check_mask("first", first, envs),
-    ]
+    _, _, reward, _, terminated, truncated, _, _ = step
+    _check_axes(envs[0], reward, terminated, truncated)
+    shapes = [envs + stores[name].specs[""].shape for name in ROLLOUT[3:6]]
+    return check_step((stores["obs"], stores["action"]), shapes, step)
 
 
 def _check_saved_schemas(schemas: dict[str, Schema]) -> Shape:

@@ -13,7 +13,6 @@ from vecprep._persistence.saved import State
 from vecprep.replay._base import Buffer, check_saved_count
 from vecprep.replay._engines import ReplayEngine
 from vecprep.replay._samples import KindT, Sample, SequenceSample
-from vecprep.replay._storage.memory import numpy_if_host
 
 
 class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
@@ -71,7 +70,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
     def __len__(self) -> int:
         """Count the transitions held. On a GPU this waits for the device."""
         refuse_in_capture("counting a buffer's transitions", "sample once before the capture")
-        return int(numpy_if_host(self._core.rings.cursors, self._device)[HELD].sum())
+        return int(self._core.rings.counts[HELD].sum())
 
     def sample(self, batch_size: int) -> Sample[KindT]:
         """Draw transitions uniformly, with replacement, each with its n-step return.
@@ -117,10 +116,8 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             core = self._core
             if not core.rings.seen_filled:
                 core.filled_stores(self.__len__)
-            steps, args = (
-                core.rings.sample_steps,
-                (count, min(self._n_step, self._longest), length, beta),
-            )
+            steps = core.rings.sample_steps
+            args = count, min(self._n_step, self._longest), length, beta
             if (batch := steps.last(*args)) is None and (batch := steps.lookup(*args)) is None:
                 batch = steps.bind(core.bind_sample, *args)
             if self._device is not None and is_capturing():

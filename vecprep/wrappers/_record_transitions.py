@@ -22,8 +22,6 @@ from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
 
 Leaves = dict[str, Array]
-
-
 BufferT = TypeVar("BufferT", bound=ReplayBuffer[Any] | RolloutBuffer[Any])
 
 
@@ -70,6 +68,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 f"the buffer has num_envs={buffer.num_envs}, but the env has {self._num_envs}"
             )
         self._buffer, self._shape = buffer, (self._num_envs,)
+        self._engine: Any = core_of(cast(Any, buffer))
         self._nests_actions = isinstance(
             self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
         )
@@ -86,10 +85,6 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
     def buffer(self) -> BufferT:
         """The buffer that is being filled."""
         return self._buffer
-
-    @property
-    def _engine(self) -> Any:
-        return core_of(cast(Any, self._buffer))
 
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         device = self._buffer.device

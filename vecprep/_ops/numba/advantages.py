@@ -89,7 +89,6 @@ def _as_array(x: Any) -> Any:
 
 
 def bind(axis: int, *example: Any) -> BoundStep:
-    """See the contract."""
     *numbers, terminated, truncated, mask = map(_as_array, example[:6])
     shape, dtypes, array = numbers[0].shape, tuple(x.dtype for x in numbers), np.ndarray
     flag_shapes = terminated.shape, truncated.shape

@@ -1,5 +1,6 @@
 """Priorities on the host. A batch goes through the tree level by level, so its loads overlap."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,57 +9,24 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._arrays.backend import to_numpy
 from vecprep._ops import sum_tree
-from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import refuse_update
-from vecprep._ops.numba.columns import HostColumn, refuse_capture
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import back, env_of
 from vecprep._ops.numba.simd import prefetch, shuffle
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.replay_state import ReplayState, ReplayViews
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
 from vecprep._ops.sum_tree import FAN, SumTree
 from vecprep._persistence.interrupts import Commit
 
-_INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, np.float32, np.float64))
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NODE = ir.VectorType(ir.FloatType(), FAN)
 
 
-def bind(state: ReplayState, *example: Any) -> BoundStep:
-    """See the contract."""
-    views = ReplayViews(state, HostColumn, to_numpy)
-    sums, largest, _, _, levels, first, alpha, epsilon, _ = views.tree
-    fixed = sums, largest, levels, first, alpha, epsilon, views.ring.cursors, state.records.shape[1]
-
-    def update(index: Any, priorities: Any) -> bool | None:
-        if not _suit_kernel(index, priorities):
-            return None
-        refuse_capture("updating the priorities of")
-        if (place := _update(*fixed, index, priorities, np.empty(len(index), _INT64))) >= 0:
-            refuse_update(index, priorities, place)
-        return True
-
-    def convert_and_update(index: Any, priorities: Any) -> bool | None:
-        index, priorities = to_numpy(index).ravel(), to_numpy(priorities).ravel()
-        dtype = _FLOAT32 if priorities.dtype is _FLOAT32 else _FLOAT64
-        return update(index.astype(_INT64), priorities.astype(dtype))
-
-    step = update if _suit_kernel(*example) else guarded(convert_and_update, *example)
-    return while_current(state.cursors, step)
-
-
-def _suit_kernel(index: Any, priorities: Any) -> bool:
-    return (
-        type(index) is type(priorities) is np.ndarray
-        and index.dtype is _INT64
-        and (priorities.dtype is _FLOAT32 or priorities.dtype is _FLOAT64)
-        and index.shape == priorities.shape == (index.size,)
-        and index.flags.carray
-        and priorities.flags.carray
-    )
+def updater(tree: SumTree, ring: Ring) -> Callable[..., int]:
+    """Return `_update` as a function of its last three arguments."""
+    sums, largest, _, _, levels, first, alpha, epsilon, _ = tree
+    settings = levels, first, alpha, epsilon
+    return partial(_update, sums, largest, *settings, ring.cursors, ring.records.shape[1])
 
 
 def admission(tree: SumTree, ring: Ring) -> Commit:

@@ -1,66 +1,24 @@
 """Sampling from a replay buffer on the host."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._ops import ring as at
-from vecprep._ops import threads
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import check_beta
-from vecprep._ops.numba import priorities
-from vecprep._ops.numba.columns import HostColumn, is_flat, refuse_capture
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import after, back, env_of, gather, reward_fields
 from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.replay_state import ReplayState, ReplayViews
+from vecprep._ops.replay_state import ReplayViews
 from vecprep._ops.ring import FLAGS, HELD, SLOT, Ring, Sequences, Windows
 
 _WINDOWS_AHEAD = 24  # how far ahead records are prefetched
 _BOOL, _BYTE, _INT64, _FLOAT32 = map(np.dtype, (np.bool_, np.uint8, np.int64, np.float32))
 
 
-def bind(state: ReplayState) -> BoundStep:
-    """See the contract."""
-    views = ReplayViews(state, HostColumn, to_numpy)
-    ring, tree, generator, gamma = views.ring, views.tree, state.generator, to_numpy(state.gamma)
-    returns_tensors = is_tensor(state.cursors)
-    returned: Any = sys.modules["torch"].from_numpy if returns_tensors else np.asarray
-    max_flat = 0
-    if is_flat(state):  # a larger batch releases the GIL, and may be split over threads
-        width = 2 * ring.observations[0].shape[1] + ring.actions[0].shape[1] + 64
-        read_flat, max_flat = _flat_reader(views, gamma), threads.MIN_BYTES_PER_THREAD // width
-
-    def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
-        refuse_capture("sampling from")
-        if tree is None:
-            rows = pick(ring, generator.array().write(), count)
-        else:
-            beta = beta if type(beta) is float and 0 <= beta <= 1 else check_beta(beta)
-            counter = generator.array().write()
-            rows, index, weight = priorities.pick(tree, ring, counter, count, beta)
-        if length is not None:
-            batch = views.fetch(unroll(ring, rows, length), (count, length), returned)
-        elif count > max_flat:
-            batch = views.fetch(expand(ring, rows, n_step, gamma), (count,), returned)
-        else:
-            batch = read_flat(rows, n_step)
-            if returns_tensors:
-                batch = dict(zip(batch, map(returned, batch.values()), strict=True))
-        if tree is not None:
-            batch["index"], batch["weight"] = returned(index), returned(weight)
-        return batch
-
-    return while_current(state.cursors, sample)
-
-
-def _flat_reader(views: ReplayViews, gamma: np.ndarray) -> Callable[..., dict[str, Any]]:
-    """Return a function that expands and fetches in one kernel, for a state that `is_flat`."""
+def flat_reader(views: ReplayViews, gamma: np.ndarray) -> Callable[..., dict[str, Any]]:
+    """Return a function that expands and fetches in one kernel, for one plain leaf of each."""
     records, slots, array, empty = views.ring.records, views.ring.slots, np.ndarray, np.empty
     obs_rows, action_rows = views.observations[""].values, views.actions[""].values
     obs_axes, obs_dtype, (obs_bits,) = obs_rows.shape[1:], obs_rows.dtype, views.ring.observations

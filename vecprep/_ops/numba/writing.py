@@ -1,19 +1,8 @@
 """Adding to a replay buffer on the host, in one kernel: compare, place, scatter."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import numpy as np
 
-from vecprep._arrays import tree
-from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._ops import ring as at
-from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import check_rewards, check_stacks
-from vecprep._ops.numba import priorities
-from vecprep._ops.numba.columns import HostColumn, host_views, is_flat, refuse_capture
 from vecprep._ops.numba.jit import lean_kernel
 from vecprep._ops.numba.rows import (
     after,
@@ -24,128 +13,20 @@ from vecprep._ops.numba.rows import (
     reward_fields,
     rows_differ,
 )
-from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
-from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, REFUSED, SLOT
-from vecprep._persistence.interrupts import run_atomically
+from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT
 
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
-_ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
-_BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.bool_, np.float32, np.float64))
-
-
-def bind(state: ReplayState, *example: Any) -> BoundStep:
-    """See the contract."""
-    views = ReplayViews(state, HostColumn, to_numpy)
-    cursors, records, scratch, slots, *leaves = views.ring
-    fixed = scratch, cursors, records, slots, *map(tuple, leaves)
-    observations, actions, write = (
-        views.observations,
-        views.actions,
-        _with_priorities(views, _write),
-    )
-
-    def add(
-        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        mask: Any, first: Any,
-    ) -> int:  # fmt: skip
-        refuse_capture("adding to")
-        bits = encode(observations, obs), encode(actions, action), encode(observations, next_obs)
-        flags = map(_as_flags, (terminated, truncated, mask, first))
-        status = write(*fixed, *bits, to_numpy(reward).astype(_FLOAT64).ravel(), *flags)
-        if status == REFUSED:
-            mask = None if mask is None else to_numpy(mask)
-            check_rewards(to_numpy(reward), mask)
-            both = tree.map_leaves(lambda _, leaf: to_numpy(leaf), (obs, next_obs))
-            check_stacks(state.observations, both[0], both[1], mask)
-        return status
-
-    step = _bind_flat(state, views, example) if is_flat(state) else None
-    return while_current(state.cursors, step or guarded(add, *example))
-
-
-def _as_flags(flags: Any) -> np.ndarray:
-    return _ABSENT if flags is None else to_numpy(flags).astype(_BOOL)
-
-
-def _with_priorities(views: ReplayViews, write: Callable[..., Any]) -> Callable[..., Any]:
-    """Follow a kernel that writes a step by the one that gives it priorities, if there are any."""
-    if views.tree is None:
-        return write
-    admit = priorities.admission(views.tree, views.ring)
-    return lambda *step: run_atomically(partial(write, *step), admit)[0]
-
-
-def _bind_flat(state: ReplayState, views: ReplayViews, example: Any) -> BoundStep | None:
-    """Bind a step that hands its arguments to the kernel as they are, if the example allows that.
-
-    With few envs, converting the arguments would take several times as long as the kernel.
-    """
-    cursors, records, scratch, _, (obs_bits,), (action_bits,), _ = views.ring
-    obs_rows, action_rows = views.observations[""].values, views.actions[""].values
-    envs, array, obs_dtype, action_dtype = (
-        (len(records),),
-        np.ndarray,
-        obs_rows.dtype,
-        action_rows.dtype,
-    )
-    obs_shape, action_shape = envs + obs_rows.shape[1:], envs + action_rows.shape[1:]
-    write = _with_priorities(views, _write_flat)
-
-    def are_flags(value: Any) -> bool:
-        return type(value) is array and value.dtype is _BOOL and value.shape == envs
-
-    def accepts(
-        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        mask: Any, first: Any,
-    ) -> bool:  # fmt: skip
-        return (
-            type(obs) is type(next_obs) is type(action) is type(reward) is array
-            and type(terminated) is type(truncated) is array
-            and obs.dtype is next_obs.dtype is obs_dtype
-            and action.dtype is action_dtype
-            and (reward.dtype is _FLOAT64 or reward.dtype is _FLOAT32)
-            and terminated.dtype is truncated.dtype is _BOOL
-            and obs.shape == next_obs.shape == obs_shape
-            and action.shape == action_shape
-            and reward.shape == terminated.shape == truncated.shape == envs
-            and (mask is None or are_flags(mask))
-            and (first is None or are_flags(first))
-        )
-
-    def add(
-        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        mask: Any, first: Any,
-    ) -> int | None:  # fmt: skip
-        if not accepts(obs, action, reward, next_obs, terminated, truncated, mask, first):
-            return None
-        status = write(
-            scratch, cursors, records, obs_bits, action_bits, obs, action, next_obs,
-            reward, terminated, truncated,
-            _ABSENT if mask is None else mask, _ABSENT if first is None else first,
-        )  # fmt: skip
-        if status == REFUSED:
-            check_rewards(reward, mask)
-        return status
-
-    def add_tensors(*step: Any) -> int | None:
-        refuse_capture("adding to")
-        return add(*host_views(step))
-
-    arrays = host_views(example)
-    if not accepts(*arrays) or not all(x is None or x.flags.c_contiguous for x in arrays):
-        return None
-    return add_tensors if any(map(is_tensor, (state.cursors, *example))) else add
 
 
 @lean_kernel
-def _write(
+def write(
     scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int,
     obs_stores: tuple[np.ndarray, ...], action_stores: tuple[np.ndarray, ...],
     frames: tuple[int, ...], obs: tuple[np.ndarray, ...], action: tuple[np.ndarray, ...],
     next_obs: tuple[np.ndarray, ...], reward: np.ndarray, terminated: np.ndarray,
     truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
 ) -> int:  # fmt: skip
-    """Write all leaves. Ctrl-C cannot interrupt one call of compiled code."""
+    """Write all leaves in one call, which Ctrl-C cannot split. Flags not given are empty."""
     for row in range(at.HELD_SO_FAR):
         for env in range(scratch.shape[1]):
             scratch[row, env] = -1
@@ -153,14 +34,15 @@ def _write(
         _compare(scratch, cursors, obs_stores[i], obs[i], next_obs[i], frames[i], not len(first))
     status = _place(scratch, cursors, records, slots, reward, terminated, truncated, mask, first)
     for i in range(len(obs)):
-        _scatter_obs(scratch, obs_stores[i], obs[i], next_obs[i], frames[i])
+        _scatter_stacks(scratch[at.OBS_ROW], obs_stores[i], obs[i], frames[i])
+        _scatter(scratch[at.NEXT_ROW], obs_stores[i], next_obs[i], frames[i])
     for i in range(len(action)):
-        _scatter_action(scratch, action_stores[i], action[i])
+        _scatter(scratch[at.ACTION_ROW], action_stores[i], action[i], np.int64(1))
     return status
 
 
 @lean_kernel
-def _write_flat(
+def write_flat(
     scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray,
     obs_store: np.ndarray, action_store: np.ndarray,
     obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
@@ -170,7 +52,7 @@ def _write_flat(
     bits = as_bytes(obs), as_bytes(action), as_bytes(next_obs)
     if len(bits[0]) + len(bits[1]) + len(bits[2]) < obs.nbytes + action.nbytes + next_obs.nbytes:
         return None
-    return _write(
+    return write(
         scratch, cursors, records, records.shape[1] + 1, (obs_store,), (action_store,),
         (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated, mask, first,
     )  # fmt: skip
@@ -256,31 +138,21 @@ def _place(
 
 
 @lean_kernel
-def _scatter_obs(
-    scratch: np.ndarray, store: np.ndarray, obs: np.ndarray, next_obs: np.ndarray, frames: int
-) -> None:
-    """Write a leaf's newest frame, and where an episode starts, all those of `obs`."""
-    num_envs, width = scratch.shape[1], store.shape[1]
-    slots = len(store) // num_envs
-    for env in range(num_envs):
-        later = env + _ENVS_AHEAD
-        if later < num_envs and scratch[at.NEXT_ROW, later] >= 0:
-            prefetch_row(store, scratch[at.NEXT_ROW, later], width)
-        if scratch[at.OBS_ROW, env] >= 0:
-            for frame in range(frames):
-                slot = back(scratch[at.OBS_ROW, env] - env * slots, frames - 1 - frame, slots)
-                copy_row(store, env * slots + slot, obs, env * frames + frame, width)
-        if scratch[at.NEXT_ROW, env] >= 0:
-            copy_row(store, scratch[at.NEXT_ROW, env], next_obs, (env + 1) * frames - 1, width)
+def _scatter_stacks(rows: np.ndarray, store: np.ndarray, obs: np.ndarray, frames: int) -> None:
+    """Write all frames of an episode's first observation. Other envs have the row -1."""
+    slots = len(store) // len(rows)
+    for env in range(len(rows)):
+        for frame in range(frames if rows[env] >= 0 else 0):
+            slot = back(rows[env] - env * slots, frames - 1 - frame, slots)
+            copy_row(store, env * slots + slot, obs, env * frames + frame, store.shape[1])
 
 
 @lean_kernel
-def _scatter_action(scratch: np.ndarray, store: np.ndarray, action: np.ndarray) -> None:
-    """Write a leaf of the actions."""
-    num_envs, width = scratch.shape[1], store.shape[1]
-    for env in range(num_envs):
+def _scatter(rows: np.ndarray, store: np.ndarray, values: np.ndarray, frames: int) -> None:
+    """Write each env's action or newest frame, unless its row is -1."""
+    for env in range(len(rows)):
         later = env + _ENVS_AHEAD
-        if later < num_envs and scratch[at.ACTION_ROW, later] >= 0:
-            prefetch_row(store, scratch[at.ACTION_ROW, later], width)
-        if scratch[at.ACTION_ROW, env] >= 0:
-            copy_row(store, scratch[at.ACTION_ROW, env], action, env, width)
+        if later < len(rows) and rows[later] >= 0:
+            prefetch_row(store, rows[later], store.shape[1])
+        if rows[env] >= 0:
+            copy_row(store, rows[env], values, (env + 1) * frames - 1, store.shape[1])

@@ -1,13 +1,3 @@
 """The reference: any device, gradients, and all that `torch.compile` sees."""
 
-from vecprep._ops.torch import (  # noqa: F401
-    advantages,
-    frames,
-    images,
-    moments,
-    priorities,
-    replay,
-    returns,
-    rollouts,
-    writing,
-)
+from vecprep._ops.torch import advantages, buffers, frames, images, moments, returns  # noqa: F401

@@ -34,7 +34,7 @@ def estimate(
 
 
 def bind(axis: int, *example: Any, estimate: Callable[..., Any] = estimate) -> BoundStep:
-    """See the contract. The Triton implementation passes its own `estimate`."""
+    """Triton passes its own `estimate`."""
     device = next((x.device for x in example if is_tensor(x) and not x.is_cpu), "cpu")
 
     def step(*args: Any) -> tuple[Tensor, Tensor]:

@@ -1,22 +1,13 @@
 """Priorities in batched operations that never read a value back."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._arrays.backend import has_float64, takes_device_path, to_kind, to_numpy
+from vecprep._arrays.backend import has_float64
 from vecprep._ops import sum_tree
-from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import refuse_update
-from vecprep._ops.replay_state import ReplayState, ReplayViews
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
 from vecprep._ops.sum_tree import FAN, SumTree
-from vecprep._ops.torch.columns import TensorColumn
-from vecprep._ops.torch.random_bits import random_bits
+from vecprep._ops.torch.replay import random_bits
 from vecprep._persistence.interrupts import run_atomically
 
 
@@ -98,21 +89,3 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None
         tree.faults.copy_(faults)
 
     run_atomically(commit)
-
-
-def bind(state: ReplayState, *example: Any, update: Callable[..., None] = update) -> BoundStep:
-    """See the contract. The Triton implementation passes its own `update`."""
-    views, device = ReplayViews(state, TensorColumn), state.cursors.device
-
-    def step(index: Any, priorities: Any) -> bool:
-        index, priorities = index.reshape(-1), priorities.reshape(-1)
-        if not takes_device_path(priorities):
-            values = to_numpy(priorities)
-            if not (finite := np.isfinite(values)).all():
-                refuse_update(index, values, int(finite.argmin()))
-        if len(index):
-            index, priorities = to_kind(index, device).long(), to_kind(priorities, device)
-            update(views.tree, views.ring, index, priorities)
-        return True
-
-    return while_current(state.cursors, guarded(step, *example))

@@ -1,55 +1,23 @@
 """Sampling from a replay buffer, in batched operations that never read a value back."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
-from vecprep._arrays.backend import takes_device_path, to_kind
 from vecprep._ops import ring as at
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import check_beta
-from vecprep._ops.replay_state import ReplayState, ReplayViews
+from vecprep._ops.numba.splitmix import MULTIPLIERS, SHIFTS
 from vecprep._ops.ring import CONTINUED, FLAGS, SLOT, Ring, Sequences, Windows
-from vecprep._ops.torch import priorities
-from vecprep._ops.torch.columns import TensorColumn, fetch
-from vecprep._ops.torch.random_bits import random_bits
 
 
-class SamplingOps(NamedTuple):
-    """The parts of a sample. The Triton implementation has a kernel for each."""
-
-    pick: Callable[..., Tensor]
-    pick_by_mass: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    expand: Callable[..., Windows]
-    unroll: Callable[..., Sequences]
-    fetch: Callable[..., Tensor]
+def random_bits(draws: Tensor, count: int) -> Tensor:
+    """Return the `count` highest bits of these draws of SplitMix64."""
+    for multiplier, shift in zip(MULTIPLIERS, SHIFTS, strict=True):
+        draws = draws * (multiplier - (1 << 64))
+        draws = draws ^ _shift_right(draws, shift)
+    return _shift_right(draws, 64 - count)
 
 
-def bind(state: ReplayState, ops: SamplingOps | None = None) -> BoundStep:
-    """See the contract."""
-    ops = ops or SamplingOps(pick, priorities.pick, expand, unroll, fetch)
-    views = ReplayViews(state, partial(TensorColumn, fetch=ops.fetch))
-    ring, tree, device = views.ring, views.tree, state.cursors.device
-
-    def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
-        if tree is not None:
-            is_on_device = takes_device_path(beta) and beta.numel() == 1
-            beta = to_kind(beta, device).reshape(()) if is_on_device else check_beta(beta)
-        counter = state.generator.array().on(device, write=True)
-        if tree is None:
-            rows, weighting = ops.pick(ring, counter, count), {}
-        else:
-            rows, index, weight = ops.pick_by_mass(tree, ring, counter, count, beta)
-            weighting = {"index": index, "weight": weight}
-        if length is None:
-            return views.fetch(ops.expand(ring, rows, n_step, state.gamma), (count,)) | weighting
-        return views.fetch(ops.unroll(ring, rows, length), (count, length)) | weighting
-
-    return while_current(state.cursors, sample)
+def _shift_right(words: Tensor, bits: int) -> Tensor:
+    return (words >> bits) & ((1 << (64 - bits)) - 1)  # as if unsigned, which torch cannot shift
 
 
 def pick(ring: Ring, counter: Tensor, count: int) -> Tensor:
@@ -108,3 +76,19 @@ def unroll(ring: Ring, rows: Tensor, length: int) -> Sequences:
         belongs,
     )
     return Sequences(*(part.flatten() for part in parts))
+
+
+def stack_rows(newest: Tensor, frames: int, slots: int) -> Tensor:
+    """Return the rows of each stack, [stack, frame]."""
+    if frames == 1:
+        return newest[:, None]
+    slot = (newest % slots)[:, None]
+    offsets = torch.arange(1 - frames, 1, device=newest.device)
+    return newest[:, None] - slot + (slot + offsets) % slots
+
+
+def fetch(store: Tensor, rows: Tensor, frames: int, slots: int, padded: bool) -> Tensor:
+    """Copy out the bits of each row, after the `frames - 1` before it in its ring of `slots`."""
+    stacks = stack_rows(rows.clamp(min=0) if padded else rows, frames, slots)
+    bits = store.index_select(0, stacks.flatten()).view(len(rows), frames * store.shape[1])
+    return bits.masked_fill_((rows < 0)[:, None], 0) if padded else bits

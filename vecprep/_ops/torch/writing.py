@@ -3,22 +3,14 @@
 An env that has nothing to add writes back what is already there, so no shape depends on the data.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from vecprep._arrays.backend import to_kind
 from vecprep._ops import ring as at
-from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import while_current
-from vecprep._ops.faults import check_rewards, check_stacks
-from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
 from vecprep._ops.ring import CONTINUED, FLAGS, SLOT, Ring, StepBits
-from vecprep._ops.torch import priorities
-from vecprep._ops.torch.columns import TensorColumn, stack_rows
-from vecprep._persistence.interrupts import all_of, run_atomically, run_or_repair
+from vecprep._ops.torch.replay import stack_rows
+from vecprep._persistence.interrupts import run_atomically
 
 
 def write(ring: Ring, step: StepBits) -> None:
@@ -91,28 +83,3 @@ def write(ring: Ring, step: StepBits) -> None:
         ring.cursors.copy_(cursors)
 
     run_atomically(commit)
-
-
-def bind(
-    state: ReplayState,
-    *example: Any,
-    write: Callable[..., object] = write,
-    admit: Callable[..., None] = priorities.admit,
-) -> BoundStep:
-    """See the contract. The Triton implementation passes its own `write` and `admit`."""
-    views, device = ReplayViews(state, TensorColumn), state.cursors.device
-    ring, has_stacks = views.ring, max(views.ring.frames) > 1
-    admit_step = all_of() if views.tree is None else partial(admit, views.tree, ring)
-
-    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> int:
-        check_rewards(reward, mask := flags[2])
-        if has_stacks:
-            check_stacks(state.observations, obs, next_obs, mask)
-        obs, next_obs = encode(views.observations, obs), encode(views.observations, next_obs)
-        action, reward = encode(views.actions, action), to_kind(reward, device)
-        on_device: Any = [x if x is None else to_kind(x, device).bool() for x in flags]
-        step = StepBits(obs, action, reward, next_obs, *on_device)
-        run_or_repair(lambda: (write(ring, step), admit_step()), admit_step)
-        return at.STORED
-
-    return while_current(state.cursors, guarded(add, *example))

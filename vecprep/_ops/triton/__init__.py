@@ -1,13 +1,3 @@
 """Fused kernels for CUDA and ROCm, in Triton."""
 
-from vecprep._ops.triton import (  # noqa: F401
-    advantages,
-    frames,
-    images,
-    moments,
-    priorities,
-    replay,
-    returns,
-    rollouts,
-    writing,
-)
+from vecprep._ops.triton import advantages, buffers, frames, images, moments, returns  # noqa: F401

@@ -66,7 +66,6 @@ def _bits(number: float) -> int:
 
 
 def bind(axis: int, *example: Any) -> BoundStep:
-    """See the contract."""
     return reference.bind(axis, *example, estimate=estimate)
 
 

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-defs
 
 from functools import partial
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -11,8 +10,6 @@ from torch import Tensor
 
 from vecprep._ops import ring as at
 from vecprep._ops import sum_tree
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.ring import Ring
 from vecprep._ops.sum_tree import SumTree
 from vecprep._ops.torch import priorities as reference
@@ -31,11 +28,6 @@ _UNIT = tl.constexpr(2.0**-sum_tree.FRACTION_BITS)
 _SKIPPED, _NOT_FINITE, _FOREIGN = map(tl.constexpr, (-1, -2, -3))
 _ENVS, _DRAWS, _UPDATES, _LATER, _NODES = 128, 32, 32, 128, 1024  # in a program at a time
 _SIZES = ["count", "num_envs", "capacity", "levels", "first", "ages"]
-
-
-def bind(state: ReplayState, *example: Any) -> BoundStep:
-    """See the contract."""
-    return reference.bind(state, *example, update=update)
 
 
 def admit(tree: SumTree, ring: Ring) -> None:

@@ -9,41 +9,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.replay_state import ReplayState
+from vecprep._ops import ring as at
 from vecprep._ops.ring import Ring, Sequences, Windows, reward_fields
 from vecprep._ops.torch import replay as reference
-from vecprep._ops.triton import priorities
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._ops.triton.trials import try_fetch, try_following, try_pick
-from vecprep._ops.triton.writing import (
-    CONTINUED,
-    FLAGS,
-    HELD,
-    HELD_SO_FAR,
-    NEXT,
-    SLOT,
-    TERMINATED,
-    TRUNCATED,
-)
 
+SLOT, FLAGS, HELD, NEXT = map(tl.constexpr, (at.SLOT, at.FLAGS, at.HELD, at.NEXT))
+TERMINATED, TRUNCATED, CONTINUED = map(tl.constexpr, (at.TERMINATED, at.TRUNCATED, at.CONTINUED))
+HELD_SO_FAR = tl.constexpr(at.HELD_SO_FAR)
 _DRAWS, _WINDOWS, _STEPS = 1024, 128, 128  # in a program at a time
 _SIZES = ["count", "num_envs", "capacity", "slots", "fields", "first_reward", "rewards", "length"]
 
 
-def bind(state: ReplayState) -> BoundStep:
-    """See the contract."""
-    ops = reference.SamplingOps(pick, priorities.pick, expand, unroll, fetch)
-    return reference.bind(state, ops)
-
-
 def pick(ring: Ring, counter: Tensor, count: int) -> Tensor:
     """Draw the rows of transitions uniformly, and advance `counter`."""
-    if not trusted(
-        "drawing from a replay buffer", counter.device, None, partial(try_pick, pick, ring)
-    ):
+    trial = partial(try_pick, pick, ring)
+    if not trusted("drawing from a replay buffer", counter.device, None, trial):
         return reference.pick(ring, counter, count)
     rows, (num_envs, capacity, _) = counter.new_empty(count), ring.records.shape
     launch(
@@ -55,9 +39,8 @@ def pick(ring: Ring, counter: Tensor, count: int) -> Tensor:
 
 def expand(ring: Ring, rows: Tensor, n_step: int, gamma: Tensor) -> Windows:
     """Follow each transition for up to `n_step` steps."""
-    if not trusted(
-        "n-step returns", rows.device, None, partial(try_following, expand, ring, gamma)
-    ):
+    trial = partial(try_following, expand, ring, gamma)
+    if not trusted("n-step returns", rows.device, None, trial):
         return reference.expand(ring, rows, n_step, gamma)
     count, (_, capacity, fields), empty = len(rows), ring.records.shape, rows.new_empty
     first_reward, rewards = reward_fields(fields)

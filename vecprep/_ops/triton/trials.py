@@ -208,20 +208,6 @@ def _integers(seed: int, high: int, like: Tensor, *shape: int) -> Tensor:
     return drawn.to(like.device, like.dtype)
 
 
-def _empty_ring(like: Ring) -> Ring:
-    """Return a small empty ring with the leaves of another."""
-    slots, new = _CAPACITY + like.slots - like.records.shape[1], like.cursors.new_zeros
-    return Ring(
-        new(at.CURSORS, _ENVS),
-        like.records.new_zeros(_ENVS, _CAPACITY, like.records.shape[2]),
-        new(at.SCRATCH_ROWS, _ENVS),
-        slots,
-        [store.new_zeros(_ENVS * slots, store.shape[1]) for store in like.observations],
-        [store.new_zeros(_ENVS * _CAPACITY, store.shape[1]) for store in like.actions],
-        like.frames,
-    )
-
-
 def _ring_step(ring: Ring, time: int, like: StepBits | None = None) -> StepBits:
     """Return a step that continues the one before, with the dtypes and options of `like`."""
 
@@ -247,8 +233,16 @@ def _ring_step(ring: Ring, time: int, like: StepBits | None = None) -> StepBits:
 
 
 def _filled_ring(like: Ring, after_step: Callable[[Ring], None] = lambda ring: None) -> Ring:
-    """Return a small ring that has wrapped around."""
-    ring = _empty_ring(like)
+    """Return a small ring that has wrapped around, with the leaves of another."""
+    slots = _CAPACITY + like.slots - like.records.shape[1]
+    ring = like._replace(
+        cursors=like.cursors.new_zeros(at.CURSORS, _ENVS),
+        records=like.records.new_zeros(_ENVS, _CAPACITY, like.records.shape[2]),
+        scratch=like.scratch.new_zeros(at.SCRATCH_ROWS, _ENVS),
+        slots=slots,
+        observations=[x.new_zeros(_ENVS * slots, x.shape[1]) for x in like.observations],
+        actions=[x.new_zeros(_ENVS * _CAPACITY, x.shape[1]) for x in like.actions],
+    )
     for time in range(_CAPACITY + 2):
         writing.write(ring, _ring_step(ring, time))
         after_step(ring)

@@ -3,17 +3,13 @@
 # mypy: allow-untyped-defs
 
 from functools import partial
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from vecprep._ops import ring as at
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.ring import Ring, StepBits
 from vecprep._ops.torch import writing as reference
-from vecprep._ops.triton import priorities
 from vecprep._ops.triton.launch import launch, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
 from vecprep._ops.triton.trials import try_write
@@ -29,11 +25,6 @@ OBS_ROW, NEXT_ROW, ACTION_ROW, DIFFERS, UNSHIFTED, HELD_SO_FAR = map(
 _MISMATCH_LIMIT, _MAX_REWARD = tl.constexpr(at.MISMATCH_LIMIT), tl.constexpr(at.MAX_REWARD)
 
 _ENVS = 128  # in one program
-
-
-def bind(state: ReplayState, *example: Any) -> BoundStep:
-    """See the contract."""
-    return reference.bind(state, *example, write=write, admit=priorities.admit)
 
 
 def write(ring: Ring, step: StepBits) -> None:

@@ -23,6 +23,7 @@ class Rings:
 
     Attributes:
         stores: Observations and actions, once their shapes are known.
+        counts: The cursors as an array if they are in main memory, since NumPy reads them faster.
         seen_filled: Whether a transition is known to be held, so that no device need be asked.
     """
 
@@ -32,6 +33,7 @@ class Rings:
     ) -> None:  # fmt: skip
         self.cursors, self.records, self.slots, self.stores = cursors, records, slots, stores
         self.stacking, self.reward_shape, self._device = stacking, reward_shape, device
+        self.counts = numpy_if_host(cursors, device)
         self.scratch = zeros((at.SCRATCH_ROWS, len(records)), "int64", device)
         self.add_steps, self.sample_steps, self.update_steps = (StepCache() for _ in range(3))
         self.seen_filled = False
@@ -75,9 +77,8 @@ class Rings:
             held = to_kind(records[None], device)
         cursors = zeros((at.CURSORS, 1), "int64", device)
         cursors[at.HELD] = len(records)
-        return cls(
-            cursors, held, observations.rows, stores, device, Stacking(None, 1, len(records))
-        )
+        unstacked = Stacking(None, 1, len(records))
+        return cls(cursors, held, observations.rows, stores, device, unstacked)
 
     def _extents(self, cursors: np.ndarray) -> list[tuple[tuple[int, int], int]]:
         """Return the shapes of the observation and action rings, and their used lengths."""
@@ -126,10 +127,8 @@ class Rings:
             ]
         rings, stores = self, tuple(store for store, _ in loads)
         if (stores, reward_shape) != (self.stores, self.reward_shape):
-            new = Rings.empty(num_envs, stacking, device, reward_shape)
-            rings = Rings(
-                new.cursors, new.records, self.slots, stores, device, stacking, reward_shape
-            )
+            rings = Rings.empty(num_envs, stacking, device, reward_shape)
+            rings.stores = stores
 
         stale = self._extents(to_numpy(self.cursors))
 

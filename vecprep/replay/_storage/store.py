@@ -25,10 +25,10 @@ DTYPES = ("bool", *_INTEGERS, *FLOATS)
 
 
 def _stored_dtype(dtype: str, device: Any) -> str:
-    is_lacking = (
-        dtype == "bfloat16" if device is None else dtype == "float64" and not has_float64(device)
-    )
-    return "float32" if is_lacking else dtype
+    """Return float32 for a dtype that NumPy, or the device, lacks."""
+    if device is None:
+        return "float32" if dtype == "bfloat16" else dtype
+    return "float32" if dtype == "float64" and not has_float64(device) else dtype
 
 
 class Spec(NamedTuple):
@@ -98,7 +98,6 @@ class Store(Columns):
     def empty(
         cls, schema: Schema, rows: int, device: Any, stacks: Mapping[str, Stack] | None = None
     ) -> "Store":
-        """Allocate `rows` rows."""
         columns = {}
         for path, (shape, dtype) in schema.specs.items():
             stack = (stacks or {}).get(path, Stack())
@@ -179,16 +178,14 @@ class Store(Columns):
         nesting, rows = from_json(state["nesting"]), math.prod(groups)
         saved = _check_leaves(name, nesting, state["leaves"], (groups[0], used, *groups[2:]))
         shapes = {path: tuple(leaf["values"].shape[len(groups) :]) for path, leaf in saved.items()}
-        stacks = dict.fromkeys(saved, Stack()) | (
-            stacking.find(shapes, whole=False) if stacking else {}
-        )
+        found = stacking.find(shapes, whole=False) if stacking else {}
+        stacks = dict.fromkeys(saved, Stack()) | found
         specs = {
             path: Spec(stacks[path].whole_shape(shape), _stored_dtype(saved[path]["dtype"], device))
             for path, shape in shapes.items()
         }
-        if own is not None and (own.rows, own.specs, to_json(own.nesting)) != (
-            rows, specs, to_json(nesting),
-        ):  # fmt: skip
+        wanted = rows, specs, to_json(nesting)
+        if own is not None and (own.rows, own.specs, to_json(own.nesting)) != wanted:
             own = None
         columns, copies = {}, []
         for path, spec in specs.items():

@@ -1,0 +1,258 @@
+"""The steps of buffers on the host, whether users get arrays or CPU tensors."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vecprep._arrays import tree
+from vecprep._arrays.backend import (
+    Array,
+    dtype_name,
+    host_view,
+    is_tensor,
+    refuse_in_capture,
+    to_numpy,
+)
+from vecprep._ops import threads
+from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.columns import Column, Shape, shapes_of, while_current
+from vecprep._ops.faults import check_beta, check_rewards, check_stacks, refuse_update
+from vecprep._ops.numba import priorities, replay, writing
+from vecprep._ops.numba.rows import fetch, regroup
+from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
+from vecprep._ops.ring import REFUSED
+from vecprep._ops.slots import bind_views
+from vecprep._persistence.interrupts import run_atomically
+
+_ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
+_BOOL, _BYTE, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "u1", "i8", "f4", "f8"))
+
+
+class HostColumn:
+    """A column as an array, with the methods of `TensorColumn`. For bfloat16, int16 stands in."""
+
+    def __init__(self, column: Column, slots: int = 0) -> None:
+        values, stack = column
+        self._slots, self._shape = slots, column.shape
+        self._frames, self._runs = stack.frames, stack.runs(self._shape)
+        self._torch: Any = sys.modules["torch"] if is_tensor(values) else None
+        self._is_bfloat16 = is_tensor(values) and dtype_name(values.dtype) == "bfloat16"
+        self.values = to_numpy(column.bits() if self._is_bfloat16 else values).reshape(values.shape)
+        self._dtype, (rows, *shape) = self.values.dtype, self.values.shape
+        self.bits = np.ndarray((rows, math.prod(shape) * self._dtype.itemsize), _BYTE, self.values)
+
+    def convert(self, leaf: Array) -> np.ndarray:
+        if self._is_bfloat16:
+            array = to_numpy(leaf).astype(np.float32)
+            return self._torch.from_numpy(array).bfloat16().view(self._torch.int16).numpy()
+        return leaf if type(leaf) is np.ndarray else to_numpy(leaf)
+
+    def encode(self, leaf: Array) -> np.ndarray:
+        array = self.convert(leaf)
+        if array.dtype is not self._dtype or not array.flags.carray:
+            array = array.astype(self._dtype, "C")  # read-only memory would compile kernels again
+        bits = np.frombuffer(array, _BYTE)
+        return bits if self._runs == 1 else self._regroup(bits, apart=True)
+
+    def fetch(self, rows: Array, leading: Shape, padded: bool = False) -> Array:
+        return self._returned(self._fetch(to_numpy(rows), leading))
+
+    def fetch_pair(self, rows: np.ndarray, leading: Shape, padded: bool) -> tuple[Array, Array]:
+        both = self._fetch(rows, (2, *leading))
+        return self._returned(both[0]), self._returned(both[1])
+
+    def _fetch(self, rows: np.ndarray, leading: Shape) -> np.ndarray:
+        bits = fetch(self.bits, rows, self._frames, self._slots)
+        bits = bits if self._runs == 1 else self._regroup(bits, apart=False)
+        return np.ndarray(leading + self._shape, self._dtype, bits)
+
+    def _regroup(self, bits: np.ndarray, *, apart: bool) -> np.ndarray:
+        return regroup(bits, self._frames, self._runs, self.bits.shape[1] // self._runs, apart)
+
+    def _returned(self, array: np.ndarray) -> Array:
+        if self._torch is None:
+            return array
+        tensor = self._torch.from_numpy(array)
+        return tensor.view(self._torch.bfloat16) if self._is_bfloat16 else tensor
+
+
+bind_slots = partial(bind_views, HostColumn)
+
+
+def bind_add(state: ReplayState, *example: Any) -> BoundStep:
+    views = ReplayViews(state, HostColumn, to_numpy)
+    cursors, records, scratch, slots, *leaves = views.ring
+    fixed = scratch, cursors, records, slots, *map(tuple, leaves)
+    observations, actions = views.observations, views.actions
+    write = _with_priorities(views, writing.write)
+
+    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> int:
+        _refuse_capture("adding to")
+        bits = encode(observations, obs), encode(actions, action), encode(observations, next_obs)
+        rewards = to_numpy(reward).astype(_FLOAT64).ravel()
+        status = write(*fixed, *bits, rewards, *map(_as_flags, flags))
+        if status == REFUSED:
+            mask = None if flags[2] is None else to_numpy(flags[2])
+            check_rewards(to_numpy(reward), mask)
+            obs, next_obs = tree.map_leaves(lambda _, leaf: to_numpy(leaf), (obs, next_obs))
+            check_stacks(state.observations, obs, next_obs, mask)
+        return status
+
+    arrays = _host_views(example)
+    is_contiguous = all(x.flags.c_contiguous for x in arrays if type(x) is np.ndarray)
+    if not (is_contiguous and _is_flat(state)):
+        return while_current(state.cursors, guarded(add, *example, describe=shapes_of))
+    add_arrays = _bind_flat(views, guarded(add, *arrays, describe=shapes_of))
+
+    def add_tensors(*step: Any) -> int | None:
+        _refuse_capture("adding to")
+        return add_arrays(*_host_views(step))
+
+    has_tensors = any(map(is_tensor, (state.cursors, *example)))
+    return while_current(state.cursors, add_tensors if has_tensors else add_arrays)
+
+
+def _as_flags(flags: Any) -> np.ndarray:
+    return _ABSENT if flags is None else to_numpy(flags).astype(_BOOL)
+
+
+def _with_priorities(views: ReplayViews, write: Callable[..., Any]) -> Callable[..., Any]:
+    """Follow a kernel that writes a step by the one that gives it priorities, if there are any."""
+    if views.tree is None:
+        return write
+    admit = priorities.admission(views.tree, views.ring)
+    return lambda *step: run_atomically(partial(write, *step), admit)[0]
+
+
+def _bind_flat(views: ReplayViews, fallback: BoundStep) -> BoundStep:
+    """Bind a step that hands its arguments to the kernel as they are, wherever they allow that.
+
+    With few envs, converting the arguments would take several times as long as the kernel.
+    """
+    cursors, records, scratch, _, (obs_bits,), (action_bits,), _ = views.ring
+    obs_rows, action_rows = views.observations[""].values, views.actions[""].values
+    envs, array = (len(records),), np.ndarray
+    obs_shape, obs_dtype = envs + obs_rows.shape[1:], obs_rows.dtype
+    action_shape, action_dtype = envs + action_rows.shape[1:], action_rows.dtype
+    write = _with_priorities(views, writing.write_flat)
+
+    def are_flags(value: Any) -> bool:
+        return type(value) is array and value.dtype is _BOOL and value.shape == envs
+
+    def add(
+        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        mask: Any, first: Any,
+    ) -> int | None:  # fmt: skip
+        if not (
+            type(obs) is type(next_obs) is type(action) is type(reward) is array
+            and type(terminated) is type(truncated) is array
+            and obs.dtype is next_obs.dtype is obs_dtype
+            and action.dtype is action_dtype
+            and (reward.dtype is _FLOAT64 or reward.dtype is _FLOAT32)
+            and terminated.dtype is truncated.dtype is _BOOL
+            and obs.shape == next_obs.shape == obs_shape
+            and action.shape == action_shape
+            and reward.shape == terminated.shape == truncated.shape == envs
+            and (mask is None or are_flags(mask))
+            and (first is None or are_flags(first))
+        ):
+            return fallback(obs, action, reward, next_obs, terminated, truncated, mask, first)
+        status = write(
+            scratch, cursors, records, obs_bits, action_bits, obs, action, next_obs,
+            reward, terminated, truncated,
+            _ABSENT if mask is None else mask, _ABSENT if first is None else first,
+        )  # fmt: skip
+        if status == REFUSED:
+            check_rewards(reward, mask)
+        return status
+
+    return add
+
+
+def bind_sample(state: ReplayState) -> BoundStep:
+    views = ReplayViews(state, HostColumn, to_numpy)
+    ring, sums, generator, gamma = views.ring, views.tree, state.generator, to_numpy(state.gamma)
+    returns_tensors = is_tensor(state.cursors)
+    returned: Any = sys.modules["torch"].from_numpy if returns_tensors else np.asarray
+    max_flat = 0
+    if _is_flat(state):  # a larger batch releases the GIL, and may be split over threads
+        read_flat = replay.flat_reader(views, gamma)
+        width = 2 * ring.observations[0].shape[1] + ring.actions[0].shape[1] + 64
+        max_flat = threads.MIN_BYTES_PER_THREAD // width
+
+    def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
+        _refuse_capture("sampling from")
+        if sums is None:
+            rows = replay.pick(ring, generator.array().write(), count)
+        else:
+            beta = beta if type(beta) is float and 0 <= beta <= 1 else check_beta(beta)
+            counter = generator.array().write()
+            rows, index, weight = priorities.pick(sums, ring, counter, count, beta)
+        if length is not None:
+            batch = views.fetch(replay.unroll(ring, rows, length), (count, length), returned)
+        elif count > max_flat:
+            batch = views.fetch(replay.expand(ring, rows, n_step, gamma), (count,), returned)
+        else:
+            batch = read_flat(rows, n_step)
+            if returns_tensors:
+                batch = dict(zip(batch, map(returned, batch.values()), strict=True))
+        if sums is not None:
+            batch["index"], batch["weight"] = returned(index), returned(weight)
+        return batch
+
+    return while_current(state.cursors, sample)
+
+
+def bind_update(state: ReplayState, *example: Any) -> BoundStep:
+    views = ReplayViews(state, HostColumn, to_numpy)
+    set_masses = priorities.updater(views.tree, views.ring)
+
+    def update(index: Any, given: Any) -> bool | None:
+        if not _suit_kernel(index, given):
+            return None
+        _refuse_capture("updating the priorities of")
+        if (place := set_masses(index, given, np.empty(len(index), _INT64))) >= 0:
+            refuse_update(index, given, place)
+        return True
+
+    def convert_and_update(index: Any, given: Any) -> bool | None:
+        index, given = to_numpy(index).ravel(), to_numpy(given).ravel()
+        dtype = _FLOAT32 if given.dtype is _FLOAT32 else _FLOAT64
+        return update(index.astype(_INT64), given.astype(dtype))
+
+    converting = guarded(convert_and_update, *example, describe=shapes_of)
+    return while_current(state.cursors, update if _suit_kernel(*example) else converting)
+
+
+def _suit_kernel(index: Any, given: Any) -> bool:
+    return (
+        type(index) is type(given) is np.ndarray
+        and index.dtype is _INT64
+        and (given.dtype is _FLOAT32 or given.dtype is _FLOAT64)
+        and index.shape == given.shape == (index.size,)
+        and index.flags.carray
+        and given.flags.carray
+    )
+
+
+def _is_flat(state: ReplayState) -> bool:
+    """Return whether there is no nesting, no stack, one reward, and no dtype that Numba lacks."""
+    return not state.reward_shape and all(
+        store.nesting is None and stack.frames == 1 and "float16" not in dtype_name(values.dtype)
+        for store in (state.observations, state.actions)
+        for values, stack in store.columns.values()
+    )
+
+
+def _host_views(values: Iterable[Any]) -> list[Any]:
+    """Replace those values that are CPU tensors by arrays that share their memory."""
+    return [value if (view := host_view(value)) is None else view for value in values]
+
+
+def _refuse_capture(doing: str) -> None:
+    """Raise during the capture of a CUDA graph, whose replays would skip the host's kernels."""
+    refuse_in_capture(f"{doing} a buffer on the host", "construct it with device='cuda'")

@@ -1,1 +1,1 @@
-"""Checks that take too long, or need too much, for the tests."""
+"""Commands for the checks that take too long, or need too much, for `make test`."""

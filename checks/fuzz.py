@@ -62,7 +62,7 @@ def main():
     args = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    for prepare in (pickles, torch_archive, *(piece.used for piece in PIECES.values())):
+    for prepare in (pickles, torch_archive, *(subject.used for subject in PIECES.values())):
         prepare()  # imports and compiles, before the caps
     set_caps()
     counts, faults = {target: Counter() for target in TARGETS}, {}

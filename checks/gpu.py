@@ -21,7 +21,7 @@ PAGE = ROOT / "docs" / "gpu.md"
 
 
 def cost(case: Case) -> list[str]:
-    """Give the launches and the memory of one call at full size, which any machine can count."""
+    """Return the launches and the memory of one call at full size, which any machine can count."""
     with vecprep.use_device_path():
         contest = case.build("cpu", False)
     launches, allocated = count(contest.ours)
@@ -85,4 +85,5 @@ def main() -> None:
         report.write(PAGE, tables)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Install vecprep as a user would, outside the checkout, and run each extra's main job."""
+"""Install vecprep as a user would, outside the checkout, and run a typical use of each extra."""
 
 import argparse
 import subprocess
@@ -91,8 +91,8 @@ def check(python: str, source: str, extras: list[str], folder: Path) -> None:
         requirement = f"vecprep[{extra}] @ {source}" if extra else f"vecprep @ {source}"
         install = [inside, "-m", "pip", "install", "-q", "-c", "pins.txt", requirement]
         subprocess.run(install, cwd=folder, check=True)
-        job = [inside, "-c", EXTRAS.get(extra, CORE), ROOT / "examples"]
-        subprocess.run(job, cwd=folder, check=True)
+        use = [inside, "-c", EXTRAS.get(extra, CORE), ROOT / "examples"]
+        subprocess.run(use, cwd=folder, check=True)
         print(f"{folder.name}: {extra or 'core'} works", flush=True)
 
 

@@ -18,7 +18,7 @@ def _space_of(observations) -> gym.Space:
 
 
 class FreeEnv(VectorEnv):
-    """Gives the same step again and again. With `ending`, that many envs end, under SAME_STEP."""
+    """Returns the same step again and again. With `ending`, that many envs end, under SAME_STEP."""
 
     def __init__(self, observations, ending: int = 0) -> None:
         first = next(iter(tree.flatten(observations).values()))
@@ -29,14 +29,18 @@ class FreeEnv(VectorEnv):
         self.single_action_space = gym.spaces.Discrete(2)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        ends = np.arange(self.num_envs) < ending
+        terminated = np.arange(self.num_envs) < ending
         info = {}
         if ending:
             finals = np.full(self.num_envs, None, object)
             for env in range(ending):
                 finals[env] = tree.map_leaves(lambda _, leaf, env=env: leaf[env], observations)
-            info = {"final_obs": finals, "_final_obs": ends}
-        rest = np.random.default_rng(0).normal(size=self.num_envs), ends, np.zeros_like(ends)
+            info = {"final_obs": finals, "_final_obs": terminated}
+        rest = (
+            np.random.default_rng(0).normal(size=self.num_envs),
+            terminated,
+            np.zeros_like(terminated),
+        )
         self.result = (observations, *(same_kind(x, first) for x in rest), info)
 
     def reset(self, *, seed=None, options=None):

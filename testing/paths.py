@@ -55,7 +55,7 @@ class Path:
         return map_leaves(convert, batch)
 
     def get(self, batch):
-        """Check that a result came back as this kind, and give it as arrays."""
+        """Check that a result came back as this kind, and return it as arrays."""
 
         def convert(_, leaf):
             if self.device is None:

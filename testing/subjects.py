@@ -1,4 +1,4 @@
-"""A small piece of every kind: how to make it, and how to put it to work once."""
+"""A small stateful object of every kind: how to make it, and how to put it to work once."""
 
 import tempfile
 from collections.abc import Callable
@@ -23,8 +23,8 @@ class Piece:
     use: Callable[[Any], Any]
 
     def used(self):
-        self.use(piece := self.make())
-        return piece
+        self.use(stateful := self.make())
+        return stateful
 
 
 class Counter(gym.Env):
@@ -61,10 +61,9 @@ def nested_batch():
 def add_and_sample(buffer):
     for step in range(3):
         obs, next_obs = ({"x": SAMPLES + time} for time in (step, step + 1))
-        ends = np.array([step == 1, False])
-        buffer.add(
-            obs, np.array([step, step]), np.full(2, 10.0**step), next_obs, ends, ends & False
-        )
+        terminated, truncated = np.array([step == 1, False]), np.zeros(2, bool)
+        actions, rewards = np.array([step, step]), np.full(2, 10.0**step)
+        buffer.add(obs, actions, rewards, next_obs, terminated, truncated)
     return buffer.sample(16)
 
 

@@ -53,7 +53,7 @@ def _seconds_per_call(call: Call, repeats: int, device: str) -> float:
 def measure(
     calls: Mapping[str, Call], device: str = "cpu", rounds: int = 9, slice_seconds: float = 0.02
 ) -> dict[str, float]:
-    """Give each call's median seconds. They take turns, so a noisy moment hits them all."""
+    """Return each call's median seconds. They take turns, so a noisy moment hits them all."""
     repeats, turns = {}, {}
     for name, call in calls.items():
         call()  # compiles, and fills caches
@@ -76,7 +76,7 @@ def measure(
 
 
 def peak_bytes(call: Call) -> int:
-    """Give the most memory that a warmed-up call holds at once, NumPy's and Numba's included."""
+    """Return the most memory that a warmed-up call holds at once, NumPy's and Numba's included."""
     call()
     tracemalloc.start()
     try:

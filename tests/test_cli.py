@@ -25,8 +25,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     normalizer = vecprep.Normalizer(clip=4.0, on_nonfinite="ignore")
     normalizer.update({"arm": np.array([[0, 7], [10, 7], [np.nan, 7]]), "lidar": np.eye(3, 200)})
-    pieces = {"obs": normalizer, "gamma": AdaptiveDiscount(0.9), "raw": vecprep.RunningMeanStd()}
-    vecprep.save(pieces, "run.safetensors")
+    objects = {"obs": normalizer, "gamma": AdaptiveDiscount(0.9), "raw": vecprep.RunningMeanStd()}
+    vecprep.save(objects, "run.safetensors")
     moments = RunningMeanStd(shape=2)
     moments.mean += 3
     Path("gym.pkl").write_bytes(pickle.dumps(moments))

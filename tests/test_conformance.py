@@ -2,9 +2,9 @@
 
 import pytest
 
-from checks.conformance import column, judge, page
 from testing.conformance.cases import CASES
 from testing.conformance.libraries import LIBRARIES
+from testing.conformance.report import column, judge, page
 
 BY_NAME = {case.run.__name__: case for case in CASES}
 

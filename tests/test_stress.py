@@ -1,6 +1,6 @@
 import pytest
 
-from checks import stress
+from testing import stress
 
 
 def test_a_long_drifting_stream_stays_exact():

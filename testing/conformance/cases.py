@@ -64,7 +64,7 @@ def variance_conventions(values, priors=1):
 
 
 def after(library, *batches, space=VECTOR, decay=None):
-    """Give the mean and variance after some batches."""
+    """Return the mean and variance after some batches."""
     library.start(space) if decay is None else library.start_decayed(space, decay)
     for batch in batches:
         library.feed(np.reshape(batch, (-1, *space.shape)).astype(space.dtype))

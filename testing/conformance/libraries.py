@@ -65,7 +65,7 @@ class GymnasiumStyle:
         return env, env.obs_rms
 
     def step(self, env):
-        """Give the rewards, and the first env's final observation if info has one."""
+        """Return the rewards, and the first env's final observation if info has one."""
         _, rewards, _, _, info = env.step(np.zeros(env.num_envs, int))
         return rewards, info.get("final_obs", [None])[0]
 

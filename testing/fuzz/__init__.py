@@ -1,1 +1,1 @@
-"""Feeding damaged files to the readers."""
+"""Damaged files for the state loader and the readers of other libraries' files."""

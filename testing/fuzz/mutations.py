@@ -37,7 +37,7 @@ def damage_bytes(data, random):
 
 
 def damage_structure(state, random):
-    """Give a copy in which an entry or two are missing, swapped, or of another kind or value."""
+    """Return a copy in which an entry or two are missing, swapped, or of another kind or value."""
     state = copy.deepcopy(state)
     for _ in range(random.choice((1, 1, 1, 2, 3))):
         places = list(_places(state))

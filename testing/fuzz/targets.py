@@ -29,7 +29,7 @@ def is_refused(function, *args):
 
 
 def read_states(file):
-    """Give a file's states with their large arrays too."""
+    """Return a file's states with their large arrays too."""
 
     def read(value):
         if isinstance(value, dict):
@@ -60,22 +60,22 @@ def state_bytes(random, file):
 
 
 def state_structure(random, file):
-    """Damage under a right checksum, which each piece's own checks must catch or survive."""
+    """Damage under a right checksum, which each object's own checks must catch or survive."""
     name = random.choice(list(PIECES))
     damaged = damage_structure(saved(name, file)[1], random)
     write_states(lambda: damaged, file)
     is_refused(vecprep.load_normalizer, file)
     is_refused(summarize, file)
-    piece = PIECES[name].used() if random.random() < 0.5 else PIECES[name].make()
-    before = vecprep.state_dict(piece)
-    if is_refused(vecprep.load, piece, file):
+    stateful = PIECES[name].used() if random.random() < 0.5 else PIECES[name].make()
+    before = vecprep.state_dict(stateful)
+    if is_refused(vecprep.load, stateful, file):
         np.testing.assert_equal(
-            vecprep.state_dict(piece), before, "a refused load changed the piece"
+            vecprep.state_dict(stateful), before, "a refused load changed the object"
         )
         return "refused"
-    vecprep.save(piece, file.with_suffix(".again"))
+    vecprep.save(stateful, file.with_suffix(".again"))
     try:
-        PIECES[name].use(piece)
+        PIECES[name].use(stateful)
     except (TypeError, ValueError) as error:  # the loaded shapes or dtypes may not be this data's
         if not error_is_ours(error):
             raise

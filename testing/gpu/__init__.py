@@ -1,1 +1,1 @@
-"""The fused kernels against the host path, in a CUDA graph, and beside their peers."""
+"""Cases for the fused kernels, and harnesses that check them with or without a GPU."""

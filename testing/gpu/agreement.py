@@ -28,7 +28,7 @@ def _results(case: Case, contest: Contest, calls: list[Callable[[], object]]) ->
     if case.shows:
         results.append([x.cpu() for x in tensors_in(case.shows(contest))])
     if not any(results):
-        raise AssertionError(f"{case} gives nothing to compare")
+        raise AssertionError(f"{case} returns nothing to compare")
     return results
 
 
@@ -38,7 +38,7 @@ def _eager(case: Case, device: str, tiny: bool) -> Results:
 
 
 def _captured(call: Callable[[], object], device: str) -> Callable[[], object]:
-    """Capture a call, and give what replays it."""
+    """Capture a call, and return a function that replays it."""
     if device == "cpu":
         with recording(steps := []):
             result = call()

@@ -19,7 +19,7 @@ class Case:
     build: Callable[[str, bool], Contest]
     """From a device and whether to be tiny, makes the same seeded objects and data each time.
 
-    `ours` gives tensors, nested or not, that show all it did, and launches nothing but the call
+    `ours` returns tensors, nested or not, that show all it did, and launches nothing but the call
     under test. The floor is a plain copy.
     """
     launches: int
@@ -27,7 +27,7 @@ class Case:
     lean: bool = False
     """Whether a call may allocate no more than its output and a tenth."""
     shows: Callable[[Contest], object] | None = None
-    """For a call that gives nothing, such as `add`: reads back what the calls so far did."""
+    """For a call that returns nothing, such as `add`: reads back what the calls so far did."""
     at_least: float | None = None
     """The speed-up over the fastest peer that a GPU should reach."""
     within: float | None = None

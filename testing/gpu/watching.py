@@ -29,7 +29,7 @@ def is_launch(operation: Any) -> bool:
 
 
 def fused_path(device: str) -> Any:
-    """Give the context in which tensors on `device` take the kernels."""
+    """Return the context in which tensors on `device` take the kernels."""
     return vecprep.use_device_path(fused=True) if device == "cpu" else ExitStack()
 
 
@@ -71,7 +71,7 @@ def dry_run(handle: Callable[..., object]) -> Iterator[None]:
 
 
 def count(call: Callable[[], object]) -> tuple[list[str], float | None]:
-    """Give a warm call's launches by name, and what it allocates over what it returns.
+    """Return a warm call's launches by name, and what it allocates over what it returns.
 
     No kernel runs, so any size is quick and needs no GPU.
     """

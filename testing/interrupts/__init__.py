@@ -1,1 +1,1 @@
-"""No change is cut in half, by Ctrl-C or for a save in another thread. `checks.stress` runs it."""
+"""Trials of atomicity: neither Ctrl-C nor a save in another thread sees half of a change."""

@@ -1,4 +1,4 @@
-"""Every piece, and the changes that it goes through, one for each number."""
+"""Every stateful object, and the numbered sequence of changes that it goes through."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import vecprep
-from testing import subjects as pieces
+from testing.subjects import demos, popart
 from vecprep import augment, nn, replay, schedules, wrappers
 
 ENVS = 2
@@ -23,9 +23,9 @@ class Subject:
     make: Callable[[Any], Any]
     """Takes the device."""
     change: Callable[[Any, int, Callable[[Any], Any]], Any]
-    """Takes the piece, the change's number, and what puts an array on the device."""
+    """Takes the object, the change's number, and a function that puts an array on the device."""
     parts: Callable[[Any], list[Any]] | None = None
-    """What must each be whole after Ctrl-C, if not the state: an env's step cannot be undone."""
+    """For wrappers, whose env cannot undo a step: the parts that must each change atomically."""
 
 
 def numbers(t, *shape):
@@ -45,12 +45,12 @@ def stacked(t, put):
     return {"a": put(numbers(t, 3)), "b": put(np.stack([frames(t + i) for i in range(3)], 1))}
 
 
-def ends(t):
+def terminated(t):
     return np.array([t % 3 == 2, t % 4 == 3])
 
 
 def add(buffer, t, put, obs=nested):
-    action, flags = {"arm": put(numbers(t, 2)), "grip": put(np.full(ENVS, t))}, ends(t)
+    action, flags = {"arm": put(numbers(t, 2)), "grip": put(np.full(ENVS, t))}, terminated(t)
     buffer.add(
         obs(t, put), action, put(numbers(t)), obs(t + 1, put), put(flags), put(flags & False)
     )
@@ -91,8 +91,10 @@ def phase(buffer, t, put):
 
 def scale_rewards(scaler, t, put):
     if t % 3 == 2:
-        return scaler.rollout(put(numbers(t, 3).T), put(np.stack([ends(t + i) for i in range(3)])))
-    return scaler(put(numbers(t)), put(ends(t)))
+        return scaler.rollout(
+            put(numbers(t, 3).T), put(np.stack([terminated(t + i) for i in range(3)]))
+        )
+    return scaler(put(numbers(t)), put(terminated(t)))
 
 
 class Cameras(gym.Env):
@@ -151,7 +153,7 @@ def learned(envs):
 
 @cache
 def _demos():
-    return pieces.demos()
+    return demos()
 
 
 def _replay(kind, **options):
@@ -173,7 +175,7 @@ SUBJECTS = {
         lambda _: nn.Normalize(3), lambda own, t, _: own(torch.from_numpy(numbers(t, 3)))
     ),
     "popart": Subject(
-        lambda _: pieces.popart(), lambda own, t, _: own.update(torch.from_numpy(numbers(t, 1)))
+        lambda _: popart(), lambda own, t, _: own.update(torch.from_numpy(numbers(t, 1)))
     ),
     "discount": Subject(
         lambda _: schedules.AdaptiveDiscount(0.5), lambda own, t, _: own.update(10 + t)

@@ -30,8 +30,8 @@ def digest(data):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def state_of(piece):
-    return digest(vecprep.state_dict(piece))
+def state_of(stateful):
+    return digest(vecprep.state_dict(stateful))
 
 
 def state_in(file):
@@ -45,54 +45,54 @@ class Trials:
         self.subject, self.device = SUBJECTS[name], device
         self.file, self.other_thread = file, other_thread
         self.after(CHANGES)  # compiles
-        piece = self.after(0)
-        self.states, self.parts, self.moments = [state_of(piece)], [self.parts_of(piece)], []
+        stateful = self.after(0)
+        self.states, self.parts, self.moments = [state_of(stateful)], [self.parts_of(stateful)], []
         for t in range(CHANGES):
-            self.moments.append(at_moment(None, None, self.change(piece, t)))
-            self.states.append(state_of(piece))
-            self.parts.append(self.parts_of(piece))
+            self.moments.append(at_moment(None, None, self.change(stateful, t)))
+            self.states.append(state_of(stateful))
+            self.parts.append(self.parts_of(stateful))
 
-    def change(self, piece, t):
+    def change(self, stateful, t):
         put = (lambda x: torch.from_numpy(x.copy())) if self.device else (lambda x: x)
-        return lambda: self.subject.change(piece, t, put)
+        return lambda: self.subject.change(stateful, t, put)
 
     def after(self, changes):
-        piece = self.subject.make(self.device)
+        stateful = self.subject.make(self.device)
         for t in range(changes):
-            self.change(piece, t)()
-        return piece
+            self.change(stateful, t)()
+        return stateful
 
-    def parts_of(self, piece):
+    def parts_of(self, stateful):
         parts = self.subject.parts
-        return list(map(digest, parts(piece))) if parts else [state_of(piece)]
+        return list(map(digest, parts(stateful))) if parts else [state_of(stateful)]
 
-    def check_usable(self, piece):
+    def check_usable(self, stateful):
         """Require that no lock was left taken, and that the state loads."""
-        self.other_thread.submit(vecprep.save, piece, self.file).result(_DEADLINE)
+        self.other_thread.submit(vecprep.save, stateful, self.file).result(_DEADLINE)
         vecprep.load(self.after(0), self.file)
 
     def interrupt_a_change(self, t, share):
-        piece = self.after(t)
-        interrupted(int(share * self.moments[t]), self.change(piece, t))
+        stateful = self.after(t)
+        interrupted(int(share * self.moments[t]), self.change(stateful, t))
         torch.set_grad_enabled(True)  # Ctrl-C can cut torch's own no_grad short
-        for part, *allowed in zip(self.parts_of(piece), *self.parts[t : t + 2], strict=True):
+        for part, *allowed in zip(self.parts_of(stateful), *self.parts[t : t + 2], strict=True):
             if part not in allowed:
                 return "it holds a part of the change"
-        self.check_usable(piece)
+        self.check_usable(stateful)
         if self.subject.parts:
             return None
-        for later in range(t + (state_of(piece) != self.states[t]), CHANGES):
-            self.change(piece, later)()
-        return None if state_of(piece) == self.states[-1] else "it does not go on as it should"
+        for later in range(t + (state_of(stateful) != self.states[t]), CHANGES):
+            self.change(stateful, later)()
+        return None if state_of(stateful) == self.states[-1] else "it does not go on as it should"
 
     def save_during_a_change(self, t, share):
-        piece, saves = self.after(t), []
+        stateful, saves = self.after(t), []
 
         def save(_):
-            saves.append(self.other_thread.submit(vecprep.save, piece, self.file))
+            saves.append(self.other_thread.submit(vecprep.save, stateful, self.file))
             wait(saves, _HEAD_START)
 
-        at_moment(int(share * self.moments[t]), save, self.change(piece, t))
+        at_moment(int(share * self.moments[t]), save, self.change(stateful, t))
         if not saves:  # this time the change took a shorter way
             return None
         saves[0].result(_DEADLINE)
@@ -112,13 +112,13 @@ class Trials:
         return self.check_usable(both["one"])
 
     def interrupt_a_save(self, t, share):
-        piece = self.after(t + 1)
-        moments = at_moment(None, None, lambda: vecprep.save(piece, self.file))
+        stateful = self.after(t + 1)
+        moments = at_moment(None, None, lambda: vecprep.save(stateful, self.file))
         vecprep.save(self.after(t), self.file)
-        interrupted(int(share * moments), lambda: vecprep.save(piece, self.file))
+        interrupted(int(share * moments), lambda: vecprep.save(stateful, self.file))
         if state_in(self.file) not in self.states[t : t + 2]:
             return "the file is neither the old one nor the new"
-        return self.check_usable(piece)
+        return self.check_usable(stateful)
 
 
 TRIALS = ("interrupt_a_change", "save_during_a_change", "interrupt_a_load", "interrupt_a_save")

@@ -19,7 +19,7 @@ def arguments(out, rollouts, flags=""):
 
 
 def train(out, rollouts, flags="", *, example=procgen_ppo, options=Options):
-    """Run an example in this process, and give its checkpoint."""
+    """Run an example in this process, and return its checkpoint."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "set_flush_denormal", lambda on: None)  # would outlast the test
         example.train(options.parse(arguments(out, rollouts, flags)))

@@ -31,9 +31,9 @@ class Counting(gym.Env):
 
     def step(self, action):
         self.count += 1
-        ends = self.count == self.length
-        cut = ends and not self.terminates
-        return np.array(self.count, np.float32), 1.0, ends and self.terminates, cut, {}
+        done = self.count == self.length
+        terminated, truncated = done and self.terminates, done and not self.terminates
+        return np.array(self.count, np.float32), 1.0, terminated, truncated, {}
 
 
 class FourTimesTheCount(torch.nn.Linear):

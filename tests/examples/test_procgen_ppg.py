@@ -36,7 +36,7 @@ def test_the_policy_phase_is_ppo_on_clean_frames(tmp_path):
 
 
 def after_a_phase(**settings):
-    """Fit values of 1, but 100 where no transition is. Give the values and the policy's drift."""
+    """Fit values of 1, but 100 where no transition is. Return the values and the policy's drift."""
     options = PPGOptions(num_envs=4, rollout_steps=8, auxiliary_epochs=30, **settings)
     training = Training(options, Ranks("cpu"))
     training.start()

@@ -32,7 +32,7 @@ BUFFERS = {
 
 
 def peak(call, *args):
-    """Give the most that a call allocates, touched or not, over the size of a buffer's frames."""
+    """Return the most that a call allocates, touched or not, over the size of a buffer's frames."""
     tracemalloc.start()
     try:
         call(*args)

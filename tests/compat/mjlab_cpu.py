@@ -20,7 +20,7 @@ from vecprep.wrappers import (
 )
 
 COUNT, LENGTH, STEPS, GAMMA = 8, 5, 13, 0.5
-PAGE = Path(__file__).parents[1] / "docs" / "simulators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "simulators.md"
 
 
 def picture(env):
@@ -41,7 +41,7 @@ def cartpole(auto_reset):
     return ManagerBasedRlEnv(cfg, device="cpu")
 
 
-class Ledger:
+class History:
     """Each env's episodes, read from the simulator's own buffers."""
 
     def __init__(self, simulator):
@@ -72,7 +72,7 @@ class Ledger:
         ]
 
 
-@pytest.mark.filterwarnings("error::UserWarning:vecprep", "error::UserWarning:checks")
+@pytest.mark.filterwarnings("error::UserWarning:vecprep", "error::UserWarning:tests.compat")
 @pytest.mark.parametrize("auto_reset", [True, False])
 def test_all_wrappers(auto_reset):
     simulator, replay = cartpole(auto_reset), ReplayBuffer(COUNT, 99, seed=0)
@@ -82,17 +82,17 @@ def test_all_wrappers(auto_reset):
     envs = RecordTransitions(envs, rollout := RolloutBuffer(COUNT, STEPS))
     assert_equal((envs.unwrapped, envs.device, envs.max_episode_length), (simulator, "cpu", LENGTH))
 
-    ledger, normalizer = Ledger(simulator), vecprep.normalizer_of(envs)
+    history, normalizer = History(simulator), vecprep.normalizer_of(envs)
     envs.reset(seed=0)
-    ledger.started(range(COUNT))
+    history.started(range(COUNT))
     resets = {
         1: ([3, 1], {"env_ids": torch.tensor([3, 1])}),
         2: ([6], {"options": {"reset_mask": np.arange(COUNT) == 6}}),
     }
     for step in range(STEPS):
         observations, _, _, truncated, _ = envs.step(torch.as_tensor(envs.action_space.sample()))
-        ledger.stepped()
-        latest = np.float32([ledger.stacks(env)[-1] for env in range(COUNT)])
+        history.stepped()
+        latest = np.float32([history.stacks(env)[-1] for env in range(COUNT)])
         assert_allclose(normalizer.denormalize(observations)["critic"], latest, atol=1e-4)
         assert_array_equal(observations["camera"]["front"][:, -1], picture(simulator).flip(2))
         if not auto_reset and truncated.any():
@@ -102,20 +102,20 @@ def test_all_wrappers(auto_reset):
             chosen, how = resets[step]
             lengths = simulator.episode_length_buf.clone().index_fill_(0, torch.tensor(chosen), 0)
             envs.reset(**how)
-            ledger.started(chosen)
+            history.started(chosen)
             assert_array_equal(simulator.episode_length_buf, lengths)
     with pytest.raises(ValueError, match="from 0 to 7"):
         envs.reset(env_ids=[COUNT])
 
-    seen = np.float64([stack for env in range(COUNT) for stack in ledger.stacks(env)])
+    seen = np.float64([stack for env in range(COUNT) for stack in history.stacks(env)])
     stats, returns = normalizer.stats["critic"], envs.env.return_rms
     assert_equal((stats.count, returns.count), (len(seen), COUNT * STEPS))
     assert_allclose([stats.mean, stats.var], [seen.mean(0), seen.var(0)], rtol=1e-6, atol=1e-12)
-    assert_allclose(returns.var, np.var(ledger.returns), rtol=1e-6)
+    assert_allclose(returns.var, np.var(history.returns), rtol=1e-6)
     batch = replay.sample(4000)
     pairs = (map(tuple, batch[key]["critic"].tolist()) for key in ("obs", "next_obs"))
-    assert_equal(set(zip(*pairs, strict=True)) ^ ledger.transitions, set())
-    assert_equal([len(replay), int(rollout.mask.sum())], [len(ledger.transitions)] * 2)
+    assert_equal(set(zip(*pairs, strict=True)) ^ history.transitions, set())
+    assert_equal([len(replay), int(rollout.mask.sum())], [len(history.transitions)] * 2)
     envs.close()
 
 

@@ -1,0 +1,1 @@
+"""Tests that need packages which cannot share the main environment. `make compat` runs them."""

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.rollouts import advantages
+from testing.gae import advantages
 from testing.gpu.case import Case
 
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.augment import TRANSFORMS, kornia_peers
 from testing.gpu.case import Case
 from testing.timing import Contest
+from testing.transforms import TRANSFORMS, kornia_peers
 from vecprep import augment
 
 

@@ -6,7 +6,7 @@ a GPU could run in either order must not touch the same byte unless both only re
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -93,19 +93,34 @@ def _conflict(parties: list[list[_Access]]) -> bool:
     return False
 
 
+def _add_missing_booleans(builder: Any) -> None:
+    """Add to the interpreter of Triton 3.3, which torch 2.7 brings, what only its compiler has."""
+    from triton.language import int1
+
+    if not hasattr(builder, "get_int1_ty"):
+        all_ones = builder.get_all_ones_value
+        builder.get_int1_ty = lambda: int1
+        builder.get_all_ones_value = lambda x: builder.get_int1(True) if x == int1 else all_ones(x)
+
+
 @contextmanager
 def checked_accesses() -> Iterator[None]:
     """Make each interpreted launch raise if it leaves its tensors or depends on an order."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    run, slow_call = InterpretedFunction.run, InterpretedFunction.__call__
+    _add_missing_booleans(builder)
+    run, slow_call = GridExecutor.__call__, InterpretedFunction.__call__
     load, store = builder.create_masked_load, builder.create_masked_store
     launches: list[_Launch] = []
+    patched: set[str] = set()
+    # Outside its debug mode, Triton tests each integer operation for overflow and drops the answer.
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
-    def checked_run(kernel: Any, *args: Any, **constants: Any) -> None:
-        launches[:] = [_Launch(kernel.fn.__name__, args, constants)]
-        run(kernel, *args, **constants)
+    def checked_run(executor: Any, *args: Any, **constants: Any) -> None:
+        launches[:] = [_Launch(executor.fn.__name__, args, constants)]
+        patched.clear()
+        run(executor, *args, **constants)
         launches[0].check_order()
 
     def checked_load(pointers: Any, mask: Any, *more: Any) -> Any:
@@ -118,15 +133,19 @@ def checked_accesses() -> Iterator[None]:
 
     def call(function: Any, *args: Any, **constants: Any) -> Any:
         # Triton would patch its language anew for each helper, which doubles a test's time.
-        is_own = function.fn.__module__.startswith("vecprep.")
-        return (function.rewrite() if is_own else partial(slow_call, function))(*args, **constants)
+        module = function.fn.__module__
+        if module.startswith("vecprep.") or module in patched:
+            return function.rewrite()(*args, **constants)
+        patched.add(module)
+        return slow_call(function, *args, **constants)
 
     def barrier() -> None:
         launches[0].programs.setdefault(builder.grid_idx, []).append([])
 
     accesses = {"create_masked_load": checked_load, "create_masked_store": checked_store}
     with (
-        mock.patch.multiple(InterpretedFunction, run=checked_run, __call__=call),
-        mock.patch.multiple(builder, create_barrier=barrier, **accesses),
+        mock.patch.object(GridExecutor, "__call__", checked_run),
+        mock.patch.object(InterpretedFunction, "__call__", call),
+        mock.patch.multiple(builder, create_barrier=barrier, options=options, **accesses),
     ):
         yield

@@ -36,6 +36,7 @@ def fused_path(device: str) -> Any:
 @contextmanager
 def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
     """Call `handle(kernel, grid, args, constants)` in place of each launch."""
+    from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import KernelInterface
 
     def launcher(kernel: Any, grid: Any) -> Any:
@@ -45,7 +46,10 @@ def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
 
         return launch
 
-    with mock.patch.object(KernelInterface, "__getitem__", launcher):
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(InterpretedFunction, "__getitem__", launcher),  # Triton 3.3 has its own
+    ):
         yield
 
 

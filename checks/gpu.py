@@ -20,12 +20,15 @@ from testing.timing import measure
 PAGE = ROOT / "docs" / "gpu.md"
 
 
+def cost_cells(launches: list[str], allocated: float | None) -> list[str]:
+    return [str(len(launches)), report.times(allocated)]
+
+
 def cost(case: Case) -> list[str]:
     """Return the launches and the memory of one call at full size, which any machine can count."""
     with vecprep.use_device_path():
         contest = case.build("cpu", False)
-    launches, allocated = count(contest.ours)
-    return [str(len(launches)), report.times(allocated)]
+    return cost_cells(*count(contest.ours))
 
 
 def speed(case: Case, device: str) -> list[str]:

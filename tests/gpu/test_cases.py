@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from importlib.metadata import version
 
 import pytest
 
 import vecprep
+from checks.gpu import PAGE, cost_cells
 from testing.gpu import agreement
 from testing.gpu.case import all_cases
-from testing.gpu.compiling import TARGETS
 from testing.gpu.watching import count
-from testing.paths import KERNELS
+from testing.paths import KERNELS, forget_failed_trials
 
 each_case = pytest.mark.parametrize("case", all_cases(), ids=str)
 
@@ -19,25 +21,35 @@ each_case = pytest.mark.parametrize("case", all_cases(), ids=str)
 @pytest.mark.slow
 @each_case
 def test_the_kernels_give_the_hosts_results_and_a_graph_replays_them(case):
+    forget_failed_trials()
     with KERNELS.watched():
         agreement.check(case, KERNELS.device, tiny=True)
 
 
 @each_case
-def test_launches_and_memory(case):
+def test_launches_and_memory_are_in_bounds_and_as_the_manual_says(case):
     with vecprep.use_device_path():
         contest = case.build("cpu", False)
     launches, allocated = count(contest.ours)
     assert 0 < len(launches) <= case.launches, launches
     assert not case.lean or allocated <= 1.1
+    row = f"| {' | '.join([case.name, *cost_cells(launches, allocated)])} |"
+    assert row in PAGE.read_text(), "run make gpu ARGS=--write"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_and_spills_no_register(target):
-    command = [sys.executable, "-m", "testing.gpu.compiling", "--targets", target]
+def test_every_kernel_compiles_for_every_target_and_spills_no_register():
+    wanted = {"sm_75", "sm_80", "sm_90", "sm_120", "gfx942"}
+    if version("triton").startswith("3.3."):
+        wanted.remove("gfx942")  # that release needs ROCm's own linker
+    command = [sys.executable, "-m", "checks.kernels", "--quick", "--targets", *sorted(wanted)]
     env = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    compiled = {line.split(" | ")[0] for line in done.stdout.splitlines()}
-    assert compiled == {case.name for case in all_cases()}
+    cases, targets = set(), defaultdict(set)
+    for case, kernel, target, *_ in (line.split(" | ") for line in done.stdout.splitlines()):
+        cases.add(case)
+        targets[kernel].add(target)
+    assert cases == {case.name for case in all_cases()}
+    for kernel, found in targets.items():
+        assert found == wanted, kernel

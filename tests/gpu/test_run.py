@@ -2,34 +2,45 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from testing.gpu.case import all_cases
+from testing.gpu.example import ROOT, run_example
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
-BARE = """
-import runpy, sys
+# test_cases.py runs every case's kernels. Here each case and its peers need only work with no
+# extra installed, and the command runs two cases from end to end.
+WITHOUT_EXTRAS = """
+import os, sys
 for name in "ray h5py PIL envpool skimage matplotlib tqdm kornia rsl_rl tensordict scipy".split():
     sys.modules[name] = None  # importing it now fails
-runpy.run_module("checks.gpu", run_name="__main__")
+os.environ.pop("TRITON_INTERPRET", None)
+import vecprep
+from checks import gpu
+from testing.gpu.watching import count
+
+sys.argv[1:] = ["--match", "gae"]
+gpu.main()
+for case in gpu.all_cases():
+    with vecprep.use_device_path():
+        contest = case.build("cpu", True)
+    count(contest.ours)
+    for call in filter(None, [contest.floor, *contest.peers.values()]):
+        call()
+print(gpu.run_example("cpu"))
 """
 
 
-def test_it_checks_every_case_with_no_extra_and_ends_with_the_manuals_table():
-    done = subprocess.run([sys.executable, "-c", BARE], cwd=ROOT, capture_output=True, text=True)
+def test_it_needs_no_extra_and_ends_with_rows_of_the_manuals_table():
+    command = [sys.executable, "-c", WITHOUT_EXTRAS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "The PPO example: not run, for want of envpool" in done.stdout
-    page = (ROOT / "docs" / "gpu.md").read_text()
-    for case in all_cases():
-        (row,) = [line for line in done.stdout.splitlines() if line.startswith(f"| {case} |")]
-        assert row in page, "run make gpu ARGS=--write"
+    assert "not run, for want of envpool" in done.stdout
+    rows = [line for line in done.stdout.splitlines() if line.startswith("| gae")]
+    assert len(rows) == 2
+    assert set(rows) < set((ROOT / "docs" / "gpu.md").read_text().splitlines())
 
 
 def test_it_runs_the_ppo_example():
-    from testing.gpu.example import run_example
-
     assert run_example("cpu") == "ran"

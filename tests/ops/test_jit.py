@@ -50,6 +50,21 @@ def test_the_cache_is_used_until_a_constant_in_another_module_changes(install):
     assert run() == "3 2.5 0"
 
 
+def test_an_edit_to_another_implementation_keeps_the_cache_and_one_to_numbas_does_not(install):
+    package, run = install
+
+    def edit(implementation):
+        with (package / "_ops" / implementation / "__init__.py").open("a") as file:
+            file.write("# an edit\n")
+
+    run()
+    edit("triton")
+    edit("torch")
+    assert run() == "2 1.5 2"
+    edit("numba")
+    assert run() == "2 1.5 0"
+
+
 def test_mixed_up_and_damaged_entries_are_compiled_again(install):
     package, run = install
     run()

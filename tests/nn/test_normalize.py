@@ -130,7 +130,11 @@ def test_onnx(tmp_path):
     model(images, DATA)
     batch = {0: torch.export.Dim("batch")}
     torch.onnx.export(
-        model.eval(), (images, DATA), tmp_path / "policy.onnx", dynamic_shapes=[batch] * 2
+        model.eval(),
+        (images, DATA),
+        tmp_path / "policy.onnx",
+        dynamic_shapes=[batch] * 2,
+        dynamo=True,
     )
     session = onnxruntime.InferenceSession(
         tmp_path / "policy.onnx", providers=["CPUExecutionProvider"]

@@ -1,5 +1,9 @@
+import gc
 import os
+from pathlib import Path
 
+# The tests' tensors are small, and torch's idle threads would spin on the other workers' cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 # Or the tests that run beside Ray starve its workers.
 os.environ.setdefault("RAY_worker_niceness", "0")
@@ -21,6 +25,34 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+LONGEST = (
+    "tests/gpu/test_cases.py::test_every_kernel_compiles",
+    "tests/augment/test_bounds.py",
+    "tests/rllib/",
+    "tests/examples/",
+)
+
+
+def pytest_configure():
+    vecprep.set_num_threads(2)  # large batches are still split, whatever OMP_NUM_THREADS says
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, start the longest tests first, so that no worker is left alone with them."""
+
+    def rank(item):
+        matches = (index for index, name in enumerate(LONGEST) if item.nodeid.startswith(name))
+        return next(matches, len(LONGEST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so later collections need not walk it
 
 
 @pytest.fixture(params=PATHS, ids=str)

@@ -34,7 +34,8 @@ from vecprep.wrappers import NormalizeReward
 pytestmark = pytest.mark.slow
 
 EVERYTHING = "--normalize-observations --adaptive-discount --augmentation crop"
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(EXAMPLES.parent)}
+PATHS = os.pathsep.join([str(EXAMPLES.parent), os.environ["PYTHONPATH"]])
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": PATHS}
 
 
 @pytest.fixture(scope="module")
@@ -251,7 +252,7 @@ def test_two_ranks_play_apart_and_end_with_one_agent(tmp_path):
         [sys.executable, *torchrun.split(), tmp_path / "each_rank.py", *flags],
         env={
             **ENVIRONMENT,
-            "PYTHONPATH": os.pathsep.join(map(str, [EXAMPLES.parent, EXAMPLES])),
+            "PYTHONPATH": os.pathsep.join([PATHS, str(EXAMPLES)]),
             "GLOO_SOCKET_IFNAME": loopback,
         },
         check=True,

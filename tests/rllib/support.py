@@ -212,7 +212,7 @@ def tiny(family="PPO", *callbacks, runners=0, **env_config):
             env_runner_health_probe_timeout_s=PATIENCE, env_runner_restore_timeout_s=PATIENCE
         )
         .evaluation(evaluation_sample_timeout_s=PATIENCE)
-        .debugging(seed=0)
+        .debugging(seed=0, log_sys_usage=False)  # its thread makes `stop` wait for up to 0.7 s
         .callbacks(list(callbacks))
     )
     if family == "PPO":

@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet
+PIP := $(BIN)/pip install --quiet --no-compile
+# pip would compile on one core, and the libraries' own tests too. Like pip, skip what is not valid.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/site-packages/.*/tests?/' .venv/lib || true
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 # RLlib pins Gymnasium, so the newest one gets a folder of its own.
 NEWEST_GYMNASIUM := .venv/gymnasium-newest
 
-.PHONY: demo test quick gpu compat bench conformance stress install-check docs
+# The tests start a hundred processes, and each would compile vecprep's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test quick types newest-gymnasium gpu kernels compat bench conformance stress install-check docs
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/procgen_ppo.py --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
@@ -13,18 +18,26 @@ demo: .venv/examples.installed
 test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/mkdocs build --strict --quiet
-	PYTHONPATH=$(NEWEST_GYMNASIUM) $(PYTEST) tests/wrappers tests/envs vecprep/wrappers
+	$(MAKE) --no-print-directory -j 2 newest-gymnasium types docs
 	$(PYTEST)
 
 quick: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(PYTEST) -m "not slow"
 
+types: .venv/dev.installed
+	$(BIN)/mypy
+
+# In one process, since two would compile the same kernels at the same time.
+newest-gymnasium: .venv/dev.installed
+	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/pytest -q tests/wrappers tests/envs vecprep/wrappers
+
 # With the Python at hand, since a GPU machine has its own torch.
 gpu:
 	$(PYTHON) -m checks.gpu $(ARGS)
+
+kernels: .venv/dev.installed
+	$(BIN)/python -m checks.kernels $(ARGS)
 
 compat:
 	$(PYTHON) -m checks.compat $(ARGS)
@@ -51,9 +64,11 @@ $(BIN)/pip:
 
 .venv/examples.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) -c constraints.txt -e '.[examples]'
+	$(COMPILE)
 	touch $@
 
 .venv/dev.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) -c constraints.txt -e '.[dev]'
-	$(PIP) --upgrade --no-deps --target $(NEWEST_GYMNASIUM) gymnasium
+	$(COMPILE)
+	$(PIP) --compile --upgrade --no-deps --target $(NEWEST_GYMNASIUM) gymnasium
 	touch $@

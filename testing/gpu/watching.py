@@ -29,13 +29,14 @@ def is_launch(operation: Any) -> bool:
 
 
 def fused_path(device: str) -> Any:
-    """Give the context in which tensors on `device` take the kernels."""
+    """Return the context in which tensors on `device` take the kernels."""
     return vecprep.use_device_path(fused=True) if device == "cpu" else ExitStack()
 
 
 @contextmanager
 def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
     """Call `handle(kernel, grid, args, constants)` in place of each launch."""
+    from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import KernelInterface
 
     def launcher(kernel: Any, grid: Any) -> Any:
@@ -45,7 +46,10 @@ def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
 
         return launch
 
-    with mock.patch.object(KernelInterface, "__getitem__", launcher):
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(InterpretedFunction, "__getitem__", launcher),  # Triton 3.3 has its own
+    ):
         yield
 
 
@@ -71,7 +75,7 @@ def dry_run(handle: Callable[..., object]) -> Iterator[None]:
 
 
 def count(call: Callable[[], object]) -> tuple[list[str], float | None]:
-    """Give a warm call's launches by name, and what it allocates over what it returns.
+    """Return a warm call's launches by name, and what it allocates over what it returns.
 
     No kernel runs, so any size is quick and needs no GPU.
     """

@@ -131,6 +131,13 @@ def test_telling_implementations_apart_is_noticed(source):
     assert not tells_implementations_apart("implementation_for(x).moments.bind(state, x)")
 
 
+def test_what_tests_checks_and_benchmarks_share_imports_none_of_them():
+    sources = [file.read_text() for file in (ROOT / "testing").rglob("*.py")]
+    imported = {name[0] for source in sources for name in imports(source)}
+    assert "vecprep" in imported
+    assert not imported & {"tests", "checks", "benchmarks"}
+
+
 def test_only_one_package_handles_interrupts():
     handles = re.compile(r"(except|suppress\().*(BaseException|KeyboardInterrupt)")
     assert {file[0] for file, source in SOURCES.items() if handles.search(source)} == {

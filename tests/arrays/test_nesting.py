@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vecprep._arrays import nesting, tree
+from vecprep.replay import ReplayBuffer
 
 Pose = collections.namedtuple("Pose", "position angle")
 Team = enum.Enum("Team", "RED BLUE")
@@ -57,10 +58,17 @@ def test_classes_that_the_reader_lacks_keep_their_fields_and_paths():
 
 
 def test_both_released_spellings_load():
-    of_buffers = {"keys": ["a", 1], "children": [None, {"children": [None]}]}
     of_normalizers = {"keys": ["a", 1], "entries": [None, {"keys": None, "entries": [[3]]}]}
-    assert nesting.from_json(of_buffers) == {"a": None, 1: (None,)}
     assert nesting.from_json(of_normalizers, list) == {"a": None, 1: ([3],)}
+
+    # Buffers of 0.1.0 called the entries "children", which may also be a key of a user's.
+    buffer = ReplayBuffer(1, 4, frame_stack={"children": 1})
+    obs = {"children": np.zeros((1, 1)), 1: (np.ones((1, 1)),)}
+    buffer.add(obs, [0], [0.0], obs, [False], [False])
+    state = buffer.state_dict()
+    state["obs"]["nesting"] = {"keys": ["children", 1], "children": [None, {"children": [None]}]}
+    (loaded := ReplayBuffer(1, 4, frame_stack={"children": 1})).load_state_dict(state)
+    assert tree.nesting_of(loaded.sample(1)["obs"]) == {"children": None, 1: (None,)}
 
 
 PATHS = st.lists(st.sampled_from(["a", "ab", "b", ""]), min_size=1, max_size=3).map("/".join)

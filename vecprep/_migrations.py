@@ -13,6 +13,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -24,68 +25,31 @@ from vecprep._arrays.nesting import to_json
 from vecprep._persistence import pickling, stateful
 from vecprep._persistence.saved import State
 
-# Classes that are public today, by the private modules that stored pickles look for them in.
-_MOVED_CLASSES = {
-    "augment._color_jitter": "ColorJitter",
-    "augment._combine": "Compose OneOf",
-    "augment._cutout": "Cutout",
-    "augment._draws": "Params",
-    "augment._grayscale": "Grayscale",
-    "augment._random_conv": "RandomConv",
-    "augment._transform": "Identity Transform",
-    "augment._turn": "Flip Rotate90",
-    "augment._window": "Crop Translate",
-    "nn.normalize": "Normalize",
-    "nn.popart": "PopArt",
-    "replay._buffer": "ReplayBuffer",
-    "replay._demos": "DemoBuffer",
-    "replay._phasic": "PhasicBuffer",
-    "rllib._augment": "AugmentCallback",
-    "rllib._discount": "AdaptiveDiscountCallback",
-    "rllib._normalize": "NormalizeCallback",
-    "rllib._schedule": "ScheduleCallback",
-    "schedules._curves": "Constant Cosine Exponential Linear Piecewise",
-    "schedules._discount": "AdaptiveDiscount",
-    "stats._report": "Health Report",
-    "stats.normalizer": "Normalizer",
-    "stats.rewards": "RewardNormalizer",
-    "stats.running": "RunningMeanStd",
-    "stats.value": "ValueNormalizer",
-    "wrappers.augment_observation": "AugmentObservation",
-    "wrappers.frame_stack": "FrameStack",
-    "wrappers.normalize_observation": "NormalizeObservation",
-    "wrappers.normalize_reward": "NormalizeReward",
-    "wrappers.record_transitions": "RecordTransitions",
-    "wrappers.sb3": "StackVecEnv",
+# The private modules that stored pickles name, by package. Some are gone, and some live on.
+_OLD_MODULES = {
+    "_batch": "backend layout resident seeds",
+    "_ops": "numba.threads ring scaler stage sum_tree table",
+    "augment": """_color_jitter _combine _custom _cutout _draws _grayscale _layout _plan _planning
+        _random_conv _transform _turn _window""",
+    "envs": "_sb3",
+    "nn": "categorical normalize popart",
+    "replay": """_advantages _buffer _column _demos _draws _phasic _priorities _rings _rollout
+        _rollout_buffer _stacks _store""",
+    "rllib": "_augment _discount _normalize _schedule",
+    "schedules": "_curves _discount",
+    "stats": "_entry _report _returns _scaling normalizer rewards running value",
+    "wrappers": """_episodes _frames augment_observation frame_stack normalize_observation
+        normalize_reward record_transitions sb3""",
 }
-# Private classes, which load as records. One that still exists under its name serves as its own.
-_PRIVATE_CLASSES = {
-    "_batch": "",
-    "_batch.layout": "Layout",
-    "_batch.resident": "Resident",
-    "_batch.seeds": "Stream",
-    "_ops.ring": "Ring",
-    "_ops.scaler": "Binding Scaler",
-    "_ops.stage": "Stage",
-    "_ops.sum_tree": "SumTree",
-    "_ops.table": "Decay Form",
-    "augment._custom": "Function",
-    "augment._draws": "Stream",
-    "augment._layout": "Layout",
-    "augment._plan": "Plan",
-    "augment._planning": "Plan",
-    "replay._column": "Column Spec",
-    "replay._draws": "Draws",
-    "replay._priorities": "Priorities",
-    "replay._rings": "Rings",
-    "replay._stacks": "Stacking",
-    "replay._store": "Layout Store",
-    "stats._entry": "Entry",
-    "stats._scaling": "Scaling",
-    "stats.rewards": "_Switch",
-    "wrappers._episodes": "Episodes Resetter",
-    "wrappers._frames": "Frames",
+_OLD_PATHS = {"vecprep._batch"} | {
+    f"vecprep.{package}.{module}"
+    for package, modules in _OLD_MODULES.items()
+    for module in modules.split()
 }
+# These load as records. One that still exists in its old module serves as its own.
+_PRIVATE_CLASSES = """Binding Column Decay Draws Entry Episodes Form Frames Function Layout Plan
+    Priorities Resetter Resident Ring Rings Scaler Scaling Spec Stacking Stage Store Stream SumTree
+    _Switch"""
 
 
 class _Record:
@@ -99,20 +63,23 @@ class _Record:
         return record
 
 
-def _old_names(module: str) -> dict[str, Any]:
-    """Return what pickles look for in an old module, such as "stats.rewards"."""
-    names = dict.fromkeys(_PRIVATE_CLASSES.get(module, "").split(), _Record)
-    home = "wrappers._sb3" if module == "wrappers.sb3" else module.partition(".")[0]
-    moved = _MOVED_CLASSES.get(module, "").split()
-    return names | {name: pkgutil.resolve_name(f"vecprep.{home}:{name}") for name in moved}
+def _find_old_name(module: str, name: str) -> Any:
+    """Return what stands today for a name that an old module no longer has."""
+    if name in _PRIVATE_CLASSES.split():
+        return _Record
+    if name == "StackVecEnv":
+        return pkgutil.resolve_name("vecprep.wrappers._sb3:StackVecEnv")
+    for package in (".".join(module.split(".")[:2]), "vecprep"):
+        if callable(exported := vars(sys.modules[package]).get(name)):
+            return exported
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
 class _OldModules:
     """Imports the modules that are gone, on demand, since some need torch or Ray."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        package, _, module = name.partition(".")
-        if package == "vecprep" and (module in _MOVED_CLASSES or module in _PRIVATE_CLASSES):
+        if name in _OLD_PATHS:
             return importlib.util.spec_from_loader(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -120,8 +87,7 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        for name, value in _old_names(module.__name__.partition(".")[2]).items():
-            vars(module).setdefault(name, value)
+        vars(module)["__getattr__"] = partial(_find_old_name, module.__name__)
 
 
 class _Attributes:
@@ -150,7 +116,7 @@ def _array(resident: Any) -> np.ndarray:
     return resident.args[0]
 
 
-def _scaling(record: Any, names: str) -> dict[str, Any]:
+def _pick(record: Any, names: str) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names.split()}
 
 
@@ -169,7 +135,7 @@ def _running_mean_std(old: _Attributes) -> Upgraded:
 
 def _normalizer(old: _Attributes) -> Upgraded:
     old.drop("_fuses _paths _step _learns_unchecked")
-    settings = _scaling(old("_scaling", "scaling"), "clip epsilon epsilon_mode center dtype")
+    settings = _pick(old("_scaling", "scaling"), "clip epsilon epsilon_mode center dtype")
     settings |= old("_decay") | old.named("channel_axis keys update_first on_nonfinite")
     statistics = {path: entry.stats for path, entry in old("_entries").items()}
     return settings, (old("_layout", "_outline"), statistics, old("_frozen"))
@@ -178,7 +144,7 @@ def _normalizer(old: _Attributes) -> Upgraded:
 def _reward_normalizer(old: _Attributes) -> Upgraded:
     old.drop("_dtype _packed _env_axis _binding step_lock")
     settings = old.named("num_envs gamma per_env reset_on_done") | {"shape": old("_fixed_shape")}
-    settings |= _scaling(old("_scaling"), "clip epsilon dtype")
+    settings |= _pick(old("_scaling"), "clip epsilon dtype")
     if scaler := old("_scaler"):
         moments, switch, returns = scaler.stats, scaler.switch, scaler.returns
     else:
@@ -189,7 +155,7 @@ def _reward_normalizer(old: _Attributes) -> Upgraded:
 
 def _value_normalizer(old: _Attributes) -> Upgraded:
     inner = old("_normalizer")
-    settings = {name: getattr(inner, name) for name in ("decay", "decay_per", "dtype")}
+    settings = _pick(inner, "decay decay_per dtype")
     return settings | {"shape": inner.stats.shape, "min_var": inner.epsilon}, inner.stats
 
 
@@ -243,9 +209,8 @@ def _replay_buffer(old: _Attributes) -> Upgraded:
         if (counts := vars(stacking)["_counts"]) is not None:
             settings |= {"frame_stack": counts, "stack_axis": vars(stacking)["_axis"]}
         if priorities := old("_priorities"):
-            settings |= dict(
-                zip(("alpha", "epsilon"), _fields(priorities.on_host)[6:], strict=False)
-            )
+            tree = getattr(priorities.on_host, "args", priorities.on_host)  # a record or a tuple
+            settings |= dict(zip(("alpha", "epsilon"), tree[6:], strict=False))
         settings, contents = _unused_buffer(old, settings)
         return settings, contents | ({"n_step": settings["n_step"]} if was_set else {})
     cursors, stores = to_numpy(old("_cursors")), old("_stores") or ()
@@ -258,10 +223,6 @@ def _replay_buffer(old: _Attributes) -> Upgraded:
     settings, contents = _buffer_of_0_1(old, settings, state)
     del contents["n_step"]  # or it would count as set after construction
     return settings, contents | {"nestings": [store.layout.nesting for store in stores]}
-
-
-def _fields(named_tuple: Any) -> tuple[Any, ...]:
-    return getattr(named_tuple, "args", named_tuple)
 
 
 def _demo_buffer(old: _Attributes) -> Upgraded:
@@ -402,6 +363,5 @@ def rllib_reward_settings(saved: State) -> dict[str, Any]:
 pickling.upgrades.append(_upgrade_pickle)
 stateful.upgrades.append(_upgrade_state)
 sys.meta_path.append(_finder := _OldModules())
-for _name in _MOVED_CLASSES | _PRIVATE_CLASSES:  # modules that live on may have lost a name
-    if _module := sys.modules.get(f"vecprep.{_name}"):
-        _finder.exec_module(_module)
+for _path in _OLD_PATHS & sys.modules.keys():  # modules that live on may have lost a name
+    _finder.exec_module(sys.modules[_path])

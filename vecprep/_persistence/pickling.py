@@ -27,14 +27,6 @@ def reduce_by_name(obj: Any, state: Any) -> tuple[Any, ...]:
     return blank, (f"{package}:{cls.__name__}" if package.startswith("vecprep.") else cls,), state
 
 
-def upgraded(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of a pickled dict in today's form, whichever release wrote it."""
-    state = dict(state)
-    for upgrade in upgrades:
-        state = upgrade(obj, state)
-    return state
-
-
 class Pickled:
     """Pickles and copies an object as its `_settings` and `_contents`.
 
@@ -82,7 +74,12 @@ class Pickled:
 
     def _restore(self, state: Any) -> Any:
         """Build vecprep's part of the object from a pickled dict, and return the rest of it."""
-        if isinstance(state, dict) and OWN_KEY in (state := upgraded(self, state)):
+        if not isinstance(state, dict):
+            return state
+        state = dict(state)
+        for upgrade in upgrades:
+            state = upgrade(self, state)
+        if OWN_KEY in state:
             settings, contents = state.pop(OWN_KEY)
             self._construct(settings)
             self._fill(contents)

@@ -100,6 +100,7 @@ def test_from_normalizer_shares_and_files_open_without_torch_modules(tmp_path):
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("trained_on_device", [True, False])
+@pytest.mark.filterwarnings("error:.*side effects")
 @pytest.mark.slow
 def test_torch_export(strict, trained_on_device):
     model = policy()

@@ -85,7 +85,8 @@ class MirroredArray:
             self._tensor, self._uploaded = tensor, None
         else:
             tensor = self._tensor
-        self.writable = None
+        if write or not is_compiling():  # a traced read needs no side effect, so it has none
+            self.writable = None
         if write:
             self._make_tensor_current()
         return tensor

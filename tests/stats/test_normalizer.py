@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from vecprep import Normalizer
+from vecprep._core.normalizer import NormalizerCore
 
 DENOMINATORS = {
     "var": lambda var, eps: np.sqrt(var + eps),
@@ -423,3 +424,21 @@ def test_each_feature_of_a_small_step_learns_and_fades_once(width, seed):
     assert_allclose([stats.feature_counts, stats.mean, stats.var], [weights.sum(0), mean, var])
     assert stats.skipped == rows.mask.sum()
     assert_allclose(result, (data[2] - mean) / np.sqrt(var), atol=1e-5)
+
+
+def test_unpickled_batches_are_not_checked_again(monkeypatch):
+    """Each has a dtype object of its own, as do the batches that come from other processes."""
+    normalizer, sent = Normalizer(3), pickle.dumps((normal(4, 3), np.ones(4, bool)))
+    for count in (1, 2):
+        normalizer(*pickle.loads(sent)[:count])
+    monkeypatch.delattr(NormalizerCore, "check")
+    for count in (1, 2):
+        normalizer(*pickle.loads(sent)[:count])
+    assert normalizer.stats.count == 16
+
+
+def test_a_dict_is_no_mask_even_after_masked_arrays():
+    normalizer, values = Normalizer({"a": 3, "b": 3}), normal(4, 3)[:]
+    normalizer({key: np.ma.array(values, mask=values > 3) for key in "ab"})
+    with pytest.raises(TypeError, match="mask must hold real numbers"):
+        normalizer(dict.fromkeys("ab", values), dict.fromkeys("ab", values <= 3))

@@ -44,7 +44,6 @@ def use_device_path(*, fused: bool = False) -> Iterator[None]:
 
 
 def is_tensor(value: object) -> bool:
-    """Return whether `value` is a torch tensor."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 

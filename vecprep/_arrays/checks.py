@@ -41,7 +41,6 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def check_int(name: str, value: Any, low: int | None = None) -> int:
-    """Require a whole number of at least `low`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if low is not None and int(value) < low:
@@ -72,14 +71,12 @@ def unwrap_scalar(value: Any) -> Any:
 
 
 def check_bool(name: str, value: Any) -> bool:
-    """Require True or False."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
 def check_choice(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
-    """Require one of a few values."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value

@@ -8,7 +8,6 @@ from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
 
 
 def copy_of(values: Array) -> Array:
-    """Return a copy of an array or tensor."""
     return values.clone() if is_tensor(values) else values.copy()
 
 
@@ -27,6 +26,5 @@ def pick_rows(flags: Array, new: Array, old: Array) -> Array:
 
 
 def move_axis(values: Array, source: int, target: int) -> Array:
-    """View an array or tensor with one axis in another place."""
     move = np.moveaxis if isinstance(values, np.ndarray) else type(values).movedim
     return values if source == target else move(values, source, target)

@@ -10,7 +10,7 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
 from vecprep._core.masks import check_samples
 from vecprep._core.moments import UNSCALED, Moments, bind_normalization, name_features
-from vecprep._ops.normalization import Leaf, Normalization, Scaling
+from vecprep._ops.normalization import Leaf, Normalization
 from vecprep._ops.table import FROZEN, LARGEST, FeatureLayout
 
 
@@ -23,6 +23,9 @@ class Entry:
         axis: The axis of a sample that has one feature for each index, or None for all axes.
         dtype: That of the output.
         **decay: Passed to `Moments`.
+
+    Attributes:
+        broadcast_shape: The shape in which the statistics broadcast against a batch.
     """
 
     def __init__(
@@ -30,8 +33,9 @@ class Entry:
     ) -> None:
         self.shape, self.name, self._dtype = shape, f"the batch{tree.where(path)}", dtype
         self.moments = Moments(shape if axis is None else shape[axis], **decay)
-        inner = 1 if axis is None else math.prod(shape[axis + 1 :])
-        self.layout = FeatureLayout(math.prod(shape), self.moments.features, inner)
+        inner = () if axis is None else shape[axis + 1 :]
+        self.broadcast_shape = self.moments.shape + (1,) * len(inner)
+        self.layout = FeatureLayout(math.prod(shape), self.moments.features, math.prod(inner))
         self.moments.values_per_sample = self.layout.values_per_feature
 
     def leaf(self, moments: Moments | None = None) -> Leaf:
@@ -67,17 +71,9 @@ class Entry:
         """Return the statistics of a checked batch alone."""
         moments = Moments(self.moments.shape)
         state = Normalization({"": self.leaf(moments)}, UNSCALED, True, None, moments.lock)
-        _run_once(state, to_numpy(batch), mask)
+        arguments = to_numpy(batch), mask, None, None
+        bind_normalization(state, *arguments)(*arguments)
         return moments
-
-    def normalize(self, batch: Array, scaling: Scaling) -> Array:
-        """Normalise a checked batch under other settings than the normaliser's."""
-        state = Normalization({"": self.leaf()}, scaling, False, "normalized", self.moments.lock)
-        return _run_once(state, batch, None)
-
-
-def _run_once(state: Normalization, batch: Array, mask: Array | None) -> Any:
-    return bind_normalization(state, batch, mask, None, None)(batch, mask, None, None)
 
 
 Entries = dict[str, Entry]

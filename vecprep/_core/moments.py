@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import Any, Literal, Self, TypeAlias, get_args
+from functools import partial
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class Moments:
 
     Attributes:
         table: See `_ops/table.py`.
+        leaf: These statistics for `_ops`, with a feature for each value of a sample.
         lock: Held while the table changes. A normaliser and its statistics share one.
         values_per_sample: Of each feature; more than 1 where a feature is a channel of an image.
         synced: The table that all processes had after the last sync.
@@ -69,20 +71,21 @@ class Moments:
     def __init__(
         self, shape: Any = (), decay: float | None = None, decay_per: DecayPer = "update"
     ) -> None:
-        self.shape = check_shape("shape", shape)
+        shape = check_shape("shape", shape)
         rate = None if decay is None else check_float("decay", decay, 0, 1, above=True)
         self._decay_per = check_choice("decay_per", decay_per, get_args(DecayPer))
         self.decay = None if rate is None else Decay(rate, decay_per == "sample")
         self.lock, self.values_per_sample = new_lock(), 1
         self.warns_as: str | None = None
         self.public: Any = None
-        self.reshape(self.shape)
+        self.reshape(shape)
 
     def reshape(self, shape: tuple[int, ...]) -> None:
         """Start again with no data, in this shape, for all who share these statistics."""
         self._steps = StepCache()
         self.table = ExposedArray(empty_table(math.prod(shape)))
         self.shape, self.features = shape, math.prod(shape)
+        self.leaf = Leaf(self.table, shape, FeatureLayout(self.features, self.features), self.decay)
         self.synced: np.ndarray | None = None
         self.loaded: np.ndarray | None = None
 
@@ -100,16 +103,10 @@ class Moments:
         steps, args = self._steps, (batch, mask, None, None)
         if steps.last(*args) is None and steps.lookup(*args) is None:
             batch, mask, _ = check_samples("the batch", batch, self.shape, mask)
-            steps.bind(self._bind, batch, mask, None, None)
-
-    def _bind(self, *example: Any) -> BoundStep:
-        leaf = Leaf(self.table, self.shape, FeatureLayout(self.features, self.features), self.decay)
-        return bind_normalization(
-            Normalization({"": leaf}, UNSCALED, True, None, self.lock), *example
-        )
+            state = Normalization({"": self.leaf}, UNSCALED, True, None, self.lock)
+            steps.bind(partial(bind_normalization, state), batch, mask, None, None)
 
     def use_lock(self, lock: Lock) -> None:
-        """Share a normaliser's lock."""
         self.lock, self._steps = lock, StepCache()
 
     def update_from_moments(self, mean: Any, var: Any, count: Any) -> None:
@@ -146,7 +143,7 @@ class Moments:
         return self.read(self.table.lend())[row, :-1].reshape(self.shape)
 
     def read(self, table: np.ndarray | None = None) -> np.ndarray:
-        """Return the table on the host, and give the warning about NaN that a device put off."""
+        """Return the table on the host, and warn of NaN or inf that a device left out earlier."""
         table = self.table.read() if table is None else table
         if self.warns_as is None or not table[SKIPPED].any():
             return table
@@ -177,12 +174,10 @@ class Moments:
         )
 
     def constant_features(self) -> list[Any]:
-        """List the features that never varied."""
         weight, mean, var = self.read()[:SKIPPED, :-1]
         return list_features((weight > 0) & (np.sqrt(var) <= _ROUNDING * np.abs(mean)), self.shape)
 
     def skipped_by_feature(self) -> np.ndarray:
-        """Count the non-finite values that were left out."""
         return self.table.read()[SKIPPED, :-1].reshape(self.shape).astype(np.int64)
 
     # Assigning
@@ -272,12 +267,6 @@ class Moments:
 
         return commit
 
-    @classmethod
-    def from_state(cls, state: State) -> Self:
-        moments = cls(check_saved_size(check_shape("the saved shape", state["shape"]), state))
-        moments.prepare_load(state)()
-        return moments
-
     def _load(self, table: np.ndarray, synced: np.ndarray | None) -> None:
         self.synced, self.loaded, table = synced, table.copy(), table.copy()
         table[RETAINED] = 1.0
@@ -298,8 +287,9 @@ def unwrap(stats: Any) -> Any:
     return core_of(stats) if is_ours else stats
 
 
-def check_saved_size(shape: tuple[int, ...], state: State, path: str = "") -> tuple[int, ...]:
+def check_saved_shape(shape: Any, state: State, path: str = "") -> tuple[int, ...]:
     """Require that a saved shape matches its table, before anything of that size is allocated."""
+    shape = check_shape("the saved shape", shape)
     if state["table"].shape != (TABLE_ROWS, math.prod(shape) + 1):
         raise ValueError(f"the saved statistics{tree.where(path)} do not have shape {shape}")
     return shape

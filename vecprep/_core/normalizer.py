@@ -12,7 +12,7 @@ from vecprep._arrays.out import check_outs, overlaps
 from vecprep._core import shape_specs
 from vecprep._core.entries import Entries, Entry, pick_features
 from vecprep._core.masks import masked_like
-from vecprep._core.moments import Moments, bind_normalization, check_saved_size
+from vecprep._core.moments import Moments, bind_normalization, check_saved_shape
 from vecprep._core.shape_specs import ShapeSpec
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.normalization import Normalization, Output, Scaling
@@ -82,7 +82,8 @@ class NormalizerCore:
         """Learn from a batch and the flagged final observations at once, and normalise both."""
         if self.frozen or not learn:
             return self.run(batch, False), self.run(finals, False)
-        return self._run(self._learning_with_finals, batch, mask, None, finals)
+        steps = self._learning_with_finals
+        return steps.last(batch, mask, None, finals) or self._run(steps, batch, mask, None, finals)
 
     def update(self, batch: Batch, mask: Any) -> None:
         if self.frozen:
@@ -115,10 +116,13 @@ class NormalizerCore:
             result = result if finals is None else (result, self.run(finals, False))
             self._run(self._updating, batch, mask, None, finals)
             return result
-        # The check for NaN must come before every step, so then none is kept.
-        cache = StepCache() if steps.learns and self._on_nonfinite == "raise" else steps
-        checked = tree.replace_leaves(batch, arrays), _one_mask(masks), out
+        first, *others = masks.values()
+        has_one_mask = all([other is first for other in others])  # noqa: C419
+        # No step is kept if NaN must be looked for before each, or for masked arrays' own masks.
+        is_kept = has_one_mask and not (steps.learns and self._on_nonfinite == "raise")
+        checked = tree.replace_leaves(batch, arrays), first if has_one_mask else masks, out
         checked_finals = None if last is None else tree.replace_leaves(finals, last)
+        cache = steps if is_kept else StepCache()
         result = cache.bind(partial(self._bind, steps), *checked, checked_finals)
         if steps.output is None or out is not None:
             return result
@@ -170,7 +174,6 @@ class NormalizerCore:
     # Shapes and statistics
 
     def freeze(self, features: Any) -> None:
-        """Freeze some features; see `Normalizer.freeze`."""
         if not self.entries:
             raise ValueError("features can be frozen once the shape is known: pass shape= first")
         picks = pick_features(self.entries, features)
@@ -233,7 +236,6 @@ class NormalizerCore:
     # Saving
 
     def settings(self) -> dict[str, Any]:
-        """Return the constructor's keyword arguments."""
         return {
             "clip": self.scaling.clip,
             "epsilon": self.scaling.epsilon,
@@ -261,14 +263,12 @@ class NormalizerCore:
         frozen, spec = check_bool("frozen", state["frozen"]), shape_specs.from_json(state["layout"])
         keys, entries = tree.check_keys(state["settings"]["keys"]), self.entries
         if spec is None:  # saved before any batch
-            saved = {
-                p: Moments(moments.shape).get_state() for p, moments in self.statistics().items()
-            }
+            saved = {path: Moments(e.moments.shape).get_state() for path, e in entries.items()}
         else:
             saved, shapes = state["stats"], shape_specs.shapes(spec, keys)
             for path, shape in shapes.items():
                 axis = shape_specs.channel_of(path, shape, self._channel_axis)
-                check_saved_size(shape if axis is None else (shape[axis],), saved[path], path)
+                check_saved_shape(shape if axis is None else (shape[axis],), saved[path], path)
             entries = entries or self._make_entries(spec, self.keys or keys)
             expected = {path: entry.shape for path, entry in entries.items()}
             for path in filter(shape_specs.is_action_mask, shapes.keys() - expected.keys()):
@@ -294,13 +294,7 @@ class NormalizerCore:
         return commit
 
 
-def _one_mask(masks: dict[str, Array | None]) -> Any:
-    """Return the mask of all entries, or a dict by path if they differ, as masked arrays do."""
-    first, *others = masks.values()
-    return first if all([mask is first for mask in others]) else masks  # noqa: C419
-
-
 def _with_masks(given: Batch, result: Batch, paths: Iterable[str]) -> Batch:
-    """Give the results of masked arrays their masks."""
+    """Return the result with the masks of the masked arrays that were given."""
     inputs, outputs = tree.flatten(given), tree.flatten(result)
     return tree.replace_leaves(result, {p: masked_like(inputs[p], outputs[p]) for p in paths})

@@ -16,7 +16,6 @@ class PopArtCore(NamedTuple):
     bias: Any
 
     def statistics(self) -> dict[str, Moments]:
-        """Return the statistics by path."""
         return self.normalizer.statistics()
 
     def prepare_rescaling(self) -> Commit:

@@ -2,8 +2,7 @@
 
 from typing import Any, TypeVar
 
-from vecprep._arrays.checks import check_shape
-from vecprep._core.moments import check_saved_size
+from vecprep._core.moments import check_saved_shape
 from vecprep._persistence.saved import State, reporting_damage
 from vecprep._persistence.stateful import StatefulObject, prepare_load
 
@@ -18,7 +17,7 @@ def rebuild(cls: type[Object], state: State) -> Object:
             args = [len(state["returns"])]
         elif cls.__name__ != "Normalizer":
             stats = state.get("stats", state)
-            args = [check_saved_size(check_shape("the saved shape", stats["shape"]), stats)]
+            args = [check_saved_shape(stats["shape"], stats)]
         obj = cls(*args, **({} if cls.__name__ == "RunningMeanStd" else state["settings"]))
     prepare_load(obj, state)()
     return obj

@@ -18,7 +18,7 @@ from vecprep._arrays.checks import (
 )
 from vecprep._arrays.rows import move_axis, with_axes
 from vecprep._core.masks import check_reward_flags, check_samples, masked_like, unmasked
-from vecprep._core.moments import Moments, unwrap
+from vecprep._core.moments import Moments, check_saved_shape, unwrap
 from vecprep._ops import implementation_for
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.exposed import ExposedArray
@@ -83,7 +83,6 @@ class RewardCore:
             run_atomically(partial(setattr, self, "gamma", gamma), partial(self.use, self.moments))
 
     def statistics(self) -> dict[str, Moments]:
-        """Return the statistics by path."""
         return {"": self.moments}
 
     def returns(self) -> ExposedArray:
@@ -102,9 +101,8 @@ class RewardCore:
                 return scaled[0]
             shape = self.check_rewards(unmasked("rewards", given)).shape
             rewards, mask, _ = check_samples("rewards", given, tuple(shape[1:]), mask)
-            dones = check_reward_flags(
-                check_flags, "dones", check_numbers("dones", dones), rewards, 1
-            )
+            dones = check_numbers("dones", dones)  # since None would pass as no flags
+            dones = check_reward_flags(check_flags, "dones", dones, rewards, 1)
             check_one_device({"rewards": rewards, "dones": dones})
             scaled = steps.bind(partial(self.bind, None), rewards, dones, dones, mask, True)
             return masked_like(given, scaled[0])
@@ -229,7 +227,9 @@ class RewardCore:
         check_same_settings(state["settings"], defining)
         gamma = check_float("the saved gamma", state["settings"]["gamma"], 0, 1)
         frozen, envs = check_bool("frozen", state["frozen"]), len(state["returns"])
-        saved = Moments.from_state(state["stats"])
+        stats = state["stats"]
+        saved = Moments(check_saved_shape(stats["shape"], stats))
+        saved.prepare_load(stats)()
         axes = saved.shape[len(self._env_axis) :]
         returns = check_saved_array("returns", state["returns"], (envs, *axes), np.float64)
         if not np.isfinite(returns).all():
@@ -239,7 +239,6 @@ class RewardCore:
                 f"the state has a scale for each of {envs} envs, which cannot serve "
                 f"{self.num_envs}: with per_env, load it with the same number of envs"
             )
-        stats = state["stats"]
         if not axes and self._reward_shape() and saved.is_empty():  # saved before the first step
             axes, envs, stats = self._reward_shape(), 0, Moments(self.moments.shape).get_state()
         elif self._axes_in(saved.shape) is None:

@@ -16,7 +16,7 @@ ShapeSpec: TypeAlias = Any
 
 
 def is_action_mask(path: str) -> bool:
-    """Tell whether an entry has the name that masks of legal actions go by."""
+    """Return whether an entry has the name that masks of legal actions go by."""
     return path.rpartition("/")[2] == "action_mask"
 
 

@@ -29,7 +29,6 @@ if hasattr(os, "register_at_fork"):
 
 
 def check_seed(seed: Any) -> int | None:
-    """Require None or an integer that is not negative."""
     return None if seed is None else check_int("seed", seed, 0)
 
 

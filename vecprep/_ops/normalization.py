@@ -111,12 +111,12 @@ def update_then_apply(
     inverse = state.output == "denormalized"
 
     def output(x: Array, out: Any, finals: Any) -> Any:
-        result = apply(x, leaf.table, leaf.layout, state.scaling, out, inverse)
+        result = apply(x, leaf, state.scaling, out, inverse)
         return result if finals is None else (result, output(finals, None, None))
 
     def step(x: Array, mask: Any, out: Any, finals: Any, commits: Any) -> Any:
         if state.learns and (parts := parts_of(x, mask, finals)):
-            commits.append(update(leaf.table, parts, leaf.layout, leaf.decay))
+            commits.append(update(leaf, parts))
         return state.output is None or partial(output, x, out, finals)
 
     return guarded(step, *example, [])
@@ -129,11 +129,15 @@ def bind_leaves(
     """Join a step for each leaf into one, which updates all of their statistics or none."""
     nothing, is_traced, lock = dict.fromkeys(state.leaves), is_compiling(), locked(state.lock)
     xs, outs, lasts = (nothing if x is None else tree.flatten(x) for x in (batch, out, finals))
-    paths, out_paths, final_paths = set(xs), set(outs), set(lasts)
-    has_masks, has_out, has_finals = type(mask) is dict, out is not None, finals is not None
+    if xs.get("") is batch:
+        return _bind_plain(bind_leaf(state, state.leaves[""], batch, mask, out, finals), state)
+    paths, out_paths, final_paths = (
+        None if x is None else set(tree.flatten(x)) for x in (batch, out, finals)
+    )
+    by_path = type(mask) is dict  # such a step is used once
     steps = {
         path: bind_leaf(
-            state, leaf, xs[path], mask[path] if has_masks else mask, outs[path], lasts[path]
+            state, leaf, xs[path], mask[path] if by_path else mask, outs[path], lasts[path]
         )
         for path, leaf in state.leaves.items()
     }
@@ -141,51 +145,63 @@ def bind_leaves(
     def step(batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
         if not is_traced and is_compiling():
             return None
-        if (out is not None) != has_out or (finals is not None) != has_finals:
-            return None
         is_flat = type(batch) is dict and batch.keys() == paths
-        xs, outs, lasts = batch if is_flat else tree.flatten(batch), nothing, nothing
+        xs, outs, lasts = batch, nothing, nothing
         if (
-            not (is_flat or xs.keys() == paths)
-            or (has_masks and not (type(mask) is dict and mask.keys() == steps.keys()))
-            or (has_out and (outs := tree.flatten(out)).keys() != out_paths)
-            or (has_finals and (lasts := tree.flatten(finals)).keys() != final_paths)
+            (not is_flat and (xs := tree.flatten(batch)).keys() != paths)
+            or (out is not None and (outs := tree.flatten(out)).keys() != out_paths)
+            or (finals is not None and (lasts := tree.flatten(finals)).keys() != final_paths)
         ):
             return None
         commits: list[Commit] = []
-        results = {}
+        results, is_deferred = {}, False
         with lock:
             for path, leaf_step in steps.items():
-                own_mask = mask[path] if has_masks else mask
-                results[path] = leaf_step(xs[path], own_mask, outs[path], lasts[path], commits)
-                if results[path] is None:
+                own_mask = mask[path] if by_path else mask
+                result = leaf_step(xs[path], own_mask, outs[path], lasts[path], commits)
+                if result is None:
                     return None
+                results[path] = result
+                is_deferred = is_deferred or type(result) is partial
             # A leaf's step may take any number of final observations, but all need the same.
-            if has_finals and len(steps) > 1 and not _are_equally_many(lasts, state.leaves):
+            if finals is not None and not _equally_many(lasts, state.leaves):
                 return None
-            skipped = run_atomically(*commits)
+            skipped = run_atomically(*commits, is_traced=is_traced)
         if not is_traced and True in skipped:
             for warn in state.on_skipped:
                 warn()
         if state.output is None:
             return True
-        for path, result in results.items():
-            if type(result) is partial:
-                results[path] = result()
-        if has_finals:
-            return _unzip(results, batch, finals)
-        return batch | results if is_flat else tree.replace_leaves(batch, results)
+        if is_deferred:
+            results = {path: x() if type(x) is partial else x for path, x in results.items()}
+        if finals is None:
+            return batch | results if is_flat else tree.replace_leaves(batch, results)
+        first, second = ({path: pair[i] for path, pair in results.items()} for i in (0, 1))
+        return tree.replace_leaves(batch, first), tree.replace_leaves(finals, second)
 
     return step
 
 
-def _are_equally_many(arrays: Mapping[str, Array], leaves: Mapping[str, Leaf]) -> bool:
+def _bind_plain(leaf_step: LeafStep, state: Normalization) -> BoundStep:
+    """Do for a plain array what `bind_leaves` does, without the cost of looking at a nesting."""
+    is_traced, lock = is_compiling(), locked(state.lock)
+
+    def step(batch: Array, mask: Any, out: Any, finals: Any) -> Any:
+        if not is_traced and is_compiling():
+            return None
+        commits: list[Commit] = []
+        with lock:
+            if (result := leaf_step(batch, mask, out, finals, commits)) is None:
+                return None
+            skipped = run_atomically(*commits, is_traced=is_traced)
+        if not is_traced and True in skipped:
+            for warn in state.on_skipped:
+                warn()
+        return result() if type(result) is partial else result
+
+    return step
+
+
+def _equally_many(arrays: Mapping[str, Array], leaves: Mapping[str, Leaf]) -> bool:
     axes = {arrays[p].shape[: arrays[p].ndim - len(leaf.shape)] for p, leaf in leaves.items()}
     return len(axes) == 1
-
-
-def _unzip(pairs: Mapping[str, tuple[Array, Array]], batch: Batch, finals: Batch) -> Any:
-    if "" in pairs:
-        return pairs[""]
-    first, second = ({path: pair[i] for path, pair in pairs.items()} for i in (0, 1))
-    return tree.replace_leaves(batch, first), tree.replace_leaves(finals, second)

@@ -9,6 +9,7 @@ from vecprep._arrays.backend import Array
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.mirrored import MirroredArray
+from vecprep._ops.normalization import Leaf
 from vecprep._ops.table import Decay
 from vecprep._persistence.stateful import locked
 from vecprep.pickles import Lock
@@ -28,7 +29,7 @@ class Statistics(Protocol):
 
     shape: tuple[int, ...]
     table: ExposedArray
-    decay: Decay | None
+    leaf: Leaf
     lock: Lock
 
 
@@ -58,8 +59,7 @@ def bind_general(
         with locked(scaler.stats.lock):
             if scaler.stats.shape != shape:  # a scaler that shares them has fixed another
                 return None
-            valid = mask if needs_reset is None else needs_reset
             learn = learn and not scaler.switch["frozen"]
-            return step(scaler, rewards, terminated, truncated, valid, learn)
+            return step(scaler, needs_reset, rewards, terminated, truncated, mask, learn)
 
     return guarded(run, *example)

@@ -52,12 +52,12 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Give how many threads a large batch may use on the host."""
+    """Return how many threads a large batch may use on the host."""
     return _num_threads
 
 
 def is_worth_splitting(work: int) -> bool:
-    """Tell whether `split` would use several threads for this much work."""
+    """Return whether `split` would use several threads for this much work."""
     return work >= 2 * MIN_BYTES_PER_THREAD and _num_threads > 1
 
 

@@ -12,7 +12,7 @@ BLOCK_ELEMENTS = 1 << 18
 
 
 def blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
-    """Give indices that cover a shape in C order: some integers, and then a slice."""
+    """Yield indices that cover a shape in C order: some integers, and then a slice."""
     if math.prod(shape) <= BLOCK_ELEMENTS:
         yield (...,)
         return

@@ -18,12 +18,13 @@ Commit: TypeAlias = Callable[[], object]
 """Writes what has been checked. It is either one call of compiled code, or safe to repeat."""
 
 
-def run_atomically(*commits: Commit) -> list[object]:
+def run_atomically(*commits: Commit, is_traced: bool | None = None) -> list[object]:
     """Run commits in order, and return their results.
 
-    After an interrupt, the commits that have not finished are run, and then it is raised.
+    After an interrupt, the commits that have not finished are run, and then it is raised. A hot
+    caller that knows whether torch is compiling may say so, which saves asking again.
     """
-    if is_compiling():
+    if is_compiling() if is_traced is None else is_traced:
         return [commit() for commit in commits]
     results: list[object] = []
     try:

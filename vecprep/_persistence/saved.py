@@ -52,7 +52,6 @@ def check_version(version: Any, what: str) -> None:
 
 
 def check_saved_array(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Require a saved array of a given shape and dtype."""
     if not isinstance(value, np.ndarray):
         raise ValueError(f"the saved {name} must be an array, got {type(value).__name__}")
     if value.shape != tuple(shape) or value.dtype != dtype:
@@ -79,7 +78,6 @@ def to_state_dict(read_state: Callable[[], State]) -> dict[str, Any]:
 
 
 def from_state_dict(state_dict: Any) -> State:
-    """Turn a `state_dict` back into a state."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a dict from state_dict(), got {type(state_dict).__name__}")
     check_version(state_dict.get("format_version"), "the state dict")

@@ -32,7 +32,7 @@ def sample_actions(logits: Tensor, generator: torch.Generator | None = None) -> 
 
 
 def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
-    """Give the log-probability of each row's action.
+    """Return the log-probability of each row's action.
 
     Args:
         logits: Shape [..., action].
@@ -56,7 +56,7 @@ def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """Give each row's entropy in nats: -sum(p log p), where 0 log 0 is 0.
+    """Return each row's entropy in nats: -sum(p log p), where 0 log 0 is 0.
 
     Args:
         logits: Shape [..., action].
@@ -70,7 +70,7 @@ def entropy(logits: Tensor) -> Tensor:
 
 
 def kl(logits_p: Tensor, logits_q: Tensor) -> Tensor:
-    """Give each row's KL(p || q) in nats: sum(p (log p - log q)).
+    """Return each row's KL(p || q) in nats: sum(p (log p - log q)).
 
     It is inf where q rules out an action that p allows. Such a row passes no gradient.
 

@@ -7,17 +7,18 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vecprep._arrays.backend import has_float64, is_capturing, is_compiling, to_numpy
 from vecprep._core import HasCore, core_of
 from vecprep._core.moments import Moments
 from vecprep._core.normalizer import NormalizerCore
-from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table
+from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table, spread
 from vecprep._persistence.interrupts import run_atomically
 from vecprep._persistence.pickling import reduce_by_name
-from vecprep.nn import _torchscript
 from vecprep.pickles import Lock
 
+_FLOAT32 = np.finfo(np.float32)
 # Looking at a device's statistics waits for it, so each module is looked at once.
 _examined: "WeakSet[StatisticsModule]" = WeakSet()
 
@@ -56,25 +57,25 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
 
             untraced(_examine, self)
 
-    def _traced(self, x: torch.Tensor, path: str, inverse: bool) -> torch.Tensor:
+    def _traced(self, x: Tensor, path: str, inverse: bool) -> Tensor:
         """Normalise for `torch.jit.trace`: with the present statistics as constants, unchecked."""
         normalizer = self._held()
-        terms, limit = _torchscript.terms_of(normalizer)[path], normalizer.scaling.limit
-        return _torchscript.apply(x, terms, limit, self._output_dtype(), inverse)
+        terms, limit = _constant_terms(normalizer)[path], normalizer.scaling.limit
+        return _scale(x, terms, limit, self._output_dtype(), inverse)
 
     def __prepare_scriptable__(self) -> Self:
         # Torch puts the result in this module's place, also in the model that it was given.
         self._note_use()
         normalizer = self._held()
-        terms, device = _torchscript.terms_of(normalizer), self._probe.device
+        terms, device = _constant_terms(normalizer), self._probe.device
         self._terms = {p: x.to(device) if has_float64(device) else x for p, x in terms.items()}
         self._limit, self._dtype = normalizer.scaling.limit, self._output_dtype()
         return self
 
-    def _scripted(self, x: torch.Tensor, path: str, inverse: bool) -> torch.Tensor:
-        return _torchscript.apply(x, self._terms[path], self._limit, self._dtype, inverse)
+    def _scripted(self, x: Tensor, path: str, inverse: bool) -> Tensor:
+        return _scale(x, self._terms[path], self._limit, self._dtype, inverse)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._probe = fn(self._probe)
         for stats in self._held().statistics().values():
             stats.table.move_to(self._probe.device)
@@ -167,3 +168,31 @@ def _from_arrays(stats: Moments, arrays: dict[str, np.ndarray]) -> dict[str, Any
     if count_was_set:
         table[WEIGHT] = stats.check_row(WEIGHT, arrays["count"])
     return stats.get_state() | {"table": table, "shared": synced if synced[WEIGHT].any() else None}
+
+
+def _constant_terms(normalizer: NormalizerCore) -> dict[str, Tensor]:
+    """Return for each path the mean in float32, its rounding error, and the spread."""
+    scaling, found = normalizer.scaling, {}
+    for path, entry in normalizer.entries.items():
+        table = entry.moments.table.read()[:, :-1]
+        mean = table[MEAN] * scaling.center
+        rounded = mean.clip(_FLOAT32.min, _FLOAT32.max).astype(np.float32)
+        divisor = np.maximum(spread(table[VAR], *scaling.terms), _FLOAT32.tiny)
+        terms = np.stack([rounded, mean - rounded, divisor]).reshape(3, *entry.broadcast_shape)
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            found[path] = torch.tensor(terms, device="cpu")  # a trace is meant to keep it as it is
+    return found
+
+
+def _scale(x: Tensor, terms: Tensor, limit: float, dtype: torch.dtype, inverse: bool) -> Tensor:
+    """Normalise by the terms of one path, or do the inverse. TorchScript compiles this."""
+    if torch.jit.is_scripting():
+        for axis in range(1, terms.dim()):
+            if terms.size(-axis) != 1 and (x.dim() < axis or x.size(-axis) != terms.size(-axis)):
+                raise ValueError(f"statistics of shape {terms.shape[1:]} do not fit {x.shape}")
+    wide = dtype == torch.float64 or x.dtype in [torch.float64, torch.int32, torch.int64]
+    values = x.double() if wide else x.float()
+    terms = terms.type_as(values)
+    if inverse:
+        return torch.addcmul(terms[0] + terms[1], values, terms[2]).to(dtype)
+    return ((values - terms[0] - terms[1]) / terms[2]).clamp(-limit, limit).to(dtype)

@@ -2,8 +2,7 @@
 
 from vecprep.stats._normalizer import Normalizer
 from vecprep.stats._report import Health, Report
-from vecprep.stats._returns import backward_discounted_sum
-from vecprep.stats._rewards import RewardNormalizer
+from vecprep.stats._rewards import RewardNormalizer, backward_discounted_sum
 from vecprep.stats._running import RunningMeanStd
 from vecprep.stats._value import ValueNormalizer
 

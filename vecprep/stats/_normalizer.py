@@ -11,9 +11,8 @@ from vecprep._core.normalizer import NormalizerCore, OnNonfinite
 from vecprep._core.options import Shape
 from vecprep._core.settings import FixedSetting, refused
 from vecprep._ops.normalization import EpsilonMode
-from vecprep.stats._base import BackedByCore
 from vecprep.stats._report import Report, examine
-from vecprep.stats._running import RunningMeanStd, public_stats
+from vecprep.stats._running import BackedByCore, RunningMeanStd, public_stats
 
 
 class Normalizer(BackedByCore[NormalizerCore]):

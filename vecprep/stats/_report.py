@@ -81,10 +81,9 @@ def examine(entry: Entry, scaling: Scaling, batch: Any, mask: Any) -> Health:
     if not values.size:
         raise ValueError(f"{entry.name} is empty, so there is nothing to compare")
     seen = entry.measure(values, mask)
-    unclipped = Scaling(None, scaling.epsilon, scaling.epsilon_mode, scaling.center, None)
-    scaled = entry.normalize(values, unclipped)
     unit, taken = spread(stats.row(VAR), *scaling.terms), seen.row(WEIGHT) > 0
-    clipped = np.abs(scaled) > scaling.limit
+    mean = (stats.row(MEAN) * scaling.center).reshape(entry.broadcast_shape)
+    clipped = np.abs(values - mean) > scaling.limit * unit.reshape(entry.broadcast_shape)
     return replace(
         health,
         clipped=float(np.mean(clipped if mask is None else clipped & mask)),

@@ -1,17 +1,24 @@
 """The running mean and variance that every normaliser is built on."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecprep._arrays.types import ArrayLike
-from vecprep._core import core_of
+from vecprep._core import HasCore, core_of
 from vecprep._core.moments import DecayPer, Moments
+from vecprep._core.normalizer import NormalizerCore
+from vecprep._core.rewards import RewardCore
 from vecprep._core.settings import FixedSetting
 from vecprep._ops.table import MEAN, MOMENT_ROWS, SKIPPED, VAR, WEIGHT
-from vecprep._persistence.interrupts import run_atomically
-from vecprep.stats._base import BackedByCore
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.pickling import Pickled
+from vecprep._persistence.saved import State
+from vecprep._persistence.stateful import Stateful
+from vecprep.pickles import Lock
+
+Core = TypeVar("Core", Moments, NormalizerCore, RewardCore)
 
 # The attributes of `Moments` that a pickle keeps, by their names in it.
 _PICKLED = {
@@ -20,6 +27,22 @@ _PICKLED = {
     "inherited": "loaded",
     "warns_as": "warns_as",
 }
+
+
+class BackedByCore(HasCore[Core], Stateful, Pickled):
+    """A public class of this package, whose engine has all the state."""
+
+    def _locks(self) -> tuple[Lock, ...]:
+        return (self._core.lock,)
+
+    def _settings(self) -> dict[str, Any]:
+        return self._core.settings()
+
+    def _get_state(self) -> State:
+        return self._core.get_state()
+
+    def _prepare_load(self, state: State) -> Commit:
+        return self._core.prepare_load(state)
 
 
 class RunningMeanStd(BackedByCore[Moments]):

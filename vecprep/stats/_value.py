@@ -12,9 +12,8 @@ from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
-from vecprep.stats._base import BackedByCore
 from vecprep.stats._normalizer import Normalizer
-from vecprep.stats._running import RunningMeanStd, public_stats
+from vecprep.stats._running import BackedByCore, RunningMeanStd, public_stats
 
 
 class ValueNormalizer(BackedByCore[NormalizerCore]):

@@ -88,10 +88,8 @@ def given_or_new(
         return kind(*args, **options, **named)
     if not isinstance(given, kind):
         raise TypeError(f"normalizer must be a {kind.__name__}, got {type(given).__name__}")
-    if extra := [
-        *options,
-        *(name for name, value in named.items() if value != getattr(given, name)),
-    ]:
+    differing = [name for name, value in named.items() if value != getattr(given, name)]
+    if extra := [*options, *differing]:
         raise ValueError(
             f"a given normalizer brings its own settings: leave out {', '.join(extra)}"
         )

@@ -115,7 +115,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
 
 
 def _fit(core: NormalizerCore, space: gym.Space) -> gym.Space:
-    """Give the normaliser the space's shapes, or check its own, and return the output's space."""
+    """Set the normaliser's shapes from a space, or check them, and return the output's space."""
     nest = nest_of(space)
     leaves, keys = tree.flatten(nest), core.keys
     named, wanted = core.choose(leaves), set(keys or ())

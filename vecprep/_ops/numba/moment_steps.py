@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from numpy import empty, ndarray  # a step is so short that looking these up would show
 
-from vecprep._arrays.backend import host_view, is_tensor, same_kind
+from vecprep._arrays.backend import host_view, same_kind, to_numpy
 from vecprep._ops.normalization import Leaf, LeafStep, Normalization
 from vecprep._ops.numba import moment_kernels as kernels
 from vecprep._ops.numba.simd import LANES
@@ -44,7 +44,7 @@ def _readable(value: Any) -> Any:
 def _viewed(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """Return an array or CPU tensor as an array, if it is C-ordered, of this shape and dtype."""
     x = value if type(value) is ndarray else host_view(value)
-    return x if x is not None and x.shape == shape and x.dtype is dtype and x.flags.carray else None
+    return x if x is not None and x.shape == shape and x.dtype == dtype and x.flags.carray else None
 
 
 def bind_one_kernel(
@@ -85,9 +85,10 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
         batch: Any, mask: Any, out: Any, finals: Any, commits: Any = None, factor: Any = None
     ) -> Any:
         x = batch if type(batch) is ndarray and batch.flags.carray else _readable(batch)
-        if x is None or x.shape != shape or x.dtype is not source or finals is not None:
+        if x is None or x.shape != shape or finals is not None:
             return None
-        if is_large and get_num_threads() > 1:
+        # Identity is the quicker test, but an unpickled array has a dtype object of its own.
+        if (x.dtype is not source and x.dtype != source) or (is_large and get_num_threads() > 1):
             return None
         picked = None
         if has_mask:
@@ -148,11 +149,7 @@ def _bind_with_finals(state: Normalization, leaf: Leaf, example: Any, has_mask: 
         if (normalized := on_finals(finals, mask, None, None, last, _NO_UPDATE)) is None:
             return None
         # Two updates equal one if only the first decays. The finals are normalised after both.
-        ended = (
-            int(np.count_nonzero(host_view(mask) if is_tensor(mask) else mask))
-            if has_mask
-            else len(finals)
-        )
+        ended = int(np.count_nonzero(to_numpy(mask))) if has_mask else len(finals)
         factor = _decay_factor(leaf.decay, rows + ended)
         on_finals(finals, mask, None, None, commits, factor)
         result = on_batch(batch, None, out, None, commits, 1.0 if ended else factor)

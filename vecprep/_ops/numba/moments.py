@@ -10,7 +10,6 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, is_tensor, same_kind, to_numpy
 from vecprep._ops.binding import BoundStep
-from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import (
     Leaf,
     LeafStep,
@@ -23,7 +22,7 @@ from vecprep._ops.normalization import (
 from vecprep._ops.numba import moment_kernels as kernels
 from vecprep._ops.numba.moment_steps import CHUNK_VALUES, MANY_ROWS, bind_one_kernel
 from vecprep._ops.numba.simd import LANES
-from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, Decay, FeatureLayout, empty_table
+from vecprep._ops.table import MOMENT_ROWS, SKIPPED, WEIGHT, FeatureLayout, empty_table
 from vecprep._ops.threads import split
 from vecprep._persistence.interrupts import Commit
 
@@ -66,14 +65,13 @@ def _widen(rows: np.ndarray) -> list[np.ndarray]:
     return [part for part in parts if part.size]
 
 
-def update(
-    table: MirroredArray, parts: Sequence[Part], layout: FeatureLayout, decay: Decay | None
-) -> Commit:
+def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
     """Measure batches of any dtype and strides, and return the commit that adds them."""
+    table, _, layout, decay = leaf
     found = _measure_chunks(parts, layout)
     moments, joined = next(found, None), None
     if moments is None:
-        return bool
+        return lambda: False
     for more in found:
         if joined is None:
             joined = empty_table(layout.features)
@@ -123,31 +121,23 @@ def _measure_rows(rows: np.ndarray, mask: Any, layout: FeatureLayout) -> np.ndar
     return moments
 
 
-def apply(
-    x: Array, table: MirroredArray, layout: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
-) -> Array:
+def apply(x: Array, leaf: Leaf, scaling: Scaling, out: Any, inverse: bool) -> Array:
     """Normalise a batch of any dtype and strides, or do the inverse."""
     if scaling.dtype == "bfloat16":  # NumPy cannot view it
-        wide = _fill(np.empty(x.shape, np.float32), x, table, layout, scaling, inverse)
-        return same_kind(wide, x).bfloat16() if out is None else out.copy_(same_kind(wide, x))
-    target = np.empty(x.shape, scaling.dtype) if out is None else to_numpy(out)
-    _fill(target, x, table, layout, scaling, inverse)
+        wide = same_kind(_fill(np.empty(x.shape, np.float32), x, leaf, scaling, inverse), x)
+        return wide.bfloat16() if out is None else out.copy_(wide)
+    if out is None:
+        return same_kind(_fill(np.empty(x.shape, scaling.dtype), x, leaf, scaling, inverse), x)
+    _fill(to_numpy(out), x, leaf, scaling, inverse)
     if is_tensor(out):  # autograd must notice if it had saved the old values
         sys.modules["torch"].autograd.graph.increment_version(out)
-    return same_kind(target, x) if out is None else out
+    return out
 
 
-def _fill(
-    out: np.ndarray,
-    x: Array,
-    table: MirroredArray,
-    layout: FeatureLayout,
-    scaling: Scaling,
-    inverse: bool,
-) -> np.ndarray:
+def _fill(out: np.ndarray, x: Array, leaf: Leaf, scaling: Scaling, inverse: bool) -> np.ndarray:
     if not out.size:
         return out
-    array, values = to_numpy(x), table.read()
+    array, values, layout = to_numpy(x), leaf.table.read(), leaf.layout
     limit, direct = math.inf if inverse else scaling.limit, _suits_kernels(out)
     for chunk in [...] if direct and _suits_kernels(array) else _chunks(array, layout.width):
         rows = _rows(array[chunk], layout.width)
@@ -161,7 +151,6 @@ def _fill(
 
 
 def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> BoundStep:
-    """See `Moments.bind`."""
     is_plain = "" in state.leaves and finals is None
     if is_plain and (step := bind_one_kernel(state, state.leaves[""], batch, mask, out, None)):
         return step

@@ -1,6 +1,5 @@
 """The operations on rewards."""
 
-import math
 import sys
 from functools import partial
 from typing import Any
@@ -23,14 +22,13 @@ from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import return_kernels
 from vecprep._ops.numba.moments import update
 from vecprep._ops.scaler import GAMMA, Scaled, ScalerState, bind_general
-from vecprep._ops.table import LARGEST, FeatureLayout
+from vecprep._ops.table import LARGEST
 from vecprep._persistence.interrupts import Commit, run_atomically
 
 _UNREADABLE = (NumbaError, NotImplementedError)  # a dtype such as float16 or object
 
 
 def accumulate(rewards: Array, firsts: Any, gamma: float, start: Any) -> Array:
-    """See the contract."""
     running = np.zeros(rewards.shape[1:])
     running[...] = 0 if start is None else to_numpy(start)
     return same_kind(_scan(_floats(rewards), firsts, None, None, gamma, running), rewards)
@@ -39,15 +37,13 @@ def accumulate(rewards: Array, firsts: Any, gamma: float, start: Any) -> Array:
 def rollout(
     scaler: ScalerState, rewards: Array, firsts: Any, dones: Any, valid: Any, learn: bool
 ) -> None:
-    """See the contract."""
-    values, returns, stats = _floats(rewards), scaler.returns.write(), scaler.stats
-    last, features = returns.copy(), math.prod(stats.shape)
+    values, returns = _floats(rewards), scaler.returns.write()
+    last = returns.copy()
     sums = _scan(values, firsts, dones, valid, scaler.settings.read()[GAMMA], last)
     sums[~(np.abs(values) <= np.float64(LARGEST))] = np.nan
     commits: list[Commit] = [partial(returns.__setitem__, ..., last)]
     if learn:
-        layout = FeatureLayout(features, features)
-        commits.append(update(stats.table, [(sums, valid)], layout, stats.decay))
+        commits.append(update(scaler.stats.leaf, [(sums, valid)]))
     run_atomically(*commits)
 
 
@@ -73,37 +69,31 @@ def _floats(rewards: Array) -> ndarray:
 
 
 def scale(scaler: ScalerState, rewards: Array, inverse: bool) -> Array:
-    """See the contract."""
     out, table = empty(rewards.shape, scaler.dtype), scaler.stats.table.read()
     values, settings = _floats(rewards).ravel(), scaler.settings.read()
     return_kernels.scale(values, out.ravel(), table, settings, inverse)
     return same_kind(out, rewards)
 
 
-def _step(
-    scaler: ScalerState, rewards: Array, terminated: Any, truncated: Any, valid: Any, learn: bool
-) -> Scaled:
-    """Take any step. `valid` is a mask, None, or the flags of the envs that need a reset."""
+def _step(scaler: ScalerState, needs_reset: MirroredArray | None, *arguments: Any) -> Scaled:
+    rewards, terminated, truncated, mask, learn = arguments
     values, ended = _floats(rewards), (to_numpy(terminated) | to_numpy(truncated)).ravel()
-    if tracks_resets := isinstance(valid, MirroredArray):
-        needs_reset = valid.write()
+    if needs_reset is not None:
+        skip = needs_reset.write()
     else:
-        needs_reset = np.zeros(1, np.bool_) if valid is None else ~to_numpy(valid).ravel()
+        skip = np.zeros(1, np.bool_) if mask is None else ~to_numpy(mask).ravel()
     table = scaler.stats.table.write() if learn else scaler.stats.table.read()
     out, settings = empty(values.shape, scaler.dtype), scaler.settings.read()
-    arrays = values.ravel(), ended, needs_reset, scaler.returns.write().ravel(), table, out.ravel()
-    return_kernels.step_features(*arrays, settings, learn, tracks_resets)
+    arrays = values.ravel(), ended, skip, scaler.returns.write().ravel(), table, out.ravel()
+    return_kernels.step_features(*arrays, settings, learn, needs_reset is not None)
     return same_kind(out, rewards), copy_of(rewards), same_kind(np.ones(len(out), bool), rewards)
 
 
 def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) -> BoundStep:
-    """See `Returns.bind`. One scale for all envs has a kernel that checks the arrays itself."""
+    """With one scale for all envs, bind a kernel that checks the arrays itself."""
     general, (like, _, _, mask, _) = bind_general(_step, scaler, needs_reset, *example), example
-    if (
-        scaler.stats.shape
-        or mask is not None
-        or dtype_name(like.dtype) not in ("float32", "float64")
-    ):
+    is_float = dtype_name(like.dtype) in ("float32", "float64")
+    if scaler.stats.shape or mask is not None or not is_float:
         return general
     envs, kernel, kind = len(like), return_kernels.step, int if is_tensor(like) else ndarray
     dtype, raw_dtype = np.dtype(scaler.dtype), np.dtype(dtype_name(like.dtype))

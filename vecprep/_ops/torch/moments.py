@@ -6,23 +6,14 @@ while its table stays on the CPU.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vecprep._arrays.backend import has_float64, is_compiling, is_tensor, to_tensor
-from vecprep._ops.binding import BoundStep
-from vecprep._ops.exposed import ExposedArray
-from vecprep._ops.normalization import (
-    Leaf,
-    LeafStep,
-    Normalization,
-    Part,
-    Scaling,
-    bind_leaves,
-    update_then_apply,
-)
+from vecprep._ops.normalization import Leaf, Part, Scaling, bind_leaves, update_then_apply
 from vecprep._ops.numba import moments as on_host
 from vecprep._ops.table import (
     FROZEN,
@@ -32,7 +23,6 @@ from vecprep._ops.table import (
     SKIPPED,
     VAR,
     WEIGHT,
-    Decay,
     FeatureLayout,
     combine,
 )
@@ -42,18 +32,7 @@ _CHUNK_VALUES = 1 << 22  # bounds the float64 temporaries of eager mode to 32 MB
 _SAMPLE_AXES = (0, 1, 3)
 
 
-def bind(state: Normalization, *example: Any) -> BoundStep:
-    """See `Moments.bind`."""
-    return bind_leaves(bind_leaf, state, *example)
-
-
-def bind_leaf(state: Normalization, leaf: Leaf, *example: Any) -> LeafStep:
-    """Return the step of one leaf, which may be a NumPy array beside the batch's tensors."""
-    return update_then_apply(update, apply, state, leaf, *example)
-
-
 def widest_float(device: torch.device) -> torch.dtype:
-    """Return the most exact dtype that a device has."""
     return torch.float64 if has_float64(device) else torch.float32
 
 
@@ -96,13 +75,12 @@ def _join(total: Tensor, other: Tensor) -> Tensor:
     return torch.stack([*merged, total[SKIPPED] + other[SKIPPED]])
 
 
-def update(
-    table: ExposedArray, parts: Sequence[Part], layout: FeatureLayout, decay: Decay | None
-) -> Commit:
+def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
     """Measure batches, and return the commit that adds them as one update."""
     tensors = [batch for batch, _ in parts if is_tensor(batch)]
-    if not tensors:
-        return on_host.update(table, parts, layout, decay)
+    if not tensors:  # a NumPy array beside the batch's tensors
+        return on_host.update(leaf, parts)
+    table, _, layout, decay = leaf
     moments: Any = None
     device = tensors[0].device
     for batch, mask in parts:
@@ -147,22 +125,24 @@ def _terms(
     return [term.to(work).to(device)[:, None] for term in (shift, scale, offset)]
 
 
-def apply(
-    x: Tensor, table: ExposedArray, layout: FeatureLayout, scaling: Scaling, out: Any, inverse: bool
-) -> Tensor:
+def apply(x: Tensor, leaf: Leaf, scaling: Scaling, out: Any, inverse: bool) -> Tensor:
     """Normalise a batch, or do the inverse."""
     if not is_tensor(x):
-        return on_host.apply(x, table, layout, scaling, out, inverse)
-    dtype = getattr(torch, scaling.dtype)
+        return on_host.apply(x, leaf, scaling, out, inverse)
+    dtype, layout = getattr(torch, scaling.dtype), leaf.layout
     if not layout.width or (not is_compiling() and not x.numel()):
         return x.to(dtype, copy=True) if out is None else out
     narrow = (x.dtype == torch.float32 or x.dtype.itemsize <= 2) and dtype != torch.float64
     work = torch.float32 if narrow else widest_float(x.device)
     settings = scaling, x.device, work, inverse
-    shift, scale, offset = table.cached(x.device, settings, lambda t: _terms(t, *settings))
+    shift, scale, offset = leaf.table.cached(x.device, settings, lambda t: _terms(t, *settings))
     values = _as_samples(x, layout).to(work)
     result = torch.addcmul(offset, values if inverse else values - shift, scale)
     if scaling.limit < math.inf and not inverse:
         result = result.clamp(-scaling.limit, scaling.limit)
     result = result.to(dtype).reshape(x.shape)
     return result if out is None else out.copy_(result)
+
+
+bind_leaf = partial(update_then_apply, update, apply)
+bind = partial(bind_leaves, bind_leaf)

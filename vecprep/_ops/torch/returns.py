@@ -1,6 +1,6 @@
 """The operations on rewards."""
 
-import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,39 +8,35 @@ from torch import Tensor
 
 from vecprep._arrays.backend import to_tensor
 from vecprep._arrays.rows import with_axes
-from vecprep._ops.binding import BoundStep
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import EPSILON, GAMMA, LIMIT, RESTARTS, Scaled, ScalerState, bind_general
-from vecprep._ops.table import VAR, FeatureLayout
+from vecprep._ops.table import VAR
 from vecprep._ops.torch.moments import is_usable, update, widest_float
 from vecprep._ops.torch.scan import linear_scan
 from vecprep._persistence.interrupts import Commit, run_atomically
 
 
 def accumulate(rewards: Tensor, firsts: Any, gamma: float, start: Any) -> Tensor:
-    """See the contract."""
     return _scan(rewards, firsts, None, None, gamma, start)[0]
 
 
 def rollout(
     scaler: ScalerState, rewards: Tensor, firsts: Any, dones: Any, valid: Any, learn: bool
 ) -> None:
-    """See the contract."""
     run_atomically(*_prepare(scaler, rewards, firsts, dones, valid, learn))
 
 
 def _prepare(
     scaler: ScalerState, rewards: Tensor, firsts: Any, dones: Any, valid: Any, learn: bool
 ) -> list[Commit]:
-    device, stats = rewards.device, scaler.stats
+    device = rewards.device
     running, gamma = scaler.returns.on(device, write=True), scaler.settings.on(device)[GAMMA]
     dones = None if dones is None else _beside(rewards, dones)
     sums, usable = _scan(rewards.detach(), firsts, dones, valid, to_tensor(gamma, device), running)
     last = sums[-1] if dones is None else sums[-1].masked_fill(dones[-1], 0)
     commits: list[Commit] = [lambda: _write(running, last)]
     if learn:
-        parts, features = [(torch.where(usable, sums, torch.nan), valid)], math.prod(stats.shape)
-        commits.append(update(stats.table, parts, FeatureLayout(features, features), stats.decay))
+        commits.append(update(scaler.stats.leaf, [(torch.where(usable, sums, torch.nan), valid)]))
     return commits
 
 
@@ -73,7 +69,6 @@ def _scan(
 
 
 def scale(scaler: ScalerState, rewards: Tensor, inverse: bool) -> Tensor:
-    """See the contract."""
     device, work = rewards.device, widest_float(rewards.device)
     settings, stats = scaler.settings.on(device), scaler.stats
     var, epsilon = stats.table.on(device)[VAR, :-1].reshape(stats.shape), settings[EPSILON]
@@ -83,22 +78,18 @@ def scale(scaler: ScalerState, rewards: Tensor, inverse: bool) -> Tensor:
     return scaled.to(getattr(torch, scaler.dtype))
 
 
-def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) -> BoundStep:
-    """See `Returns.bind`."""
-    return bind_general(step, scaler, needs_reset, *example)
-
-
-def step(
-    scaler: ScalerState, rewards: Tensor, terminated: Any, truncated: Any, valid: Any, learn: bool
-) -> Scaled:
-    """Take one step. `valid` is a mask, None, or the flags of the envs that need a reset."""
+def step(scaler: ScalerState, needs_reset: MirroredArray | None, *arguments: Any) -> Scaled:
+    rewards, terminated, truncated, valid, learn = arguments
     device, commits = rewards.device, []
     ended = to_tensor(terminated, device) | to_tensor(truncated, device)
-    if isinstance(valid, MirroredArray):
-        needs_reset = valid.on(device, write=True)
-        valid = ~needs_reset
-        commits.append(lambda: _write(needs_reset, ended))
+    if needs_reset is not None:
+        flags = needs_reset.on(device, write=True)
+        valid = ~flags
+        commits.append(lambda: _write(flags, ended))
     restarts = ended & to_tensor(scaler.settings.on(device)[RESTARTS] > 0, device)
     valid = None if valid is None else valid[None]
     run_atomically(*commits, *_prepare(scaler, rewards[None], None, restarts[None], valid, learn))
     return scale(scaler, rewards, False), rewards.clone(), ended.new_ones(len(rewards))
+
+
+bind = partial(bind_general, step)

@@ -10,20 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._arrays.backend import is_tensor, refuse_in_capture, suits_fused_kernels, to_tensor
-from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.normalization import (
-    Leaf,
-    LeafStep,
-    Normalization,
-    bind_leaves,
-    parts_of,
-)
-from vecprep._ops.table import (
-    MOMENT_ROWS,
-    TABLE_ROWS,
-    Decay,
-    FeatureLayout,
-)
+from vecprep._ops.binding import guarded
+from vecprep._ops.normalization import Leaf, LeafStep, Normalization, bind_leaves, parts_of
+from vecprep._ops.table import MOMENT_ROWS, TABLE_ROWS, Decay, FeatureLayout
 from vecprep._ops.torch import moments as reference
 from vecprep._ops.triton import moment_kernels as kernels
 from vecprep._ops.triton import trials
@@ -100,11 +89,6 @@ def _settings(device: torch.device, scaling: tuple[float, ...], decay: Decay | N
         return torch.tensor([*scaling, *(decay or (1, 0))], dtype=torch.double, device=device)
 
 
-def bind(state: Normalization, *example: Any) -> BoundStep:
-    """See `Moments.bind`."""
-    return bind_leaves(_bind_leaf, state, *example)
-
-
 def _bind_leaf(
     state: Normalization, leaf: Leaf, x: Any, mask: Any, out: Any, finals: Any
 ) -> LeafStep:
@@ -125,14 +109,10 @@ def _bind_leaf(
         return reference.bind_leaf(state, leaf, *example)
 
     lengths = tuple(y.numel() // layout.width for y, _ in parts)
+    samples = [y.numel() // layout.width for y in inputs] if state.output else [0]
     plans = [
-        _plan(
-            device,
-            variant,
-            lengths if variant.learned else (),
-            y.numel() // layout.width if state.output else 0,
-        )
-        for variant, y in zip(variants, inputs, strict=False)
+        _plan(device, variant, lengths if variant.learned else (), count)
+        for variant, count in zip(variants, samples, strict=True)
     ]
     (measures, scratch_shape, _), launches = plans[0], [plan[2] for plan in plans]
     settings = _settings(device, state.scaling.numbers, leaf.decay)
@@ -174,3 +154,6 @@ def _suits(x: Any, like: Any) -> bool:
     if not (is_tensor(x) and suits_fused_kernels(x) and x.device == like.device):
         return False
     return x.dtype in _DTYPES and 0 < x.numel() < _MOST_VALUES
+
+
+bind = functools.partial(bind_leaves, _bind_leaf)

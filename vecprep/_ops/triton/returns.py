@@ -9,7 +9,6 @@ import triton
 from torch import Tensor
 
 from vecprep._arrays.backend import to_tensor
-from vecprep._ops.binding import BoundStep
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import Scaled, ScalerState, bind_general
 from vecprep._ops.table import MOMENT_ROWS
@@ -57,7 +56,6 @@ def _plan_step(
 
 
 def scale(scaler: ScalerState, rewards: Tensor, inverse: bool) -> Tensor:
-    """See the contract."""
     device, size, features = rewards.device, rewards.numel(), math.prod(scaler.stats.shape)
     if not 0 < size <= _MOST_REWARDS:
         return reference.scale(scaler, rewards, inverse)
@@ -74,42 +72,23 @@ def scale(scaler: ScalerState, rewards: Tensor, inverse: bool) -> Tensor:
     return out
 
 
-def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) -> BoundStep:
-    """See `Returns.bind`."""
-    return bind_general(_step, scaler, needs_reset, *example)
-
-
-def _step(
-    scaler: ScalerState,
-    rewards: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    valid: Any,
-    learn: bool,
-) -> Scaled:
+def _step(scaler: ScalerState, needs_reset: MirroredArray | None, *arguments: Any) -> Scaled:
+    rewards, terminated, truncated, mask, learn = arguments
     device, size, envs = rewards.device, rewards.numel(), rewards.shape[0]
     rewards = rewards.contiguous()
     terminated, truncated = (to_tensor(x, device).contiguous() for x in (terminated, truncated))
-    if not (valid is None or isinstance(valid, MirroredArray)):
-        valid = to_tensor(valid, device).contiguous()
-    kind = (
-        "none" if valid is None else "needs_reset" if isinstance(valid, MirroredArray) else "valid"
-    )
-    flags = (
-        terminated
-        if valid is None
-        else valid.on(device, write=True)
-        if kind == "needs_reset"
-        else valid
-    )
+    if needs_reset is not None:
+        kind, flags = "needs_reset", needs_reset.on(device, write=True)
+    elif mask is not None:
+        kind, flags = "valid", to_tensor(mask, device).contiguous()
+    else:
+        kind, flags = "none", terminated  # which the kernel then ignores
     types = device, rewards.dtype, terminated.dtype, truncated.dtype, scaler.dtype
     sizes = size, envs, terminated.numel(), flags.numel()
     variant = types, sizes, math.prod(scaler.stats.shape), kind, learn
-    trial = functools.partial(
-        trials.try_reward_step, _step, scaler, rewards, terminated, truncated, valid, learn
-    )
+    trial = functools.partial(trials.try_reward_step, _step, scaler, needs_reset, *arguments)
     if size > _MOST_REWARDS or not trusted("rewards", device, variant, trial):
-        return reference.step(scaler, rewards, terminated.bool(), truncated.bool(), valid, learn)
+        return reference.step(scaler, needs_reset, *arguments)
     launches, scratch_size = _plan_step(*variant)
     returns = scaler.returns.on(device, write=True)
     state = returns, scaler.stats.table.on(device, write=learn), scaler.settings.on(device)
@@ -119,3 +98,6 @@ def _step(
     for half in launches:
         half(rewards, terminated, truncated, flags, *state, scratch, *results)
     return results
+
+
+bind = functools.partial(bind_general, _step)

@@ -52,12 +52,9 @@ def try_normalization(
         return to_tensor(values, device, dtype)
 
     masked = x if finals is None else finals
+    flags_per_sample = 0 if mask is None else math.prod(mask.shape) * width // masked.numel()
     for _ in range(2):
-        flags = (
-            None
-            if mask is None
-            else draw(torch.bool, math.prod(mask.shape) * width // masked.numel())
-        )
+        flags = None if mask is None else draw(torch.bool, flags_per_sample)
         args = draw(x.dtype), flags, None, None if finals is None else draw(finals.dtype)
         result = bind(state, *args)(*args)
         results += [] if state.output is None else [result] if finals is None else result
@@ -73,19 +70,19 @@ def try_reward_scaling(
 
 
 def try_reward_step(
-    step: Callable[..., Any], like: ScalerState, rewards: Tensor, terminated: Tensor,
-    truncated: Tensor, valid: Any, learn: bool,
-) -> list[Tensor]:  # fmt: skip
+    step: Callable[..., Any], like: ScalerState, needs_reset: MirroredArray | None, *example: Any
+) -> list[Tensor]:
     """Take one step, in which some episodes end and some envs make no transition."""
+    rewards, terminated, truncated, mask, learn = example
     rng, scaler, device = np.random.default_rng(2), _scaler(like), rewards.device
-    if tracks_resets := isinstance(valid, MirroredArray):
-        valid = MirroredArray(rng.random(valid.shape) < 0.2)
-    elif valid is not None:
-        valid = to_tensor(rng.random(valid.shape) < 0.8, device)
-    flags = [to_tensor(rng.random(x.shape) < 0.2, device, x.dtype) for x in (terminated, truncated)]
-    results = step(scaler, _rewards(rewards), *flags, valid, learn)
-    table, needs_reset = scaler.stats.table.on(device), [valid.on(device)] if tracks_resets else []
-    return [*results, scaler.returns.on(device), table[:, :-1], table[WEIGHT], *needs_reset]
+    if needs_reset is not None:
+        needs_reset = MirroredArray(rng.random(needs_reset.shape) < 0.2)
+    elif mask is not None:
+        mask = to_tensor(rng.random(mask.shape) < 0.8, device)
+    flags = [to_tensor(rng.random(x.shape) < 0.2, device) for x in (terminated, truncated)]
+    results = step(scaler, needs_reset, _rewards(rewards), *flags, mask, learn)
+    table, resets = scaler.stats.table.on(device), [needs_reset.on(device)] if needs_reset else []
+    return [*results, scaler.returns.on(device), table[:, :-1], table[WEIGHT], *resets]
 
 
 def _scaler(like: ScalerState) -> ScalerState:
@@ -93,7 +90,8 @@ def _scaler(like: ScalerState) -> ScalerState:
     rng, table = np.random.default_rng(0), empty_table(math.prod(like.stats.shape))
     table[WEIGHT], table[[MEAN, VAR], :-1] = 100, rng.random((2, table.shape[1] - 1))
     decay = Decay(0.999, True)
-    stats: Any = SimpleNamespace(shape=like.stats.shape, table=ExposedArray(table), decay=decay)
+    leaf = like.stats.leaf._replace(table=ExposedArray(table), decay=decay)
+    stats: Any = SimpleNamespace(shape=leaf.shape, table=leaf.table, leaf=leaf)
     returns, settings = rng.normal(size=like.returns.shape), pack_settings(0.9, 0.1, 3, True, decay)
     return ScalerState(
         stats, like.switch, ExposedArray(returns), MirroredArray(settings), like.dtype

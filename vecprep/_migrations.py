@@ -340,7 +340,7 @@ def _rename_children(value: Any) -> Any:
         return [_rename_children(child) for child in value]
     if not isinstance(value, dict):
         return value
-    names = {"children": "entries"} if value.keys() <= {"keys", "children"} else {}
+    names = {"children": "entries"} if isinstance(value.get("children"), list) else {}
     return {names.get(key, key): _rename_children(child) for key, child in value.items()}
 
 

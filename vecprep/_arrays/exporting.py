@@ -1,20 +1,33 @@
-"""State as a constant of an exported graph. Imported only while torch traces."""
+"""Calls that run once while torch traces, and stay out of the graph. Imported only then.
 
+Objects are passed by their `id`, since torch 2.7 takes only constants and tensors here.
+"""
+
+import gc
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 
+def _object_with(identity: int) -> Any:
+    return next(obj for obj in gc.get_objects() if id(obj) == identity)
+
+
 @torch.compiler.assume_constant_result
-def untraced(function: Any, argument: Any) -> bool:
-    """Make a call once, while the graph is traced, and leave it out of the graph."""
+def is_exporting() -> bool:
+    """Ask outside the trace, in which torch 2.7 also says True for `torch.compile`."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def untraced(function: Any, identity: int) -> bool:
     with _disable_current_modes():  # or it would see fake tensors
-        function(argument)
+        function(_object_with(identity))
     return True
 
 
 @torch.compiler.assume_constant_result
-def as_constant(mirrored: Any) -> torch.Tensor:
-    """Return host state as a tensor, untraced: a strict export drops the values of NumPy arrays."""
-    return torch.from_numpy(mirrored.read().copy())
+def as_constant(identity: int) -> torch.Tensor:
+    """Return a `MirroredArray` as a tensor: a strict export drops the values of NumPy arrays."""
+    return torch.from_numpy(_object_with(identity).read().copy())

@@ -89,7 +89,7 @@ def check_keys(keys: object, name: str = "keys") -> tuple[str, ...] | None:
     if keys is None:
         return None
     listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-    if any(isinstance(key, bool) or not isinstance(key, str | int) for key in listed):
+    if any(isinstance(key, bool) or not isinstance(key, (str, int)) for key in listed):
         raise TypeError(f"{name} must be paths such as 'image' or 'robot/joints', got {keys!r}")
     if not listed:
         raise ValueError(f"{name} must name at least one entry, got {keys!r}")

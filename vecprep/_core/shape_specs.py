@@ -51,7 +51,7 @@ def from_batch(batch: Any, keys: tuple[str, ...] | None) -> ShapeSpec:
     leaves = tree.flatten(batch)
     chosen = set(choose(leaves, keys))
 
-    def sample_shape(path: str, _: None) -> list[int] | None:
+    def sample_shape(path: str, _: None) -> Any:
         if path not in chosen:
             return None
         name = f"the batch{tree.where(path)}"

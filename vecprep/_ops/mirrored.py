@@ -79,8 +79,10 @@ class MirroredArray:
         if not is_compiling():
             tensor = self._eager_tensor(device)
         elif self._tensor is None or self._tensor.device != device or self._uploaded is not None:
+            from vecprep._arrays.exporting import is_exporting
+
             tensor = self._traced_source().to(device, copy=True)
-            if not write or sys.modules["torch"].compiler.is_exporting():
+            if not write or is_exporting():
                 return tensor  # not kept, since an export would leave a fake tensor behind
             self._tensor, self._uploaded = tensor, None
         else:
@@ -133,11 +135,10 @@ class MirroredArray:
 
     def _traced_source(self) -> Any:
         """Return the current values as a tensor that `torch.compile` or `torch.export` can read."""
-        torch = sys.modules["torch"]
+        from vecprep._arrays.exporting import as_constant, is_exporting
+
         if self._tensor is not None and not self._tensor.is_meta and self._uploaded is None:
             return self._tensor
-        if torch.compiler.is_exporting():
-            from vecprep._arrays.exporting import as_constant
-
-            return as_constant(self)
-        return torch.from_numpy(self._array) if self._view is None else self._view
+        if is_exporting():
+            return as_constant(id(self))
+        return sys.modules["torch"].from_numpy(self._array) if self._view is None else self._view

@@ -55,7 +55,7 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
         else:
             from vecprep._arrays.exporting import untraced
 
-            untraced(_examine, self)
+            untraced(_examine, id(self))
 
     def _traced(self, x: Tensor, path: str, inverse: bool) -> Tensor:
         """Normalise for `torch.jit.trace`: with the present statistics as constants, unchecked."""

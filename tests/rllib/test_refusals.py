@@ -13,6 +13,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import FlattenObservations
 
 from tests.rllib.support import IMAGE, tiny, with_team, with_two_agents
+from tests.test_public_classes import arguments_of
 from vecprep.augment import Crop
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
@@ -206,14 +207,25 @@ def test_every_option_of_the_wrappers_is_known():
 
 
 @pytest.mark.parametrize(
-    ("callback", "name"),
-    [
-        (ScheduleCallback(lr=0.1), "lr"),
-        (ScheduleCallback(lr=0.1), "relative"),
-        (AdaptiveDiscountCallback(), "window"),
-        (AdaptiveDiscountCallback(), "momentum"),
-    ],
+    "kind",
+    [schedule(lr=0.1), adapt(), normalize(), AugmentCallback.of(Crop(1))],
+    ids=lambda kind: kind.__name__,
 )
-def test_assigning_an_option_raises(callback, name):
-    with pytest.raises(AttributeError, match=rf"has no {name}: pass it to \w+Callback.of"):
-        setattr(callback, name, 1)
+def test_assigning_an_option_raises(kind):
+    names = arguments_of(kind.__base__)
+    assert len(names) >= 3
+    for name in names:
+        with pytest.raises(AttributeError, match=f"has no {name}: pass it to {kind.__name__}.of"):
+            setattr(kind(), name, 1)
+
+
+@pytest.mark.parametrize(
+    ("base", "args"), [(NormalizeCallback, ()), (AugmentCallback, (Crop(1),))], ids=["norm", "aug"]
+)
+def test_a_subclass_gets_every_argument_of_of(base, args):
+    class Own(base):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.count = len(args) + len(options)
+
+    assert Own.of(*args)().count == len(arguments_of(base))

@@ -13,12 +13,11 @@ from vecprep._arrays import tree
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
-from vecprep._core.settings import FixedSetting
 from vecprep.augment import Compose, Transform
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch
 from vecprep.rllib._ray import Columns
-from vecprep.rllib._run import Callback, Run
+from vecprep.rllib._run import Callback, Run, refuse_assignment
 
 Augmentation = Transform | Callable[[torch.Tensor], torch.Tensor]
 
@@ -39,10 +38,6 @@ class AugmentCallback(Callback):
         >>> from vecprep.augment import Crop
         >>> config = PPOConfig().callbacks(AugmentCallback.of(Crop(4), consistency=0.1))
     """
-
-    transform = FixedSetting[Augmentation]()
-    keys = FixedSetting[tuple[str, ...] | None]()
-    consistency = FixedSetting[float | None]()
 
     def __init__(
         self,
@@ -73,10 +68,7 @@ class AugmentCallback(Callback):
             keys: The images of a nested observation; None finds them as the transform does.
             consistency: The weight of DrAC's term, such as 0.1. None augments the batch itself.
         """
-        return cls._with(transform, keys, *([] if consistency is None else [consistency]))
-
-    def _settings(self) -> dict[str, Any]:
-        return {"transform": self._transform, "keys": self._keys, "consistency": self._weight}
+        return cls._with(transform, keys, consistency)
 
     def _start(self, run: Run) -> None:
         self._check(run.family("AugmentCallback"), run.algorithm.config)
@@ -118,6 +110,9 @@ class AugmentCallback(Callback):
         if isinstance(self._transform, Transform) and core_of(self._transform).generator.is_seeded:
             seed = [core_of(self._transform).generator.state, _ray.lifetime_steps(algorithm)]
         _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
+
+
+refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
 
 
 class AugmentBatch(_ray.ConnectorV2):

@@ -18,7 +18,7 @@ from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _checkpoints, _ray, _runner
 from vecprep.rllib._connectors import NormalizeBatch, NormalizeValues, normalize_when_rebuilt
 from vecprep.rllib._normalizers import OF_ENVS, Deltas, Name, Normalizers, by_module
-from vecprep.rllib._run import Callback, Run, always, check_names
+from vecprep.rllib._run import Callback, Run, always, check_names, refuse_assignment
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 
 _STALE_SHARE = 0.01
@@ -302,6 +302,9 @@ class NormalizeCallback(Callback):
                 f"needs: {error}",
                 stacklevel=3,
             )
+
+
+refuse_assignment(NormalizeCallback, "observations", "rewards", "values", "on_replay")
 
 
 def _check_options(name: str, options: Any, known: type) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,8 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from tests.rllib.support import MODULE, spy_on_batches, tiny, with_two_agents
-from vecprep.rllib import NormalizeCallback, normalizer_of, procgen
+from vecprep.augment import Crop
+from vecprep.rllib import AugmentCallback, NormalizeCallback, normalizer_of, procgen
 
 NETWORK = {"conv_filters": [[4, 8, 8]], "head_fcnet_hiddens": [8]}
 
@@ -59,6 +62,15 @@ def test_a_restored_module_scales_bytes_and_takes_floats_as_they_are(build, tmp_
     expected = stock.forward_inference({"obs": frames / 255})
     for given in (frames, frames / 255):
         torch.testing.assert_close(module.forward_inference({"obs": given}), expected)
+
+
+@pytest.mark.parametrize(("family", "option"), [("PPO", "values"), ("DQN", "on_replay")])
+def test_no_file_of_a_checkpoint_names_a_private_module(build, tmp_path, family, option):
+    callbacks = NormalizeCallback.of(**{option: True}), AugmentCallback.of(Crop(1))
+    build(starpilot(family, *callbacks)).save_to_path(tmp_path)
+    data = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"ProcgenForRunner" in data
+    assert re.findall(rb"vecprep(?:\.\w+)*\._\w+", data) == []
 
 
 def test_frames_can_be_normalised_by_channel(build):

@@ -1,17 +1,25 @@
 """Callbacks for RLlib's new API stack, and Procgen for its env runners."""
 
+# ruff: noqa: E402
+
 from vecprep._arrays.checks import require as _require
 
 _require("ray", "rllib")
 _require("torch", "rllib")
 
-from vecprep.rllib._augment import AugmentCallback  # noqa: E402
-from vecprep.rllib._connectors import NormalizeEpisodes as NormalizeEpisodes  # noqa: E402
-from vecprep.rllib._discount import AdaptiveDiscountCallback  # noqa: E402
-from vecprep.rllib._normalize import NormalizeCallback  # noqa: E402
-from vecprep.rllib._procgen import procgen  # noqa: E402
-from vecprep.rllib._schedule import ScheduleCallback  # noqa: E402
-from vecprep.rllib._serving import normalizer_from_checkpoint, normalizer_of  # noqa: E402
+from vecprep.rllib._augment import AugmentCallback
+from vecprep.rllib._connectors import NormalizeEpisodes
+from vecprep.rllib._discount import AdaptiveDiscountCallback
+from vecprep.rllib._normalize import NormalizeCallback
+from vecprep.rllib._procgen import (
+    FrameScaling,
+    ProcgenForRunner,
+    _scale_frames,
+    check_module,
+    procgen,
+)
+from vecprep.rllib._schedule import ScheduleCallback
+from vecprep.rllib._serving import normalizer_from_checkpoint, normalizer_of
 
 __all__ = [
     "AdaptiveDiscountCallback",
@@ -23,6 +31,8 @@ __all__ = [
     "procgen",
 ]
 
-# So that checkpoints name the callbacks by this module, and not by a private one.
-for _callback in (AdaptiveDiscountCallback, AugmentCallback, NormalizeCallback, ScheduleCallback):
-    _callback.__module__ = __name__
+# Checkpoints name these by this module, so they stay importable from here wherever they live.
+_CALLBACKS = (AdaptiveDiscountCallback, AugmentCallback, NormalizeCallback, ScheduleCallback)
+_OF_PROCGEN = (FrameScaling, ProcgenForRunner, _scale_frames, check_module)
+for _stored in (*_CALLBACKS, *_OF_PROCGEN, NormalizeEpisodes):
+    _stored.__module__ = __name__

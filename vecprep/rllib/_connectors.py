@@ -22,8 +22,6 @@ class NormalizeEpisodes(_ray.ConnectorV2):
     It comes first, and normalises the newest step of each episode in place, frozen.
     """
 
-    __module__ = "vecprep.rllib"  # which checkpoints name
-
     def __init__(self, *, state: Mapping[str, Any]) -> None:
         super().__init__()
         self._normalizers = {

@@ -80,7 +80,7 @@ def procgen(
 
 
 def check_module(*, algorithm: Any, **kwargs: Any) -> None:
-    """Refuse a module of RLlib's that would get uint8. Checkpoints name this function."""
+    """Refuse a module of RLlib's that would get uint8."""
     config, (space, _) = algorithm.config, algorithm.spaces[_ray.DEFAULT_MODULE]
     module_class: Any = getattr(config.rl_module_spec, "module_class", None)
     gets_uint8 = space.dtype == np.uint8 and not _ray.has_own_connectors(config)
@@ -97,7 +97,7 @@ def _is_from_rllib(module_class: Any) -> bool:
 
 
 class ProcgenForRunner(VectorWrapper):
-    """A runner's games. Checkpoints name this class, so it must stay importable from here."""
+    """A runner's games, as the class that `config.environment` takes."""
 
     def __init__(self, env_config: Mapping[str, Any]) -> None:
         if "num_envs" not in env_config:
@@ -109,16 +109,19 @@ class ProcgenForRunner(VectorWrapper):
         super().__init__(make_procgen(**env_config, seed=secrets.randbits(31)))
 
 
-@cache
-def _taking_bytes(module_class: Any) -> type:
-    class TakingBytes(module_class):
-        def setup(self) -> None:
-            super().setup()
-            for layer in self.modules():
-                if isinstance(layer, TorchCNN):
-                    layer.register_forward_pre_hook(_scale_frames)
+class FrameScaling:
+    """A mixin for RLlib's modules, whose CNNs then scale uint8 frames to 0..1."""
 
-    return TakingBytes
+    def setup(self: Any) -> None:
+        super().setup()  # type: ignore[misc]
+        for layer in self.modules():
+            if isinstance(layer, TorchCNN):
+                layer.register_forward_pre_hook(_scale_frames)
+
+
+@cache
+def _taking_bytes(module_class: type) -> type:
+    return type("TakingBytes", (FrameScaling, module_class), {"__module__": "vecprep.rllib"})
 
 
 def _scale_frames(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:

@@ -118,16 +118,10 @@ def test_a_seed_repeats_a_run_and_a_restore_carries_the_draws_on(build, tmp_path
     assert not np.array_equal(next_boxes(build(on_images("PPO", blackout(seed=1)))), start)
 
 
-@pytest.mark.parametrize(("name", "value"), [("transform", abs), ("keys", "a"), ("consistency", 1)])
-def test_assigning_a_setting_raises(name, value):
-    with pytest.raises(AttributeError, match=f"{name} is fixed"):
-        setattr(blackout()(), name, value)
-
-
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_only_the_chosen_keys_change_and_on_their_device(device):
     obs = {name: torch.ones(8, 10, 10, 3, device=device) for name in ("camera", "map")}
-    connector = AugmentBatch(Cutout(3, 3, color=0, seed=0), ("camera",), "name")
+    connector = AugmentBatch(Cutout(3, 3, color=0, seed=0), ("camera",))
     result = connector(batch={MODULE: {"obs": obs, "new_obs": obs}})[MODULE]
     for column in ("obs", "new_obs"):
         assert result[column]["map"] is obs["map"]

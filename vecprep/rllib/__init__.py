@@ -8,6 +8,7 @@ _require("ray", "rllib")
 _require("torch", "rllib")
 
 from vecprep.rllib._augment import AugmentCallback
+from vecprep.rllib._checkpoints import normalizer_from_checkpoint, normalizer_of
 from vecprep.rllib._connectors import NormalizeEpisodes
 from vecprep.rllib._discount import AdaptiveDiscountCallback
 from vecprep.rllib._normalize import NormalizeCallback
@@ -19,7 +20,6 @@ from vecprep.rllib._procgen import (
     procgen,
 )
 from vecprep.rllib._schedule import ScheduleCallback
-from vecprep.rllib._serving import normalizer_from_checkpoint, normalizer_of
 
 __all__ = [
     "AdaptiveDiscountCallback",

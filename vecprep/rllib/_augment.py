@@ -53,7 +53,7 @@ class AugmentCallback(Callback):
             )
         self._transform, self._keys = transform, tree.check_keys(keys)
         self._weight = None if consistency is None else check_float("consistency", consistency, 0)
-        self._name = uuid.uuid4().hex
+        self._attribute = f"vecprep_augment_{uuid.uuid4().hex}"  # a config may list several
 
     @classmethod
     def of(
@@ -72,8 +72,8 @@ class AugmentCallback(Callback):
 
     def _start(self, run: Run) -> None:
         self._check(run.family("AugmentCallback"), run.algorithm.config)
-        augment = partial(_add_to_learner, self._transform, self._keys, self._name, self._weight)
-        if any(_ray.on_learners(run.algorithm, augment)):
+        add = partial(_add_to_learner, self._transform, self._keys, self._attribute, self._weight)
+        if any(_ray.on_learners(run.algorithm, add)):
             warnings.warn(
                 f"{self._transform} takes floats as colours from 0 to 1, but these observations "
                 "are normalised, so the loss would get inputs of another range than the policy "
@@ -109,7 +109,7 @@ class AugmentCallback(Callback):
         algorithm, seed = self._run.algorithm, None
         if isinstance(self._transform, Transform) and core_of(self._transform).generator.is_seeded:
             seed = [core_of(self._transform).generator.state, _ray.lifetime_steps(algorithm)]
-        _ray.on_learners(algorithm, partial(_reseed, name=self._name, seed=seed))
+        _ray.on_learners(algorithm, partial(_reseed, attribute=self._attribute, seed=seed))
 
 
 refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
@@ -118,9 +118,9 @@ refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
 class AugmentBatch(_ray.ConnectorV2):
     """Augments each module's part of a batch of tensors."""
 
-    def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None, name: str) -> None:
+    def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None) -> None:
         super().__init__()
-        self.transform, self.keys, self.name = Compose(transform, seed=0), keys, name
+        self.transform, self.keys = Compose(transform, seed=0), keys
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         for columns in batch.values():
@@ -132,8 +132,7 @@ class AugmentBatch(_ray.ConnectorV2):
     def try_on(self, module_id: str, space: Any, device: Any) -> bool:
         """Require that the transform fits a space.
 
-        Returns:
-            Whether it takes floats as 0 to 1 although the space's images are normalised.
+        Return whether it takes floats as 0 to 1 although the space's images are normalised.
         """
         (given,) = self.transform.transforms
         zeros = create_empty_array(space, 2)
@@ -161,15 +160,15 @@ def _shapes(batch: Any) -> Any:
 
 
 def _add_to_learner(
-    transform: Any, keys: Any, name: str, weight: float | None, learner: Any
+    transform: Any, keys: Any, attribute: str, weight: float | None, learner: Any
 ) -> bool:
     """Add a transform to a learner. Return whether `try_on` found normalised images."""
-    augment = AugmentBatch(transform, keys, name)
+    augment = AugmentBatch(transform, keys)
     mistakes = [
         augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
         for module_id, module in learner.module.items()
     ]
-    vars(learner).setdefault("vecprep_augmentations", []).append(augment)
+    setattr(learner, attribute, augment)
     if weight is not None:
         _ray.surround(learner, "compute_losses", partial(_with_term, learner, augment, weight))
     elif (pipeline := _ray.learner_pipeline(learner))[NormalizeBatch]:
@@ -179,11 +178,9 @@ def _add_to_learner(
     return any(mistakes)
 
 
-def _reseed(learner: Any, name: str, seed: list[int] | None) -> None:
-    for augment in learner.vecprep_augmentations:
-        if augment.name == name:
-            generator = core_of(augment.transform).generator
-            generator.reseed(seed and [*seed, _ray.learner_index(learner)])
+def _reseed(learner: Any, attribute: str, seed: list[int] | None) -> None:
+    generator = core_of(getattr(learner, attribute).transform).generator
+    generator.reseed(seed and [*seed, _ray.learner_index(learner)])
 
 
 def _with_term(

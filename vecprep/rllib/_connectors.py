@@ -17,7 +17,7 @@ from vecprep.rllib._ray import Columns
 
 
 class NormalizeEpisodes(_ray.ConnectorV2):
-    """Stands for a runner's normalised env in a pipeline that is built from a checkpoint.
+    """Takes the place of a runner's normalised env in a pipeline that is built from a checkpoint.
 
     It comes first, and normalises the newest step of each episode in place, frozen.
     """
@@ -59,19 +59,14 @@ def normalize_when_rebuilt(pipeline: Any, normalizers: Normalizers, keeps_raw: b
 
 
 class NormalizeBatch(_ray.ConnectorV2):
-    """The last connector of a runner or learner whose episodes are raw. It learns nothing.
+    """The last connector of a runner or learner whose episodes are raw. It learns nothing."""
 
-    Args:
-        normalizers: Those of the process.
-        by_module: Whether the batch has a part for each module.
-    """
-
-    def __init__(self, normalizers: Normalizers, by_module: bool) -> None:
+    def __init__(self, normalizers: Normalizers, is_by_module: bool) -> None:
         super().__init__()
-        self._normalizers, self._by_module = normalizers, by_module
+        self._normalizers, self._is_by_module = normalizers, is_by_module
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        parts = batch if self._by_module else {_ray.DEFAULT_MODULE: batch}
+        parts = batch if self._is_by_module else {_ray.DEFAULT_MODULE: batch}
         for module_id, columns in parts.items():
             for column in columns.keys() & {Columns.OBS, Columns.NEXT_OBS, Columns.REWARDS}:
                 name: Any = "rewards" if column == Columns.REWARDS else "observations"
@@ -81,7 +76,7 @@ class NormalizeBatch(_ray.ConnectorV2):
 
 
 class NormalizeValues(_ray.Advantages):
-    """Stands around PPO's estimator: denormalises the critic for it, and normalises its targets."""
+    """Wraps PPO's GAE connector: denormalises the critic for it, and normalises its targets."""
 
     def __init__(self, estimator: Any, normalizers: Normalizers) -> None:
         super().__init__(gamma=estimator.gamma, lambda_=estimator.lambda_)

@@ -13,7 +13,7 @@ from vecprep._persistence.saved import from_state_dict
 from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._hyperparameters import Value
 from vecprep.rllib._run import Callback, Run, always, check_names, refuse_assignment
-from vecprep.rllib._runner import raw_return
+from vecprep.rllib._runner import normalization_of
 from vecprep.schedules import AdaptiveDiscount
 
 _EPISODES = "vecprep_episodes"
@@ -88,14 +88,13 @@ class AdaptiveDiscountCallback(Callback):
     ) -> None:
         if env_runner.config.in_evaluation:
             return
-        total_reward = raw_return(env_runner, env_index)
-        if total_reward is None:
-            total_reward = sum(
-                chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode)
-            )
+        if normalization := normalization_of(env_runner):
+            raw_returns = normalization.envs.raw_returns(env_index).values()
+        else:
+            raw_returns = [chunk.get_return() for chunk in (*(prev_episode_chunks or ()), episode)]
         # Not the chunks' lengths: a learner in this process adds a step to each.
         length = episode.env_t if env_runner.config.is_multi_agent else episode.t
-        record = (env_runner.worker_index or 0, length, float(total_reward))
+        record = (env_runner.worker_index or 0, length, float(sum(raw_returns)))
         metrics_logger.log_value(_EPISODES, record, reduce="item_series")
 
     def _start(self, run: Run) -> None:

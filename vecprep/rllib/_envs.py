@@ -19,7 +19,7 @@ Place = tuple[int, Hashable]
 
 
 def count_slots(env_runner: Any) -> int:
-    """Count the running returns that a reward scaler of a runner needs."""
+    """Count the running returns that a runner's reward scaler needs: one per agent and env."""
     env = env_runner.env
     many = env_runner.config.is_multi_agent
     return env.num_envs * (len(env.single_observation_spaces) if many else 1)
@@ -37,13 +37,7 @@ def _add_modules(normalizers: Normalizers, spaces: Mapping[str, Any], observed: 
 
 
 class SingleAgentEnvs:
-    """Puts the two wrappers around a runner's vector env.
-
-    Args:
-        env_runner: A runner that has just made its env.
-        normalizers: The runner's.
-        keeps_raw: Learn from the data, and pass it on as it was.
-    """
+    """Puts the two wrappers around a runner's new env. With `keeps_raw` they only learn."""
 
     def __init__(self, env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
         if type(env_runner.env) is not DictInfoToList:  # another callback has wrapped it
@@ -71,7 +65,7 @@ class SingleAgentEnvs:
         self._raw.sums[env_index] = 0
 
     def raw_returns(self, env_index: int) -> dict[Hashable, float]:
-        """Give the unscaled return so far, by agent."""
+        """Return the unscaled return so far, by agent."""
         return {None: float(self._raw.sums[env_index])}
 
 
@@ -94,7 +88,7 @@ class _Raw(VectorWrapper):
 
 
 class _RawAgain(VectorWrapper):
-    """Gives the observations and rewards of a `_Raw` further in."""
+    """Returns the observations and rewards that a `_Raw` further in has kept."""
 
     def __init__(self, env: VectorEnv, raw: _Raw) -> None:
         super().__init__(env)
@@ -112,7 +106,7 @@ class _RawAgain(VectorWrapper):
 
 
 class _PlainRawRewards(VectorWrapper):
-    """Gives `raw_reward` as Python floats, which pickle far faster. Episodes keep every info."""
+    """Makes `raw_reward` Python floats, which pickle far faster: episodes keep every info."""
 
     def step(self, actions: Any) -> Any:
         step = self.env.step(actions)
@@ -156,7 +150,7 @@ class _ListInfoToDict(VectorEnv):
 
 
 class MultiAgentEnvs:
-    """Normalises each agent's data with its module's statistics. Its arguments are as above.
+    """Normalises each agent's data with its module's statistics. Made as `SingleAgentEnvs` is.
 
     A module's reward scaler has a running return for every agent of every env, since the module
     of an agent may change between episodes.
@@ -167,7 +161,7 @@ class MultiAgentEnvs:
         env, config = env_runner.env, env_runner.config
         self._spaces = dict(env.single_observation_spaces)
         self._columns = {agent: column for column, agent in enumerate(self._spaces)}
-        self._no_slot = np.zeros(count_slots(env_runner), bool)
+        self._no_slot = np.zeros(count_slots(env_runner), bool)  # a mask that selects nothing
         self._sums: list[dict[Hashable, float]] = [{} for _ in range(env.num_envs)]
         self._learning = True
         spaces = dict.fromkeys(config.policies)
@@ -195,7 +189,6 @@ class MultiAgentEnvs:
                     scaler.reset(slots)
 
     def raw_returns(self, env_index: int) -> dict[Hashable, float]:
-        """Give the unscaled return so far, by agent."""
         return self._sums[env_index]
 
     def _reset(self, reset: Callable[..., Any], **kwargs: Any) -> Any:

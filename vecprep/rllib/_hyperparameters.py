@@ -71,7 +71,6 @@ def check_free(config: Any, name: str, relative: bool) -> None:
 
 
 def set_values(algorithm: Any, family: str, values: Mapping[str, Value]) -> None:
-    """Put values where the algorithm reads them."""
     _ray.on_learners(algorithm, partial(_set_on_learner, family=family, values=values))
     if "gamma" in values:
         set_field(algorithm.config, "gamma", values["gamma"].number)  # for n-step replay

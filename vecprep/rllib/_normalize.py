@@ -6,18 +6,18 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from gymnasium.vector import AutoresetMode
 
 from vecprep._arrays.checks import check_bool
 from vecprep._core import core_of
 from vecprep._core.options import NormalizerOptions, RewardOptions, ValueNormalizerOptions
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _checkpoints, _ray, _runner
 from vecprep.rllib._connectors import NormalizeBatch, NormalizeValues, normalize_when_rebuilt
-from vecprep.rllib._normalizers import OF_ENVS, Deltas, Name, Normalizers, by_module
+from vecprep.rllib._normalizers import NAMES, OF_ENVS, Deltas, Name, Normalizers, by_module
 from vecprep.rllib._run import Callback, Run, always, check_names, refuse_assignment
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 
@@ -67,16 +67,10 @@ class NormalizeCallback(Callback):
         on_replay: bool = False,
     ) -> None:
         super().__init__()
-        given: dict[Name, tuple[Any, type]] = {
-            "observations": (observations, ObservationOptions),
-            "rewards": (rewards, RewardWrapperOptions),
-            "values": (values, ValueNormalizerOptions),
-        }
-        self._options = {
-            name: _check_options(name, options, known)
-            for name, (options, known) in given.items()
-            if options is not False
-        }
+        self._options: dict[Name, dict[str, Any]] = {}
+        self._add_options("observations", observations, ObservationOptions)
+        self._add_options("rewards", rewards, RewardWrapperOptions)
+        self._add_options("values", values, ValueNormalizerOptions)
         self._on_replay = check_bool("on_replay", on_replay)
         if not self._options:
             raise ValueError("with observations=False and rewards=False nothing is normalised")
@@ -111,6 +105,15 @@ class NormalizeCallback(Callback):
         return cls._with(
             observations=observations, rewards=rewards, values=values, on_replay=on_replay
         )
+
+    def _add_options(self, name: Name, options: Any, known: type) -> None:
+        if isinstance(options, Mapping):
+            check_names(f"NormalizeCallback's {name}", options, known)
+            self._options[name] = dict(options)
+        elif options is True:
+            self._options[name] = {}
+        elif options is not False:
+            raise TypeError(f"{name} must be True, False or a dict of options, got {options!r}")
 
     # In each env runner
 
@@ -167,7 +170,8 @@ class NormalizeCallback(Callback):
         self._merged, self._merged_at = copy.deepcopy(_common_normalizers(algorithm)), 0
         for group in _ray.runner_groups(algorithm):
             if (runner := group.local_env_runner) is not None and runner.env is None:
-                _runner.install_without_env(runner, copy.deepcopy(self._merged), self._on_replay)
+                own = copy.deepcopy(self._merged)  # it only holds the state of the remote runners
+                _runner.RunnerNormalization(runner, own, self._on_replay).join_pipeline()
         if algorithm.env_runner is None:
             normalize_when_rebuilt(_ray.driver_pipeline(algorithm), self._merged, self._on_replay)
         if self._names_on_learners():
@@ -175,7 +179,6 @@ class NormalizeCallback(Callback):
         if self._on_replay:
             _ray.surround(algorithm.learner_group, "update", self._update_learners)
         self._mailbox = _ray.Mailbox(algorithm)
-        _ray.surround(algorithm, "cleanup", self._cleanup)
         _ray.surround(algorithm, "restore_from_path", self._restore_from_path)
         for component, path in _ray.paths_loaded_at_build(algorithm.config).items():
             self._warm_start(path, component)
@@ -215,10 +218,6 @@ class NormalizeCallback(Callback):
             return OF_ENVS
         return ("values",) if "values" in self._options else ()
 
-    def _cleanup(self, cleanup: Callable[[], None]) -> None:
-        cleanup()
-        self._mailbox.close()
-
     def _learn(self, result: dict[str, Any]) -> None:
         self._merge()
 
@@ -241,7 +240,7 @@ class NormalizeCallback(Callback):
     def _send_to_learners(self) -> None:
         if names := self._names_on_learners():
             state = self._merged.get_state(names)
-            _ray.on_learners(self._run.algorithm, partial(_load_on_learner, state=state))
+            _ray.on_learners(self._run.algorithm, lambda each: each.vecprep_normalizers.load(state))
 
     def _update_learners(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Bring the learners up to date within an iteration, which may hold the first samples."""
@@ -259,7 +258,7 @@ class NormalizeCallback(Callback):
     def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
         saved = {name for module in by_module(state).values() for name in module}
         if saved != self._options.keys():
-            shown = get_args(Name) if "values" in saved | self._options.keys() else OF_ENVS
+            shown = NAMES if "values" in saved | self._options.keys() else OF_ENVS
             raise ValueError(
                 "the checkpoint was trained with NormalizeCallback.of("
                 f"{', '.join(f'{name}={name in saved}' for name in shown)}), and its weights "
@@ -278,7 +277,7 @@ class NormalizeCallback(Callback):
             self._send()
 
     def _warm_start(self, path: Any, component: str, filesystem: Any = None) -> None:
-        """Take the statistics that belong to a part of a checkpoint, from the whole."""
+        """Load the statistics of one restored component from the checkpoint around it."""
         filesystem, folder = (filesystem, str(path)) if filesystem else _checkpoints.locate(path)
         parts = component.split("/")
         root, *inside = folder.rstrip("/").rsplit("/", len(parts))
@@ -291,8 +290,7 @@ class NormalizeCallback(Callback):
                 if parts[-2:-1] == ["rl_module"]:
                     modules = {parts[-1]: modules.get(inside[-1], {})}
                 saved = {name for module in modules.values() for name in module}
-                commit = self._merged.prepare_load({"modules": modules})
-            run_atomically(commit)
+            self._merged.load({"modules": modules}, f"the checkpoint {root}")
             expected = {name for (_, name, _), _ in self._merged.statistics()}
             if differing := sorted((saved ^ expected) - {"rewards"} if saved else expected):
                 raise ValueError(f"only one of the two runs normalises {' and '.join(differing)}")
@@ -305,14 +303,6 @@ class NormalizeCallback(Callback):
 
 
 refuse_assignment(NormalizeCallback, "observations", "rewards", "values", "on_replay")
-
-
-def _check_options(name: str, options: Any, known: type) -> dict[str, Any]:
-    if not (options is True or isinstance(options, Mapping)):
-        raise TypeError(f"{name} must be True, False or a dict of options, got {options!r}")
-    checked = {} if options is True else dict(options)
-    check_names(f"NormalizeCallback's {name}", checked, known)
-    return checked
 
 
 def _common_normalizers(algorithm: Any) -> Normalizers:
@@ -332,9 +322,9 @@ def _common_normalizers(algorithm: Any) -> Normalizers:
         for module_id in each.modules():
             if (normalizer := each.get(module_id, "observations")) is None:
                 continue
-            if (own := core_of(normalizer).shapes()) != (
-                first := shapes.setdefault(module_id, own)
-            ):
+            own = core_of(normalizer).shapes()
+            first = shapes.setdefault(module_id, own)
+            if own != first:
                 raise ValueError(
                     "all env runners, those for evaluation too, must have observations of one "
                     f"shape to share statistics, got {first.get('', first)} and {own.get('', own)}"
@@ -355,7 +345,7 @@ def _join_learner(learner: Any, normalizers: Normalizers) -> None:
     own = learner.vecprep_normalizers = copy.deepcopy(normalizers)
     pipeline = _ray.learner_pipeline(learner)
     if "values" not in own.options:
-        pipeline.append(NormalizeBatch(own, by_module=True))
+        pipeline.append(NormalizeBatch(own, is_by_module=True))
         return
     for estimator in _ray.advantage_estimators(learner, "values="):
         pipeline.connectors[pipeline.connectors.index(estimator)] = NormalizeValues(estimator, own)
@@ -363,7 +353,3 @@ def _join_learner(learner: Any, normalizers: Normalizers) -> None:
 
 def _take_value_deltas(learner: Any) -> Deltas:
     return learner.vecprep_normalizers.take_deltas(("values",))
-
-
-def _load_on_learner(learner: Any, state: Mapping[str, Any]) -> None:
-    run_atomically(learner.vecprep_normalizers.prepare_load(state))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import gymnasium as gym
 import numpy as np
@@ -15,8 +15,8 @@ from vecprep._core import core_of
 from vecprep._core.moments import Moments
 from vecprep._core.pooling import add_deltas, delta, mark_synced
 from vecprep._core.rebuilding import rebuild
-from vecprep._persistence.interrupts import Commit
-from vecprep._persistence.saved import from_state_dict
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.saved import from_state_dict, reporting_damage
 from vecprep._persistence.stateful import prepare_load
 from vecprep.rllib._ray import DEFAULT_MODULE, nest_of
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
@@ -26,6 +26,7 @@ Name: TypeAlias = Literal["observations", "rewards", "values"]
 Options: TypeAlias = Mapping[Name, Mapping[str, Any]]
 """The options of each kind of normaliser that is on."""
 
+NAMES: tuple[Name, ...] = get_args(Name)
 OF_ENVS: tuple[Name, ...] = ("observations", "rewards")
 
 
@@ -65,15 +66,15 @@ class Normalizers:
     def _put(self, module_id: str, name: Name, normalizer: Any) -> None:
         """Hold a normaliser. What it has seen so far belongs to no delta."""
         self._made[module_id, name] = normalizer
-        for stats in core_of(normalizer).statistics().values() if normalizer is not None else ():
+        for stats in _statistics_of(normalizer).values():
             mark_synced(stats)
 
-    def replace(self, module_id: str, name: Name, sharer: Any) -> None:
+    def replace(self, module_id: str, name: Name, normalizer: Any) -> None:
         """Hold another normaliser that has the same statistics."""
-        self._made[module_id, name] = sharer
+        self._made[module_id, name] = normalizer
 
     def add_module(self, module_id: str, space: gym.Space | None) -> None:
-        """Make all of a module's normalisers now."""
+        """Make all of a module's normalisers now, and not when they are first needed."""
         for name in self.options:
             self.get(module_id, name, space)
 
@@ -81,7 +82,6 @@ class Normalizers:
         return {module_id for module_id, _ in self._made}
 
     def output_space(self, space: gym.Space) -> gym.Space:
-        """Return the space of normalised observations."""
         wrapper = self._observing(space) if "observations" in self.options else None
         return space if wrapper is None else wrapper.single_observation_space
 
@@ -91,11 +91,9 @@ class Normalizers:
             self.get(module_id, "rewards").gamma = gamma
 
     def statistics(self) -> Iterator[tuple[tuple[str, Name, str], Moments]]:
-        """List the statistics by module, name and path."""
+        """Yield the statistics by module, name and path."""
         for (module_id, name), normalizer in self._made.items():
-            for path, stats in (
-                core_of(normalizer).statistics().items() if normalizer is not None else ()
-            ):
+            for path, stats in _statistics_of(normalizer).items():
                 yield (module_id, name, path), stats
 
     def take_deltas(self, names: Collection[Name]) -> Deltas:
@@ -115,21 +113,19 @@ class Normalizers:
             for module_id, name, _ in report.tables:
                 self.get(module_id, name)
         for key, stats in self.statistics():
-            if parts := [report.tables[key] for report in reports if key in report.tables]:
-                add_deltas(stats, parts)
+            if deltas := [report.tables[key] for report in reports if key in report.tables]:
+                add_deltas(stats, deltas)
 
-    def get_state(self, names: Collection[Name] | None = None) -> dict[str, Any]:
+    def get_state(self, names: Collection[Name] = NAMES) -> dict[str, Any]:
         """Return plain data, without running returns, which end with their episodes."""
         modules: dict[str, Any] = {}
         for (module_id, name), normalizer in self._made.items():
             saved = modules.setdefault(module_id, {})
-            if normalizer is None or (names is not None and name not in names):
+            if normalizer is None or name not in names:
                 continue
             if name == "rewards":
-                saved[name] = {
-                    **normalizer.stats.state_dict(),
-                    "settings": core_of(normalizer).settings(),
-                }
+                saved[name] = normalizer.stats.state_dict()
+                saved[name]["settings"] = core_of(normalizer).settings()
             else:
                 saved[name] = normalizer.state_dict()
         return {"modules": modules}
@@ -158,6 +154,11 @@ class Normalizers:
 
         return commit
 
+    def load(self, state: Mapping[str, Any], what: str = "the merged statistics") -> None:
+        with reporting_damage(what):
+            commit = self.prepare_load(state)
+        run_atomically(commit)
+
     def _new(self, name: Name, space: gym.Space | None = None) -> Any:
         if name == "values":
             return ValueNormalizer(**self.options[name])
@@ -172,7 +173,7 @@ class Normalizers:
         return wrapper and wrapper.normalizer
 
     def _observing(self, space: Any) -> Any:
-        """Let the wrapper fit a normaliser to a space. Give None if it has nothing to normalise."""
+        """Return a wrapper whose normaliser fits a space; None if there is nothing to normalise."""
         options = copy.deepcopy(self.options["observations"])
         leaves = tree.flatten(nest_of(space))
         has_box = any(isinstance(leaf, gym.spaces.Box) for leaf in leaves.values())
@@ -190,6 +191,10 @@ class _Spaces(VectorEnv):
         self.single_observation_space = self.single_action_space if space is None else space
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
+
+
+def _statistics_of(normalizer: Any) -> Mapping[str, Moments]:
+    return {} if normalizer is None else core_of(normalizer).statistics()
 
 
 def by_module(state: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -4,7 +4,6 @@
 
 import importlib
 import pickle
-import re
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 import ray
+from packaging.version import Version  # comes with Ray
 
 OLDEST_RAY, NEWEST_TESTED_RAY = "2.55", "2.61"
 STATE_KEY = "vecprep"
@@ -86,7 +86,7 @@ def check_algorithm(algorithm: Any) -> str | None:
     need(algorithm, "_check_component", PIPELINE)
     need(RLlibCallback, "on_evaluate_start", "on_evaluate_end", "on_environment_created")
     need(RLlibCallback, "on_episode_created", "on_episode_start", "on_episode_end")
-    if _release(ray.__version__) > _release(NEWEST_TESTED_RAY):
+    if Version(ray.__version__).release[:2] > Version(NEWEST_TESTED_RAY).release:
         warnings.warn(
             f"Ray {ray.__version__} is newer than {NEWEST_TESTED_RAY}, the last that vecprep's "
             "callbacks were tested on. They use private parts of RLlib: check their effect",
@@ -94,10 +94,6 @@ def check_algorithm(algorithm: Any) -> str | None:
         )
     bases = {base.__name__ for base in type(algorithm).__mro__}
     return next((name for name in FAMILIES if name in bases), None)
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def lifetime_steps(algorithm: Any) -> int:
@@ -111,7 +107,6 @@ def wants_our_state(algorithm: Any, components: Any, not_components: Any) -> boo
 
 
 def runner_groups(algorithm: Any) -> list[Any]:
-    """List the groups of runners, for training and for evaluation."""
     groups = (algorithm.env_runner_group, algorithm.eval_env_runner_group)
     return [group for group in groups if group is not None]
 
@@ -162,7 +157,6 @@ def advantage_estimators(learner: Any, option: str) -> list[Any]:
 
 
 def learner_index(learner: Any) -> int:
-    """Return a learner's index in its group."""
     need(learner, "_learner_index")
     return learner._learner_index
 
@@ -216,6 +210,7 @@ class Mailbox:
             need(group, "_worker_manager")
         for actor in self._actors():
             need(actor, "_actor_id", "apply")
+        surround(algorithm, "cleanup", self._cleanup)
 
     def send(self, deliver: Callable[[Any, Any], None], message: Any) -> None:
         """Have `deliver(runner, message)` run on every runner before it next samples."""
@@ -241,8 +236,8 @@ class Mailbox:
         data = key and _store_get(key, namespace=cls._NAMESPACE)
         return pickle.loads(data) if data else None
 
-    def close(self) -> None:
-        """Leave nothing in the cluster's store."""
+    def _cleanup(self, cleanup: Callable[[], None]) -> None:
+        cleanup()
         if self._actor_ids and ray.is_initialized():
             for key in (self._key, *self._actor_ids):
                 _store_delete(key, namespace=self._NAMESPACE)

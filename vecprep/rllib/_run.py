@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from vecprep._arrays.checks import listing
 from vecprep._core.settings import refused
-from vecprep._persistence.interrupts import Commit, all_of, run_atomically
+from vecprep._persistence.interrupts import all_of, run_atomically
 from vecprep._persistence.saved import FORMAT_VERSION, reporting_damage
 from vecprep.pickles import BoundInit
 from vecprep.rllib import _hyperparameters, _ray
@@ -53,7 +53,7 @@ class Callback(_ray.RLlibCallback):
     """
 
     _state_name: ClassVar[str | None] = None
-    """Where a checkpoint holds this callback's state, if it has any."""
+    """Its key in a checkpoint. A callback with one defines `_get_state` and `_prepare_load`."""
     _have_run: set[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -100,14 +100,6 @@ class Callback(_ray.RLlibCallback):
     def _send(self) -> None:
         """Update the env runners and learners, after the hyperparameters have been set."""
 
-    def _get_state(self) -> dict[str, Any]:
-        """Return plain data for a checkpoint."""
-        return {}
-
-    def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
-        """Check a state, and change nothing until the result is called."""
-        return all_of()
-
 
 class Run:
     """One algorithm and its vecprep callbacks, on the driver.
@@ -123,7 +115,7 @@ class Run:
         self.configured: dict[str, Any] = {}
         self.values: dict[str, Value] = {}
         self._callbacks: list[Callback] = []
-        self._drivers: dict[str, Callback] = {}
+        self._owners: dict[str, Callback] = {}
         self._restored: set[str] = set()
         algorithm.vecprep_run = self
         # Callbacks have no hook for saving, and the one for loading misses most ways to load.
@@ -142,7 +134,6 @@ class Run:
         return self._family
 
     def add(self, callback: Callback) -> None:
-        """Start a callback, and set its first values."""
         callback._start(self)
         if callback._state_name in self._stateful():
             raise ValueError(f"the config lists {type(callback).__name__} twice: keep one")
@@ -150,7 +141,7 @@ class Run:
         self._apply()
 
     def claim(self, name: str, callback: Callback, *, relative: bool = False) -> tuple[str, ...]:
-        """Make a callback the only driver of a hyperparameter, and return its config entries."""
+        """Let only this callback drive a hyperparameter, and return its config entries."""
         family = self.family(type(callback).__name__)
         config, offered = self.algorithm.config, _hyperparameters.USED_BY[family]
         if name not in offered:
@@ -160,14 +151,14 @@ class Run:
             )
         fields = _hyperparameters.fields_of(family, name)
         for field in fields:
-            if field in self._drivers:
+            if field in self._owners:
                 hint = " (SAC's lr drives all three rates)" if field.endswith("_lr") else ""
                 raise ValueError(
-                    f"{field} is driven twice, by {type(self._drivers[field]).__name__} and by "
+                    f"{field} is driven twice, by {type(self._owners[field]).__name__} and by "
                     f"{type(callback).__name__}: keep one{hint}"
                 )
             _hyperparameters.check_free(config, field, relative)
-            self._drivers[field], self.configured[field] = callback, getattr(config, field)
+            self._owners[field], self.configured[field] = callback, getattr(config, field)
         return fields
 
     def warn_if_chosen(self, field: str, start: float) -> None:
@@ -176,14 +167,13 @@ class Run:
         in_tune = self.algorithm.trial_id != "default"
         if own != default and (own != start or in_tune):
             warnings.warn(
-                f"{type(self._drivers[field]).__name__} overrules config.{field}={own}, so a "
+                f"{type(self._owners[field]).__name__} overrules config.{field}={own}, so a "
                 "search over it, by Tune or PBT, would train every trial alike. "
                 f"ScheduleCallback.of(relative=True, {field}=...) multiplies it instead",
                 stacklevel=2,
             )
 
     def gamma_of(self, module_id: str) -> float:
-        """Return a module's current discount."""
         config = self.algorithm.config
         own = _hyperparameters.module_values(config, "gamma").get(module_id)
         return self.values.get("gamma", Value(config.gamma, 1.0)).scaled(own)
@@ -232,15 +222,10 @@ class Run:
             _hyperparameters.set_field(config, "gamma", current)
 
     def _get_state(
-        self,
-        get_state: Callable[..., Any],
-        components: Any = None,
-        *,
-        not_components: Any = None,
-        **kwargs: Any,
+        self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
-        state = get_state(components, not_components=not_components, **kwargs)
-        if _ray.wants_our_state(self.algorithm, components, not_components):
+        state = get_state(components, **kwargs)
+        if _ray.wants_our_state(self.algorithm, components, kwargs.get("not_components")):
             ours = {name: callback._get_state() for name, callback in self._stateful().items()}
             state[_ray.STATE_KEY] = {"format_version": FORMAT_VERSION, "callbacks": ours}
         return state

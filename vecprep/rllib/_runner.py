@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vecprep._persistence.interrupts import run_atomically
-from vecprep._persistence.saved import reporting_damage
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch, normalize_when_rebuilt
 from vecprep.rllib._envs import MultiAgentEnvs, SingleAgentEnvs, count_slots
@@ -20,6 +18,7 @@ class RunnerNormalization:
         self.normalizers, self._runner, self._keeps_raw = normalizers, env_runner, keeps_raw
         self._learning = not env_runner.config.in_evaluation
         self.has_sampled = False
+        env_runner.vecprep_normalization = self
 
     def wrap_env(self) -> None:
         """Normalise the env that the runner has just made."""
@@ -28,7 +27,7 @@ class RunnerNormalization:
         self.envs.set_learning(self._learning)
 
     def set_learning(self, learning: bool) -> None:
-        """Say whether what the env produces enters the statistics."""
+        """Set whether what the env produces enters the statistics."""
         self._learning = learning
         if self._runner.env is not None:
             self.envs.set_learning(learning)
@@ -42,12 +41,6 @@ class RunnerNormalization:
         _ray.surround(runner, "get_state", self._get_state)
         _ray.surround(pipeline, "set_state", self._set_state)
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Go on from other statistics, and their gamma."""
-        with reporting_damage("vecprep's part of the runner's state"):
-            commit = self.normalizers.prepare_load(state)
-        run_atomically(commit)
-
     def _get_state(
         self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any
     ) -> Any:
@@ -59,7 +52,7 @@ class RunnerNormalization:
 
     def _set_state(self, set_state: Callable[..., Any], state: Mapping[str, Any]) -> None:
         if _ray.STATE_KEY in state:
-            self.load(state[_ray.STATE_KEY])
+            deliver(self._runner, state[_ray.STATE_KEY])
         set_state(state)
 
 
@@ -83,7 +76,6 @@ def install(env_runner: Any, options: Options, keeps_raw: bool) -> None:
         # RLlib would only log a remote runner's error, and restart it for ever. The driver asks.
         env_runner.vecprep_normalization = error
         return
-    env_runner.vecprep_normalization = normalization
 
     def make_module_once(make_module: Callable[[], None]) -> None:
         env_runner.make_module = make_module
@@ -93,12 +85,6 @@ def install(env_runner: Any, options: Options, keeps_raw: bool) -> None:
     # A runner makes its env, then its pipeline, then its module.
     _ray.surround(env_runner, "make_module", make_module_once)
     catch_up(env_runner)
-
-
-def install_without_env(env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
-    """Return statistics to a local runner that only holds the state of the remote ones."""
-    env_runner.vecprep_normalization = RunnerNormalization(env_runner, normalizers, keeps_raw)
-    env_runner.vecprep_normalization.join_pipeline()
 
 
 def describe(env_runner: Any) -> Normalizers | Exception | None:
@@ -130,10 +116,4 @@ def take_deltas(env_runner: Any) -> Deltas | None:
 
 def deliver(env_runner: Any, state: Mapping[str, Any]) -> None:
     """Have a runner go on from the merged statistics and the present gamma."""
-    normalization_of(env_runner).load(state)
-
-
-def raw_return(env_runner: Any, env_index: int) -> float | None:
-    """Return the unscaled return so far in one of a runner's envs; None if nothing scales it."""
-    normalization = normalization_of(env_runner)
-    return normalization and sum(normalization.envs.raw_returns(env_index).values())
+    normalization_of(env_runner).normalizers.load(state, "vecprep's part of the runner's state")

@@ -151,7 +151,7 @@ class KeepSamples(RLlibCallback):
 
 
 def logged(folder):
-    """Give the observations that each env has produced."""
+    """Return the observations that each env has produced."""
     return {file.name: np.fromfile(file).reshape(-1, 3) for file in Path(folder).glob("*.log")}
 
 
@@ -267,18 +267,19 @@ def batch_of(learner, episodes):
 
 def _counts_the_last_value():
     """Ray 2.55's own estimator takes the value of a terminating step for 0. Later ones do not."""
-    ends = np.array([0.0, 1.0])
-    return float(compute_value_targets(np.ones(2), np.zeros(2), ends, np.zeros(2), 1.0, 0.0)[0])
+    terminated = np.array([0.0, 1.0])
+    targets = compute_value_targets(np.ones(2), np.zeros(2), terminated, np.zeros(2), 1.0, 0.0)
+    return float(targets[0])
 
 
 LAST_VALUE = _counts_the_last_value()
 # For gamma 1/2 and lambda 1/4, each target is r + (3 value + the next target) / 8.
 _SECOND = 2 + (3 * LAST_VALUE + 3) / 8
-FADED_TARGETS = [1 + (3 + _SECOND) / 8, _SECOND, 3]
+GAE_TARGETS = [1 + (3 + _SECOND) / 8, _SECOND, 3]
 
 
 def value_targets(algorithm):
-    """Give PPO's targets for rewards 1, 2, 3 and a termination, where every value is 1."""
+    """Return PPO's targets for rewards 1, 2, 3 and a termination, where every value is 1."""
 
     def compute(learner):
         module = learner.module[MODULE].unwrapped()
@@ -306,7 +307,7 @@ def gamma_in_targets(algorithm):
 
 
 def loss_of(learner, episodes):
-    """Give the loss on episodes that another policy played, so that clipping matters."""
+    """Return the loss on episodes that another policy played, so that clipping matters."""
     batch = batch_of(learner, episodes)
     torch.manual_seed(0)
     if "action_logp" in batch[MODULE]:
@@ -332,7 +333,7 @@ def spy_on_batches(algorithm, position=None):
 
 
 def scale_of(*runs):
-    """Give what a reward of 1 becomes after `(gamma, episodes)` runs of four rewards of 1."""
+    """Return what a reward of 1 becomes after `(gamma, episodes)` runs of four rewards of 1."""
     returns = [
         sum(gamma**k for k in range(length))
         for gamma, episodes in runs

@@ -13,7 +13,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from tests.rllib.support import (
     BATCH,
-    FADED_TARGETS,
+    GAE_TARGETS,
     assert_pooled,
     gamma_in_targets,
     logged,
@@ -103,7 +103,7 @@ def test_scheduled_gamma_and_lambda_carry_on(build, tmp_path):
     algorithm = build(tiny("PPO", schedules))
     algorithm.train()
     restored = build(Algorithm, algorithm.save_to_path(tmp_path))
-    assert value_targets(restored) == FADED_TARGETS
+    assert value_targets(restored) == GAE_TARGETS
 
 
 def test_the_window_of_episodes_carries_on(build):

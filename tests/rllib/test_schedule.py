@@ -6,7 +6,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from tests.rllib.support import (
     BATCH,
-    FADED_TARGETS,
+    GAE_TARGETS,
     MODULE,
     gamma_in_targets,
     loss_of,
@@ -52,7 +52,7 @@ def test_value_targets_and_weights_follow_the_schedules(build, learners):
     assert moved(start, trained)
     assert value_targets(algorithm) == [1 + 0.5 * 3.5, 2 + 0.5 * 3, 3]
     algorithm.train()
-    assert value_targets(algorithm) == FADED_TARGETS
+    assert value_targets(algorithm) == GAE_TARGETS
     algorithm.train()
     assert not moved(trained, weights(algorithm))
 

@@ -275,7 +275,7 @@ def _counts_the_last_value():
 LAST_VALUE = _counts_the_last_value()
 # For gamma 1/2 and lambda 1/4, each target is r + (3 value + the next target) / 8.
 _SECOND = 2 + (3 * LAST_VALUE + 3) / 8
-FADED_TARGETS = [1 + (3 + _SECOND) / 8, _SECOND, 3]
+GAE_TARGETS = [1 + (3 + _SECOND) / 8, _SECOND, 3]
 
 
 def value_targets(algorithm):

@@ -35,7 +35,7 @@ _OLD_MODULES = {
     "nn": "categorical normalize popart",
     "replay": """_advantages _buffer _column _demos _draws _phasic _priorities _rings _rollout
         _rollout_buffer _stacks _store""",
-    "rllib": "_augment _discount _normalize _schedule",
+    "rllib": "_augment _discount _normalize _procgen _schedule",
     "schedules": "_curves _discount",
     "stats": "_entry _report _returns _scaling normalizer rewards running value",
     "wrappers": """_episodes _frames augment_observation frame_stack normalize_observation

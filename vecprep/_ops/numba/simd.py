@@ -1,7 +1,7 @@
 """Explicit vectors for kernels, where the compiler's own vectoriser gives up or leaves slow tails.
 
-A vector holds `LANES` numbers. It takes `+ - * /`, `>>`, `&`, `|` and comparisons, with another
-vector of its type or with a scalar, which is converted. LLVM maps it to whatever the CPU has.
+A vector holds `LANES` numbers. It takes `+ - * /`, `&`, `|` and comparisons, with another vector
+of its type or with a scalar, which is converted. LLVM maps it to whatever the CPU has.
 Arrays are C-contiguous and indexed flat, whatever their number of axes. Loads and stores obey
 `NUMBA_BOUNDSCHECK`. None of this can be called from Python.
 """
@@ -78,20 +78,16 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, unique), args)
 
 
-def address(
-    context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any, raw: bool = False
-) -> Any:
-    """Emit the address of `count` items from a flat index on; of bytes, if `raw`."""
+def address(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any) -> Any:
+    """Emit the address of `count` items from a flat index on."""
     array = context.make_array(kind)(context, builder, array)
     if numba.config.BOUNDSCHECK:
         count = index.type(count) if isinstance(count, int) else count
-        size = builder.mul(array.nitems, array.itemsize) if raw else array.nitems
         negative = builder.icmp_signed("<", builder.or_(index, count), index.type(0))
-        beyond = builder.icmp_signed(">", builder.add(index, count), size)
+        beyond = builder.icmp_signed(">", builder.add(index, count), array.nitems)
         with cgutils.if_unlikely(builder, builder.or_(negative, beyond)):
             context.call_conv.return_user_exc(builder, IndexError, ("access out of bounds",))
-    data = builder.bitcast(array.data, cgutils.voidptr_t) if raw else array.data
-    return builder.gep(data, [index])
+    return builder.gep(array.data, [index])
 
 
 def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any, count: Any) -> Any:
@@ -204,8 +200,6 @@ def clip(values: Any, low: Any, high: Any) -> Any:
 
 @intrinsic
 def sqrt(typing: Any, vector: Any) -> Any:
-    """Return the square root of each lane."""
-
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, "llvm.sqrt", args[0].type, args[0])
 
@@ -258,13 +252,12 @@ def _define(function: Any, emit: Callable[[Any, Any, Any, Any], Any], *, compare
         lower_builtin(function, *sides)(generate)
 
 
-def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str) -> Any:
+def _arithmetic(on_floats: str, on_integers: str) -> Any:
     def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
         if isinstance(dtype, types.Float):
             # "contract" fuses a multiplication and an addition, and keeps NaN and inf as they are.
             return getattr(builder, on_floats)(left, right, flags=("contract",))
-        name = on_signed if getattr(dtype, "signed", False) else on_unsigned
-        return getattr(builder, name)(left, right)
+        return getattr(builder, on_integers)(left, right)
 
     return emit
 
@@ -279,13 +272,12 @@ def _comparison(symbol: str) -> Any:
 
 
 for _functions, _names in {
-    (operator.add, operator.iadd): ("fadd", "add", "add"),
-    (operator.sub, operator.isub): ("fsub", "sub", "sub"),
-    (operator.mul, operator.imul): ("fmul", "mul", "mul"),
-    (operator.truediv,): ("fdiv", "", ""),
-    (operator.rshift,): ("", "ashr", "lshr"),
-    (operator.and_, operator.iand): ("", "and_", "and_"),
-    (operator.or_, operator.ior): ("", "or_", "or_"),
+    (operator.add, operator.iadd): ("fadd", "add"),
+    (operator.sub, operator.isub): ("fsub", "sub"),
+    (operator.mul, operator.imul): ("fmul", "mul"),
+    (operator.truediv,): ("fdiv", ""),
+    (operator.and_, operator.iand): ("", "and_"),
+    (operator.or_, operator.ior): ("", "or_"),
 }.items():
     for _function in _functions:
         _define(_function, _arithmetic(*_names), compares=False)

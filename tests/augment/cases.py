@@ -50,7 +50,7 @@ def frames(*shape, dtype=np.uint8, seed=0):
 
 
 def plan_of(transform, images):
-    return core_of(transform).find_images(images).bound.plans[""]
+    return core_of(transform).bind(images)[0].plans[""]
 
 
 @st.composite

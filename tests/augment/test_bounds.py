@@ -23,7 +23,7 @@ def test_the_property_tests_stay_in_bounds():
 @pytest.mark.slow
 def test_the_bounds_check_sees_block_moves():
     short_target = (
-        "import numpy as np; from vecprep._ops.numba.images.turn import _copy_samples; "
+        "import numpy as np; from vecprep._ops.numba.images.geometry import _copy_samples; "
         "_copy_samples(np.zeros((2, 9), 'u1'), np.zeros((1, 9), 'u1'), np.zeros((2, 0), 'f4'), "
         "np.ones(2, bool))"
     )

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 from tests.augment.cases import every_transform, frames
 from tests.wrappers.test_augment_observation import ACTIONS, Still
-from vecprep._core.augment.batch import ImageBatch
+from vecprep._core.augment import BoundPlans
 from vecprep.augment import Compose, Crop
 from vecprep.wrappers import AugmentObservation
 
@@ -107,13 +107,13 @@ def test_an_interrupt_after_the_draw_leaves_the_wrapper_as_it_was(redraw, monkey
     envs = AugmentObservation(Ending(gym.spaces.Box(0, 1, (8, 8, 3))), Crop(), redraw=redraw)
     envs.reset()
     envs.step(ACTIONS)
-    before, draw = envs.state_dict(), ImageBatch.draw
+    before, draw = envs.state_dict(), BoundPlans.draw
 
     def interrupted(*arguments):
         draw(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ImageBatch, "draw", interrupted)
+    monkeypatch.setattr(BoundPlans, "draw", interrupted)
     with pytest.raises(KeyboardInterrupt):
         envs.step(ACTIONS)
     assert envs.state_dict() == before

@@ -11,7 +11,7 @@ from tests.augment.cases import ROUNDED, combinations, frames
 from tests.ops.splitmix import STEP, mix
 from vecprep import augment
 from vecprep._core import core_of
-from vecprep._core.augment.columns import make_rules
+from vecprep._core.augment.plan import make_rules
 from vecprep._ops import implementation_for
 from vecprep._ops.generator import Generator
 from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
@@ -50,10 +50,10 @@ def check(path, transform, canonical, axis=-1, levels=0.0):
     """Compare one operation with the reference, on `[sample, stack, height, width, channel]`."""
     given = np.moveaxis(canonical, -1, axis).copy()
     transform = Compose(transform, channel_axis=axis, seed=given.size)
-    found, images = core_of(transform).find_images(given), path.put(given)
-    (drawn,), params = found.draw(Generator(given.size)).values(), transform.sample(given)
-    steps = implementation_for(images).images.bind([found.bound.plans[""].stage], {}, [images])
-    (result,) = steps.apply([images], [path.put(drawn)], [None])
+    bound, images = core_of(transform).bind(given)[0], path.put(given)
+    (drawn,), params = bound.draw(given, Generator(given.size)).values(), transform.sample(given)
+    steps = implementation_for(images).images.bind([bound.plans[""].stage], {}, [images])
+    result = steps.apply[0](images, path.put(drawn), None)
 
     expected = reference.expected_batch(transform, canonical, params)
     tolerance = {"float16": 3e-3, "float32": 1e-5, "float64": 1e-5}.get(given.dtype.name, levels)

@@ -77,11 +77,6 @@ class Layout:
             return (*self.stack, self.channels, self.height, self.width)
         return (*self.stack, self.height, self.width)
 
-    def widened(self, low: float, high: float) -> tuple[float, float]:
-        """Widen bounds to include 0 and `white`, for uint8 and float images."""
-        has_white = self.is_float or self.dtype == "uint8"
-        return (min(low, 0), max(high, self.white)) if has_white else (low, high)
-
     def resized(self, size: Size) -> "Layout":
         return Layout(
             self.stack, self.channels, *size, self.channel_axis, self.dtype, self.itemsize
@@ -120,7 +115,6 @@ def check_channel_axis(value: Any) -> ChannelAxis:
 
 
 def check_pixels(name: str, value: Any, low: int) -> int:
-    """Require a length in pixels."""
     pixels = check_int(name, value, low)
     if pixels > _MAX_PIXELS:
         raise ValueError(f"{name} must be at most {_MAX_PIXELS}, got {value}")
@@ -136,7 +130,6 @@ def check_size(name: str, value: Any) -> Size:
 
 
 def find_layout(shape: tuple[int, ...], dtype: Any, channel_axis: ChannelAxis) -> Layout:
-    """Work out the layout of a batch from its shape."""
     if len(shape) < 3 or any(size == 0 for size in shape[1:]):
         raise ValueError(
             "expected a batch of images, such as [sample, height, width, channel], "

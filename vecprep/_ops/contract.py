@@ -12,7 +12,7 @@ from vecprep._ops.frame_ring import FrameState, FrameSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import Normalization
 from vecprep._ops.scaler import ScalerState
-from vecprep._ops.stage import Stage
+from vecprep._ops.stage import Apply, Stage
 
 
 class Implementation(Protocol):
@@ -98,15 +98,15 @@ class ImageSteps(NamedTuple):
                 REAL              u span
                 NORMAL            (clip(normal quantile of u, -2, 2) + 2) span / 4
 
-        apply: `apply(images, drawn, outs)` takes one of each for each stage, with any strides, and
-            returns the results. Where an out is None, the result is new, contiguous memory, in
-            which `channels_last` and the like are kept. Parameters in host memory must be within
-            their ranges. Those on a device cannot be checked, so any value stays in bounds.
+        apply: An `apply(images, drawn, out)` for each stage, which takes any strides and returns
+            the result. Where `out` is None, that is new, contiguous memory, in which
+            `channels_last` and the like are kept. Parameters in host memory must be within their
+            ranges. Those on a device cannot be checked, so any value stays in bounds.
         device: Where `draw` puts the parameters. None stands for NumPy arrays.
     """
 
     draw: Callable[[MirroredArray], dict[Any, Array]]
-    apply: Callable[[Sequence[Array], Sequence[Array], Sequence[Array | None]], Sequence[Array]]
+    apply: Sequence[Apply]
     device: Any
 
 

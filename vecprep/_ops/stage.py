@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from vecprep._arrays.backend import Array
 from vecprep._arrays.layout import Layout
+from vecprep._arrays.rows import pick_rows
 
 RED_WEIGHT, BLUE_WEIGHT = 0.2125, 0.0721  # of grey: Rec. 709, as scikit-image has it
+RECOLORS = ("grayscale", "intensity", "jitter", "convolve")  # the other kinds are exact
 
 LOW, SPAN, KIND, MINUS, THRESHOLDS, FIRST_THRESHOLD = range(6)
 """The entries of a *rule*, the float64 row that says how one column of parameters is drawn."""
@@ -60,9 +62,14 @@ def chain(parts: list[Stage]) -> Stage:
     return parts[0] if len(parts) == 1 else joined
 
 
-def for_each_leaf(functions: Sequence[Apply]) -> Callable[..., list[Array]]:
-    """Return the `apply` of `ImageSteps`, from the function of each leaf."""
-    if len(functions) == 1:  # the usual case, where a loop would cost a tenth of a small call
-        (only,) = functions
-        return lambda images, drawn, outs: [only(images[0], drawn[0], outs[0])]
-    return lambda *lists: [apply(*leaf) for apply, *leaf in zip(functions, *lists, strict=True)]
+def run_parts(
+    stage: Stage, parts: Sequence[Callable[[Array, Array], Array]], images: Array, drawn: Array
+) -> Array:
+    """Run a chain or a choice by calling each `part(images, drawn)` on the whole batch."""
+    result = images
+    for index, (run, (_, columns)) in enumerate(zip(parts, stage.placed(), strict=True)):
+        if stage.kind == "chain" or index == 0:
+            result = run(result, drawn[:, columns])
+        else:
+            result = pick_rows(drawn[:, 0] == index, run(images, drawn[:, columns]), result)
+    return result

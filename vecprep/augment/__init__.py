@@ -1,7 +1,7 @@
 """Image transforms for batches of frames, with a draw for each sample."""
 
 from vecprep._arrays.layout import Layout as Layout
-from vecprep._core.augment.columns import Param
+from vecprep._core.augment.plan import Param
 from vecprep.augment._colors import ColorJitter, Grayscale, Intensity, RandomConv
 from vecprep.augment._combine import Compose, OneOf
 from vecprep.augment._combine import TransformLike as TransformLike

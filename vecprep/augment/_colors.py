@@ -5,7 +5,7 @@ from typing import Any
 
 from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.layout import ChannelAxis, Layout, Size
-from vecprep._core.augment.columns import Param
+from vecprep._core.augment.plan import Param
 from vecprep.augment._transform import Transform
 
 

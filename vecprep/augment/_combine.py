@@ -8,16 +8,27 @@ import numpy as np
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_channel_axis
 from vecprep._core import core_of
-from vecprep._core.augment.columns import Param, count_columns
-from vecprep._core.augment.plan import Plan
+from vecprep._core.augment.plan import Param, Plan, count_columns
 from vecprep._ops.draws import skip
 from vecprep._ops.stage import Stage, chain
-from vecprep.augment._custom import Function
-from vecprep.augment._params import prefixed
+from vecprep.augment._custom import on_batch
 from vecprep.augment._transform import Transform
 
 TransformLike: TypeAlias = Transform | Callable[[Any], Any]
 """A transform, or a function of images that keeps their shape and dtype."""
+
+
+class _Function(Transform):
+    """A plain function as a part of a combination. It draws for itself, and `center` skips it."""
+
+    _operation = ("custom",)
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def _built_in_plan(self, image: Layout) -> Plan:
+        return on_batch(self._function, image)
 
 
 class _Combination(Transform):
@@ -37,8 +48,8 @@ class _Combination(Transform):
                     f"{name} takes transforms or functions as separate arguments, as in "
                     f"{name}(Crop(), Cutout()), got {transform!r}"
                 )
-        own = [transform for transform in transforms if isinstance(transform, Transform)]
-        named = {check_channel_axis(channel_axis), *(part.channel_axis for part in own)} - {"auto"}
+        parts = [t if isinstance(t, Transform) else _Function(t) for t in transforms]
+        named = {check_channel_axis(channel_axis), *(p.channel_axis for p in parts)} - {"auto"}
         if len(named) > 1:
             raise ValueError(
                 f"the transforms disagree on channel_axis, {sorted(named, key=str)}: "
@@ -46,8 +57,8 @@ class _Combination(Transform):
             )
         super().__init__(channel_axis=named.pop() if named else "auto", seed=seed)
         self.transforms = transforms
-        self._parts = [t if isinstance(t, Transform) else Function(t) for t in transforms]
-        cores = [core_of(part) for part in own]
+        self._parts = parts
+        cores = [core_of(part) for part in parts]
         self._core.assumes_pixel_range = any(core.assumes_pixel_range for core in cores)
         seeded = [core.generator for core in cores if core.generator.is_seeded]
         if seed is None and seeded:
@@ -65,7 +76,12 @@ class _Combination(Transform):
 
 
 def _fields_of(plans: list[Plan]) -> list[Param]:
-    return [field for index, plan in enumerate(plans) for field in prefixed(plan.fields, index)]
+    """Name the parameters of a combination's parts by their positions."""
+    return [
+        field._replace(name=f"{index}/{field.name}", minus=field.minus and f"{index}/{field.minus}")
+        for index, plan in enumerate(plans)
+        for field in plan.fields
+    ]
 
 
 class Compose(_Combination):
@@ -101,6 +117,7 @@ class Compose(_Combination):
         return Plan(chain([plan.stage for plan in plans]), _fields_of(plans))
 
     def _center_plan(self, image: Layout) -> Plan:
+        self._plan(image)  # so that `center` refuses what a call would
         return self._built_in_plan(image, centered=True)
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
@@ -156,6 +173,7 @@ class OneOf(_Combination):
         )
 
     def _center_plan(self, image: Layout) -> Plan:
+        self._plan(image)  # so that `center` refuses what a call would
         return self._parts[0]._center_plan(image)  # noqa: SLF001
 
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:

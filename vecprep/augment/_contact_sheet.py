@@ -39,7 +39,7 @@ def contact_sheet(
     if not listed or not all(isinstance(transform, Transform) for transform in listed):
         raise TypeError(f"transforms must be one or more vecprep transforms, got {transforms!r}")
     images = to_numpy(check_numbers("images", images))
-    plans = [core_of(transform).find_images(images).bound.plans[""] for transform in listed]
+    plans = [core_of(transform).bind(images)[0].plans[""] for transform in listed]
     layout = plans[0].layout
     if len(images) == 0:
         raise ValueError("a contact sheet needs at least one image, got an empty batch")

@@ -1,7 +1,6 @@
 """A user's code as a stage: what it is passed, and what it must return."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,20 +9,9 @@ import numpy as np
 from vecprep._arrays.backend import Array, dtype_name, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import require
 from vecprep._arrays.layout import Layout
-from vecprep._core.augment.columns import Param, count_columns
-from vecprep._core.augment.plan import Plan
-from vecprep._ops.stage import Stage
+from vecprep._arrays.rows import move_axis
+from vecprep._core.augment.plan import Param, Plan, make_plan
 from vecprep.augment._params import to_params
-
-
-def _plan_of(
-    function: Callable[[Array, Array], Array],
-    image: Layout,
-    result: Layout,
-    fields: Sequence[Param],
-) -> Plan:
-    """Return the plan that runs `function(images, drawn)`."""
-    return Plan(Stage("custom", image, result, count_columns(fields), (function,)), fields)
 
 
 def _call(
@@ -50,6 +38,12 @@ def _describe(like: Array, shape: tuple[int, ...]) -> str:
     return f"{kind} with dtype {dtype_name(like.dtype)} of shape {shape}"
 
 
+def on_batch(function: Callable[[Any], Any], image: Layout) -> Plan:
+    """Return the plan of a plain function."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return make_plan("custom", image, image, [], lambda x, _: _call(name, function, x, image.shape))
+
+
 def on_frames(
     name: str,
     methods: dict[str, Callable[..., Any]],
@@ -63,17 +57,15 @@ def on_frames(
         method = "transform_torch" if is_tensor(images) else "transform_numpy"
         if method not in methods:
             return _run_as_other_kind(name, run, images, drawn)
-        stack, moved = math.prod(image.stack), image.channel_axis == -1
-        move = sys.modules["torch"].movedim if is_tensor(images) else np.moveaxis
-        frames = move(images, -1, -3) if moved else images
-        frames = frames.reshape(-1, image.channels, *image.size)
+        stack, channel_axis = math.prod(image.stack), image.channel_axis or -3
+        frames = move_axis(images, channel_axis, -3).reshape(-1, image.channels, *image.size)
         if stack > 1:
             drawn = (
                 drawn.repeat_interleave(stack, 0) if is_tensor(drawn) else drawn.repeat(stack, 0)
             )
         params, shape = to_params(drawn, fields, image.size, frames), (image.channels, *result.size)
         frames = _call(f"{name}.{method}", lambda x: methods[method](x, params), frames, shape)
-        frames = (move(frames, -3, -1) if moved else frames).reshape(-1, *result.shape)
+        frames = move_axis(frames, -3, channel_axis).reshape(-1, *result.shape)
         if not is_tensor(frames):
             return np.ascontiguousarray(frames)
         if image.is_transposed_in(images):
@@ -81,7 +73,7 @@ def on_frames(
             return frames.movedim(axis, other).contiguous().movedim(other, axis)
         return frames.contiguous()
 
-    return _plan_of(run, image, result, fields)
+    return make_plan("custom", image, result, fields, run)
 
 
 def _run_as_other_kind(name: str, run: Callable[..., Any], images: Array, drawn: Array) -> Array:
@@ -95,23 +87,3 @@ def _run_as_other_kind(name: str, run: Callable[..., Any], images: Array, drawn:
             f"tensor on {images.device}{gradient}: write transform_torch too"
         )
     return to_tensor(run(images.numpy(), drawn), "cpu")
-
-
-class Function:
-    """A plain function as a part of a combination. It draws for itself, and `center` skips it."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-        self._name = getattr(function, "__name__", type(function).__name__)
-
-    def _plan(self, image: Layout) -> Plan:
-        def run(images: Array, drawn: Array) -> Array:
-            return _call(self._name, self._function, images, image.shape)
-
-        return _plan_of(run, image, image, ())
-
-    def _center_plan(self, image: Layout) -> Plan:
-        return Plan(Stage("copy", image, image))
-
-    def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
-        return image.widened(low, high)

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecprep._arrays.checks import check_choice, check_float, check_int
 from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_pixels, check_size
-from vecprep._core.augment.columns import Param
+from vecprep._core.augment.plan import Param
 from vecprep.augment._transform import Transform
 
 _WHOLE_RANGES = {

@@ -10,7 +10,7 @@ import numpy as np
 from vecprep._arrays.backend import Array, is_compiling, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import check_choice, check_float, check_numbers, check_shape
 from vecprep._arrays.layout import Size
-from vecprep._core.augment.columns import Param, check_values, count_columns, spans
+from vecprep._core.augment.plan import Param, check_values, count_columns, spans
 
 _LARGEST = {"float32": 3e38, "int64": 2**24, "bool": 1}  # float32 holds these whole numbers exactly
 _MAX_COLUMNS = 2**24
@@ -21,14 +21,6 @@ class Params(dict[str, Any]):
 
     __module__ = "vecprep.augment"
     image_size: Size | None = None
-
-
-def prefixed(fields: Sequence[Param], index: int) -> list[Param]:
-    """Name the parameters of a combination's part by its position."""
-    return [
-        field._replace(name=f"{index}/{field.name}", minus=field.minus and f"{index}/{field.minus}")
-        for field in fields
-    ]
 
 
 def at_middle(fields: Sequence[Param]) -> list[Param]:

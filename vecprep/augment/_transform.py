@@ -19,15 +19,13 @@ from vecprep._arrays.layout import (
 from vecprep._arrays.types import AnyArray, AnyBatch, Keys, Nest, Tensor
 from vecprep._core import HasCore
 from vecprep._core.augment import Augmenter, naming_key
-from vecprep._core.augment.columns import Param, count_columns
-from vecprep._core.augment.plan import Plan
+from vecprep._core.augment.plan import Param, Plan, make_plan
 from vecprep._ops.generator import check_seed
-from vecprep._ops.stage import Stage
 from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.pickling import Pickled, own_class
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import Stateful
-from vecprep.augment import _custom
+from vecprep.augment._custom import on_frames
 from vecprep.augment._params import at_middle, check_declared, from_params, to_params
 
 Images = TypeVar("Images", bound=AnyArray | Nest)
@@ -101,20 +99,27 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
 
     def __init__(self, *, channel_axis: ChannelAxis = "auto", seed: int | None = None) -> None:
         channel_axis = check_channel_axis(channel_axis)
-        core = Augmenter(self._make_plan, channel_axis, check_seed(seed))
         # Through `vars`, since a subclass may be a frozen dataclass.
-        vars(self).update(channel_axis=channel_axis, _core=core, _declared={})
+        vars(self).update(
+            channel_axis=channel_axis,
+            _core=Augmenter(self._plan, channel_axis, check_seed(seed)),
+            # Each of its ranges holds one value, so its generator is not saved.
+            _center_core=Augmenter(self._center_plan, channel_axis, 0),
+            _declared={},
+        )
 
     # For `inspect.signature` of a class with no constructor of its own.
     vars(__new__)["__wrapped__"] = __init__
 
-    @cached_property
-    def _core(self) -> Augmenter:  # type: ignore[override]
-        """Raise. `__init__` hides this by setting the attribute."""
+    def _refuse_unconstructed(self) -> Augmenter:
         raise TypeError(
             f"{type(self).__name__} has not run Transform's constructor: call super().__init__() "
             "in its __init__, or in __post_init__ of a dataclass"
         )
+
+    # `__init__` hides these by setting the attributes.
+    _core = cached_property(_refuse_unconstructed)
+    _center_core = cached_property(_refuse_unconstructed)
 
     def __call__(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None
@@ -126,8 +131,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
             out: Takes the result. It must not overlap `images`.
             keys: The entries of a nested batch to transform.
         """
-        core = self._core
-        return core.find_images(images, out, keys).augment(core.generator)
+        return self._core.augment(images, out, keys)
 
     def sample(self, images: AnyBatch, *, keys: Keys | None = None) -> dict[str, Any]:
         """Draw parameters for `apply`; only the shape and the device of `images` matter.
@@ -136,11 +140,11 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
             Arrays or tensors by name, with one row a sample. For a nested batch, such a dict
             under the path of each image.
         """
-        found = self._core.find_images(images, None, keys)
-        drawn = found.draw(self._core.generator)
+        bound, images = self._core.bind(images, None, keys)
+        drawn = bound.draw(images, self._core.generator)
         params: dict[str, Any] = {
             path: to_params(drawn[plan.key], plan.fields, plan.layout.size, leaf)
-            for (path, plan), leaf in zip(found.bound.plans.items(), found.images, strict=True)
+            for (path, plan), leaf in zip(bound.plans.items(), bound.images_in(images), strict=True)
         }
         return params.get("", params)
 
@@ -159,14 +163,15 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
         """
         is_nested = isinstance(images, (Mapping, tuple))
         keys = _paths_in(params) if is_nested and keys is None else keys
-        found, drawn = self._core.find_images(images, out, keys), []
-        for (path, plan), leaf in zip(found.bound.plans.items(), found.images, strict=True):
+        bound, images = self._core.bind(images, out, keys)
+        drawn = []
+        for (path, plan), leaf in zip(bound.plans.items(), bound.images_in(images), strict=True):
             if is_nested and path not in _paths_in(params):
                 raise ValueError(f"params has no entry {path!r}: draw them with the same keys")
             with naming_key(path):
                 own = params[path] if is_nested else params
                 drawn.append(from_params(own, plan.fields, plan.layout.size, leaf))
-        return found.apply_each(drawn)
+        return bound.apply_each(images, drawn, out)
 
     def center(
         self, images: Images, out: Images | None = None, *, keys: Keys | None = None
@@ -176,8 +181,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
         A transform that changes the size takes the middle of each parameter's range, so a crop
         takes the middle window. Every other transform copies.
         """
-        core = self._core
-        return core.find_images(images, out, keys, centered=True).augment(core.center_generator)
+        return self._center_core.augment(images, out, keys)
 
     # What a subclass writes. `image` has `channels`, `height`, `width` and `dtype`, as "uint8".
 
@@ -208,13 +212,10 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
 
         By default they widen to include 0 to 255 for uint8, and 0 to 1 for floats.
         """
-        return image.widened(low, high)
+        has_white = image.is_float or image.dtype == "uint8"
+        return (min(low, 0), max(high, image.white)) if has_white else (low, high)
 
     # How the hooks above become a plan for the engine.
-
-    def _make_plan(self, image: Layout, centered: bool) -> Plan:
-        plan = self._plan(image)  # in either case, so that `center` refuses what a call would
-        return self._center_plan(image) if centered else plan
 
     def _plan(self, image: Layout) -> Plan:
         cls = type(self)
@@ -226,7 +227,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
             self._declared[image] = size, fields
         names = _overridden(cls, Transform, _METHODS) or _METHODS
         methods = {name: getattr(self, name) for name in names}
-        return _custom.on_frames(cls.__name__, methods, image, image.resized(size), fields)
+        return on_frames(cls.__name__, methods, image, image.resized(size), fields)
 
     def _declare(self, image: Layout) -> tuple[Size, list[Param]]:
         size = check_size(f"{type(self).__name__}.output_size", self.output_size(image))
@@ -236,15 +237,12 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
         # vecprep's own hooks and not a subclass's, since the CPU kernels trust the ranges.
         result = image.resized(self._own_class.output_size(self, image))
         fields = self._own_class.parameters(self, image)
-        return Plan(
-            Stage(self._operation[0], image, result, count_columns(fields), self._operation[1:]),
-            fields,
-        )
+        return make_plan(self._operation[0], image, result, fields, *self._operation[1:])
 
     def _center_plan(self, image: Layout) -> Plan:
         plan = self._plan(image)
         if plan.result.size == image.size:
-            return Plan(Stage("copy", image, image))
+            return make_plan("copy", image, image, [])
         return Plan(plan.stage, at_middle(plan.fields))
 
     def _run_kernel(self, images: Any, params: Mapping[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Augmenting the images that a vector env returns."""
 
-from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
@@ -15,9 +14,8 @@ from vecprep._arrays.out import overwritten
 from vecprep._arrays.rows import pick_rows
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
-from vecprep._core.augment import Augmenter
-from vecprep._core.augment.batch import DrawnByKey, ImageBatch
-from vecprep._core.augment.columns import check_values
+from vecprep._core.augment import Augmenter, BoundPlans, DrawnByKey
+from vecprep._core.augment.plan import check_values
 from vecprep._core.settings import FixedSetting, refused
 from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.interrupts import Commit, run_or_repair
@@ -87,7 +85,7 @@ class AugmentObservation(Wrapper):
         self._enabled = True
 
         space = self.single_observation_space
-        bound = _images_of_space(self._augmenter, space, tree.check_keys(keys)).bound
+        bound = _bind_space(self._augmenter, space, tree.check_keys(keys))
         self._plans, self._shapes, self._paths = bound.plans, bound.shapes, tuple(bound.plans)
         self._keys = None if "" in self._plans else self._paths
         self._set_observation_space(map_space(self._transformed_space, space))
@@ -110,33 +108,35 @@ class AugmentObservation(Wrapper):
 
     def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
         envs = restart.listed(observations)
-        images = self._find_images(observations, self._num_envs if envs is None else len(envs))
+        bound, batch = self._bind(observations, self._num_envs if envs is None else len(envs))
         seeds = [int(each) for each in np.ravel(restart.seed) if each is not None]
         if restart.mask is None and seeds and self._follows_reset:
             self._generator.reseed([each % 2**64 for each in seeds])
         if envs is None:
-            self._redraw(images, restart.mask)
-            return self._apply(images, self._drawn)
-        drawn = images.draw(self._generator) if self._enabled or self._per_episode else {}
+            self._redraw(bound, batch, restart.mask)
+            return self._apply(bound, batch, self._drawn)
+        drawn = bound.draw(batch, self._generator) if self._enabled or self._per_episode else {}
         kept = {key: to_numpy(own).copy() for key, own in self._drawn.items()}
         for key in drawn.keys() & kept.keys():
             kept[key][envs] = to_numpy(drawn[key])
         self._keep(kept)
-        return self._apply(images, drawn)
+        return self._apply(bound, batch, drawn)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and transform the new observations and any final ones."""
         with self._step_lock:
             observations, rewards, terminated, truncated, info = self.env.step(actions)
-            images = self._find_images(observations, self._num_envs)
+            bound, batch = self._bind(observations, self._num_envs)
             with self._lock:
-                advance = partial(self._advance, images, terminated, truncated, info)
+                advance = partial(self._advance, bound, batch, terminated, truncated, info)
                 # State on a device is not copied for an undo, as each step would wait for it.
-                can_undo = images.bound.device is None
+                can_undo = bound.device is None
                 info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
-            return self._apply(images, self._drawn), rewards, terminated, truncated, info
+            return self._apply(bound, batch, self._drawn), rewards, terminated, truncated, info
 
-    def _advance(self, images: ImageBatch, terminated: Array, truncated: Array, info: Any) -> Any:
+    def _advance(
+        self, bound: BoundPlans, batch: Batch, terminated: Array, truncated: Array, info: Any
+    ) -> Any:
         """Draw for a step's observations. Return `info` with its final observations transformed."""
         started = None
         if self._per_episode:
@@ -145,8 +145,10 @@ class AugmentObservation(Wrapper):
         may_have_finals = info and self._episodes.resets_same_step
         if may_have_finals and (finals := find_finals(info, terminated, truncated)):
             info = finals.replaced(info, self._transform_finals(finals))
-        if started is not None or not (self._per_episode and self._drawn):
-            self._redraw(images, started)
+        if not self._per_episode:
+            self._drawn = bound.draw(batch, self._generator) if self._enabled else {}
+        elif started is not None or not self._drawn:
+            self._redraw(bound, batch, started)
         return info
 
     def _prepare_undo(self) -> Commit:
@@ -160,9 +162,9 @@ class AugmentObservation(Wrapper):
 
         return undo
 
-    def _redraw(self, images: ImageBatch, envs: Array | None) -> None:
+    def _redraw(self, bound: BoundPlans, batch: Batch, envs: Array | None) -> None:
         """Draw anew for the flagged envs, or for all."""
-        drawn = images.draw(self._generator) if self._enabled or self._per_episode else {}
+        drawn = bound.draw(batch, self._generator) if self._enabled or self._per_episode else {}
         if envs is not None and drawn and self._drawn:
             if type(envs) is np.ndarray and not np.count_nonzero(envs):  # as in most steps
                 return
@@ -177,23 +179,24 @@ class AugmentObservation(Wrapper):
 
     def _transform_finals(self, finals: FinalObservations) -> Batch:
         count = self._num_envs if finals.envs is None else len(finals.envs)
-        images = self._find_images(finals.batch, count)
-        rows = slice(None) if finals.envs is None else finals.envs
+        bound, batch = self._bind(finals.batch, count)
         if self._per_episode and self._drawn:
-            return self._apply(images, {key: own[rows] for key, own in self._drawn.items()})
-        return self._apply(images, images.draw(self._generator) if self._enabled else {})
+            rows = slice(None) if finals.envs is None else finals.envs
+            drawn = {key: own[rows] for key, own in self._drawn.items()}
+        else:
+            drawn = bound.draw(batch, self._generator) if self._enabled else {}
+        return self._apply(bound, batch, drawn)
 
-    def _apply(self, images: ImageBatch, drawn: DrawnByKey) -> Batch:
+    def _apply(self, bound: BoundPlans, batch: Batch, drawn: DrawnByKey) -> Batch:
         if self._enabled:
-            return images.apply(drawn)
-        return self._composed.center(images.batch, keys=self._keys)
+            return bound.apply(batch, drawn)
+        return self._composed.center(batch, keys=self._keys)
 
-    def _find_images(self, batch: Batch, count: int) -> ImageBatch:
-        """Find the images of `count` envs, and require them to be as the space promises."""
-        images = self._augmenter.find_images(batch, None, self._keys)
-        bound = images.bound
+    def _bind(self, batch: Batch, count: int) -> tuple[BoundPlans, Batch]:
+        """Bind to the observations of `count` envs, which must be as the space promises."""
+        bound, batch = self._augmenter.bind(batch, None, self._keys)
         if bound.count == count and bound.shapes == self._shapes:
-            return images
+            return bound, batch
         if bound.shapes.keys() != self._shapes.keys():
             raise ValueError(
                 f"the env's space has images {list(self._shapes)}, got {list(bound.shapes)}"
@@ -265,17 +268,13 @@ class AugmentObservation(Wrapper):
 
 def _names(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
     """Name the draws in a saved state: "64x64", then "64x64+" for a second of that size."""
-    names, seen = {}, Counter[str]()
+    names: dict[tuple[Any, ...], str] = {}
     for key in keys:
-        size = f"{key[0]}x{key[1]}"
-        names[key] = size + "+" * seen[size]
-        seen[size] += 1
+        names[key] = f"{key[0]}x{key[1]}" + "+" * sum(other[:2] == key[:2] for other in names)
     return names
 
 
-def _images_of_space(
-    augmenter: Augmenter, space: gym.Space, keys: tuple[str, ...] | None
-) -> ImageBatch:
+def _bind_space(augmenter: Augmenter, space: gym.Space, keys: tuple[str, ...] | None) -> BoundPlans:
     """Find the images of a space, and check that the transform can take them."""
     leaves = tree.flatten(nest_of(space))
     stand_ins = {
@@ -287,4 +286,4 @@ def _images_of_space(
         if path in leaves and path not in stand_ins:
             raise TypeError(f"images must be a Box, got {leaves[path]}{tree.where(path)}")
     paths = keys and tree.select(stand_ins, keys)
-    return augmenter.find_images(stand_ins.get("", stand_ins), None, paths)
+    return augmenter.bind(stand_ins.get("", stand_ins), None, paths)[0]

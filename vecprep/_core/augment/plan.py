@@ -1,18 +1,112 @@
-"""What a transform does to images of one layout, and running that on a single array."""
+"""What a transform does to images of one layout: its random parameters, and its stage.
 
+The parameters of a batch are one float32 array, `drawn[sample, column]`, which one kernel call
+fills however many transforms are combined. Each `Param`, a *field* of that array, names some of
+its columns.
+"""
+
+import math
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecprep._arrays.backend import Array, is_compiling, is_tensor
-from vecprep._arrays.rows import copy_of, pick_rows
-from vecprep._core.augment.columns import Param
+from vecprep._arrays.backend import Array, is_tensor
+from vecprep._arrays.layout import Layout
+from vecprep._arrays.rows import copy_of
 from vecprep._ops import implementation_for
 from vecprep._ops.binding import BoundStep, StepCache, guarded
-from vecprep._ops.stage import Stage, chain
+from vecprep._ops.draws import find_invalid
+from vecprep._ops.stage import FIRST_THRESHOLD, NORMAL, REAL, WHOLE, Stage, chain, run_parts
+
+
+class Param(NamedTuple):
+    """One random parameter of each sample, uniform from `low` to `high`, both included.
+
+    Attributes:
+        name: Its key in `params`.
+        low: The least value.
+        high: The greatest value. Whole numbers reach 2^24 at most.
+        dtype: Only "float32" lets `apply` be given values outside the range.
+        shape: That of one sample's values, which are drawn independently.
+        weights: For whole numbers and booleans: how likely each is, from `low` on, in any scale.
+        minus: For a whole number: the name of an earlier one, whose value lowers `high`.
+        normal: For floats: a normal distribution in place of the uniform one, clipped to `low` and
+            `high`, which lie two standard deviations from its mean.
+
+    Examples:
+        >>> box = [Param("side", 4, 8, "int64"), Param("top", 0, 64, "int64", minus="side")]
+    """
+
+    name: str
+    low: float
+    high: float
+    dtype: Literal["float32", "int64", "bool"] = "float32"
+    shape: tuple[int, ...] = ()
+    weights: tuple[float, ...] = ()
+    minus: str | None = None
+    normal: bool = False
+
+
+Param.__module__ = "vecprep.augment"
+
+
+def spans(fields: Sequence[Param]) -> list[tuple[Param, slice]]:
+    """Return each parameter with its columns."""
+    found, start = [], 0
+    for field in fields:
+        found.append((field, slice(start, start + math.prod(field.shape))))
+        start += math.prod(field.shape)
+    return found
+
+
+def count_columns(fields: Sequence[Param]) -> int:
+    """Return how many values one sample draws."""
+    return sum([math.prod(field.shape) for field in fields])
+
+
+def shared_columns(fields: Sequence[Param], others: Sequence[Param]) -> list[tuple[slice, slice]]:
+    """Return the columns, in both arrays, of each parameter that both declare identically."""
+    theirs = dict(spans(others))
+    names = {None, *(field.name for field in fields if field in theirs)}
+    return [(own, theirs[f]) for f, own in spans(fields) if f in theirs and f.minus in names]
+
+
+@lru_cache(maxsize=64)
+def make_rules(fields: tuple[Param, ...]) -> np.ndarray:
+    """Describe each column to the kernel that draws it."""
+    most = max((len(field.weights) for field in fields), default=0)
+    rules = np.zeros((count_columns(fields), FIRST_THRESHOLD + most))
+    starts = {field.name: columns.start for field, columns in spans(fields)}
+    for field, columns in spans(fields):
+        kind = WHOLE if field.dtype != "float32" else NORMAL if field.normal else REAL
+        sums = np.cumsum(field.weights)
+        thresholds = sums[:-1] / sums[-1:]
+        span = field.high - field.low + (kind == WHOLE)
+        minus = columns.start - starts[field.minus or field.name]
+        values = (field.low, span, kind, minus, len(thresholds), *thresholds)
+        rules[columns, : len(values)] = values
+    return rules
+
+
+def check_values(drawn: np.ndarray, fields: Sequence[Param]) -> np.ndarray:
+    """Require values within their ranges, as CPU kernels trust them. Return a float32 copy."""
+    invalid = find_invalid(drawn, make_rules(tuple(fields)))
+    if invalid is None:
+        return np.array(drawn, np.float32, order="C")
+    sample, column = invalid
+    starts = {field.name: columns.start for field, columns in spans(fields)}
+    field = next(field for field, columns in spans(fields) if column < columns.stop)
+    high = field.high - (drawn[sample, starts[field.minus]] if field.minus else 0)
+    allowed = (
+        "finite" if field.dtype == "float32" else f"a whole number from {field.low:g} to {high:g}"
+    )
+    raise ValueError(
+        f"the parameter {field.name!r} must be {allowed}, got {drawn[sample, column]:g} for "
+        f"sample {sample}: draw it with this transform's sample(images)"
+    )
 
 
 class Plan:
@@ -26,54 +120,45 @@ class Plan:
     """
 
     def __init__(self, stage: Stage, fields: Sequence[Param] = ()) -> None:
-        self.stage, self.fields = stage, tuple(fields)
-        self.layout, self.result = stage.layout, stage.result
         self.is_built_in = _is_built_in(stage)
+        self.stage = _grouped(stage) if stage.kind == "chain" and not self.is_built_in else stage
+        self.layout, self.result, self.fields = stage.layout, stage.result, tuple(fields)
         # Only a user's parameters can depend on more than the size.
         self.key: tuple[Any, ...] = (
             self.layout.size if self.is_built_in else (*self.layout.size, self.fields)
         )
+        self._parts = [] if self.is_built_in else [Plan(part) for part in self.stage.parts]
         self._steps = StepCache()
 
     def run(self, images: Array, drawn: Array, out: Array | None = None) -> Array:
         """Transform one array or tensor. All three arguments have been checked."""
-        result = self._run_built_in(images, drawn) if self.is_built_in else self._run(images, drawn)
+        if self.is_built_in:
+            drawn = drawn.contiguous() if is_tensor(drawn) else np.ascontiguousarray(drawn)
+            if (result := self._steps.last(images, drawn)) is None:
+                result = self._steps.bind(partial(_make_step, self.stage), images, drawn)
+        elif images.shape[0] == 0:
+            result = copy_of(images).reshape(0, *self.result.shape)
+        elif self._parts:
+            result = run_parts(self.stage, [part.run for part in self._parts], images, drawn)
+        else:
+            result = self.stage.settings[0](images, drawn)
         if out is None:
             return result
         out[...] = result
         return out
 
-    def _run_built_in(self, images: Array, drawn: Array) -> Array:
-        result = self._steps.last(images, drawn)
-        if result is None:
-            result = self._steps.bind(partial(_make_step, self.stage), images, drawn)
-        return result
 
-    def _run(self, images: Array, drawn: Array) -> Array:
-        if images.shape[0] == 0:
-            return copy_of(images).reshape(0, *self.result.shape)
-        if self.stage.kind == "custom":
-            return self.stage.settings[0](images, drawn)
-        result = images
-        for index, (plan, columns) in enumerate(self._split() if is_compiling() else self._parts):
-            own = drawn[:, columns]
-            own = own.contiguous() if is_tensor(own) else np.ascontiguousarray(own)
-            if self.stage.kind == "chain" or index == 0:
-                result = plan.run(result, own)
-            else:
-                result = pick_rows(drawn[:, 0] == index, plan.run(images, own), result)
-        return result
+def make_plan(
+    kind: str, image: Layout, result: Layout, fields: Sequence[Param], *settings: Any
+) -> Plan:
+    """Return the plan of a stage that has no parts."""
+    return Plan(Stage(kind, image, result, count_columns(fields), settings), fields)
 
-    def _split(self) -> list[tuple["Plan", slice]]:
-        """Return the parts and their columns. Built-in neighbours in a chain become one part."""
-        parts = list(self.stage.parts)
-        if self.stage.kind == "chain":
-            runs = [(built_in, list(run)) for built_in, run in groupby(parts, key=_is_built_in)]
-            parts = [p for built_in, run in runs for p in ([chain(run)] if built_in else run)]
-        placed = self.stage._replace(parts=tuple(parts)).placed()
-        return [(Plan(part), columns) for part, columns in placed]
 
-    _parts = cached_property(_split)
+def _grouped(stage: Stage) -> Stage:
+    """Join the built-in neighbours in a chain, so that an implementation can fuse them."""
+    runs = [(built_in, list(run)) for built_in, run in groupby(stage.parts, key=_is_built_in)]
+    return chain([part for built_in, run in runs for part in ([chain(run)] if built_in else run)])
 
 
 def _is_built_in(stage: Stage) -> bool:
@@ -81,5 +166,5 @@ def _is_built_in(stage: Stage) -> bool:
 
 
 def _make_step(stage: Stage, images: Array, drawn: Array) -> BoundStep:
-    apply = implementation_for(images, keeps_dtype=True).images.bind([stage], {}, [images]).apply
-    return guarded(lambda images, drawn: apply([images], [drawn], [None])[0], images, drawn)
+    (apply,) = implementation_for(images, keeps_dtype=True).images.bind([stage], {}, [images]).apply
+    return guarded(lambda images, drawn: apply(images, drawn, None), images, drawn)

@@ -13,7 +13,7 @@ from vecprep._arrays.backend import Array, refuse_in_capture, to_tensor
 from vecprep._ops.contract import ImageSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.numba import images as on_host
-from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Apply, Stage, for_each_leaf
+from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT, Apply, Stage, run_parts
 
 
 def bind(
@@ -21,9 +21,7 @@ def bind(
 ) -> ImageSteps:
     device = device_of(images)
     functions = [make_apply(stage, images[index]) for index, stage in enumerate(stages)]
-    return ImageSteps(
-        partial(draw, rules, images[0].shape[0], device), for_each_leaf(functions), device
-    )
+    return ImageSteps(partial(draw, rules, images[0].shape[0], device), functions, device)
 
 
 def device_of(images: Sequence[Array]) -> torch.device:
@@ -49,7 +47,6 @@ def make_apply(stage: Stage, leaf: Array) -> Apply:
 
 
 def apply(stage: Stage, images: Tensor, drawn: Array, out: Tensor | None) -> Tensor:
-    """Transform one tensor."""
     layout, count = stage.layout, images.shape[0]
     if count == 0:
         result = images.clone().reshape(0, *stage.result.shape)
@@ -72,6 +69,8 @@ def apply(stage: Stage, images: Tensor, drawn: Array, out: Tensor | None) -> Ten
 
 
 def _run(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
+    if stage.parts:
+        return run_parts(stage, [partial(_run, part) for part in stage.parts], images, drawn)
     if stage.kind in _ON_PLANES:
         return _ON_PLANES[stage.kind](stage, images, drawn)
     count, planes, height, width, depth = images.shape
@@ -86,20 +85,6 @@ def _run(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
 
 def _where(flags: Tensor, changed: Tensor, images: Tensor) -> Tensor:
     return torch.where(flags.reshape(-1, 1, 1, 1, 1), changed, images)
-
-
-def _chain(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
-    for part, columns in stage.placed():
-        images = _run(part, images, drawn[:, columns])
-    return images
-
-
-def _choice(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
-    result = images
-    for index, (part, columns) in enumerate(stage.placed()):
-        own = _run(part, images, drawn[:, columns])
-        result = _where(drawn[:, 0] == index, own, result) if index else own
-    return result
 
 
 def _rotate(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
@@ -175,7 +160,7 @@ def _jitter(stage: Stage, frames: Tensor, drawn: Tensor) -> Tensor:
     frames = torch.lerp(_luma(frames).mean((3, 4), keepdim=True), frames, contrast).clamp(0, white)
     frames = torch.lerp(_luma(frames), frames, saturation).clamp(0, white)
 
-    red, green, blue = frames.split(1, 2)  # numba/images/jitter.py explains this shift of hue
+    red, green, blue = frames.split(1, 2)  # numba/images/colors.py explains this shift of hue
     most, least = frames.amax(2, keepdim=True), frames.amin(2, keepdim=True)
     chroma = most - least
     angle = torch.where(green == most, blue - red + 2 * chroma, red - green + 4 * chroma)
@@ -197,8 +182,6 @@ def _convolve(stage: Stage, frames: Tensor, drawn: Tensor) -> Tensor:
 
 _Operations = dict[str, Callable[[Stage, Tensor, Tensor], Tensor]]
 _ON_PLANES: _Operations = {
-    "chain": _chain,
-    "choice": _choice,
     "copy": lambda stage, images, drawn: images.clone(),
     "flip": lambda stage, images, drawn: _where(drawn != 0, images.flip(3), images),
     "rotate": _rotate,

@@ -1,4 +1,4 @@
-"""Moving bytes inside kernels: copies, fills and shuffles of whole blocks of pixels.
+"""Moving bytes inside kernels: copies, fills, evenly spaced runs, and shuffles of pixels.
 
 Arrays are C-contiguous bytes, indexed flat. Every access obeys `NUMBA_BOUNDSCHECK`. A shuffle must
 know the size of a pixel when it is compiled, so it takes a *pixel*: a tuple with one entry a byte,
@@ -6,16 +6,26 @@ whose length is part of its type.
 """
 
 import platform
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from vecprep._arrays.layout import Layout
 from vecprep._ops.numba.jit import inline
-from vecprep._ops.numba.simd import address, repeat, shuffle
+from vecprep._ops.numba.simd import address, emit_prefetch, repeat, shuffle
+
+StageFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]
+"""`function(source, target, drawn, chosen)` transforms the chosen samples on the calling thread.
+
+`source` and `target` are C-contiguous `[sample, byte]`. `chosen` has a flag for each sample.
+"""
+
+EVERY_SAMPLE = np.empty(0, np.bool_)
+"""Stands for flags that are all True, however it is sliced."""
 
 BLOCK = 16
 """How many pixels of a row one shuffle takes."""
@@ -23,20 +33,18 @@ BLOCK = 16
 LINE = 64
 """How many bytes one vector load or store takes."""
 
-Pixel = tuple[int, ...]
-BYTE: Pixel = (0,)
+STRIP = 4 * LINE
+"""The longest run of `mask_runs`, whose masks stay in registers."""
 
+Pixel = tuple[int, ...]
+
+_BYTES_AHEAD = 4096  # the processor's own prefetcher stops at the end of each page
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 _WORDS = ir.VectorType(_I32, BLOCK)
 _INTP = types.intp
 
 
-def pixel_of(layout: Layout) -> Pixel:
-    """Return the pixel to compile for. Those over four bytes need no shuffle, so use `BYTE`."""
-    return BYTE * layout.pixel_bytes if layout.pixel_bytes <= 4 else BYTE
-
-
-def run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, count: Any) -> Any:
+def _run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, count: Any) -> Any:
     """Emit the address of one run, where `runs` is an array, a first index and a stride."""
     array, first, stride = runs
     index = builder.add(first, builder.mul(run, stride))
@@ -110,6 +118,118 @@ def fill(typing: Any, target: Any, at: Any, count: Any, byte: Any) -> Any:
     return types.none(target, _INTP, _INTP, types.uint8), generate
 
 
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """Emit a loop that LLVM must not unroll, as it then runs out of registers for the addresses."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last_block = builder.block
+    module = builder.module
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
+    last_block.terminator.set_metadata("llvm.loop", hints)
+
+
+@intrinsic
+def copy_runs(
+    typing: Any,
+    source: Any,
+    start: Any,
+    source_stride: Any,
+    target: Any,
+    at: Any,
+    target_stride: Any,
+    runs: Any,
+    count: Any,
+) -> Any:
+    """Copy `runs` runs of `count` bytes, each a stride further on, without a memcpy for each.
+
+    A run is copied in vectors of the largest power of two that fits; the last one may overlap.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        runs, count = args[6:]
+        constant = count.type
+        done = builder.append_basic_block("copied")
+        for width in (64, 32, 16, 8, 4, 2, 1):
+            with builder.if_then(builder.icmp_signed(">=", count, constant(width))):
+                last = builder.sub(count, constant(width))
+                with _rolled_loop(builder, runs) as run:
+                    origin = _run_address(context, builder, source, args[:3], run, count)
+                    destination = _run_address(context, builder, target, args[3:6], run, count)
+
+                    def move(offset: Any, ends: Any = (origin, destination, width)) -> None:
+                        value = load_vector(builder, builder.gep(ends[0], [offset]), _I8, ends[2])
+                        store_vector(builder, builder.gep(ends[1], [offset]), value)
+
+                    if width == 64:
+                        lines = builder.lshr(builder.sub(count, constant(1)), constant(6))
+                        with _rolled_loop(builder, lines) as line:
+                            move(builder.mul(line, constant(64)))
+                    elif width > 1:
+                        move(constant(0))
+                    move(last)
+                builder.branch(done)
+        builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.none(source, _INTP, _INTP, target, _INTP, _INTP, _INTP, _INTP), generate
+
+
+@intrinsic
+def mask_runs(
+    typing: Any,
+    source: Any,
+    start: Any,
+    source_stride: Any,
+    target: Any,
+    at: Any,
+    target_stride: Any,
+    runs: Any,
+    count: Any,
+    begin: Any,
+    end: Any,
+) -> Any:
+    """Do as `copy_runs` for `LINE` to `STRIP` bytes, with zeros outside `begin` to `end`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        runs, count = args[6:8]
+        constant, lanes = count.type, ir.VectorType(_I8, LINE)
+
+        def lanes_before(limit: Any, offset: Any) -> Any:
+            limit = builder.sub(limit, offset)
+            for order, bound in (("<", constant(0)), (">", constant(LINE))):
+                limit = builder.select(builder.icmp_signed(order, limit, bound), bound, limit)
+            limits = repeat(builder, builder.trunc(limit, _I8), LINE)
+            return builder.icmp_signed("<", lanes(list(range(LINE))), limits)
+
+        def mask_at(offset: Any) -> Any:
+            before, within = (lanes_before(limit, offset) for limit in args[8:])
+            return builder.sext(builder.and_(builder.not_(before), within), lanes)
+
+        done = builder.append_basic_block("masked")
+        for size in range(LINE, STRIP + 1, LINE):
+            with builder.if_then(builder.icmp_signed("<=", count, constant(size))):
+                last = builder.sub(count, constant(LINE))  # may overlap the line before
+                offsets = [*map(constant, range(0, size - LINE, LINE)), last]
+                masks = [mask_at(offset) for offset in offsets]
+                with _rolled_loop(builder, runs) as run:
+                    origin = _run_address(context, builder, source, args[:3], run, count)
+                    into = _run_address(context, builder, target, args[3:6], run, count)
+                    for offset, mask in zip(offsets, masks, strict=True):
+                        ends = [builder.gep(pointer, [offset]) for pointer in (origin, into)]
+                        for writes, pointer in enumerate(ends):
+                            ahead = builder.gep(pointer, [_I32(_BYTES_AHEAD)])
+                            emit_prefetch(builder, ahead, bool(writes))
+                        value = load_vector(builder, ends[0], _I8, LINE)
+                        store_vector(builder, ends[1], builder.and_(value, mask))
+                builder.branch(done)
+        builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.none(source, _INTP, _INTP, target, *[_INTP] * 6), generate
+
+
 @intrinsic
 def read_pixel(typing: Any, source: Any, start: Any, pixel: Any) -> Any:
     """Read one pixel as the low bytes of an integer."""
@@ -177,7 +297,7 @@ def transpose_block(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def row_address(array_type: Any, operands: Any, row: int) -> Any:
-            return run_address(context, builder, array_type, operands, args[1].type(row), count)
+            return _run_address(context, builder, array_type, operands, args[1].type(row), count)
 
         rows = []
         for row in range(BLOCK):

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from vecprep._arrays.backend import Array, suits_fused_kernels, to_tensor
 from vecprep._arrays.layout import Layout, is_word_aligned, sample_span
-from vecprep._arrays.rows import pick_rows
 from vecprep._ops.contract import ImageSteps
-from vecprep._ops.stage import Apply, Stage, for_each_leaf
+from vecprep._ops.stage import Apply, Stage, run_parts
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.images import pixels, rows
 from vecprep._ops.triton.images.draws import make_draw
@@ -42,7 +41,7 @@ def bind(
     ]
     return ImageSteps(
         lambda state: {key: draw(state, count, device) for key, draw in draws.items()},
-        for_each_leaf(functions),
+        functions,
         device,
     )
 
@@ -55,7 +54,7 @@ def _make_apply(stage: Stage) -> Apply:
     known: dict[Any, tuple[str, Launch | None]] = {}
     shape, recolors = stage.result.shape, any(each["recolors"] for each in stages)
 
-    def apply(images: Tensor, drawn: Array, out: Tensor | None) -> Tensor:
+    def apply(images: Tensor, drawn: Array, out: Tensor | None = None) -> Tensor:
         if images.is_neg() or images.shape[0] == 0:
             return fallback(images, drawn, out)
         if type(drawn) is not Tensor or drawn.device != images.device or drawn.requires_grad:
@@ -80,15 +79,10 @@ def _make_apply(stage: Stage) -> Apply:
 
 
 def _by_parts(
-    stage: Stage, parts: list[Apply], images: Tensor, drawn: Array, out: Tensor | None
+    stage: Stage, parts: list[Any], images: Tensor, drawn: Array, out: Tensor | None = None
 ) -> Tensor:
-    """Run a combination that is too large for one kernel, part by part."""
-    result, drawn = images, to_tensor(drawn, images.device)
-    for index, (apply, (_, columns)) in enumerate(zip(parts, stage.placed(), strict=True)):
-        if stage.kind == "chain" or index == 0:
-            result = apply(result, drawn[:, columns], None)
-        else:
-            result = pick_rows(drawn[:, 0] == index, apply(images, drawn[:, columns], None), result)
+    """Run a combination that is too large for one kernel."""
+    result = run_parts(stage, parts, images, to_tensor(drawn, images.device))
     return result if out is None else out.copy_(result)
 
 

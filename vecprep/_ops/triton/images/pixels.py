@@ -239,7 +239,7 @@ def _recolor(
 
 @triton.jit
 def _shift_hue(red: tl.tensor, green: tl.tensor, blue: tl.tensor, turns: tl.tensor) -> Any:
-    """See numba/images/jitter.py."""
+    """See numba/images/colors.py."""
     most, least = tl.maximum(tl.maximum(red, green), blue), tl.minimum(tl.minimum(red, green), blue)
     chroma = most - least
     angle = tl.where(green == most, blue - red + 2 * chroma, red - green + 4 * chroma)

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from vecprep._ops.stage import Stage
+from vecprep._ops.stage import RECOLORS, Stage
 
 MOVES = ("window", "flip", "cutout")
 """The kinds under which rows stay rows, and values are only copied or replaced."""
@@ -61,7 +61,7 @@ def flatten(
         "pad": pad,
         "repeats_edge": repeats_edge,
         "paints": stage.kind == "cutout" or (stage.kind == "window" and not repeats_edge),
-        "recolors": stage.kind not in (*MOVES, "rotate"),
+        "recolors": stage.kind in RECOLORS,
     }
     return [described]
 

@@ -23,7 +23,7 @@ def _frames(count: int) -> np.ndarray:
 
 
 def _floor(name: str, frames) -> Call:
-    """Give a copy that moves as many bytes as one read of the input and one write of the output."""
+    """Return a copy that moves as many bytes as one read of the input and one write of the output."""
     if name == "Translate":
         frames = np.ones((len(frames), (SIDE**2 + CANVAS**2) // 2, 3), np.uint8)
     return frames.copy
@@ -94,7 +94,7 @@ def _cutout_loop(frames: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def _opencv_loop(name: str, frames: np.ndarray) -> Call:
-    """Give the fastest code that one would write by hand: bare calls into one output."""
+    """Return the fastest code that one would write by hand: bare calls into one output."""
     cv2, random = _opencv(), np.random.default_rng(0)
     turns = (cv2.ROTATE_90_CLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_COUNTERCLOCKWISE)
     changes = {
@@ -200,7 +200,7 @@ def rows(device: str) -> list[Row]:
 
 
 def memory() -> dict[str, float]:
-    """Give the largest peak allocation among all transforms, over the size of the output."""
+    """Return the largest peak allocation among all transforms, over the size of the output."""
     ratios = {}
     for count in (64, 640):
         calls = [partial(make(), _frames(count)) for make in TRANSFORMS.values()]

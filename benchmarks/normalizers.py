@@ -30,7 +30,7 @@ def stepper(env) -> Call:
 
 
 def copier(batch) -> Call:
-    """Give the floor: each value read once and written once as float32."""
+    """Return the floor: each value read once and written once as float32."""
     leaves = list(tree.flatten(batch).values())
     return lambda: [leaf.astype(np.float32) for leaf in leaves]
 
@@ -190,7 +190,7 @@ def rows(device: str) -> list[Row]:
 
 
 def memory() -> dict[str, float]:
-    """Give the peak allocation of a call, over the size of its output."""
+    """Return the peak allocation of a call, over the size of its output."""
     ratios = {}
     for name, batch in [
         ("4096 x 235", floats(4096, 235)),

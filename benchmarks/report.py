@@ -61,7 +61,7 @@ def times(ratio: float | None) -> str:
 
 
 def line(result: Result) -> str:
-    """Give a row of the table."""
+    """Return a row of the table."""
     row, peer = result.row, min(result.peers, key=result.peers.get, default=None)
     speed_up = result.peers[peer] / result.ours if peer else None
     over_floor = result.ours / result.floor if result.floor else None
@@ -81,7 +81,7 @@ def table(head: list[str], rows: list[list[str]]) -> str:
 
 
 def timings(results: list[Result], page: str) -> str:
-    """Give the rows that the page already names, and every one in which a peer is ahead."""
+    """Return the rows that the page already names, and every one in which a peer is ahead."""
     kept = [
         result
         for result in results

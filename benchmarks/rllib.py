@@ -41,7 +41,7 @@ def _observations(features: int) -> np.ndarray:
 
 
 def _free_team(agents: int):
-    """Give a multi-agent env whose step costs nothing."""
+    """Return a multi-agent env whose step costs nothing."""
     from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
     class FreeTeam(MultiAgentEnv):

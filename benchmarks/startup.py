@@ -17,7 +17,7 @@ envs.step(envs.action_space.sample())
 
 
 def seconds() -> dict[str, float]:
-    """Give the wall time of the whole process, with an empty kernel cache and then a full one."""
+    """Return the wall time of the whole process, with an empty kernel cache and then a full one."""
     with tempfile.TemporaryDirectory() as cache:
         times = []
         for _ in range(6):

@@ -99,7 +99,7 @@ class Critics(nn.Module):
         self.nets = nn.ModuleList(mlp(OBS_SIZE + ACTION_SIZE, hidden, 1) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Give both estimates, [sample, 2]."""
+        """Return both estimates, [sample, 2]."""
         both = torch.cat([obs, action / MAX_TORQUE], -1)
         return torch.cat([net(both) for net in self.nets], -1)
 

@@ -11,7 +11,7 @@ PARTIAL, COMPLETE = ".partial", ".complete"
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Give an empty folder, whose files replace those of `folder` when the block ends.
+    """Return an empty folder, whose files replace those of `folder` when the block ends.
 
     One rename decides. Before it the old files stand; after it `finish_replacing` can complete
     the move. A subfolder needs a name that `folder` does not have yet.

@@ -83,7 +83,7 @@ class Folder:
 
     @contextmanager
     def saving(self) -> Iterator[Path]:
-        """Give where to write a checkpoint. It takes its place with the options and progress."""
+        """Return where to write a checkpoint. It takes its place with the options and progress."""
         with replacing(self.path) as new:
             yield new
             (new / OPTIONS_FILE).write_text(self.options.to_json())

@@ -78,7 +78,7 @@ class Agent(nn.Module):
         return self.encoder(inputs.permute(0, 3, 1, 2))
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Give logits, and values in the critic's own units."""
+        """Return logits, and values in the critic's own units."""
         features = self.features(frames)
         return self.policy(features), self.critic(features).squeeze(-1)
 

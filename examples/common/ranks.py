@@ -32,7 +32,7 @@ class Ranks:
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
 
     def gather(self, value: Any) -> list[Any]:
-        """Give every rank's value."""
+        """Return every rank's value."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)

@@ -10,7 +10,7 @@ from vecprep._arrays.checks import check_numbers, check_one_device
 
 
 def moves(value, device, dtype=None):
-    """Give what `to_tensor` asks of a device that this machine lacks, and what it sends there."""
+    """Return what `to_tensor` asks of a device that this machine lacks, and what it sends there."""
     seen = []
 
     def note(operation, args, kwargs):

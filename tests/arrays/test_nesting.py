@@ -40,7 +40,7 @@ def through_json(value):
 
 
 def spelling(value):
-    """Give the kinds of tuple and the paths, which equality does not compare."""
+    """Return the kinds of tuple and the paths, which equality does not compare."""
     if isinstance(value, dict):
         return [(str(key), spelling(child)) for key, child in value.items()]
     return value and (type(value), [spelling(child) for child in value])

@@ -123,7 +123,7 @@ def expected(transform, sample, params, white):
 
 
 def expected_batch(transform, images, params):
-    """Give the float64 results for `[sample, stack, height, width, channel]`."""
+    """Return the float64 results for `[sample, stack, height, width, channel]`."""
     white = 1 if images.dtype.kind == "f" else 255
     samples = [
         expected(transform, sample, {k: v[i] for k, v in params.items()}, white)

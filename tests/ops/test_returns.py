@@ -18,7 +18,7 @@ def operations(path):
 
 
 def draw(seed, shape, dtype="float64"):
-    """Give rewards of which some are not finite, and three kinds of flag."""
+    """Return rewards of which some are not finite, and three kinds of flag."""
     rng = np.random.default_rng(seed)
     rewards = rng.normal(1, 3, shape).astype(dtype)
     spoilt = rng.random(shape) < 0.1

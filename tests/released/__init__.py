@@ -6,7 +6,7 @@ FOLDERS = {folder.name: folder for folder in sorted(Path(__file__).parent.glob("
 
 
 def stored(pattern):
-    """Give the files that match, of all releases, by the release and the file's bare name."""
+    """Return the files that match, of all releases, by the release and the file's bare name."""
     return {
         (release, file.name.partition(".")[0]): file
         for release, folder in FOLDERS.items()

@@ -562,13 +562,13 @@ PIECES = {
 
 
 def begin(name):
-    """Give a piece as it is when it is stored, and the results that it has given by then."""
+    """Return a piece as it is when it is stored, and the results that it has given by then."""
     made = PIECES[name].make()
     return made, plain([] if name in UNUSED else PIECES[name].use(made))
 
 
 def holder(made):
-    """Give a piece in a form that `vecprep.save` takes."""
+    """Return a piece in a form that `vecprep.save` takes."""
     return {str(i): each for i, each in enumerate(made)} if type(made) is tuple else made
 
 
@@ -582,7 +582,7 @@ def use_after(name, load):
 
 
 def plain(result):
-    """Give a result as dicts and lists of arrays, which any release can unpickle."""
+    """Return a result as dicts and lists of arrays, which any release can unpickle."""
     if isinstance(result, dict):
         return {key: plain(child) for key, child in result.items()}
     if isinstance(result, list | tuple):

@@ -51,7 +51,7 @@ class Dot(gym.Env):
 
 
 def on_path(env, path):
-    """Give arrays as Gymnasium does, and tensors as GPU simulators do."""
+    """Return arrays as Gymnasium does, and tensors as GPU simulators do."""
     return Simulator(env, path, masked=True) if path.device else env
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, dtype_name, is_tensor, refuse_in_capture, to_numpy
 from vecprep._core.masks import check_samples
-from vecprep._core.moments import UNSCALED, Moments, bind_normalization, name_features
+from vecprep._core.moments import UNSCALED, MomentsCore, bind_normalization, name_features
 from vecprep._ops.normalization import Leaf, Normalization
 from vecprep._ops.table import FROZEN, LARGEST, FeatureLayout
 
@@ -22,7 +22,7 @@ class Entry:
         shape: That of one sample.
         axis: The axis of a sample that has one feature for each index, or None for all axes.
         dtype: That of the output.
-        **decay: Passed to `Moments`.
+        **decay: Passed to `MomentsCore`.
 
     Attributes:
         broadcast_shape: The shape in which the statistics broadcast against a batch.
@@ -32,13 +32,13 @@ class Entry:
         self, path: str, shape: tuple[int, ...], axis: int | None, dtype: str, **decay: Any
     ) -> None:
         self.shape, self.name, self._dtype = shape, f"the batch{tree.where(path)}", dtype
-        self.moments = Moments(shape if axis is None else shape[axis], **decay)
+        self.moments = MomentsCore(shape if axis is None else shape[axis], **decay)
         inner = () if axis is None else shape[axis + 1 :]
         self.broadcast_shape = self.moments.shape + (1,) * len(inner)
         self.layout = FeatureLayout(math.prod(shape), self.moments.features, math.prod(inner))
         self.moments.values_per_sample = self.layout.values_per_feature
 
-    def leaf(self, moments: Moments | None = None) -> Leaf:
+    def leaf(self, moments: MomentsCore | None = None) -> Leaf:
         """Describe the entry for `_ops`, with its own statistics or with others."""
         moments = moments or self.moments
         return Leaf(moments.table, self.shape, self.layout, moments.decay)
@@ -67,9 +67,9 @@ class Entry:
                     "and on_nonfinite is 'raise'"
                 )
 
-    def measure(self, batch: Array, mask: Array | None) -> Moments:
+    def measure(self, batch: Array, mask: Array | None) -> MomentsCore:
         """Return the statistics of a checked batch alone."""
-        moments = Moments(self.moments.shape)
+        moments = MomentsCore(self.moments.shape)
         state = Normalization({"": self.leaf(moments)}, UNSCALED, True, None, moments.lock)
         arguments = to_numpy(batch), mask, None, None
         bind_normalization(state, *arguments)(*arguments)

@@ -54,7 +54,7 @@ def bind_normalization(
     return implementation_for(*arrays).moments.bind(state, batch, mask, out, finals)
 
 
-class Moments:
+class MomentsCore:
     """The engine of `RunningMeanStd`.
 
     Attributes:
@@ -93,7 +93,7 @@ class Moments:
         rate = self.decay and self.decay.rate
         return {"shape": self.shape, "decay": rate, "decay_per": self._decay_per}
 
-    def statistics(self) -> dict[str, "Moments"]:
+    def statistics(self) -> dict[str, "MomentsCore"]:
         """Return the statistics by path, as the engines of all normalisers do."""
         return {"": self}
 
@@ -212,13 +212,13 @@ class Moments:
 
         return commit
 
-    def prepare_replace(self, given: Any) -> tuple["Moments", Commit]:
+    def prepare_replace(self, given: Any) -> tuple["MomentsCore", Commit]:
         """Check statistics that are assigned to a wrapper. Return those to use, and a commit.
 
         vecprep's are shared from then on, as Gymnasium shares its own. Any others are copied.
         """
         given = unwrap(given)
-        if not isinstance(given, Moments):
+        if not isinstance(given, MomentsCore):
             if not all(hasattr(given, name) for name in ("mean", "var", "count")):
                 found = type(given).__name__
                 raise TypeError(f"expected statistics with mean, var and count, got {found}")
@@ -282,8 +282,8 @@ class Moments:
 
 
 def unwrap(stats: Any) -> Any:
-    """Return the `Moments` of a `RunningMeanStd`, and anything else as it is."""
-    is_ours = isinstance(stats, HasCore) and isinstance(core_of(stats), Moments)
+    """Return the `MomentsCore` of a `RunningMeanStd`, and anything else as it is."""
+    is_ours = isinstance(stats, HasCore) and isinstance(core_of(stats), MomentsCore)
     return core_of(stats) if is_ours else stats
 
 

@@ -12,7 +12,7 @@ from vecprep._arrays.out import check_outs, overlaps
 from vecprep._core import shape_specs
 from vecprep._core.entries import Entries, Entry, pick_features
 from vecprep._core.masks import masked_like
-from vecprep._core.moments import Moments, bind_normalization, check_saved_shape
+from vecprep._core.moments import MomentsCore, bind_normalization, check_saved_shape
 from vecprep._core.shape_specs import ShapeSpec
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.normalization import Normalization, Output, Scaling
@@ -26,7 +26,7 @@ OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
 _DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis")
 
 
-class _Steps(StepCache):
+class _OperationCache(StepCache):
     """The bound steps of one kind of call."""
 
     __slots__ = ("learns", "output")
@@ -56,7 +56,7 @@ class NormalizerCore:
         if channel_axis is not None and check_int("channel_axis", channel_axis) == 0:
             raise ValueError("channel_axis=0 is the sample axis; channels first is 1 or -3")
         self._channel_axis = None if channel_axis is None else int(channel_axis)
-        decay = Moments((), decay, decay_per).settings()["decay"]
+        decay = MomentsCore((), decay, decay_per).settings()["decay"]
         self._decay: dict[str, Any] = {"decay": decay, "decay_per": decay_per}
         self._update_first = check_bool("update_first", update_first)
         self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
@@ -94,20 +94,22 @@ class NormalizerCore:
     def denormalize(self, batch: Batch) -> Batch:
         return self._run(self._denormalizing, batch, None, None, None)
 
-    def _run(self, steps: _Steps, *args: Any) -> Any:
+    def _run(self, steps: _OperationCache, *args: Any) -> Any:
         result = steps.last(*args)
         if result is None and (result := steps.lookup(*args)) is None:
             return self._check_and_bind(steps, *args)
         return result
 
-    def _check_and_bind(self, steps: _Steps, batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
+    def _check_and_bind(
+        self, steps: _OperationCache, batch: Batch, mask: Any, out: Any, finals: Any
+    ) -> Any:
         """Check a whole call before anything changes, and then run it in a new step."""
         if not self.entries:
             return self._run_first(steps, batch, mask, out, finals)
         arrays, masks = self.check(batch, mask if finals is None else None, steps.learns)
-        last = None
+        final_arrays = None
         if finals is not None:
-            last, masks = self.check(finals, mask, steps.learns)
+            final_arrays, masks = self.check(finals, mask, steps.learns)
         if out is not None:
             check_outs(out, {p: (x, tuple(x.shape), self.scaling.dtype) for p, x in arrays.items()})
 
@@ -118,10 +120,10 @@ class NormalizerCore:
             return result
         first, *others = masks.values()
         has_one_mask = all([other is first for other in others])  # noqa: C419
-        # No step is kept if NaN must be looked for before each, or for masked arrays' own masks.
+        # No step is kept if NaN must be looked for before each, or with `numpy.ma`'s masks.
         is_kept = has_one_mask and not (steps.learns and self._on_nonfinite == "raise")
         checked = tree.replace_leaves(batch, arrays), first if has_one_mask else masks, out
-        checked_finals = None if last is None else tree.replace_leaves(finals, last)
+        checked_finals = final_arrays and tree.replace_leaves(finals, final_arrays)
         cache = steps if is_kept else StepCache()
         result = cache.bind(partial(self._bind, steps), *checked, checked_finals)
         if steps.output is None or out is not None:
@@ -130,10 +132,10 @@ class NormalizerCore:
             return _with_masks(batch, result, arrays)
         return _with_masks(batch, result[0], arrays), _with_masks(finals, result[1], arrays)
 
-    def _run_first(self, steps: _Steps, batch: Batch, *rest: Any) -> Any:
-        """Run a call on a copy that has the batch's shapes, and keep those if it has learned."""
+    def _run_first(self, steps: _OperationCache, batch: Batch, *rest: Any) -> Any:
+        """Run a call on a copy that has the batch's shapes, and adopt its entries if it has learned."""
         copy = self._shaped_like(batch)
-        result = copy._run(_Steps(steps.learns, steps.output), batch, *rest)  # noqa: SLF001
+        result = copy._run(_OperationCache(steps.learns, steps.output), batch, *rest)  # noqa: SLF001
         if steps.learns and any(0 not in x.shape for x in copy.check(batch, None)[0].values()):
             with locked(self.lock):
                 run_atomically(partial(self._use, copy.spec, copy.entries, self.keys))
@@ -144,9 +146,9 @@ class NormalizerCore:
         copy.set_shapes(shape_specs.from_batch(batch, self.keys))
         return copy
 
-    def _bind(self, steps: _Steps, *example: Any) -> BoundStep:
+    def _bind(self, steps: _OperationCache, *example: Any) -> BoundStep:
         leaves = {path: entry.leaf() for path, entry in self.entries.items()}
-        warn = [entry.moments.read for entry in self.entries.values()]
+        warn = [entry.moments.read for entry in self.entries.values()]  # reading warns of NaN
         state = Normalization(leaves, self.scaling, steps.learns, steps.output, self.lock, warn)
         return bind_normalization(state, *example)
 
@@ -181,7 +183,7 @@ class NormalizerCore:
             run_atomically(*(partial(entry.moments.freeze, flags) for entry, flags in picks))
 
     def unfreeze(self) -> None:
-        commits = [partial(moments.freeze, None) for moments in self.statistics().values()]
+        commits = [partial(moments.freeze, flags=None) for moments in self.statistics().values()]
         with self.lock:
             run_atomically(*commits, partial(setattr, self, "frozen", False))
 
@@ -194,20 +196,20 @@ class NormalizerCore:
         return {path: entry.shape for path, entry in self.entries.items()}
 
     def set_shapes(self, spec: ShapeSpec, keys: tuple[str, ...] | None = None) -> None:
-        """Take these shapes if there are none yet, and keep to `keys` if they are given."""
+        """Take these shapes if there are none yet. `keys` default to the leaves that have one."""
         keys = keys or self.keys
         if self.entries:
             self._use(self.spec, self.entries, keys)
             return
-        passing = [path for path, shape in tree.flatten(spec).items() if shape is None]
-        if keys is None and not all(map(shape_specs.is_action_mask, passing)):
+        shapeless = [path for path, shape in tree.flatten(spec).items() if shape is None]
+        if keys is None and not all(map(shape_specs.is_action_mask, shapeless)):
             keys = tuple(shape_specs.shapes(spec, None))
         self._use(spec, self._make_entries(spec, keys), keys)
 
-    def statistics(self) -> dict[str, Moments]:
+    def statistics(self) -> dict[str, MomentsCore]:
         return {path: entry.moments for path, entry in self.entries.items()}
 
-    def share_statistics(self, statistics: Mapping[str, Moments]) -> None:
+    def share_statistics(self, statistics: Mapping[str, MomentsCore]) -> None:
         """Use these statistics and their lock from now on."""
         for path, entry in self.entries.items():
             if entry.moments is not statistics[path]:
@@ -226,11 +228,11 @@ class NormalizerCore:
         """Take new entries, and drop the steps that were bound to the old."""
         for entry in entries.values():
             entry.moments.use_lock(self.lock)
-        self._learning = _Steps(True, "normalized")
-        self._learning_with_finals = _Steps(True, "normalized")
-        self._updating = _Steps(True, None)
-        self._normalizing = _Steps(False, "normalized")
-        self._denormalizing = _Steps(False, "denormalized")
+        self._learning = _OperationCache(True, "normalized")
+        self._learning_with_finals = _OperationCache(True, "normalized")
+        self._updating = _OperationCache(True, None)
+        self._normalizing = _OperationCache(False, "normalized")
+        self._denormalizing = _OperationCache(False, "denormalized")
         self.spec, self.entries, self.keys = spec, entries, keys
 
     # Saving
@@ -263,7 +265,7 @@ class NormalizerCore:
         frozen, spec = check_bool("frozen", state["frozen"]), shape_specs.from_json(state["layout"])
         keys, entries = tree.check_keys(state["settings"]["keys"]), self.entries
         if spec is None:  # saved before any batch
-            saved = {path: Moments(e.moments.shape).get_state() for path, e in entries.items()}
+            saved = {path: MomentsCore(e.moments.shape).get_state() for path, e in entries.items()}
         else:
             saved, shapes = state["stats"], shape_specs.shapes(spec, keys)
             for path, shape in shapes.items():
@@ -289,7 +291,7 @@ class NormalizerCore:
             load_stats()
             if not self.entries and entries:
                 self._use(spec, entries, self.keys or keys)
-            self.frozen = self.frozen or frozen
+            self.frozen = self.frozen or frozen  # an evaluation copy stays frozen
 
         return commit
 

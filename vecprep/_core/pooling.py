@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vecprep._core.moments import Moments
+from vecprep._core.moments import MomentsCore
 from vecprep._ops.table import FROZEN, MEAN, RETAINED, SKIPPED, VAR, WEIGHT, combine, empty_table
 from vecprep._persistence.interrupts import run_atomically
 
@@ -28,7 +28,7 @@ def _subtract(table: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     return delta
 
 
-def _add(moments: Moments, baseline: np.ndarray, deltas: Sequence[np.ndarray]) -> np.ndarray:
+def _add(moments: MomentsCore, baseline: np.ndarray, deltas: Sequence[np.ndarray]) -> np.ndarray:
     table = baseline.copy()
     if deltas:
         # Processes update side by side. So with decay per update, the baseline decays as in the
@@ -43,7 +43,7 @@ def _add(moments: Moments, baseline: np.ndarray, deltas: Sequence[np.ndarray]) -
     return table
 
 
-def adopt(moments: Moments, table: np.ndarray) -> None:
+def adopt(moments: MomentsCore, table: np.ndarray) -> None:
     """Take a merged table as the present one and as the baseline. Frozen features stay frozen."""
     own = moments.read()  # warns of NaN now, since afterwards no skipped value is new
     if table.shape != own.shape:
@@ -62,28 +62,28 @@ def adopt(moments: Moments, table: np.ndarray) -> None:
         run_atomically(commit)
 
 
-def mark_synced(moments: Moments) -> None:
+def mark_synced(moments: MomentsCore) -> None:
     """Make the present statistics the baseline."""
     adopt(moments, moments.table.read())
 
 
-def delta(moments: Moments) -> np.ndarray:
+def delta(moments: MomentsCore) -> np.ndarray:
     """Return what has been seen since the baseline."""
     return _subtract(moments.table.read(), moments.baseline())
 
 
-def add_deltas(moments: Moments, deltas: Sequence[np.ndarray]) -> None:
+def add_deltas(moments: MomentsCore, deltas: Sequence[np.ndarray]) -> None:
     """Adopt the baseline plus these deltas. This process's own counts only if it is listed."""
     adopt(moments, _add(moments, moments.baseline(), deltas))
 
 
-def history(moments: Moments) -> np.ndarray:
+def history(moments: MomentsCore) -> np.ndarray:
     """Return what `pool` needs of one process: the last sync, what a load added, and the delta."""
     synced = empty_table(moments.features) if moments.synced is None else moments.synced
     return np.stack([synced[:FROZEN], _subtract(moments.baseline(), synced), delta(moments)])
 
 
-def pool(moments: Moments, histories: Sequence[np.ndarray]) -> np.ndarray:
+def pool(moments: MomentsCore, histories: Sequence[np.ndarray]) -> np.ndarray:
     """Return the table of all that the processes have seen, with each sample counted once.
 
     Processes that loaded the same file have equal loaded parts, which count once. Those that each

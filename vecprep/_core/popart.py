@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
-from vecprep._core.moments import Moments
+from vecprep._core.moments import MomentsCore
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._persistence.interrupts import Commit
 
@@ -15,7 +15,7 @@ class PopArtCore(NamedTuple):
     weight: Any
     bias: Any
 
-    def statistics(self) -> dict[str, Moments]:
+    def statistics(self) -> dict[str, MomentsCore]:
         return self.normalizer.statistics()
 
     def prepare_rescaling(self) -> Commit:

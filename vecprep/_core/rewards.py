@@ -18,7 +18,7 @@ from vecprep._arrays.checks import (
 )
 from vecprep._arrays.rows import move_axis, with_axes
 from vecprep._core.masks import check_reward_flags, check_samples, masked_like, unmasked
-from vecprep._core.moments import Moments, check_saved_shape, unwrap
+from vecprep._core.moments import MomentsCore, check_saved_shape, unwrap
 from vecprep._ops import implementation_for
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.exposed import ExposedArray
@@ -53,7 +53,7 @@ class RewardCore:
         self.fixed_shape = None if shape is None else axes
         self._env_axis = (self.num_envs,) if per_env else ()  # of the statistics
         self.scaler = ScalerState(
-            stats=(moments := Moments(self._env_axis + axes)),
+            stats=(moments := MomentsCore(self._env_axis + axes)),
             switch={"frozen": False},
             returns=ExposedArray(np.zeros((self.num_envs, *axes))),
             settings=MirroredArray(pack_settings(0, 0, 0, False, None)),
@@ -70,7 +70,7 @@ class RewardCore:
     def frozen(self) -> bool:
         return self.scaler.switch["frozen"]
 
-    def use(self, moments: Moments) -> None:
+    def use(self, moments: MomentsCore) -> None:
         """Use these statistics, and bring the settings that kernels read up to date."""
         self.scaler.stats = self.moments = moments
         scaling = self._scaling
@@ -82,7 +82,7 @@ class RewardCore:
         with self.lock:
             run_atomically(partial(setattr, self, "gamma", gamma), partial(self.use, self.moments))
 
-    def statistics(self) -> dict[str, Moments]:
+    def statistics(self) -> dict[str, MomentsCore]:
         return {"": self.moments}
 
     def returns(self) -> ExposedArray:
@@ -174,7 +174,7 @@ class RewardCore:
     def replace_statistics(self, given: Any) -> None:
         """Share vecprep's statistics from now on, or copy another library's."""
         with self.lock:
-            if isinstance(unwrap(given), Moments) and (axes := self._axes_in(given.shape)):
+            if isinstance(unwrap(given), MomentsCore) and (axes := self._axes_in(given.shape)):
                 self._set_shape(axes)
             moments, fill = self.moments.prepare_replace(given)
             run_atomically(partial(self.use, moments), fill)
@@ -228,7 +228,7 @@ class RewardCore:
         gamma = check_float("the saved gamma", state["settings"]["gamma"], 0, 1)
         frozen, envs = check_bool("frozen", state["frozen"]), len(state["returns"])
         stats = state["stats"]
-        saved = Moments(check_saved_shape(stats["shape"], stats))
+        saved = MomentsCore(check_saved_shape(stats["shape"], stats))
         saved.prepare_load(stats)()
         axes = saved.shape[len(self._env_axis) :]
         returns = check_saved_array("returns", state["returns"], (envs, *axes), np.float64)
@@ -240,7 +240,7 @@ class RewardCore:
                 f"{self.num_envs}: with per_env, load it with the same number of envs"
             )
         if not axes and self._reward_shape() and saved.is_empty():  # saved before the first step
-            axes, envs, stats = self._reward_shape(), 0, Moments(self.moments.shape).get_state()
+            axes, envs, stats = self._reward_shape(), 0, MomentsCore(self.moments.shape).get_state()
         elif self._axes_in(saved.shape) is None:
             raise ValueError(
                 f"the saved statistics have shape {saved.shape}, expected {self.moments.shape}"

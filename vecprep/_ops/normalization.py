@@ -29,8 +29,9 @@ class Scaling:
 
     Attributes:
         limit: `clip`, or inf for none.
-        terms: The arguments of `table.spread`. The one that `epsilon_mode` names is `epsilon`.
-        numbers: The terms, `center` and `limit`, as kernels read them. `packed` is their array.
+        terms: Those of `table.spread`: `epsilon` for the chosen mode, and 0 for the others.
+        numbers: The terms, `center` and `limit`, as kernels read them.
+        packed: The same as an array.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Leaf(NamedTuple):
 
 
 class Normalization(NamedTuple):
-    """What a step of `moments.bind` works on, and what it does."""
+    """What a bound step works on, and what it does; see `contract.Moments`."""
 
     leaves: dict[str, Leaf]  # by path
     scaling: Scaling
@@ -119,7 +120,7 @@ def update_then_apply(
             commits.append(update(leaf, parts))
         return state.output is None or partial(output, x, out, finals)
 
-    return guarded(step, *example, [])
+    return guarded(step, *example, [])  # the list stands for `commits`
 
 
 def bind_leaves(
@@ -127,17 +128,17 @@ def bind_leaves(
     finals: Any,
 ) -> BoundStep:  # fmt: skip
     """Join a step for each leaf into one, which updates all of their statistics or none."""
-    nothing, is_traced, lock = dict.fromkeys(state.leaves), is_compiling(), locked(state.lock)
-    xs, outs, lasts = (nothing if x is None else tree.flatten(x) for x in (batch, out, finals))
+    absent, is_traced, lock = dict.fromkeys(state.leaves), is_compiling(), locked(state.lock)
+    xs, outs, final_xs = (absent if x is None else tree.flatten(x) for x in (batch, out, finals))
     if xs.get("") is batch:
         return _bind_plain(bind_leaf(state, state.leaves[""], batch, mask, out, finals), state)
     paths, out_paths, final_paths = (
         None if x is None else set(tree.flatten(x)) for x in (batch, out, finals)
     )
-    by_path = type(mask) is dict  # such a step is used once
+    by_path = type(mask) is dict  # as for `numpy.ma` arrays; such a step is not cached
     steps = {
         path: bind_leaf(
-            state, leaf, xs[path], mask[path] if by_path else mask, outs[path], lasts[path]
+            state, leaf, xs[path], mask[path] if by_path else mask, outs[path], final_xs[path]
         )
         for path, leaf in state.leaves.items()
     }
@@ -146,11 +147,11 @@ def bind_leaves(
         if not is_traced and is_compiling():
             return None
         is_flat = type(batch) is dict and batch.keys() == paths
-        xs, outs, lasts = batch, nothing, nothing
+        xs, outs, final_xs = batch, absent, absent
         if (
             (not is_flat and (xs := tree.flatten(batch)).keys() != paths)
             or (out is not None and (outs := tree.flatten(out)).keys() != out_paths)
-            or (finals is not None and (lasts := tree.flatten(finals)).keys() != final_paths)
+            or (finals is not None and (final_xs := tree.flatten(finals)).keys() != final_paths)
         ):
             return None
         commits: list[Commit] = []
@@ -158,13 +159,13 @@ def bind_leaves(
         with lock:
             for path, leaf_step in steps.items():
                 own_mask = mask[path] if by_path else mask
-                result = leaf_step(xs[path], own_mask, outs[path], lasts[path], commits)
+                result = leaf_step(xs[path], own_mask, outs[path], final_xs[path], commits)
                 if result is None:
                     return None
                 results[path] = result
                 is_deferred = is_deferred or type(result) is partial
-            # A leaf's step may take any number of final observations, but all need the same.
-            if finals is not None and not _equally_many(lasts, state.leaves):
+            # A leaf's step may take any number of final observations, but all leaves the same number.
+            if finals is not None and not _equally_many(final_xs, state.leaves):
                 return None
             skipped = run_atomically(*commits, is_traced=is_traced)
         if not is_traced and True in skipped:

@@ -6,9 +6,9 @@ the following slot, which is also the `obs` of the transition that continues it.
 held are contiguous, so drawing one uniformly needs no search for a valid slot. A *row* is a slot
 or a position counted through all envs.
 
-With frame stacking, a slot holds one frame, and a stack is that slot and those before it. So an
-episode's first observation takes `depth` slots: the frames of the deepest stack, or 1. That stores
-whatever padding the env used.
+With frame stacking, a slot holds one frame, and a stack is that slot and those before it. `depth` is
+the size of the deepest stack, or 1. An episode's first stack is stored whole, in `depth` slots, so
+it keeps whatever padding the env used.
 
 Kernels see observations and actions as *bits*, so that no dtype needs its own code and NaN equals
 itself: [row, byte] in arrays; in tensors, [row, element] of integers as wide as the dtype.
@@ -25,7 +25,7 @@ from vecprep._arrays.backend import Array, takes_device_path, to_numpy
 SLOT, REWARD, FLAGS = range(3)
 FIELDS = 3
 RECORD_BYTES = 4 * FIELDS
-TERMINATED, TRUNCATED, CONTINUED = 1, 2, 4
+TERMINATED, TRUNCATED, CONTINUED = 1, 2, 4  # CONTINUED: the env's next record follows from this one
 
 # The cursors of an env.
 HEAD = 0  # the slot of the newest observation
@@ -33,15 +33,16 @@ NEXT = 1  # the position that the next transition takes
 HELD = 2  # how many transitions, up to NEXT, are held
 USED = 3  # how many slots have ever been written
 OPEN = 4  # 1 if the newest transition can be continued
-MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; stops at the limit
+MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; stays at the limit
 LEFT_OUT = 6  # invalid steps that a device dropped, since it cannot raise
-ADDED = 7  # how many transitions have ever been written; only priorities need it, and save it
+ADDED = 7  # how many transitions have ever been written; only a prioritised buffer saves it
 CURSORS = 8
 
-# Scratch space in which one kernel leaves a value per env for the next: the rows that a step is
-# written to, or -1; 1 where `obs` is not the previous `next_obs`; 1 where a stack has not shifted
-# by one frame; and the cumulative sum of HELD.
-OBS_ROW, NEXT_ROW, ACTION_ROW, DIFFERS, UNSHIFTED, HELD_SO_FAR = range(6)
+# Scratch space, in which one kernel leaves a value per env for the next.
+OBS_ROW, NEXT_ROW, ACTION_ROW = range(3)  # the rows that a step is written to, or -1
+DIFFERS = 3  # 1 where `obs` is not the previous `next_obs`, which starts an episode
+UNSHIFTED = 4  # 1 where a stack has not shifted by one frame, which makes the step invalid
+HELD_SO_FAR = 5  # the cumulative sum of HELD
 SCRATCH_ROWS = 6
 
 STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # the outcomes of a write
@@ -56,7 +57,7 @@ class Ring(NamedTuple):
 
     cursors: Array  # int64 [cursor, env]
     records: Array  # int32 [env, position, field]: all that a return needs, in one cache line
-    scratch: Array  # int64 [row, env]
+    scratch: Array  # int64 [SCRATCH_ROWS, env]
     slots: int
     observations: list[Array]  # the bits of each leaf
     actions: list[Array]
@@ -73,7 +74,7 @@ class StepBits(NamedTuple):
     terminated: Array
     truncated: Array
     mask: Array | None
-    first: Array | None
+    first: Array | None  # where episodes start; if given, `obs` is not compared with the last step
 
 
 class Windows(NamedTuple):

@@ -1,6 +1,6 @@
 """Pickles and copies by public name, so that private modules and attributes are free to change.
 
-A pickle holds the class's public name, or a user's subclass, and a dict. In that dict, the key
+A pickle holds a class (its public name, unless it is a user's) and a dict. In that dict, the key
 "vecprep" has the constructor's arguments and the contents; other keys are a subclass's attributes.
 """
 
@@ -30,7 +30,7 @@ def reduce_by_name(obj: Any, state: Any) -> tuple[Any, ...]:
 class Pickled:
     """Pickles and copies an object as its `_settings` and `_contents`.
 
-    A subclass's own `__getstate__` and `__setstate__` only decide about the attributes it adds.
+    A subclass's own `__getstate__` and `__setstate__` only affect the attributes it adds.
     """
 
     def _settings(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Pickled:
         """Return the state, as plain data and public objects. Shared objects stay shared."""
 
     def _fill(self, contents: Any) -> None:
-        """Take what `_contents` returned. Its arrays may be read-only, or another object's."""
+        """Take what `_contents` returned. Its arrays must be copied before they are written."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -67,7 +67,7 @@ class Pickled:
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Return the dict to pickle, with those of `attributes` that are not vecprep's."""
         settings = self._settings()
-        twin: Self = blank(type(self))
+        twin: Self = blank(type(self))  # shows which attributes are vecprep's
         twin._construct(settings)
         added = {name: value for name, value in attributes.items() if name not in vars(twin)}
         return {OWN_KEY: (settings, self._contents()), **added}

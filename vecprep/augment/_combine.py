@@ -78,9 +78,9 @@ class _Combination(Transform):
 def _fields_of(plans: list[Plan]) -> list[Param]:
     """Name the parameters of a combination's parts by their positions."""
     return [
-        field._replace(name=f"{index}/{field.name}", minus=field.minus and f"{index}/{field.minus}")
-        for index, plan in enumerate(plans)
-        for field in plan.fields
+        Param(f"{i}/{name}", low, high, dtype, shape, weights, minus and f"{i}/{minus}", normal)
+        for i, plan in enumerate(plans)
+        for name, low, high, dtype, shape, weights, minus, normal in plan.fields
     ]
 
 

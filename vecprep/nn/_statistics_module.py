@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vecprep._arrays.backend import has_float64, is_capturing, is_compiling, to_numpy
 from vecprep._core import HasCore, core_of
-from vecprep._core.moments import Moments
+from vecprep._core.moments import MomentsCore
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table, spread
 from vecprep._persistence.interrupts import run_atomically
@@ -155,7 +155,7 @@ def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
     }
 
 
-def _from_arrays(stats: Moments, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def _from_arrays(stats: MomentsCore, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     tables = np.stack([empty_table(stats.features)] * 2)
     (table, synced), count_was_set = tables, False
     for name, place in {"ledger": tables, **_views(table, stats.shape)}.items():

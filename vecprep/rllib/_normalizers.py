@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from vecprep import _migrations
 from vecprep._arrays import tree
 from vecprep._core import core_of
-from vecprep._core.moments import Moments
+from vecprep._core.moments import MomentsCore
 from vecprep._core.pooling import add_deltas, delta, mark_synced
 from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit, run_atomically
@@ -90,7 +90,7 @@ class Normalizers:
         if "rewards" in self.options and "gamma" not in self.options["rewards"]:
             self.get(module_id, "rewards").gamma = gamma
 
-    def statistics(self) -> Iterator[tuple[tuple[str, Name, str], Moments]]:
+    def statistics(self) -> Iterator[tuple[tuple[str, Name, str], MomentsCore]]:
         """Yield the statistics by module, name and path."""
         for (module_id, name), normalizer in self._made.items():
             for path, stats in _statistics_of(normalizer).items():
@@ -193,7 +193,7 @@ class _Spaces(VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
 
 
-def _statistics_of(normalizer: Any) -> Mapping[str, Moments]:
+def _statistics_of(normalizer: Any) -> Mapping[str, MomentsCore]:
     return {} if normalizer is None else core_of(normalizer).statistics()
 
 

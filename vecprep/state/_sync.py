@@ -11,7 +11,7 @@ import numpy as np
 from vecprep._arrays import nesting, tree
 from vecprep._arrays.checks import require
 from vecprep._core import HasCore, core_of, pooling, shape_specs
-from vecprep._core.moments import Moments
+from vecprep._core.moments import MomentsCore
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.popart import PopArtCore
 from vecprep._core.rewards import RewardCore
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _calls: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
 
 
-Core: TypeAlias = Moments | NormalizerCore | RewardCore | PopArtCore
+Core: TypeAlias = MomentsCore | NormalizerCore | RewardCore | PopArtCore
 
 
 def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
@@ -80,7 +80,7 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     with_locks(adopt, writes=True)
 
 
-def _distinct_statistics(cores: dict[str, Core]) -> dict[tuple[str, str], Moments]:
+def _distinct_statistics(cores: dict[str, Core]) -> dict[tuple[str, str], MomentsCore]:
     """List statistics in an order that all ranks agree on, and shared ones only once."""
     found: dict[int, Any] = {}
     for name in sorted(cores):

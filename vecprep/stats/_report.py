@@ -8,7 +8,7 @@ import numpy as np
 from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import listing
 from vecprep._core.entries import Entry
-from vecprep._core.moments import Moments, list_features
+from vecprep._core.moments import MomentsCore, list_features
 from vecprep._ops.normalization import Scaling
 from vecprep._ops.table import MEAN, VAR, WEIGHT, spread
 
@@ -66,7 +66,7 @@ class Report(dict[str, Health]):
         return "\n".join(f"{key}: {health}" if key else str(health) for key, health in self.items())
 
 
-def _nonfinite(stats: Moments) -> dict[Any, int]:
+def _nonfinite(stats: MomentsCore) -> dict[Any, int]:
     skipped = stats.skipped_by_feature()
     return {feature: int(skipped[feature]) for feature in list_features(skipped > 0, stats.shape)}
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from vecprep._arrays.types import ArrayLike
 from vecprep._core import HasCore, core_of
-from vecprep._core.moments import DecayPer, Moments
+from vecprep._core.moments import DecayPer, MomentsCore
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.rewards import RewardCore
 from vecprep._core.settings import FixedSetting
@@ -18,9 +18,9 @@ from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import Stateful
 from vecprep.pickles import Lock
 
-Core = TypeVar("Core", Moments, NormalizerCore, RewardCore)
+Core = TypeVar("Core", MomentsCore, NormalizerCore, RewardCore)
 
-# The attributes of `Moments` that a pickle keeps, by their names in it.
+# The attributes of `MomentsCore` that a pickle keeps, by their names in it.
 _PICKLED = {
     "values_per_sample": "values_per_sample",
     "shared": "synced",
@@ -45,7 +45,7 @@ class BackedByCore(HasCore[Core], Stateful, Pickled):
         return self._core.prepare_load(state)
 
 
-class RunningMeanStd(BackedByCore[Moments]):
+class RunningMeanStd(BackedByCore[MomentsCore]):
     """The mean and population variance of a stream, in float64, with no prior.
 
     After any data they are those of the data. With `decay`, the old weight is multiplied by
@@ -78,7 +78,7 @@ class RunningMeanStd(BackedByCore[Moments]):
         decay: float | None = None,
         decay_per: DecayPer = "update",
     ) -> None:
-        self._core = Moments(shape, decay, decay_per)
+        self._core = MomentsCore(shape, decay, decay_per)
         self._core.public = self
 
     def __repr__(self) -> str:
@@ -162,7 +162,7 @@ class RunningMeanStd(BackedByCore[Moments]):
             setattr(self._core, name, kept[key])
 
 
-def public_stats(moments: Moments) -> RunningMeanStd:
+def public_stats(moments: MomentsCore) -> RunningMeanStd:
     """Return the one public object of a normaliser's statistics."""
     if moments.public is None:
         moments.public = RunningMeanStd.__new__(RunningMeanStd)

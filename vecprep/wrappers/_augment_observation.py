@@ -106,14 +106,14 @@ class AugmentObservation(Wrapper):
     def enabled(self, setting: bool) -> None:
         self._enabled = check_bool("enabled", setting)
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        envs = restart.listed(observations)
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
+        envs = reset.returned_envs(observations)
         bound, batch = self._bind(observations, self._num_envs if envs is None else len(envs))
-        seeds = [int(each) for each in np.ravel(restart.seed) if each is not None]
-        if restart.mask is None and seeds and self._follows_reset:
+        seeds = [int(each) for each in np.ravel(reset.seed) if each is not None]
+        if reset.mask is None and seeds and self._follows_reset:
             self._generator.reseed([each % 2**64 for each in seeds])
         if envs is None:
-            self._redraw(bound, batch, restart.mask)
+            self._redraw(bound, batch, reset.mask)
             return self._apply(bound, batch, self._drawn)
         drawn = bound.draw(batch, self._generator) if self._enabled or self._per_episode else {}
         kept = {key: to_numpy(own).copy() for key, own in self._drawn.items()}

@@ -137,12 +137,12 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             mask, (observations, info) = reset_envs(
                 self.env, self._env_kind, self._num_envs, seed, env_ids, options
             )
-            restart = Reset(mask, seed)
+            reset = Reset(mask, seed)
             with self._lock:
-                self._episodes.restart(restart)
-                return self._after_reset(observations, restart), info
+                self._episodes.reset(reset)
+                return self._after_reset(observations, reset), info
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         """Update the state after a reset of the envs, and return the observations to pass on."""
         raise NotImplementedError
 

@@ -29,7 +29,7 @@ class StepFlags(NamedTuple):
     valid: Array | None
     """Where the step was a transition; None for all envs."""
     started: Array | None
-    """Where the step's observation is the first of an episode; None for no env."""
+    """Where the observation is the first of an episode; None if none can be."""
 
 
 class Reset(NamedTuple):
@@ -39,20 +39,20 @@ class Reset(NamedTuple):
     """The envs that it restarts; None for all."""
     seed: Any
 
-    def listed(self, observations: Batch) -> np.ndarray | None:
+    def returned_envs(self, observations: Batch) -> np.ndarray | None:
         """Return the env of each row if only the restarted envs have one, as with EnvPool."""
         if self.mask is None:
             return None
         arrays = (leaf for leaf in tree.flatten(observations).values() if hasattr(leaf, "shape"))
-        rows = len(next(arrays, self.mask))  # only an array's length counts rows
+        rows = len(next(arrays, self.mask))  # other leaves may be text
         if rows == len(self.mask):
             return None
         envs = np.flatnonzero(to_numpy(self.mask))
         return envs if rows == len(envs) else None
 
-    def whole(self, observations: Batch) -> Batch:
+    def with_all_envs(self, observations: Batch) -> Batch:
         """Return a row for every env. Only the restarted envs' rows are valid."""
-        if self.listed(observations) is None:
+        if self.returned_envs(observations) is None:
             return observations
         rows = (to_numpy(self.mask).cumsum() - 1).clip(0)
         return tree.map_leaves(lambda _, leaf: leaf[rows], observations)
@@ -65,8 +65,9 @@ class EpisodeTracker:
         resets_next_step: Whether the step after an episode's last one only resets the env.
         resets_same_step: Whether an episode's last step returns the next one's first observation.
         needs_reset: The envs whose episode has ended and that are yet to be reset. With
-            `resets_next_step`, a bound step may read and update it in place of `advance`.
-        stepped: Whether `advance` has run since all envs were reset.
+            `resets_next_step`, a bound step may read and update it instead of `advance`.
+        stepped: Whether `advance` has set `needs_reset` since a full reset. Until then `started` is
+            None, so that a caller draws no random numbers for it.
     """
 
     def __init__(self, mode: AutoresetMode, num_envs: int) -> None:
@@ -77,11 +78,11 @@ class EpisodeTracker:
         self.stepped = False
 
     def advance(
-        self, terminated: Any, truncated: Any, device: Any, *, halts: bool = False
+        self, terminated: Any, truncated: Any, device: Any, *, waits_for_reset: bool = False
     ) -> StepFlags:
         """Record a step's flags, and return them as arrays, or as tensors on `device`.
 
-        With `halts` and no autoreset, an env's steps are invalid from its end until it is reset.
+        With `waits_for_reset` and no autoreset, an ended env's steps are invalid until its reset.
         """
         terminated = check_flags("terminated", terminated, self.shape)
         truncated = check_flags("truncated", truncated, self.shape)
@@ -90,26 +91,26 @@ class EpisodeTracker:
         else:
             terminated, truncated = to_tensor(terminated, device), to_tensor(truncated, device)
         ended = terminated | truncated
-        if self.resets_same_step or not (self.resets_next_step or halts):
+        if self.resets_same_step or not (self.resets_next_step or waits_for_reset):
             started = ended if self.resets_same_step else None
             return StepFlags(terminated, truncated, ended, None, started)
         needs_reset: Array = (
             self.needs_reset.write() if device is None else self.needs_reset.on(device, write=True)
         )
-        valid = ~needs_reset if device is None else ~needs_reset.to(device)
+        valid = ~needs_reset
         started = ~valid if self.resets_next_step and self.stepped else None
         needs_reset[...] = ended if self.resets_next_step else ended | ~valid
         self.stepped = True
         return StepFlags(terminated, truncated, ended, valid, started)
 
-    def restart(self, restart: Reset) -> None:
-        self.needs_reset.clear(restart.mask)
-        self.stepped = self.stepped and restart.mask is not None
+    def reset(self, reset: Reset) -> None:
+        self.needs_reset.clear(reset.mask)
+        self.stepped = self.stepped and reset.mask is not None
 
-    def resume(self, ended: np.ndarray | None) -> None:
+    def resume(self, saved: np.ndarray | None) -> None:
         """Load a saved `needs_reset`; None stands for envs that were all just reset."""
-        self.needs_reset.assign(np.zeros(self.shape, np.bool_) if ended is None else ended != 0)
-        self.stepped = ended is not None
+        self.needs_reset.assign(np.zeros(self.shape, np.bool_) if saved is None else saved != 0)
+        self.stepped = saved is not None
 
 
 def find_mode(env: Any, given: Mode) -> AutoresetMode:

@@ -78,15 +78,15 @@ class FrameStack(Wrapper):
     def _stacked_space(self, path: str, space: gym.Space) -> gym.Space:
         return batch_space(space, self._size) if path in self._spaces else space
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        frames = self._leaves("the observation", restart.whole(observations), self._num_envs)
-        mask = np.ones(self._num_envs, np.bool_) if restart.mask is None else restart.mask
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
+        frames = self._leaves("the observation", reset.with_all_envs(observations), self._num_envs)
+        mask = np.ones(self._num_envs, np.bool_) if reset.mask is None else reset.mask
         stacks = self._held.restarts.last(frames, mask)
         if stacks is None:
             held = self._fitted_to(frames)
             stacks = held.restarts.bind(lambda *args: self._bind(held, args).restart, frames, mask)
             self._held = held
-        if (envs := restart.listed(observations)) is not None:
+        if (envs := reset.returned_envs(observations)) is not None:
             stacks = {path: leaf[envs] for path, leaf in stacks.items()}
         return tree.replace_leaves(observations, stacks)
 

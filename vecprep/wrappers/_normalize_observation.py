@@ -91,8 +91,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             partial(self._core.share_statistics, shared), *(fill for _, fill in checked.values())
         )
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        mask = restart.mask if restart.listed(observations) is None else None
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
+        mask = reset.mask if reset.returned_envs(observations) is None else None
         return self._core.run(observations, self._learning, mask)
 
     def step(self, actions: Any) -> StepResult:

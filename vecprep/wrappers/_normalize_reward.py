@@ -122,8 +122,8 @@ class NormalizeReward(LearningWrapper[RewardCore]):
         with self._step_lock:
             running.assign(np.broadcast_to(values, running.shape))
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
-        self._core.reset(restart.mask)
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
+        self._core.reset(reset.mask)
         return observations
 
     def step(self, actions: Any) -> StepResult:

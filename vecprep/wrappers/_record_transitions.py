@@ -86,18 +86,18 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         """The buffer that is being filled."""
         return self._buffer
 
-    def _after_reset(self, observations: Batch, restart: Reset) -> Batch:
+    def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         device = self._buffer.device
-        mask = self._all_envs if restart.mask is None else to_kind(restart.mask, device)
+        mask = self._all_envs if reset.mask is None else to_kind(reset.mask, device)
         self._engine.end_episodes(mask, truncated=False)
         chosen = _chosen(observations, self._keys)
         try:
-            fresh = self._copy("the observation", restart.whole(chosen))
+            fresh = self._copy("the observation", reset.with_all_envs(chosen))
         except TypeError as error:
             raise TypeError(f"{error}: name the entries to record with keys=") from None
         # A partial reset normalises the other envs' rows anew, and the policy acts on those.
-        as_seen = not self._engine.holds_raw_data and restart.listed(chosen) is None
-        if self._obs is not None and restart.mask is not None and not as_seen:
+        as_seen = not self._engine.holds_raw_data and reset.returned_envs(chosen) is None
+        if self._obs is not None and reset.mask is not None and not as_seen:
             if (held := _shapes(self._obs)) != (given := _shapes(fresh)):
                 raise ValueError(
                     f"the last observation has shape {held}, but the env gives {given}, as when "
@@ -106,7 +106,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             fresh = _where(mask, fresh, self._obs)
         self._obs = fresh
         self._renormalized |= as_seen
-        self._missed_obs &= restart.mask is not None
+        self._missed_obs &= reset.mask is not None
         return observations
 
     def step(self, actions: Any) -> StepResult:
@@ -140,7 +140,9 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
     def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
         observations, rewards, terminated, truncated, info = result
-        flags = self._episodes.advance(terminated, truncated, self._buffer.device, halts=True)
+        flags = self._episodes.advance(
+            terminated, truncated, self._buffer.device, waits_for_reset=True
+        )
         ended, mask, dropped = flags.ended, flags.valid, None
         observations = _chosen(observations, self._keys)
         self._obs = next_obs = self._copy("the observation", observations)

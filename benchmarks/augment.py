@@ -23,7 +23,7 @@ def _frames(count: int) -> np.ndarray:
 
 
 def _floor(name: str, frames) -> Call:
-    """Return a copy that moves as many bytes as one read of the input and one write of the output."""
+    """Return a copy of as many bytes as one read of the input and one write of the output."""
     if name == "Translate":
         frames = np.ones((len(frames), (SIDE**2 + CANVAS**2) // 2, 3), np.uint8)
     return frames.copy

@@ -4,12 +4,13 @@ import importlib
 import inspect
 import typing
 
+import numpy as np
 import pytest
 import torch
 
 from tests.released.pieces import PIECES
 from tests.test_architecture import PACKAGES
-from vecprep import nn
+from vecprep import Normalizer, augment, nn, replay
 from vecprep._core.layers import layers_of
 
 PUBLIC = {
@@ -73,7 +74,29 @@ def test_an_editor_offers_only_documented_members(objects, cls):
 def test_settings_can_be_read_and_set_to_their_own_value():
     module = nn.Normalize(2, clip=3.0, decay=0.5)
     for holder in module, module.normalizer:
-        holder.clip = 3.0
+        holder.clip = np.float64(3.0)
         assert (holder.clip, holder.decay, holder.epsilon_mode) == (3, 0.5, "var")
     with pytest.raises(AttributeError, match="decay is fixed: make a new RunningMeanStd"):
         module.normalizer.stats.decay = 0.9
+
+
+def test_a_setting_that_is_read_is_a_copy():
+    buffer, normalizer = replay.ReplayBuffer(1, 9, frame_stack={"a": 2}), Normalizer(keys="a")
+    buffer.frame_stack["a"] = 4
+    normalizer.keys.append("b")
+    assert (buffer.frame_stack, normalizer.keys) == ({"a": 2}, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("obj", "name"), [(nn.Normalize(2), "frozen"), (augment.Crop(), "transform_numpy")]
+)
+def test_other_assignments_that_would_change_nothing_raise(obj, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(obj, name, print)
+
+
+def test_a_stored_subclass_keeps_an_attribute_that_has_a_settings_name():
+    module = nn.Normalize(2)
+    module.__setstate__({**module.__getstate__(), "shape": (1, 2), "clip": "mine"})
+    module.shape += (3,)
+    assert (module.shape, module.clip) == ((1, 2, 3), "mine")

@@ -23,3 +23,18 @@ def test_an_assignment_that_would_change_nothing_is_refused(wrap, name, advice):
     with pytest.raises(AttributeError, match=f"has no {name}: .*{advice}"):
         setattr(envs, name, False)
     assert not hasattr(envs, name)
+
+
+@pytest.mark.parametrize("name", ["gamma", "clip", "channel_axis"])
+def test_an_inner_wrappers_setting_cannot_be_assigned_on_an_outer_one(name):
+    envs = recording(NormalizeReward(NormalizeObservation(gym.make_vec("CartPole-v1", 2))))
+    with pytest.raises(AttributeError, match=f"{name} belongs to Normalize"):
+        setattr(envs, name, 0.5)
+    envs.note = "mine"
+    assert envs.note == "mine"
+
+
+def test_a_name_that_a_wrapper_refuses_is_still_read_from_the_simulator():
+    bare = gym.make_vec("CartPole-v1", 2)
+    bare.training = "the simulator's"
+    assert NormalizeObservation(bare).training == "the simulator's"

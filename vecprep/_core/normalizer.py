@@ -133,7 +133,7 @@ class NormalizerCore:
         return _with_masks(batch, result[0], arrays), _with_masks(finals, result[1], arrays)
 
     def _run_first(self, steps: _OperationCache, batch: Batch, *rest: Any) -> Any:
-        """Run a call on a copy that has the batch's shapes, and adopt its entries if it has learned."""
+        """Run a call on a copy with the batch's shapes, and adopt its entries if it learned."""
         copy = self._shaped_like(batch)
         result = copy._run(_OperationCache(steps.learns, steps.output), batch, *rest)  # noqa: SLF001
         if steps.learns and any(0 not in x.shape for x in copy.check(batch, None)[0].values()):

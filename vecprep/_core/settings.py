@@ -1,7 +1,9 @@
 """Class attributes that keep an assignment to a setting from being silently ignored."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, overload
+
+import numpy as np
 
 Value = TypeVar("Value")
 Class = TypeVar("Class", bound=type)
@@ -37,7 +39,7 @@ class FixedSetting(Generic[Value]):
     def __set__(self, obj: Any, value: Value) -> None:
         if self._name in vars(obj) or not hasattr(obj, self._name):
             vars(obj)[self._name] = value
-        elif (value == self.__get__(obj)) is not True:
+        elif not np.array_equal(np.array(value, object), np.array(self.__get__(obj), object)):
             raise AttributeError(
                 f"{self._name} is fixed: make a new {type(obj).__name__} to change it"
             )
@@ -56,9 +58,18 @@ def fixed_settings(names: Iterable[str]) -> Callable[[Class], Class]:
 
 
 def refused(name: str, advice: str) -> Any:
-    """Return a property for a name that users may expect, and that raises with some advice."""
+    """Return a property for a name that users may expect, and that raises with some advice.
 
-    def refuse(obj: Any, value: Any = None) -> NoReturn:
-        raise AttributeError(f"{type(obj).__name__} has no {name}: {advice}")
+    An attribute of this name that a subclass's pickle brings stays usable.
+    """
 
-    return property(refuse, refuse, doc=f"Raises: {advice}.")
+    def read(obj: Any) -> Any:
+        if name not in vars(obj):
+            raise AttributeError(f"{type(obj).__name__} has no {name}: {advice}")
+        return vars(obj)[name]
+
+    def write(obj: Any, value: Any) -> None:
+        read(obj)
+        vars(obj)[name] = value
+
+    return property(read, write, doc=f"Raises: {advice}.")

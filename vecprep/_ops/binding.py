@@ -5,6 +5,7 @@ example of its arguments. For arguments that it cannot vouch for, it changes not
 None. It always accepts arguments with its example's `signature`, and may accept more.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -27,11 +28,13 @@ def signature(value: Any) -> object:
     if isinstance(value, tuple):
         return type(value), *map(signature, value)
     if is_tensor(value):
+        if value.is_nested or value.layout is not sys.modules["torch"].strided:  # has no strides
+            return type(value), value.layout, None if value.is_nested else value.shape
         memory = value.shape, value.dtype, value.device, value.stride()
         return type(value), memory, value.requires_grad, implementation_name(value)
     if isinstance(value, Mapping):
         return type(value), *value.keys(), *map(signature, value.values())
-    return type(value)
+    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
 def guarded(

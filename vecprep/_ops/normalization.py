@@ -164,7 +164,7 @@ def bind_leaves(
                     return None
                 results[path] = result
                 is_deferred = is_deferred or type(result) is partial
-            # A leaf's step may take any number of final observations, but all leaves the same number.
+            # A leaf's step takes any number of final observations, so compare the leaves here.
             if finals is not None and not _equally_many(final_xs, state.leaves):
                 return None
             skipped = run_atomically(*commits, is_traced=is_traced)

@@ -6,9 +6,9 @@ the following slot, which is also the `obs` of the transition that continues it.
 held are contiguous, so drawing one uniformly needs no search for a valid slot. A *row* is a slot
 or a position counted through all envs.
 
-With frame stacking, a slot holds one frame, and a stack is that slot and those before it. `depth` is
-the size of the deepest stack, or 1. An episode's first stack is stored whole, in `depth` slots, so
-it keeps whatever padding the env used.
+With frame stacking, a slot holds one frame, and a stack is that slot and those before it. `depth`
+is the size of the deepest stack, or 1. An episode's first stack is stored whole, in `depth` slots,
+so it keeps whatever padding the env used.
 
 Kernels see observations and actions as *bits*, so that no dtype needs its own code and NaN equals
 itself: [row, byte] in arrays; in tensors, [row, element] of integers as wide as the dtype.

@@ -289,7 +289,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
             super().__setattr__(name, value)
             return
         fixed = AttributeError(f"{name} is fixed: make a new {cls.__name__} to change it")
-        if name in before and name in self._setting_names():
+        if name in _HOOKS or (name in before and name in self._setting_names()):
             raise fixed
         if name == "seed" and name not in before and not _takes_own_seed(cls):
             raise fixed

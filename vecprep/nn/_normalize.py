@@ -40,6 +40,7 @@ class Normalize(StatisticsModule):
     """
 
     dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
+    frozen = refused("frozen", "call freeze() or unfreeze(), and read normalizer.frozen")
     shape = refused("shape", "make a new one for another")
 
     def __init__(self, shape: Shape, **normalizer_options: Unpack[NormalizerOptions]) -> None:

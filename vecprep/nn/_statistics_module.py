@@ -32,7 +32,7 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
 
     _probe = torch.empty(0)  # goes through every `to`, and so has the module's device and dtype
 
-    __jit_unused_properties__: ClassVar = ["_core", "stats", "dtype", "shape"]
+    __jit_unused_properties__: ClassVar = ["_core", "stats", "dtype", "frozen", "shape"]
 
     def _held(self) -> NormalizerCore:
         raise NotImplementedError

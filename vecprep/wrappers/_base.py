@@ -12,9 +12,10 @@ from gymnasium.vector.utils import batch_space
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.types import AnyArray
+from vecprep._core.layers import layers_of
 from vecprep._core.settings import FixedSetting, refused
-from vecprep._persistence.pickling import Pickled
-from vecprep._persistence.stateful import Stateful
+from vecprep._persistence.pickling import Pickled, own_class
+from vecprep._persistence.stateful import Stateful, kind_of
 from vecprep.pickles import Lock
 from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._order import find_mistakes
@@ -86,11 +87,20 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
         def __getattr__(self, name: str) -> Any:
             """Read a public attribute of the env beneath all wrappers."""
-            is_own = name.startswith("_") or name in _WITHHELD or hasattr(type(self), name)
-            if not is_own and "env" in vars(self):
+            if not name.startswith("_") and name not in _WITHHELD and "env" in vars(self):
                 with contextlib.suppress(AttributeError):
                     return attribute(self.env, name)
             return object.__getattribute__(self, name)  # raises again, with a property's own advice
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """Refuse a setting of an inner wrapper, on which it would have no effect."""
+            if name[0] != "_" and name not in vars(self) and not hasattr(type(self), name):
+                for inner in layers_of(vars(self).get("env")):
+                    if isinstance(inner, Wrapper) and hasattr(own_class(type(inner)), name):
+                        raise AttributeError(
+                            f"{name} belongs to {kind_of(inner)}: set it there"
+                        )
+            object.__setattr__(self, name, value)
 
     def _set_observation_space(self, single: gym.Space) -> None:
         self.single_observation_space, self._observation_space = single, None

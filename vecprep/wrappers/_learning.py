@@ -6,7 +6,7 @@ from gymnasium.error import InvalidBound
 
 from vecprep._arrays.checks import check_bool, check_float
 from vecprep._core import HasCore, core_of
-from vecprep._core.settings import FixedSetting
+from vecprep._core.settings import FixedSetting, refused
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import get_state, prepare_load
@@ -32,6 +32,7 @@ class LearningWrapper(Wrapper, HasCore[Core]):
     """A wrapper around a normaliser, whose engine is also the wrapper's."""
 
     _normalizer: Any
+    frozen = refused("frozen", "see its normalizer, or set update_running_mean")
     epsilon = FixedSetting[float]()
 
     def __init__(self, env: Any, autoreset_mode: Any, /, **arguments: Any) -> None:

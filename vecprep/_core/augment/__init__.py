@@ -174,7 +174,7 @@ class Augmenter:
 
 def _make_step(plans: dict[str, Plan], batch: Batch, out: Batch | None, keys: Any) -> BoundStep:
     bound = BoundPlans(plans, batch, out)
-    if type(batch) is not np.ndarray or out is not None:
+    if type(batch) is not np.ndarray or out is not None or keys is not None:
         return guarded(lambda *args: bound, batch, out, keys)
     shape, dtype = batch.shape, batch.dtype
 

@@ -1,5 +1,6 @@
 """Which leaves of an observation are stacks of frames, and where their frames lie."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -31,7 +32,7 @@ class Stacking:
         self.capacity, self.slots = capacity, capacity + self.depth
 
     def settings(self) -> dict[str, Any]:
-        return {"frame_stack": self._counts, "stack_axis": self._axis}
+        return {"frame_stack": copy.copy(self._counts), "stack_axis": self._axis}
 
     def find(self, shapes: Mapping[str, Shape], *, whole: bool = True) -> dict[str, Stack]:
         """Find the stacks among leaves. `shapes` are of `whole` stacks, or else of one frame."""

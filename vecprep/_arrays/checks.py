@@ -71,7 +71,7 @@ def unwrap_scalar(value: Any) -> Any:
 
 
 def check_bool(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -84,7 +84,7 @@ def check_choice(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
 
 def check_shape(name: str, shape: Any) -> tuple[int, ...]:
     """Require a shape; one integer stands for a shape of one axis."""
-    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
     return tuple(check_int(f"each size in {name}", size, 0) for size in sizes)
 
 

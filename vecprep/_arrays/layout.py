@@ -123,7 +123,7 @@ def check_pixels(name: str, value: Any, low: int) -> int:
 
 def check_size(name: str, value: Any) -> Size:
     """Require a height and a width; one integer stands for both."""
-    sides = value if isinstance(value, tuple | list) else (value, value)
+    sides = value if isinstance(value, (tuple, list)) else (value, value)
     if len(sides) != 2:
         raise ValueError(f"{name} must be an integer or (height, width), got {value!r}")
     return (check_pixels(name, sides[0], 1), check_pixels(name, sides[1], 1))

@@ -36,7 +36,7 @@ class Entry:
         inner = () if axis is None else shape[axis + 1 :]
         self.broadcast_shape = self.moments.shape + (1,) * len(inner)
         self.layout = FeatureLayout(math.prod(shape), self.moments.features, math.prod(inner))
-        self.moments.values_per_sample = self.layout.values_per_feature
+        self.moments.values_per_sample = self.layout.values_per_feature()
 
     def leaf(self, moments: MomentsCore | None = None) -> Leaf:
         """Describe the entry for `_ops`, with its own statistics or with others."""

@@ -29,8 +29,6 @@ _DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis
 class _OperationCache(StepCache):
     """The bound steps of one kind of call."""
 
-    __slots__ = ("learns", "output")
-
     def __init__(self, learns: bool, output: Output) -> None:
         super().__init__()
         self.learns, self.output = learns, output

@@ -48,7 +48,7 @@ class RewardCore:
         self.per_env = check_bool("per_env", per_env)
         self._reset_on_done = check_bool("reset_on_done", reset_on_done)
         self.gamma = check_float("gamma", gamma, 0, 1)
-        sizes = shape if isinstance(shape, tuple | list) else () if shape is None else (shape,)
+        sizes = shape if isinstance(shape, (tuple, list)) else () if shape is None else (shape,)
         axes = tuple(check_int("each size in shape", size, 1) for size in sizes)
         self.fixed_shape = None if shape is None else axes
         self._env_axis = (self.num_envs,) if per_env else ()  # of the statistics

@@ -64,8 +64,6 @@ class StepCache:
         last: The step that ran last, which nearly always accepts the next call too.
     """
 
-    __slots__ = ("_steps", "last")
-
     def __init__(self) -> None:
         self.last: BoundStep = _accept_nothing
         self._steps: dict[object, BoundStep] = {}

@@ -176,7 +176,7 @@ def bind_leaves(
         if is_deferred:
             results = {path: x() if type(x) is partial else x for path, x in results.items()}
         if finals is None:
-            return batch | results if is_flat else tree.replace_leaves(batch, results)
+            return {**batch, **results} if is_flat else tree.replace_leaves(batch, results)
         first, second = ({path: pair[i] for path, pair in results.items()} for i in (0, 1))
         return tree.replace_leaves(batch, first), tree.replace_leaves(finals, second)
 

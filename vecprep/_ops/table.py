@@ -27,8 +27,7 @@ class FeatureLayout(NamedTuple):
     features: int
     inner: int = 1
 
-    @property
-    def values_per_feature(self) -> int:
+    def values_per_feature(self) -> int:  # torch 2.7 cannot trace a named tuple's property
         return self.width // max(self.features, 1)
 
 

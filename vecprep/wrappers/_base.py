@@ -97,9 +97,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             if name[0] != "_" and name not in vars(self) and not hasattr(type(self), name):
                 for inner in layers_of(vars(self).get("env")):
                     if isinstance(inner, Wrapper) and hasattr(own_class(type(inner)), name):
-                        raise AttributeError(
-                            f"{name} belongs to {kind_of(inner)}: set it there"
-                        )
+                        raise AttributeError(f"{name} belongs to {kind_of(inner)}: set it there")
             object.__setattr__(self, name, value)
 
     def _set_observation_space(self, single: gym.Space) -> None:

@@ -80,7 +80,7 @@ def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
     factors = _NO_DECAY
     if decay is not None:
         samples = moments[WEIGHT, : layout.features + 1] + moments[SKIPPED, : layout.features + 1]
-        samples[:-1] /= layout.values_per_feature or 1
+        samples[:-1] /= layout.values_per_feature() or 1
         factors = decay.factor(samples)
     return partial(kernels.absorb, table.write(), moments, factors)
 

@@ -42,7 +42,7 @@ def is_usable(values: Tensor) -> Tensor:
 
 
 def _as_samples(x: Tensor, layout: FeatureLayout) -> Tensor:
-    return x.reshape(-1, layout.values_per_feature // layout.inner, layout.features, layout.inner)
+    return x.reshape(-1, layout.values_per_feature() // layout.inner, layout.features, layout.inner)
 
 
 def _measure(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -98,7 +98,7 @@ def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
     learning = values[FROZEN] == 0
     if decay is not None:
         samples = moments[WEIGHT] + moments[SKIPPED]
-        samples[:-1] /= layout.values_per_feature
+        samples[:-1] /= layout.values_per_feature()
         factor = torch.where(learning, decay.factor(samples), 1.0)
         weight, retained = weight * factor, retained * factor
     merged = combine(weight, mean, var, moments[WEIGHT], moments[MEAN], moments[VAR])

@@ -46,7 +46,7 @@ def _tiling(layout: FeatureLayout, itemsize: int) -> dict[str, int]:
     ):
         columns //= 2
     sizes = {
-        "VALUES": layout.values_per_feature,
+        "VALUES": layout.values_per_feature(),
         "FEATURES": layout.features,
         "INNER": layout.inner,
     }
@@ -64,7 +64,7 @@ def _plan(
     tiles, most = triton.cdiv(layout.features, tiling["COLUMNS"]), _MERGED // tiling["COLUMNS"]
 
     def count_chunks(samples: int, most: int) -> int:
-        values = samples * layout.values_per_feature
+        values = samples * layout.values_per_feature()
         return max(min(triton.cdiv(values, max(tiling["ROWS"], _CHUNK_VALUES)), most), 1)
 
     measures, measured = [], 0

@@ -25,6 +25,7 @@ def test_an_assignment_that_would_change_nothing_is_refused(wrap, name, advice):
     assert not hasattr(envs, name)
 
 
+@pytest.mark.filterwarnings("ignore:RecordTransitions is outside")
 @pytest.mark.parametrize("name", ["gamma", "clip", "channel_axis"])
 def test_an_inner_wrappers_setting_cannot_be_assigned_on_an_outer_one(name):
     envs = recording(NormalizeReward(NormalizeObservation(gym.make_vec("CartPole-v1", 2))))

@@ -1,8 +1,16 @@
 import gymnasium as gym
+import numpy as np
 import pytest
 
+from testing.free_env import FreeEnv
+from vecprep.augment import Flip
 from vecprep.replay import ReplayBuffer
-from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransitions
+from vecprep.wrappers import (
+    AugmentObservation,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordTransitions,
+)
 
 
 def recording(envs):
@@ -35,7 +43,7 @@ def test_an_inner_wrappers_setting_cannot_be_assigned_on_an_outer_one(name):
     assert envs.note == "mine"
 
 
-def test_a_name_that_a_wrapper_refuses_is_still_read_from_the_simulator():
-    bare = gym.make_vec("CartPole-v1", 2)
-    bare.training = "the simulator's"
-    assert NormalizeObservation(bare).training == "the simulator's"
+def test_a_setting_that_a_wrapper_refuses_is_still_read_from_the_simulator():
+    bare = FreeEnv(np.zeros((2, 8, 8, 3), np.uint8))
+    bare.seed = "the simulator's"
+    assert AugmentObservation(bare, Flip()).seed == "the simulator's"

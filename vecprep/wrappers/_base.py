@@ -87,7 +87,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
         def __getattr__(self, name: str) -> Any:
             """Read a public attribute of the env beneath all wrappers."""
-            if not name.startswith("_") and name not in _WITHHELD and "env" in vars(self):
+            is_withheld = name.startswith("_") or name in _WITHHELD or hasattr(Wrapper, name)
+            if not is_withheld and "env" in vars(self):
                 with contextlib.suppress(AttributeError):
                     return attribute(self.env, name)
             return object.__getattribute__(self, name)  # raises again, with a property's own advice

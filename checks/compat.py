@@ -44,8 +44,8 @@ def oldest(requirements: list[str]) -> list[str]:
     return [each.replace(">=", "==") for each in requirements if not each.startswith("vecprep")]
 
 
-BOTH_NEED = [*EXTRAS["procgen"], *EXTRAS["viz"]]
-CORE_NEEDS = [*EXTRAS["demos"], *BOTH_NEED, *PEERS]
+BOTH_NEED = [*EXTRAS["demos"], *EXTRAS["procgen"], *EXTRAS["viz"]]
+CORE_NEEDS = [*BOTH_NEED, *PEERS]
 RAY_NEEDS = [*BOTH_NEED, "mpe2", "pettingzoo", "tensorboard", "tqdm", "tyro"]
 TORCH_PEERS = ["cloudpickle", "onnxruntime", "onnxscript", "rsl-rl-lib", "scipy", "tensordict"]
 # The interpreter of torch 2.7's Triton calls int() on arrays, which newer NumPy refuses.

@@ -193,6 +193,8 @@ def rl_games_agent(tmp_path_factory):
     from rl_games.common import env_configurations, vecenv
     from rl_games.torch_runner import Runner
 
+    torch.set_printoptions(profile="default")  # that import changes them for the whole process
+
     class Vectorised(vecenv.IVecEnv):
         def __init__(self, count):
             self.env = DummyVecEnv([Noise] * count)

@@ -39,8 +39,8 @@ def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
         actions: Integers of shape [...].
 
     Examples:
-        >>> round(log_prob(torch.zeros(1, 4), torch.tensor([2])).exp().item(), 4)
-        0.25
+        >>> log_prob(torch.zeros(1, 4), torch.tensor([2])).exp()
+        tensor([0.2500])
     """
     logits = _checked("logits", logits)
     if not isinstance(actions, Tensor):
@@ -62,8 +62,8 @@ def entropy(logits: Tensor) -> Tensor:
         logits: Shape [..., action].
 
     Examples:
-        >>> round(entropy(torch.tensor([0.0, 0.0, -torch.inf])).item(), 4)
-        0.6931
+        >>> entropy(torch.tensor([0.0, 0.0, -torch.inf]))
+        tensor(0.6931)
     """
     log_p = _checked("logits", logits).log_softmax(-1)
     return -(log_p.exp() * _zero_where_ruled_out(log_p)).sum(-1)
@@ -79,8 +79,8 @@ def kl(logits_p: Tensor, logits_q: Tensor) -> Tensor:
         logits_q: The same shape.
 
     Examples:
-        >>> round(kl(torch.tensor([0.0, -torch.inf]), torch.tensor([0.0, 0.0])).item(), 4)
-        0.6931
+        >>> kl(torch.tensor([0.0, -torch.inf]), torch.tensor([0.0, 0.0]))
+        tensor(0.6931)
     """
     log_p = _checked("logits_p", logits_p).log_softmax(-1)
     log_q = _checked("logits_q", logits_q).log_softmax(-1)

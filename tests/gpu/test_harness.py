@@ -15,7 +15,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction
 
 from vecprep._ops import implementation_for
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def add_one(source, target, shift, BARRIER: tl.constexpr):
 
 def interpreted(source, target, shift=0, barrier=False):
     with checked_accesses():
-        launch(InterpretedFunction(add_one.fn), (2,), source, target, shift, BARRIER=barrier)
+        Launcher(InterpretedFunction(add_one.fn), 2, (shift, barrier))(source, target)
 
 
 def test_a_sound_kernel_passes():
@@ -54,7 +54,7 @@ def test_faults_that_a_gpu_could_show_are_caught():
 def test_counting_sees_kernels_operations_and_temporaries():
     def call(source=torch.zeros(2, 4)):  # noqa: B008
         target = torch.empty(8)
-        launch(add_one, (2,), (source * 2).view(8), target, 0, BARRIER=False)
+        Launcher(add_one, 2, (0, False))((source * 2).view(8), target)
         return target
 
     assert count(call) == (["mul", "add_one"], 2)
@@ -64,7 +64,7 @@ def test_a_replay_repeats_the_devices_work_and_not_the_hosts():
     values, calls, steps = torch.zeros(8), [], []
     with recording(steps):
         calls.append(1)
-        launch(InterpretedFunction(add_one.fn), (2,), values, values, 0, BARRIER=True)
+        Launcher(InterpretedFunction(add_one.fn), 2, (0, True))(values, values)
         result = values * len(calls)
         with pytest.raises(RuntimeError, match="could not capture"):
             values[0].item()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.torch import advantages as reference
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.trials import try_advantages
 
 _TILE, _LANES = 1024, 32
@@ -88,11 +88,11 @@ def estimate(
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
     advantages = torch.empty(values.shape, dtype=dtype, device=device)
     returns = torch.empty_like(advantages)
-    launch(
-        _scan, (-(-lanes // width),), advantages, returns,
-        *(x if x is None else x.contiguous() for x in given),
+    fixed = (
         *(1 if flags is None else size // flags.numel() for flags in given[3:]),
         steps, math.prod(values.shape[axis + 1 :]), lanes, _bits(gamma), _bits(gamma * lambda_),
-        STEPS=height, LANES=width,
+        height, width,
     )  # fmt: skip
+    launch = Launcher(_scan, -(-lanes // width), fixed)
+    launch(advantages, returns, *(x if x is None else x.contiguous() for x in given))
     return advantages, returns

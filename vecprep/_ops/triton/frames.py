@@ -11,7 +11,7 @@ from torch import Tensor
 from vecprep._arrays.backend import suits_fused_kernels
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_from
 from vecprep._ops.torch import frames as reference
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.trials import push_trial
 
 _TILE_BYTES = 2048
@@ -68,10 +68,9 @@ def _push_leaf(ring: FrameRing, frames: Tensor, started: Tensor | None) -> tuple
         return reference.push(ring, frames, started)
     stacks, new_rows = held.new_empty((count, size, *held.shape[1:])), torch.empty_like(rows)
     envs, chunks = tile // words, -(-width // words)
-    launch(
-        _push, (-(-count // envs) * chunks,), stacks.view(word), held.view(word),
-        frames.contiguous().view(word), new_rows, rows,
+    fixed = count, width, chunks, len(held) - 1, size, repeats, envs, words
+    Launcher(_push, -(-count // envs) * chunks, fixed)(
+        stacks.view(word), held.view(word), frames.contiguous().view(word), new_rows, rows,
         None if started is None else started.contiguous(),
-        count, width, chunks, len(held) - 1, SIZE=size, REPEATS=repeats, ENVS=envs, WORDS=words,
     )  # fmt: skip
     return stacks, new_rows

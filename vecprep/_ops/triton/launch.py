@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from vecprep._arrays.backend import refuse_in_capture
@@ -19,45 +20,51 @@ _reported: set[tuple[torch.device, str]] = set()
 _on_trial: ContextVar[bool | None] = ContextVar("vecprep_trial", default=None)
 
 
-def launch(kernel: Any, programs: tuple[int, ...], *args: Any, **constants: Any) -> Any:
-    """Run a kernel on the device of its first argument, which need not be the current one."""
-    if 0 in programs:
-        return None
-    constants.setdefault("enable_fp_fusion", True)  # Triton's own default changes with 3.10
-    # The interpreter computes in NumPy, which would warn of NaN in lanes that are masked off.
-    with torch.cuda.device(args[0].device) if args[0].is_cuda else np.errstate(all="ignore"):
-        return kernel[programs](*args, **constants)
-
-
 class Launcher:
-    """Launches a kernel again and again on tensors of the same dtypes, sizes and device.
+    """Launches a kernel again and again on tensors of the same sizes, in one Python call.
 
-    After the first time it calls the compiled code, and spares Triton the search for it.
+    Triton finds or compiles the code once for each device, set of dtypes and alignment. Every
+    launch, a trial's too, then calls that code directly.
     """
 
     def __init__(
         self, kernel: Any, programs: Any, fixed: tuple[Any, ...], warps: int = 4, **options: Any
     ) -> None:
         """`programs` is a count or a pair. `fixed` follows the tensors, constants included."""
-        self._kernel, self._fixed, self._options = kernel, fixed, {"num_warps": warps, **options}
+        self._kernel, self._fixed = kernel, fixed
         self._grid = (programs, 1, 1) if isinstance(programs, int) else (*programs, 1)
-        self._compiled: Any = None
+        # Triton's own default for fusion changes with 3.10.
+        self._options = {"num_warps": warps, "enable_fp_fusion": True, **options}
+        self._is_interpreted = not isinstance(kernel, triton.JITFunction)
+        self._compiled: dict[Hashable, Any] = {}
 
     def __call__(self, *tensors: Any) -> None:
-        addresses = 0
-        for tensor in tensors:
-            addresses |= 0 if tensor is None else tensor.data_ptr()
-        is_usual = (  # Triton compiles other code for memory that is not aligned
-            tensors[0].is_cuda
-            and addresses % 16 == 0
-            and tensors[0].get_device() == torch.cuda.current_device()
-        )
-        if is_usual and self._compiled:
-            self._compiled(*tensors, *self._fixed)
+        """Each argument is a tensor, None, or a tuple of those. The very first names the device."""
+        if 0 in self._grid:
             return
-        compiled = launch(self._kernel, self._grid, *tensors, *self._fixed, **self._options)
-        if is_usual and compiled is not None:
-            self._compiled = compiled[self._grid]
+        device = (tensors[0][0] if type(tensors[0]) is tuple else tensors[0]).get_device()
+        kinds = [device]
+        for each in tensors:
+            for x in each if type(each) is tuple else (each,):
+                kinds += (None,) if x is None else (x.dtype, x.data_ptr() % 16 == 0)
+        code = self._compiled.get(key := tuple(kinds))
+        if device < 0 or self._is_interpreted:
+            with np.errstate(all="ignore"):  # NumPy would warn of NaN in lanes that are masked off
+                self._kernel[self._grid](*tensors, *self._fixed, **self._options)
+        elif device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                self(*tensors)
+        else:
+            if code is None:
+                code = self._compiled[key] = self._kernel.run(
+                    *tensors, *self._fixed, grid=self._grid, warmup=True, **self._options
+                )
+            stream = torch._C._cuda_getCurrentRawStream(device)  # noqa: SLF001
+            # Asking for `run` loads `function`. The Nones stand for a profiler's data and hooks.
+            code.run(
+                *self._grid, stream, code.function, code.packed_metadata, None, None, None,
+                *tensors, *self._fixed,
+            )  # fmt: skip
 
 
 def trusted(name: str, device: torch.device, variant: Hashable, trial: Trial) -> bool:

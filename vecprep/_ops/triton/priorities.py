@@ -13,7 +13,7 @@ from vecprep._ops import sum_tree
 from vecprep._ops.ring import Ring
 from vecprep._ops.sum_tree import SumTree
 from vecprep._ops.torch import priorities as reference
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.ring import back, block_of
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._ops.triton.trials import try_admit, try_pick_by_mass, try_update
@@ -39,10 +39,9 @@ def admit(tree: SumTree, ring: Ring) -> None:
     num_envs, capacity, _ = ring.records.shape
     ages = ring.slots - capacity + 2
     entries = ring.cursors.new_empty(ages * num_envs)
-    launch(
-        _admit, (-(-num_envs // _ENVS),), entries, tree.sums, tree.largest, tree.admitted,
-        ring.cursors, tree.first_mass, tree.first, num_envs, capacity, ages, _ENVS,
-    )  # fmt: skip
+    fixed = tree.first_mass, tree.first, num_envs, capacity, ages, _ENVS
+    launch = Launcher(_admit, -(-num_envs // _ENVS), fixed)
+    launch(entries, tree.sums, tree.largest, tree.admitted, ring.cursors)
     _add_up_above(tree, entries, None)
 
 
@@ -55,10 +54,9 @@ def pick(
         return reference.pick(tree, ring, counter, count, beta)
     rows, index = counter.new_empty(count), counter.new_empty(count)
     masses = tree.sums.new_empty(count)
-    launch(
-        _pick, (-(-count // _DRAWS),), rows, index, masses, tree.sums, ring.cursors, counter,
-        count, tree.levels, tree.first, *ring.records.shape[:2], _DRAWS,
-    )  # fmt: skip
+    fixed = count, tree.levels, tree.first, *ring.records.shape[:2], _DRAWS
+    launch = Launcher(_pick, -(-count // _DRAWS), fixed)
+    launch(rows, index, masses, tree.sums, ring.cursors, counter)
     counter += count
     return rows, index, reference.weigh(masses, beta)
 
@@ -71,22 +69,19 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None
         return
     count, given = len(index), (index.contiguous(), priorities.contiguous())
     entries, masses = index.new_empty(count), tree.sums.new_empty(count)
+    fixed = tree.alpha, tree.epsilon, count, tree.first, *ring.records.shape[:2], _UPDATES, _LATER
+    launch = Launcher(_update, -(-count // _UPDATES), fixed)
 
     def commit() -> None:
-        launch(
-            _update, (-(-count // _UPDATES),), entries, masses, tree.sums, ring.cursors, *given,
-            tree.alpha, tree.epsilon, count, tree.first, *ring.records.shape[:2], _UPDATES, _LATER,
-        )  # fmt: skip
+        launch(entries, masses, tree.sums, ring.cursors, *given)
         _add_up_above(tree, entries, masses)
 
     run_atomically(commit)
 
 
 def _add_up_above(tree: SumTree, entries: Tensor, masses: Tensor | None) -> None:
-    launch(
-        _add_up, (1,), tree.sums, tree.largest, tree.faults, entries, masses,
-        len(entries), tree.levels, _NODES, num_warps=16,
-    )  # fmt: skip
+    launch = Launcher(_add_up, 1, (len(entries), tree.levels, _NODES), warps=16)
+    launch(tree.sums, tree.largest, tree.faults, entries, masses)
 
 
 @triton.jit(do_not_specialize=_SIZES)

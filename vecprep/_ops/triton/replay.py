@@ -12,7 +12,7 @@ from torch import Tensor
 from vecprep._ops import ring as at
 from vecprep._ops.ring import Ring, Sequences, Windows, reward_fields
 from vecprep._ops.torch import replay as reference
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._ops.triton.trials import try_fetch, try_following, try_pick
@@ -30,10 +30,8 @@ def pick(ring: Ring, counter: Tensor, count: int) -> Tensor:
     if not trusted("drawing from a replay buffer", counter.device, None, trial):
         return reference.pick(ring, counter, count)
     rows, (num_envs, capacity, _) = counter.new_empty(count), ring.records.shape
-    launch(
-        _pick, (1,), rows, counter, ring.scratch, ring.cursors, count, num_envs, capacity, _DRAWS,
-        num_warps=8,
-    )  # fmt: skip
+    fixed = count, num_envs, capacity, _DRAWS
+    Launcher(_pick, 1, fixed, warps=8)(rows, counter, ring.scratch, ring.cursors)
     return rows
 
 
@@ -49,11 +47,9 @@ def expand(ring: Ring, rows: Tensor, n_step: int, gamma: Tensor) -> Windows:
         empty(count, dtype=torch.bool), empty(count, dtype=torch.bool),
         empty(count, dtype=torch.float32), empty(count),
     )  # fmt: skip
-    launch(
-        _expand, (-(-count // _WINDOWS), rewards), obs_rows, *others, ring.records, rows, gamma,
-        count, capacity, ring.slots, fields, first_reward, rewards, n_step, _WINDOWS,
-        enable_fp_fusion=False,
-    )  # fmt: skip
+    fixed = count, capacity, ring.slots, fields, first_reward, rewards, n_step, _WINDOWS
+    launch = Launcher(_expand, (-(-count // _WINDOWS), rewards), fixed, enable_fp_fusion=False)
+    launch(obs_rows, *others, ring.records, rows, gamma)
     return Windows(obs_rows, rows, *others)
 
 
@@ -67,10 +63,8 @@ def unroll(ring: Ring, rows: Tensor, length: int) -> Sequences:
         empty(2 * count), empty(count), empty(count * rewards, dtype=torch.float32),
         *(empty(count, dtype=torch.bool) for _ in range(3)),
     )  # fmt: skip
-    launch(
-        _unroll, (len(rows),), *sequences, ring.records, rows,
-        count, capacity, ring.slots, fields, first_reward, rewards, length, _STEPS,
-    )  # fmt: skip
+    fixed = count, capacity, ring.slots, fields, first_reward, rewards, length, _STEPS
+    Launcher(_unroll, len(rows), fixed)(*sequences, ring.records, rows)
     return sequences
 
 
@@ -81,7 +75,7 @@ def fetch(store: Tensor, rows: Tensor, frames: int, slots: int, padded: bool) ->
         return reference.fetch(store, rows, frames, slots, padded)
     out, count, (down, lanes) = store.new_empty(len(rows), frames * width), len(rows), tile(store)
     programs = -(-count * frames // down) * -(-width // lanes)
-    launch(_fetch, (programs,), out, store, rows, count, slots, width, frames, down, lanes)
+    Launcher(_fetch, programs, (count, slots, width, frames, down, lanes))(out, store, rows)
     return out
 
 

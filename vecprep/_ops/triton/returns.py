@@ -15,7 +15,7 @@ from vecprep._ops.table import MOMENT_ROWS
 from vecprep._ops.torch import returns as reference
 from vecprep._ops.torch.returns import accumulate, rollout
 from vecprep._ops.triton import return_kernels, trials
-from vecprep._ops.triton.launch import Launcher, launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 
 __all__ = ["accumulate", "bind", "rollout", "scale"]
 
@@ -67,8 +67,8 @@ def scale(scaler: ScalerState, rewards: Tensor, inverse: bool) -> Tensor:
         return reference.scale(scaler, rewards, inverse)
     out = rewards.new_empty(rewards.shape, dtype=getattr(torch, scaler.dtype))
     state = scaler.stats.table.on(device), scaler.settings.on(device)
-    arguments = rewards.contiguous(), out, *state, size // features, features, inverse, *tile
-    launch(return_kernels.scale_rewards, tiles, *arguments, num_warps=warps)
+    fixed = size // features, features, inverse, *tile
+    Launcher(return_kernels.scale_rewards, tiles, fixed, warps)(rewards.contiguous(), out, *state)
     return out
 
 

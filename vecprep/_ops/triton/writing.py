@@ -10,7 +10,7 @@ import triton.language as tl
 from vecprep._ops import ring as at
 from vecprep._ops.ring import Ring, StepBits
 from vecprep._ops.torch import writing as reference
-from vecprep._ops.triton.launch import launch, trusted
+from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.ring import back, block_of, tile
 from vecprep._ops.triton.trials import try_write
 from vecprep._persistence.interrupts import run_or_repair
@@ -46,27 +46,22 @@ def write(ring: Ring, step: StepBits) -> None:
         rows, lanes = tile(store)
         if store.shape[1] >= rows * lanes:  # a program compares whole rows, so give it only one
             rows, lanes = 1, rows * lanes
-        launch(
-            _compare, (-(-num_envs // rows),), scratch, cursors, store, obs[leaf], next_obs[leaf],
-            num_envs, slots, store.shape[1], frames[leaf], step.first is None, leaf == 0,
-            rows, lanes,
-        )  # fmt: skip
+        fixed = num_envs, slots, store.shape[1], frames[leaf], step.first is None, leaf == 0
+        compare = Launcher(_compare, -(-num_envs // rows), (*fixed, rows, lanes))
+        compare(scratch, cursors, store, obs[leaf], next_obs[leaf])
 
     def scatter() -> None:
         leaves = zip(observations, obs, next_obs, frames, strict=True)
         others = ((store, None, x, 1) for store, x in zip(actions, action, strict=True))
         for store, old, new, count in (*leaves, *others):
             (rows, lanes), width = tile(store), store.shape[1]
-            launch(
-                _scatter, (-(-num_envs // rows) * -(-width // lanes),), scratch, store, old, new,
-                num_envs, slots, width, count, rows, lanes,
-            )  # fmt: skip
+            programs = -(-num_envs // rows) * -(-width // lanes)
+            fixed = num_envs, slots, width, count, rows, lanes
+            Launcher(_scatter, programs, fixed)(scratch, store, old, new)
 
     def place_and_scatter() -> None:
-        launch(
-            _place, (-(-num_envs // _ENVS),), scratch, cursors, records, *per_env,
-            num_envs, capacity, slots, fields, *at.reward_fields(fields), _ENVS,
-        )  # fmt: skip
+        fixed = num_envs, capacity, slots, fields, *at.reward_fields(fields), _ENVS
+        Launcher(_place, -(-num_envs // _ENVS), fixed)(scratch, cursors, records, *per_env)
         scatter()
 
     run_or_repair(place_and_scatter, scatter)  # scatter writes nothing unless the step was placed

@@ -1,4 +1,4 @@
-"""Check precision, memory, threads, the kernel cache and Ctrl-C over long runs."""
+"""Check precision, memory, threads, the kernel cache, Ctrl-C and failing reads over long runs."""
 
 import sys
 
@@ -6,6 +6,7 @@ from testing.stress import (
     cold_cache_faults,
     concurrency_faults,
     drift_error,
+    failed_loads,
     memory_growth,
     torn_states,
 )
@@ -19,6 +20,7 @@ def main() -> int:
         ("wrong results in threads and forked children", lambda: concurrency_faults(25), 0),
         ("failures of 8 processes on a cold kernel cache", lambda: cold_cache_faults(8), 0),
         ("states torn by Ctrl-C or by a save in another thread", lambda: torn_states(100), 0),
+        ("loads left half done by a failing read", lambda: failed_loads(500), 0),
     ]:
         value = check()
         failed |= value > limit

@@ -13,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 import vecprep
+from testing import failing_reads
 from testing.free_env import FreeEnv
 from testing.interrupts.subjects import SUBJECTS
 from testing.interrupts.trials import TRIALS, faults
@@ -105,6 +106,16 @@ def torn_states(trials: int) -> int:
     counts, found = dict.fromkeys(TRIALS, trials), 0
     for name, device in itertools.product(SUBJECTS, (None, "cpu")):
         for fault in faults(name, device, counts):
+            print(fault, file=sys.stderr)
+            found += 1
+    return found
+
+
+def failed_loads(trials: int) -> int:
+    """Count the loads that a read which fails at a random place left neither done nor undone."""
+    found = 0
+    for name, device in itertools.product(failing_reads.BUFFERS, (None, "cpu")):
+        for fault in failing_reads.faults(name, device, trials):
             print(fault, file=sys.stderr)
             found += 1
     return found

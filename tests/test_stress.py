@@ -19,3 +19,7 @@ def test_threads_and_forks():
 @pytest.mark.slow
 def test_processes_fill_a_cold_cache_at_once():
     assert stress.cold_cache_faults(3) == 0
+
+
+def test_a_failing_read_changes_every_object_or_none():
+    assert stress.failed_loads(12) == 0

@@ -4,8 +4,10 @@ import collections
 import gc
 import inspect
 import pickle
-import warnings
+import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -95,18 +97,40 @@ def test_loader_workers_draw_anew_each_epoch(kind):
     assert len({tuple(batch.tolist()) for _ in range(2) for batch in loader}) == 4
 
 
-def test_buffers_that_fit_only_one_at_a_time_get_one_warning(tmp_path, monkeypatch):
+def test_buffers_that_fit_only_one_at_a_time_are_refused(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{3 << 20}\n")
     monkeypatch.setattr(_memory, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
     monkeypatch.setattr(_memory, "_claimed", type(_memory._claimed)())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            fill(ReplayBuffer(1, 500), 1, width=1000)  # 2 MB, and gone at once
-        assert not caught
-        kept = [fill(ReplayBuffer(1, 500), 1, width=1000) for _ in range(3)]
-    assert ["killed before all are full" in str(each.message) for each in caught] == [True]
-    assert [len(buffer) for buffer in kept] == [1, 1, 1]
+    for _ in range(2):
+        garbage = [fill(ReplayBuffer(1, 500), 1, width=1000)]  # 2 MB
+        garbage.append(garbage)
+        del garbage
+    kept = fill(ReplayBuffer(1, 500), 1, width=1000)
+    with pytest.raises(MemoryError, match=r"the other buffers.*lower capacity"):
+        fill(ReplayBuffer(1, 500), 1, width=1000)
+    assert len(kept) == 1
+
+
+def test_buffers_are_made_and_resized_while_another_thread_counts_their_memory():
+    kept, stop = [ReplayBuffer(1, 4) for _ in range(50)], threading.Event()
+
+    def count():
+        while not stop.is_set():
+            _memory.check_fits("it", 1, "")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(1) as other:
+        counting = other.submit(count)
+        try:
+            for size in range(1, 20_000):
+                kept[size % 50] = _memory.zeros((1,), "uint8", None)
+                _memory.resize(kept[size % 50], (2,))
+        finally:
+            stop.set()
+            sys.setswitchinterval(interval)
+    counting.result()
+    assert {len(array) for array in kept} == {2}
 
 
 def test_a_device_without_float64_stores_float32(monkeypatch):

@@ -1,4 +1,4 @@
-"""A checkpoint makes no second copy of a buffer, at any fill."""
+"""A checkpoint makes no second copy of a buffer, unless a load replaces the buffer's data."""
 
 import tracemalloc
 
@@ -7,6 +7,7 @@ import pytest
 
 import vecprep
 from vecprep import replay
+from vecprep.replay._storage import memory
 
 ENVS, STEPS = 4, 200
 FRAMES, NO = np.ones((ENVS, 4, 64, 64), np.uint8), np.zeros(ENVS, bool)
@@ -54,9 +55,32 @@ def test_saving_and_loading_add_less_than_a_tenth(tmp_path, name, fill, device):
     buffer, fresh, file = make(device=device), make(device=device), tmp_path / "state"
     own_size = peak(fill_up, buffer, int(fill * STEPS))
     assert peak(vecprep.save, buffer, file) < 0.1
-    assert peak(vecprep.load, buffer, file) < 0.1
+    assert peak(vecprep.load, buffer, file) < own_size + 0.1  # staged, since it replaces data
     assert peak(vecprep.load, fresh, file) < own_size + 0.1
     assert peak(vecprep.load_state_dict, fresh, vecprep.state_dict(buffer)) < 0.1
+    if empty := getattr(fresh, "clear", getattr(fresh, "end_phase", None)):
+        empty()
+        assert peak(vecprep.load, fresh, file) < 0.1
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_a_load_is_refused_if_all_that_it_stages_cannot_fit(tmp_path, monkeypatch, name):
+    make, fill_up = BUFFERS[name]
+    run, file = {"a": make(), "b": make()}, tmp_path / "state"
+    for buffer in run.values():
+        fill_up(buffer, 20)
+    vecprep.save(run, file)
+    saved = vecprep.state_dict(run)
+    fill_up(run["a"], 20)
+    before = vecprep.state_dict(run)
+    (tmp_path / "memory.max").write_text(f"{SIZE + file.stat().st_size * 3 // 4}\n")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(memory, "_resident_bytes", lambda: SIZE)
+    with pytest.raises(MemoryError, match="load into a new one"):
+        vecprep.load(run, file)
+    assert vecprep.state_dict(run) == before
+    vecprep.load({"a": run["a"]}, file)
+    assert vecprep.state_dict(run) == saved
 
 
 def test_a_normaliser_is_read_without_the_buffer_beside_it(tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
 
 BLOCK_ELEMENTS = 1 << 18
 
+Index: TypeAlias = tuple[Any, ...]
 
-def blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+
+def blocks(shape: tuple[int, ...]) -> Iterator[Index]:
     """Yield indices that cover a shape in C order: some integers, and then a slice."""
     if math.prod(shape) <= BLOCK_ELEMENTS:
         yield (...,)
@@ -23,10 +25,19 @@ def blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
             yield (*outer, slice(start, start + step))
 
 
+def blocks_of(array: Any) -> Iterator[np.ndarray]:
+    """Yield on the host the blocks of an array, a tensor, or an array that is still in its file."""
+    return (to_numpy(array[index]) for index in blocks(tuple(array.shape)))
+
+
+def copy_block(target: Array, index: Index, block: Array) -> None:
+    if is_tensor(target):
+        target[index].copy_(to_tensor(block, "cpu", target.dtype))
+    else:
+        target[index] = to_numpy(block)
+
+
 def copy_saved(target: Array, saved: Any) -> None:
-    """Fill an array or tensor from a saved one of its shape, which may still be in its file."""
+    """Fill an array or tensor from a saved one of its shape."""
     for index in blocks(target.shape):
-        if is_tensor(target):
-            target[index].copy_(to_tensor(saved[index], "cpu", target.dtype))
-        else:
-            target[index] = to_numpy(saved[index])
+        copy_block(target, index, saved[index])

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol, Self, TypeGuard
 
 from vecprep._arrays.backend import is_compiling
-from vecprep._persistence.interrupts import Commit, run_atomically
-from vecprep._persistence.locks import lock, with_locks
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.loading import load_atomically
+from vecprep._persistence.locks import lock
 from vecprep._persistence.pickling import own_class
 from vecprep._persistence.saved import (
     State,
@@ -45,7 +46,7 @@ class Stateful(ABC):
     """The keys, at any depth of the state, of arrays that are too large to copy.
 
     `_get_state` may put any view or tensor there. What `_prepare_load` gets may still be in its
-    file: it has only `shape`, `dtype` and slices, and the commit reads it with `copy_saved`.
+    file: it may use only `shape` and `dtype`, and asks for the rest with a `Transfer`.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -127,8 +128,3 @@ def prepare_load(obj: StatefulObject, state: Any) -> Commit:
         for upgrade in upgrades:
             state = upgrade(obj, state)
         return obj._prepare_load(state)  # noqa: SLF001
-
-
-def load_atomically(prepare: Callable[[], Commit]) -> None:
-    """Check and load objects so that neither a save in another thread nor Ctrl-C splits them."""
-    with_locks(lambda: run_atomically(prepare()), writes=True)

@@ -197,11 +197,10 @@ class PhasicBuffer(Buffer):
         if held or state["stores"]:
             shape = (self._size, check_int("steps", steps, 1), check_int("envs", num_envs, 1))
             slots, fill = Slots.prepare_load(
-                state["stores"], _NAMES, shape, held, self._device, self._slots
+                state["stores"], _NAMES, shape, held, self._device, self._slots, not self._held
             )
 
         def commit() -> None:
-            self._held = 0  # should the file fail halfway
             fill()
             self._slots, self._generator.state = slots, draw
             self._held, self._waiting, self._phases = held, waiting, phases

@@ -1,5 +1,7 @@
 """The replay buffer that draws by priority."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Unpack, overload
 
 import numpy as np
@@ -11,17 +13,25 @@ from vecprep._arrays.types import ArrayLike, Device, Tensor
 from vecprep._ops import sum_tree
 from vecprep._ops.ring import ADDED, HELD
 from vecprep._ops.sum_tree import FAN, FAULTS, FOREIGN, LEAST_MASS, MOST_MASS, NOT_FINITE, SumTree
-from vecprep._persistence.blocks import blocks, copy_saved
+from vecprep._persistence.blocks import copy_saved
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.replay._replay import ReplayBuffer, ReplayOptions
 from vecprep.replay._samples import KindT, PrioritizedSample, PrioritizedSequenceSample
-from vecprep.replay._storage.memory import adopt, claiming, is_host, numpy_if_host, zeros
+from vecprep.replay._storage.memory import (
+    adopt,
+    claiming,
+    is_host,
+    numpy_if_host,
+    prepare_fill,
+    zeros,
+)
 
 _FAULTS = {
     NOT_FINITE: "were not finite",
     FOREIGN: "had an index that this buffer's sample() never gave",
 }
+_DAMAGED = "the saved priorities are damaged: they do not fit the transitions"
 
 
 class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
@@ -147,22 +157,25 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         }
 
     def _prepare_load(self, state: State) -> Commit:
-        load_rings, tree, on_host = super()._prepare_load(state), self._tree, is_host(self._device)
+        load_rings, tree, stale = super()._prepare_load(state), self._tree, self._core.rings.used()
         check_same_settings(state, {"alpha": tree.alpha, "epsilon": tree.epsilon})
         used, held = state["table"].shape[1], state["cursors"][HELD]
         masses = state["masses"]["values"]
         largest = check_float("the saved largest priority", state["largest"], 0, 2 * MOST_MASS)
         added = check_saved_array("counts of transitions", state["added"], held.shape, np.int64)
-        _check_masses(masses, used, held, added)
+        found = tuple(masses.shape), dtype_name(masses.dtype)
+        are_counted = ((held <= added) & (added < 2**62 // len(held))).all()
+        if found != ((len(held), used), "float32") or not are_counted:
+            raise ValueError(_DAMAGED)
+        check = partial(_check_masses, int(held.sum()))
+        fill = prepare_fill(self._masses(tree.sums, used), masses, not stale, check)
 
         def commit() -> None:
             load_rings()
-            sums = to_numpy(tree.sums) if on_host else np.zeros(len(tree.sums), np.float32)
-            if sums.any():  # zeroing a new tree would make the system allocate all its pages
-                sums[:] = 0
-            copy_saved(self._masses(sums, used), masses)
-            sum_tree.add_up(sums, tree.first)
-            if not on_host:
+            self._masses(tree.sums, stale)[:, used:] = 0
+            fill()
+            sum_tree.add_up(sums := to_numpy(tree.sums), tree.first)
+            if not is_host(self._device):
                 copy_saved(tree.sums, sums)
             copy_saved(tree.admitted, added)
             tree.largest[:], tree.faults[:] = largest, 0
@@ -190,19 +203,15 @@ def _empty_tree(num_envs: int, capacity: int, alpha: float, epsilon: float, devi
     return SumTree._make((*memory, levels, first, alpha, epsilon, first_mass))
 
 
-def _check_masses(masses: Any, used: int, held: np.ndarray, added: np.ndarray) -> None:
+def _check_masses(held: int, blocks: Iterable[np.ndarray]) -> None:
     """Require a saved mass for each transition held, and for nothing else."""
-    num_envs = len(held)
-    is_valid = (tuple(masses.shape), dtype_name(masses.dtype)) == ((num_envs, used), "float32")
-    is_valid &= bool(((held <= added) & (added < 2**62 // num_envs)).all())
-    missing = int(held.sum())
-    for index in blocks((num_envs, used)) if is_valid else ():
-        block = to_numpy(masses[index])
+    for block in blocks:
         positive = block[block != 0]
-        is_valid &= bool(((positive >= LEAST_MASS / 2) & (positive <= 2 * MOST_MASS)).all())
-        missing -= positive.size
-    if missing or not is_valid:
-        raise ValueError("the saved priorities are damaged: they do not fit the transitions")
+        if not ((positive >= LEAST_MASS / 2) & (positive <= 2 * MOST_MASS)).all():
+            raise ValueError(_DAMAGED)
+        held -= positive.size
+    if held:
+        raise ValueError(_DAMAGED)
 
 
 def _check_update(index: Any, priorities: Any) -> tuple[Array, Array]:

@@ -249,8 +249,9 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         draw, slots, finished = check_saved_count("draw", state["draw"]), None, None
         fill = all_of()
         if held or state["stores"]:
+            own, is_empty = self._core.slots, not self._core.held
             slots, fill = Slots.prepare_load(
-                state["stores"], ROLLOUT, self._shape, held, self._device, self._core.slots
+                state["stores"], ROLLOUT, self._shape, held, self._device, own, is_empty
             )
             reward_axes = _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
         if held and state["estimates"] is not None:
@@ -263,7 +264,6 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             finished = Finished(rows.copy(), estimates)
 
         def commit() -> None:
-            self._core.held, self._finished = 0, None  # should the file fail halfway
             fill()
             self._core.slots, self._core.held, self._finished = slots, held, finished
             self._generator.state = draw

@@ -8,14 +8,14 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from vecprep._arrays.backend import dtype_name, to_numpy
-from vecprep._persistence.blocks import blocks
+from vecprep._persistence.blocks import Index, blocks
 
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # the format's limit
@@ -50,7 +50,7 @@ class StoredArray:
             skipped = int(np.ravel_multi_index(first, self.shape)) * self.dtype.itemsize
         values = np.empty(shape, self.dtype.newbyteorder("<"))
         self.file.seek(self.start + skipped)
-        if self.file.readinto(_bytes_of(values)) != values.nbytes:  # type: ignore[attr-defined]
+        if self.file.readinto(_view_bytes(values)) != values.nbytes:  # type: ignore[attr-defined]
             raise ValueError("the file was cut off while it was being read")
         return values.astype(self.dtype, copy=False)
 
@@ -61,28 +61,26 @@ def stored_dtype(array: Any) -> np.dtype | None:
     return np.dtype(name) if name in _CODES else None
 
 
-def _bytes_of(array: np.ndarray) -> Any:
+def _view_bytes(array: np.ndarray) -> Any:
     return array.reshape(-1).view(np.uint8).data
 
 
-def bytes_in(array: Any) -> Iterator[Any]:
-    """Yield the bytes that a file holds for an array, a tensor or a `StoredArray`, in blocks."""
-    for index in blocks(array.shape):
-        block = to_numpy(array[index])
-        yield _bytes_of(np.ascontiguousarray(block, block.dtype.newbyteorder("<")))
+def bytes_of(block: np.ndarray) -> Any:
+    """Return the bytes that a file holds for a block of an array."""
+    return _view_bytes(np.ascontiguousarray(block, block.dtype.newbyteorder("<")))
 
 
-def checksum(text: str, arrays: Mapping[str, Any], copy_to: Mapping[str, StoredArray] = {}) -> str:
-    """Hash a text, and each array's name, dtype, shape and bytes, and write those in `copy_to`."""
+def checksum(
+    text: str, arrays: Mapping[str, Any], pass_on: Callable[[str, Index, np.ndarray], None]
+) -> str:
+    """Hash a text, and each array's name, dtype, shape and bytes, and pass on each block hashed."""
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, str(stored_dtype(array)), list(array.shape)]).encode())
-        if target := copy_to.get(name):
-            target.file.seek(target.start)
-        for block in bytes_in(array):
-            digest.update(block)
-            if target:
-                target.file.write(block)
+        for index in blocks(array.shape):
+            block = np.asarray(to_numpy(array[index]), order="C")
+            digest.update(bytes_of(block))
+            pass_on(name, index, block)
     return f"sha256:{digest.hexdigest()}"
 
 
@@ -97,18 +95,23 @@ def write(file: BinaryIO, metadata: dict[str, str], text: str, arrays: Mapping[s
         code = _CODES[dtypes[name].name]
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
 
+    def write_block(name: str, _: Index, block: np.ndarray) -> None:
+        if name in unbegun:
+            file.seek(8 + length + unbegun.pop(name)["data_offsets"][0])
+        file.write(bytes_of(block))
+
     def header(digest: str) -> bytes:
         content = {_METADATA: {**metadata, "checksum": digest}, **entries}
         encoded = json.dumps(content, separators=(",", ":")).encode()
         return encoded + b" " * (-len(encoded) % 8)
 
-    length = len(header(checksum("", {})))
+    length = len(header(checksum("", {}, write_block)))
     if length > _MAX_HEADER:
         raise ValueError(
             f"cannot save {length:,} bytes of names and settings: a file holds {_MAX_HEADER:,}"
         )
-    targets = {name: _locate(file, 8 + length, entry) for name, entry in entries.items()}
-    digest = checksum(text, arrays, targets)
+    unbegun = dict(entries)
+    digest = checksum(text, arrays, write_block)
     file.seek(0)
     file.write(length.to_bytes(8, "little") + header(digest))
 

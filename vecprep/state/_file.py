@@ -4,7 +4,8 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
@@ -14,6 +15,9 @@ import numpy as np
 from vecprep._arrays.backend import is_tensor
 from vecprep._arrays.tree import join
 from vecprep._arrays.types import FilePath
+from vecprep._persistence.blocks import Index, blocks_of
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.loading import Transfer, load_atomically
 from vecprep._persistence.locks import with_locks
 from vecprep._persistence.saved import (
     FORMAT_VERSION,
@@ -23,7 +27,6 @@ from vecprep._persistence.saved import (
     reporting_damage,
 )
 from vecprep.state import _container
-from vecprep.state._container import StoredArray
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
@@ -61,8 +64,8 @@ def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any]]:
 def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
     """Hash all arrays but the large ones, whose cursors change with them."""
     if isinstance(value, np.ndarray) or is_tensor(value):
-        for block in _container.bytes_in(value):
-            crc = zlib.crc32(block, crc)
+        for block in blocks_of(value):
+            crc = zlib.crc32(_container.bytes_of(block), crc)
     elif isinstance(value, Mapping):
         large = large_keys(value, large)
         crc = _fingerprint([child for key, child in value.items() if key not in large], crc, large)
@@ -72,14 +75,18 @@ def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
     return crc
 
 
-@contextlib.contextmanager
-def open_states(path: FilePath) -> Iterator[dict[str, State]]:
-    """Yield named states, once the file has proved whole and ours. Large arrays stay in it."""
-    if not is_safetensors(path):
-        raise ValueError(
-            f"{path} is not a vecprep state file; import_normalizer reads other libraries' files"
-        )
-    with open(path, "rb") as file:
+class _Reader:
+    """An open file of ours, and its named `states`, which are not known to be whole before `read`.
+
+    Large arrays stay in the file. The others are read at once, and hashed as they are in memory.
+    """
+
+    def __init__(self, file: BinaryIO, path: FilePath) -> None:
+        if not is_safetensors(path):
+            raise ValueError(
+                f"{path} is not a vecprep state file; "
+                "import_normalizer reads other libraries' files"
+            )
         with _as_damage(path, "damaged or cut off"):
             metadata, entries = _container.read_header(file)
         if metadata.get("format") != _FORMAT:
@@ -87,14 +94,76 @@ def open_states(path: FilePath) -> Iterator[dict[str, State]]:
         text = metadata.get("format_version", "")
         check_version(int(text) if text.isdecimal() and len(text) < 10 else None, str(path))
         with _as_damage(path, "damaged or cut off"):
-            arrays = _container.find_arrays(file, entries)
+            self._stored = _container.find_arrays(file, entries)
+        self._path, self._metadata, self._owners = path, metadata, Counter[str]()
+        self._kept: dict[str, np.ndarray] = {}
         with _as_damage(path, "damaged"):
-            if metadata["checksum"] != _container.checksum(metadata["pieces"], arrays):
-                raise ValueError("its checksum does not match its content")
-            states = _put_arrays(json.loads(metadata["pieces"]), arrays, 0)
-            if not all(isinstance(state["kind"], str) for state in states.values()):
+            self.states: dict[str, State] = self._put_arrays(json.loads(metadata["pieces"]), 0)
+            if not all(isinstance(state["kind"], str) for state in self.states.values()):
                 raise ValueError("an object has no kind")
-        yield states
+
+    def _put_arrays(
+        self, value: Any, depth: int, large: Collection[str] = (), is_large: bool = False
+    ) -> Any:
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"its settings are nested more than {_MAX_DEPTH} deep")
+        if isinstance(value, list):
+            return [self._put_arrays(child, depth + 1, large) for child in value]
+        if not isinstance(value, dict):
+            return value
+        if _ARRAY not in value:
+            large = large_keys(value, large)
+            return {k: self._put_arrays(v, depth + 1, large, k in large) for k, v in value.items()}
+        stored = self._stored[name := value[_ARRAY]]
+        self._owners[name] += 1
+        if self._owners[name] > 1:
+            raise ValueError("an array has too many owners")
+        if is_large:
+            return stored
+        self._kept[name] = stored[...]
+        return self._kept[name]
+
+    def read(self, transfers: Sequence[Transfer] = ()) -> None:
+        """Go once through the file, feed the transfers, and require that all of it is whole."""
+        by_source = defaultdict(list)
+        for transfer in transfers:
+            by_source[id(transfer.saved)].append(transfer)
+
+        def feed(name: str, index: Index, block: np.ndarray) -> None:
+            for transfer in by_source.get(id(self._stored[name]), ()):
+                transfer.take(index, block)
+
+        with _as_damage(self._path, "damaged"):
+            metadata, arrays = self._metadata, self._stored | self._kept
+            if metadata["checksum"] != _container.checksum(metadata["pieces"], arrays, feed):
+                raise ValueError("its checksum does not match its content")
+            for transfer in transfers:
+                transfer.check_taken()
+
+
+@contextlib.contextmanager
+def open_states(path: FilePath) -> Iterator[dict[str, State]]:
+    """Yield named states, once the file has proved whole and ours. Large arrays stay in it."""
+    check_path(path)
+    with open(path, "rb") as file:
+        (reader := _Reader(file, path)).read()
+        yield reader.states
+
+
+def load_states(path: FilePath, prepare: Callable[[dict[str, State]], Commit]) -> None:
+    """Let `prepare` check a file's states, and run its commit if the file proves whole."""
+
+    def check() -> Commit:
+        try:
+            return prepare(reader.states)
+        except ValueError:
+            reader.read()  # damage, if there is any, is the cause to name
+            raise
+
+    check_path(path)
+    with open(path, "rb") as file:
+        reader = _Reader(file, path)
+        load_atomically(check, reader.read)
 
 
 def check_path(given: Any) -> Path:
@@ -155,29 +224,6 @@ def _take_arrays(value: Any, path: str, arrays: dict[str, Any], depth: int) -> A
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _put_arrays(
-    value: Any,
-    arrays: dict[str, StoredArray],
-    depth: int,
-    large: Collection[str] = (),
-    read: bool = True,
-) -> Any:
-    if depth > _MAX_DEPTH:
-        raise ValueError("its settings are nested too deeply")
-    if isinstance(value, list):
-        return [_put_arrays(child, arrays, depth + 1, large) for child in value]
-    if not isinstance(value, dict):
-        return value
-    if _ARRAY in value:
-        stored = arrays.pop(value[_ARRAY])  # no two owners for one array
-        return stored[...] if read else stored
-    large = large_keys(value, large)
-    return {
-        k: _put_arrays(child, arrays, depth + 1, large, k not in large)
-        for k, child in value.items()
-    }
-
-
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a new file, whose content takes the place of `path` once it is on the disk."""
@@ -192,7 +238,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise OSError(f"could not write {path}: {error}") from error
+            raise OSError(error.errno, f"could not write {path}: {error.strerror}") from error
         if target.exists():
             temporary.chmod(target.stat().st_mode)
         os.replace(temporary, target)

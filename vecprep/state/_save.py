@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from vecprep._arrays.checks import listing
 from vecprep._arrays.types import FilePath
 from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.loading import Visit, load_atomically
 from vecprep._persistence.saved import State, from_state_dict, reporting_damage, to_state_dict
 from vecprep._persistence.stateful import (
     StatefulObject,
     get_state,
     is_stateful,
     kind_of,
-    load_atomically,
     prepare_load,
 )
-from vecprep.state._file import open_states, write_states
+from vecprep.state._file import load_states, open_states, write_states
 from vecprep.state._objects import Holder, choose, find_objects, is_wrapper, states_in
 from vecprep.stats import Normalizer
 
@@ -68,8 +69,7 @@ def load(obj: Holder, path: FilePath) -> None:
     if isinstance(obj, str | os.PathLike):
         raise TypeError("the object comes first and the file second: load(envs, path)")
     objects = find_objects(obj)
-    with open_states(path) as saved:
-        load_atomically(lambda: _prepare_all(objects, isinstance(obj, Mapping), saved, str(path)))
+    load_states(path, partial(_prepare_all, objects, isinstance(obj, Mapping), source=str(path)))
 
 
 def state_dict(obj: Holder) -> dict[str, Any]:
@@ -145,21 +145,26 @@ def _advice(stateful: StatefulObject, states: Mapping[str, State]) -> str:
 
 
 def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], source: str) -> Commit:
-    fits, faults = {}, []
+    fits, faults = [], []
     for name, state in candidates.items():
         try:
-            fits[name] = prepare_load(stateful, state)
+            if len(candidates) == 1:
+                return prepare_load(stateful, state)
+            Visit().run(partial(prepare_load, stateful, state))  # a trial, which leaves no trace
+            fits.append(name)
+        except MemoryError:  # perhaps a ValueError too
+            raise
         except ValueError as error:
             faults.append(f"cannot load {name!r} from {source}: {error}")
     if not fits:
         raise ValueError("; ".join(faults))
     if len(fits) > 1:
-        key = next(iter(fits)).rpartition("/")[0] if is_wrapper(stateful) else next(iter(fits))
+        key = fits[0].rpartition("/")[0] if is_wrapper(stateful) else fits[0]
         raise ValueError(
             f"several objects in {source} fit this {kind_of(stateful)}: {listing(fits)}; "
             f"choose one with a dict, as in load({{{key!r}: obj}}, path)"
         )
-    return fits.popitem()[1]
+    return prepare_load(stateful, candidates[fits[0]])
 
 
 def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:

@@ -5,18 +5,24 @@ killed hours later, when the buffer fills.
 """
 
 import contextlib
+import gc
+import math
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.backend import Array, to_numpy
+from vecprep._arrays.backend import Array, is_tensor, to_numpy
 from vecprep._arrays.checks import require
+from vecprep._persistence.blocks import blocks_of, copy_saved
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.loading import Check, Transfer, current_visit
+from vecprep.pickles import Lock
 
 _MEMINFO, _STATUS = Path("/proc/meminfo"), Path("/proc/self/status")
 _CONTAINER_LIMITS = (
@@ -25,6 +31,7 @@ _CONTAINER_LIMITS = (
 )
 _claimed: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 """The host arrays of all buffers that are alive, filled or not."""
+_references_lock = Lock()  # keeps `resize` from meeting the references that `check_fits` takes
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -91,7 +98,8 @@ def numpy_if_host(data: Array, device: Any) -> Array:
 def resize(array: np.ndarray, shape: tuple[int, ...]) -> None:
     """Resize an array from `zeros`, in place. No view of it may be alive."""
     del _claimed[id(array)]  # NumPy counts even a weak reference as a view
-    array.resize(shape, refcheck=False)
+    with _references_lock:
+        array.resize(shape, refcheck=False)
     _claimed[id(array)] = array
 
 
@@ -103,11 +111,12 @@ def _listed_bytes(file: Path, *names: str) -> int | None:
     return None
 
 
-def available_bytes(filled: int = 0) -> int | None:
+def available_bytes(filled: int = 0, *, in_use: int = 0) -> int | None:
     """Return the host memory that this process could fill, or None if that is unknown.
 
     Args:
         filled: Bytes that it has filled already, to be counted as available too.
+        in_use: Bytes that it has filled and keeps, to be taken off a container's limit.
     """
     limits = []
     if (free := _listed_bytes(_MEMINFO, "MemAvailable", "SwapFree")) is not None:
@@ -117,28 +126,55 @@ def available_bytes(filled: int = 0) -> int | None:
             limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for file in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(file.read_text()))
+            limits.append(max(int(file.read_text()) - in_use, 0))
     return min(limits, default=None)
 
 
-def check_fits(what: str, needed: int, advice: str) -> None:
-    """Require that the host has `needed` bytes to spare, and warn if other buffers need them."""
-    available = available_bytes()
+def _resident_bytes() -> int:
+    return _listed_bytes(_STATUS, "RssAnon", "VmSwap") or 0
+
+
+def _require_available(what: str, needed: int, available: int | None, advice: str) -> None:
     if available is not None and needed > available:
         raise TooLargeError(
             f"{what} needs {format_bytes(needed)}, but only {format_bytes(available)} of memory "
             f"are available: {advice}"
         )
-    others = sum(array.nbytes for array in list(_claimed.values()))
-    room = available_bytes(min(others, _listed_bytes(_STATUS, "RssAnon", "VmSwap") or 0))
-    if room is not None and others <= room < others + needed:
-        warnings.warn(
-            f"{what} needs {format_bytes(needed)}, and the other buffers of this process "
-            f"{format_bytes(others)}. There is memory for {format_bytes(room)}, so the process "
-            f"will be killed before all are full: {advice}",
-            RuntimeWarning,
-            stacklevel=2,
+
+
+def check_fits(what: str, needed: int, advice: str) -> None:
+    """Require that the host has `needed` bytes to spare, even when all other buffers are full."""
+    _require_available(what, needed, available_bytes(), advice)
+    for drop_garbage in (lambda: None, gc.collect):
+        drop_garbage()
+        with _references_lock:  # unlike iterating, `valuerefs` bears a new buffer meanwhile
+            others = sum(getattr(array(), "nbytes", 0) for array in _claimed.valuerefs())
+        room = available_bytes(min(others, _resident_bytes()))
+        if room is None or not others <= room < others + needed:
+            return
+    raise TooLargeError(
+        f"{what} needs {format_bytes(needed)}, and the other buffers of this process "
+        f"{format_bytes(others)}, but there is memory for only {format_bytes(room or 0)}: {advice}"
+    )
+
+
+def prepare_fill(target: Array, saved: Any, is_vacant: bool, check: Check | None = None) -> Commit:
+    """Return the commit that fills `target`, once `check` has passed. See `Transfer`."""
+    if isinstance(saved, np.ndarray) or is_tensor(saved):
+        if check:
+            check(blocks_of(saved))
+        return partial(copy_saved, target, saved)
+    visit = current_visit()
+    if not is_vacant:
+        visit.staged_bytes += math.prod(saved.shape) * saved.dtype.itemsize
+        _require_available(
+            "keeping a buffer's data until the file has proved whole",
+            visit.staged_bytes,
+            available_bytes(in_use=_resident_bytes()),
+            "delete the buffer and load into a new one, which needs no second copy",
         )
+    visit.transfers.append(transfer := Transfer(saved, target, is_vacant, check))
+    return transfer.commit
 
 
 @contextlib.contextmanager

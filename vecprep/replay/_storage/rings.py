@@ -1,6 +1,8 @@
 """The memory of a buffer of transitions: allocating it, saving it and loading it."""
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,10 @@ from vecprep._arrays.checks import check_shape
 from vecprep._ops import ring as at
 from vecprep._ops.binding import StepCache
 from vecprep._ops.columns import Shape, Stack
-from vecprep._persistence.blocks import blocks, copy_saved
+from vecprep._persistence.blocks import copy_saved
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
-from vecprep.replay._storage.memory import claiming, is_host, numpy_if_host, zeros
+from vecprep.replay._storage.memory import claiming, is_host, numpy_if_host, prepare_fill, zeros
 from vecprep.replay._storage.stacks import Stacking
 from vecprep.replay._storage.store import Schema, Store
 
@@ -80,6 +82,10 @@ class Rings:
         unstacked = Stacking(None, 1, len(records))
         return cls(cursors, held, observations.rows, stores, device, unstacked)
 
+    def used(self) -> int:
+        """Return the most positions that an env has written, which is 0 before the first step."""
+        return self._extents(to_numpy(self.cursors))[1][1]
+
     def _extents(self, cursors: np.ndarray) -> list[tuple[tuple[int, int], int]]:
         """Return the shapes of the observation and action rings, and their used lengths."""
         (num_envs, capacity, _), used = self.records.shape, int(cursors[at.USED].max())
@@ -116,31 +122,32 @@ class Rings:
         found = tuple(records.shape), dtype_name(records.dtype)
         if found != (shape, "int32") or 0 in reward_shape:
             raise ValueError(f"the saved transitions are damaged: expected int32 of shape {shape}")
-        _check_inside(cursors, records, capacity, self.slots)
+        _check_cursors(cursors, capacity, self.slots)
 
         obs, loads = state["frames" if stacking.depth > 1 else "obs"], []
+        stale, is_empty = self._extents(to_numpy(self.cursors)), not self.used()
         if used or obs is not None:
-            own = self.stores or (None, None)
+            own, load = self.stores or (None, None), partial(Store.prepare_load, is_empty=is_empty)
             loads = [
-                Store.prepare_load("obs", obs, *extents[0], device, own[0], stacking),
-                Store.prepare_load("action", state["action"], *extents[1], device, own[1]),
+                load("obs", obs, *extents[0], device, own[0], stacking),
+                load("action", state["action"], *extents[1], device, own[1]),
             ]
         rings, stores = self, tuple(store for store, _ in loads)
         if (stores, reward_shape) != (self.stores, self.reward_shape):
             rings = Rings.empty(num_envs, stacking, device, reward_shape)
             rings.stores = stores
-
-        stale = self._extents(to_numpy(self.cursors))
+        is_vacant, check = is_empty or rings is not self, partial(_check_records, self.slots)
+        fill_records = prepare_fill(rings.records[:, :used], records, is_vacant, check)
 
         def fill() -> None:
-            rings.cursors[:], rings.seen_filled = 0, False  # empty, should the file fail halfway
+            rings.cursors[:], rings.seen_filled = 0, False
             self.records[:, used : stale[1][1]] = 0
             for store, (groups, kept), (_, old) in zip(self.stores, extents, stale, strict=False):
                 for bits in (column.bits() for column in store.columns.values()):
                     bits.reshape(*groups, bits.shape[1])[:, kept:old] = 0
             for _, fill_store in loads:
                 fill_store()
-            copy_saved(rings.records[:, :used], records)
+            fill_records()
             copy_saved(rings.cursors[: at.ADDED], cursors)
 
         return rings, fill
@@ -150,19 +157,22 @@ def _fields(reward_shape: Shape) -> int:
     return at.FIELDS + (math.prod(reward_shape) if reward_shape else 0)
 
 
-def _check_inside(cursors: np.ndarray, records: Any, capacity: int, slots: int) -> None:
-    """Require that saved cursors and records point inside the rings: kernels trust them."""
+def _check_cursors(cursors: np.ndarray, capacity: int, slots: int) -> None:
     most = np.full((at.ADDED, 1), 2**62)
     most[: at.MISMATCHES, 0] = slots - 1, capacity - 1, capacity, slots, 1
-    is_outside = ((cursors < 0) | (cursors > most)).any()
-    is_outside |= (cursors[at.HELD] > np.maximum(cursors[at.USED] + capacity - slots, 0)).any()
-    is_non_finite, (first_reward, rewards) = False, at.reward_fields(records.shape[2])
-    for index in blocks(tuple(records.shape)):
-        block = to_numpy(records[index])
-        is_outside |= ((block[..., at.SLOT] < 0) | (block[..., at.SLOT] >= slots)).any()
-        bits = block[..., first_reward : first_reward + rewards]
-        is_non_finite |= not np.isfinite(bits.view(np.float32)).all()
-    if is_outside:
+    _require_inside((cursors >= 0) & (cursors <= most))
+    _require_inside(cursors[at.HELD] <= np.maximum(cursors[at.USED] + capacity - slots, 0))
+
+
+def _check_records(slots: int, blocks: Iterable[np.ndarray]) -> None:
+    for block in blocks:
+        _require_inside((block[..., at.SLOT] >= 0) & (block[..., at.SLOT] < slots))
+        first, rewards = at.reward_fields(block.shape[-1])
+        if not np.isfinite(block[..., first : first + rewards].view(np.float32)).all():
+            raise ValueError("the saved buffer is damaged: it holds a non-finite reward")
+
+
+def _require_inside(is_inside: np.ndarray) -> None:
+    """Require that saved cursors or records point inside the rings: kernels trust them."""
+    if not is_inside.all():
         raise ValueError("the saved buffer is damaged: it points outside its rings")
-    if is_non_finite:
-        raise ValueError("the saved buffer is damaged: it holds a non-finite reward")

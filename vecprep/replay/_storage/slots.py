@@ -122,13 +122,15 @@ class Slots:
     @classmethod
     def prepare_load(
         cls, state: State, names: Iterable[str], shape: tuple[int, ...], held: int, device: Any,
-        own: "Slots | None",
+        own: "Slots | None", is_empty: bool,
     ) -> tuple["Slots", Commit]:  # fmt: skip
         """Return slots, in the memory of `own` where that fits, and the commit that fills them."""
         groups, stores, fills = (1, *shape), {}, []
         for name in names:
             old = None if own is None else own.stores[name]
-            stores[name], fill = Store.prepare_load(name, state[name], groups, held, device, old)
+            stores[name], fill = Store.prepare_load(
+                name, state[name], groups, held, device, old, is_empty=is_empty
+            )
             fills.append(fill)
         return cls(stores, shape, device), all_of(*fills)
 

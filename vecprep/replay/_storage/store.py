@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,15 @@ from vecprep._ops.columns import Column, Columns, Shape, Stack
 from vecprep._persistence.blocks import copy_saved
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
-from vecprep.replay._storage.memory import adopt, claiming, is_host, numpy_dtype, resize, zeros
+from vecprep.replay._storage.memory import (
+    adopt,
+    claiming,
+    is_host,
+    numpy_dtype,
+    prepare_fill,
+    resize,
+    zeros,
+)
 from vecprep.replay._storage.stacks import Stacking
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -169,11 +176,12 @@ class Store(Columns):
     @classmethod
     def prepare_load(
         cls, name: str, state: State, groups: tuple[int, ...], used: int, device: Any,
-        own: "Store | None" = None, stacking: Stacking | None = None,
+        own: "Store | None" = None, stacking: Stacking | None = None, *, is_empty: bool = False,
     ) -> tuple["Store", Commit]:  # fmt: skip
         """Check a state from `get_state`, and return a store and the commit that fills it.
 
-        It reuses `own` if that has the saved schema and as many rows. Nothing is in memory twice.
+        It reuses `own` if that has the saved schema and as many rows. A file's rows are in memory
+        twice only if they replace others: not in a new store, nor if `own` `is_empty`.
         """
         nesting, rows = from_json(state["nesting"]), math.prod(groups)
         saved = _check_leaves(name, nesting, state["leaves"], (groups[0], used, *groups[2:]))
@@ -201,7 +209,7 @@ class Store(Columns):
                 with claiming(what, rows * size, device, "load it where there is more memory"):
                     columns[path] = Column(zeros(shape, spec.dtype, device), stack)
             target = columns[path].values.reshape(groups + shapes[path])[:, :used]
-            copies.append(partial(copy_saved, target, values))
+            copies.append(prepare_fill(target, values, is_empty or own is None))
         return own or cls(nesting, columns, device), all_of(*copies)
 
 

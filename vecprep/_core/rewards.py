@@ -37,6 +37,7 @@ class RewardCore:
     Attributes:
         step_lock: Held during a step. A wrapper uses it as its own, and so takes only one lock.
         is_wrapped: Whether a wrapper keeps its running returns here.
+        episodes: That wrapper's tracker. Once it has seen a reset, a load keeps the returns.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class RewardCore:
         )
         self.use(moments)
         self.step_lock, self.is_wrapped, self._steps = Lock(), False, StepCache()
+        self.episodes: Any = None
 
     @property
     def lock(self) -> Lock:
@@ -252,6 +254,7 @@ class RewardCore:
             self.set_gamma(gamma)
             self.scaler.switch["frozen"] = self.frozen or frozen
             running = self.returns()
-            running.assign(returns if envs == self.num_envs else np.zeros(running.shape))
+            if not (self.episodes and self.episodes.was_reset):
+                running.assign(returns if envs == self.num_envs else np.zeros(running.shape))
 
         return commit

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, has_float64, is_tensor, refuse_in_capture, to_kind
 from vecprep._arrays.checks import check_mask, check_numbers
-from vecprep._arrays.rows import with_axes
+from vecprep._arrays.rows import pick_rows, with_axes
 from vecprep._ops import implementation_for, ring
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.columns import Columns, Shape
@@ -141,6 +142,17 @@ class RolloutEngine:
             ended = with_axes(to_kind(mask, self.slots.device), newest.ndim)
             with locked(self._lock):
                 newest |= ended
+
+    def replace_next_obs(
+        self, mask: Array, old: Mapping[str, Array], new: Mapping[str, Array]
+    ) -> None:
+        """Where these envs' newest step led to `old`, let it lead to `new`, which then follows."""
+        if self.slots is not None and self.held:
+            with locked(self._lock):
+                for path, leaf in tree.flatten(self.slots.view("next_obs", self.held)).items():
+                    newest = leaf[-1]
+                    same = ((newest == old[path]) | (newest != newest)).reshape(len(mask), -1)
+                    newest[...] = pick_rows(mask & same.all(1), new[path], newest)
 
     def placeholder_next_obs(self, obs: Mapping[str, Array]) -> dict[str, Array]:
         """Return `obs`: the critic never sees what follows a termination."""

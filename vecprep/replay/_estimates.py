@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecprep._arrays.backend import Array, to_kind, to_numpy
+from vecprep._arrays.backend import Array, is_tensor, to_kind, to_numpy
 from vecprep._arrays.checks import check_numbers
 from vecprep._arrays.rows import with_axes
 from vecprep._ops.slots import UNKNOWN
@@ -51,8 +51,16 @@ def estimate(
     found = gae(
         rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
-    estimates = dict(zip(ESTIMATES, (values, *found), strict=True))
+    estimates = dict(zip(ESTIMATES, map(_writable, (values, *found)), strict=True))
     return Finished(np.flatnonzero(valid), estimates), mask
+
+
+def _writable(values: Array) -> Array:
+    """Return values that can be changed in place, also outside torch's inference mode."""
+    if not (is_tensor(values) and values.is_inference()):
+        return values
+    with sys.modules["torch"].inference_mode(False):
+        return values.clone()
 
 
 def _valid_steps(mask: np.ndarray, rewards: Array) -> np.ndarray:

@@ -124,14 +124,23 @@ class AugmentObservation(Wrapper):
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and transform the new observations and any final ones."""
+        episodes = self._episodes
         with self._step_lock:
-            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            if (lost := episodes.lost) is not None and self._per_episode and self._enabled:
+                raise episodes.reset_needed("AugmentObservation")
+            episodes.lost = episodes.all_envs  # until the step is through
+            try:
+                observations, rewards, terminated, truncated, info = self.env.step(actions)
+            except Exception as error:
+                episodes.failed(error, lost)
+                raise
             bound, batch = self._bind(observations, self._num_envs)
             with self._lock:
                 advance = partial(self._advance, bound, batch, terminated, truncated, info)
                 # State on a device is not copied for an undo, as each step would wait for it.
                 can_undo = bound.device is None
                 info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
+            episodes.lost = lost
             return self._apply(bound, batch, self._drawn), rewards, terminated, truncated, info
 
     def _advance(
@@ -259,7 +268,7 @@ class AugmentObservation(Wrapper):
         def commit() -> None:
             load_generator()
             self._enabled = self._enabled and enabled  # an evaluation env stays one
-            if count == self._num_envs:  # otherwise the saved episodes are not these
+            if count == self._num_envs and not self._episodes.was_reset:  # the same episodes
                 self._keep(drawn)
                 self._episodes.resume(ended)
 

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Batch
+from vecprep._arrays.backend import Batch, to_numpy
 from vecprep._arrays.types import AnyArray
 from vecprep._core.layers import layers_of
 from vecprep._core.settings import FixedSetting, refused
@@ -19,7 +19,7 @@ from vecprep._persistence.stateful import Stateful, kind_of
 from vecprep.pickles import Lock
 from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._order import find_mistakes
-from vecprep.wrappers._resets import reset_envs
+from vecprep.wrappers._resets import prepare_reset
 from vecprep.wrappers._simulators import AnyEnv as AnyEnv
 from vecprep.wrappers._simulators import attribute, check_env, count_envs, identify, single_spaces
 
@@ -30,7 +30,7 @@ _SPACES = ("_observation_space", "_action_space")
 _KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in _SPACES))
 _SWITCH = "call vecprep.set_training(envs, mode)"
 _NO_ENV: Any = VectorEnv()
-_NEEDS_RESET = "vecprep_waiting"  # its key in pickles
+_NEEDS_RESET, _KNOWN = "vecprep_waiting", "vecprep_known"  # the tracker's keys in pickles
 # Not forwarded: these step or reset the envs, or return observations, bypassing the wrappers.
 _WITHHELD = {"env", "obs_buf", "get_obs", "get_observations", "reset_to", "send", "recv", "xla"}
 _WITHHELD |= {"async_reset", "reset_async", "reset_wait", "step_async", "step_wait", "observations"}
@@ -40,7 +40,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     """A vector wrapper that knows when its envs reset, and whose batched spaces are batched.
 
     A subclass writes `step` and `_after_reset`, reads the env's spaces from `self`, and ends its
-    constructor with `_check_stack`.
+    constructor with `_check_stack`. If its state follows episodes, its `step` keeps
+    `_episodes.lost` up to date, and refuses to run while that is set.
     """
 
     _restoring = False
@@ -143,13 +144,17 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
         with self._step_lock:
-            mask, (observations, info) = reset_envs(
+            mask, reset_envs = prepare_reset(
                 self.env, self._env_kind, self._num_envs, seed, env_ids, options
             )
-            reset = Reset(mask, seed)
+            reset, episodes = Reset(mask, seed), self._episodes
+            lost = reset.others(episodes.lost)
+            episodes.lost = mask if mask is not None and lost is None else episodes.all_envs
+            observations, info = reset_envs()
             with self._lock:
-                self._episodes.reset(reset)
-                return self._after_reset(observations, reset), info
+                episodes.reset(reset)
+                observations, episodes.lost = self._after_reset(observations, reset), lost
+            return observations, info
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         """Update the state after a reset of the envs, and return the observations to pass on."""
@@ -172,9 +177,11 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
-            kept = {name: vars(self)[name] for name in _KEPT}
-            needs_reset = self._episodes.needs_reset.read().copy(), self._episodes.stepped
-            return {**super()._pickled(attributes), **kept, _NEEDS_RESET: needs_reset}
+            kept, episodes = {name: vars(self)[name] for name in _KEPT}, self._episodes
+            kept[_NEEDS_RESET] = episodes.needs_reset.read().copy(), episodes.stepped
+            lost = episodes.lost
+            kept[_KNOWN] = episodes.was_reset, lost if lost is None else to_numpy(lost)
+            return {**super()._pickled(attributes), **kept}
 
     def _restore(self, state: Any) -> Any:
         state = super()._restore(state)
@@ -182,6 +189,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             needs_reset, stepped = state.pop(_NEEDS_RESET)
             self._episodes.resume(needs_reset)
             self._episodes.stepped = stepped and needs_reset is not None
+            self._episodes.was_reset, self._episodes.lost = state.pop(_KNOWN, (False, None))
         return state
 
 

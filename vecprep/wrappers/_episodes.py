@@ -8,6 +8,7 @@ import warnings
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from vecprep._arrays import tree
@@ -18,6 +19,7 @@ from vecprep.wrappers._simulators import autoreset_mode_of
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
 Mode: TypeAlias = AutoresetMode | ModeName | None
+UNMOVED = "The envs have not moved."  # the note on an error that needs no reset to follow it
 
 
 class StepFlags(NamedTuple):
@@ -38,6 +40,13 @@ class Reset(NamedTuple):
     mask: Array | None
     """The envs that it restarts; None for all."""
     seed: Any
+
+    def others(self, envs: Array | None) -> np.ndarray | None:
+        """Return those of the flagged envs that it does not restart, or None if there are none."""
+        if envs is None or self.mask is None:
+            return None
+        others = to_numpy(envs) & ~to_numpy(self.mask)
+        return others if others.any() else None
 
     def returned_envs(self, observations: Batch) -> np.ndarray | None:
         """Return the env of each row if only the restarted envs have one, as with EnvPool."""
@@ -68,6 +77,9 @@ class EpisodeTracker:
             `resets_next_step`, a bound step may read and update it instead of `advance`.
         stepped: Whether `advance` has set `needs_reset` since a full reset. Until then `started` is
             None, so that a caller draws no random numbers for it.
+        was_reset: Whether it has seen a reset. From then on, saved episodes are not these.
+        lost: The envs that may have moved unseen, or None. It is set during a step or a reset, and
+            so stays set if that raises.
     """
 
     def __init__(self, mode: AutoresetMode, num_envs: int) -> None:
@@ -75,14 +87,17 @@ class EpisodeTracker:
         self.resets_next_step = mode is AutoresetMode.NEXT_STEP
         self.resets_same_step = mode is AutoresetMode.SAME_STEP
         self.needs_reset = MirroredArray(np.zeros(num_envs, np.bool_))
-        self.stepped = False
+        self.stepped = self.was_reset = False
+        self.all_envs = np.ones(num_envs, np.bool_)
+        self.lost: Array | None = None
 
     def advance(
         self, terminated: Any, truncated: Any, device: Any, *, waits_for_reset: bool = False
     ) -> StepFlags:
         """Record a step's flags, and return them as arrays, or as tensors on `device`.
 
-        With `waits_for_reset` and no autoreset, an ended env's steps are invalid until its reset.
+        With `waits_for_reset`, a step is invalid in every mode where `needs_reset` is set, and
+        without autoreset that lasts from an episode's end until its reset.
         """
         terminated = check_flags("terminated", terminated, self.shape)
         truncated = check_flags("truncated", truncated, self.shape)
@@ -91,21 +106,40 @@ class EpisodeTracker:
         else:
             terminated, truncated = to_tensor(terminated, device), to_tensor(truncated, device)
         ended = terminated | truncated
-        if self.resets_same_step or not (self.resets_next_step or waits_for_reset):
-            started = ended if self.resets_same_step else None
+        started = ended if self.resets_same_step else None
+        if not (self.resets_next_step or waits_for_reset):
             return StepFlags(terminated, truncated, ended, None, started)
         needs_reset: Array = (
             self.needs_reset.write() if device is None else self.needs_reset.on(device, write=True)
         )
         valid = ~needs_reset
-        started = ~valid if self.resets_next_step and self.stepped else None
-        needs_reset[...] = ended if self.resets_next_step else ended | ~valid
+        if self.resets_next_step:
+            started, needs_reset[...] = ~valid if self.stepped else None, ended
+        else:
+            needs_reset[...] = False if self.resets_same_step else ended | ~valid
         self.stepped = True
         return StepFlags(terminated, truncated, ended, valid, started)
 
     def reset(self, reset: Reset) -> None:
         self.needs_reset.clear(reset.mask)
-        self.stepped = self.stepped and reset.mask is not None
+        self.stepped, self.was_reset = self.stepped and reset.mask is not None, True
+
+    def failed(self, error: Exception, lost: Array | None) -> None:
+        """After an error in the env's step, lose all envs, or only `lost` if none has moved."""
+        self.lost = lost if UNMOVED in getattr(error, "__notes__", ()) else self.all_envs
+
+    def skip_next_step(self) -> None:
+        """After a step that was missed, make the next invalid. Without autoreset, await a reset."""
+        self.resume(self.all_envs)
+        if self.mode is AutoresetMode.DISABLED:
+            self.lost = self.all_envs
+
+    def reset_needed(self, name: str) -> ResetNeeded:
+        """Return the error for a step while some envs are lost."""
+        return ResetNeeded(
+            f"an earlier step or reset raised, so {name} does not know where the envs are in their "
+            "episodes: call reset() before the next step"
+        )
 
     def resume(self, saved: np.ndarray | None) -> None:
         """Load a saved `needs_reset`; None stands for envs that were all just reset."""

@@ -94,9 +94,17 @@ class FrameStack(Wrapper):
         """Step the envs, and stack the new observations and any final ones."""
         if not self._held.rings:
             raise gym.error.ResetNeeded("call reset() on FrameStack before step()")
+        episodes = self._episodes
         with self._step_lock:
-            observations, rewards, terminated, truncated, info = self.env.step(actions)
-            has_finals = info and self._episodes.resets_same_step
+            if (lost := episodes.lost) is not None:
+                raise episodes.reset_needed("FrameStack")
+            episodes.lost = episodes.all_envs  # until the step is through
+            try:
+                observations, rewards, terminated, truncated, info = self.env.step(actions)
+            except Exception as error:
+                episodes.failed(error, lost)
+                raise
+            has_finals = info and episodes.resets_same_step
             if has_finals and (finals := find_finals(info, terminated, truncated)):
                 info = finals.replaced(info, self._stack_finals(finals, observations))
             stacks = self._held.steps.last(observations, terminated, truncated)
@@ -104,6 +112,7 @@ class FrameStack(Wrapper):
                 stacks = self._held.steps.lookup(observations, terminated, truncated)
             if stacks is None:
                 stacks = self._checked_step(observations, terminated, truncated)
+            episodes.lost = lost
         return stacks, rewards, terminated, truncated, info
 
     def _checked_step(self, observations: Batch, terminated: Any, truncated: Any) -> Batch:

@@ -128,11 +128,20 @@ class NormalizeReward(LearningWrapper[RewardCore]):
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
+        episodes = self._episodes
         with self._step_lock:
-            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            if (lost := episodes.lost) is not None and self._learning and not self._core.frozen:
+                raise episodes.reset_needed("NormalizeReward")
+            episodes.lost = episodes.all_envs  # until the step is through
+            try:
+                observations, rewards, terminated, truncated, info = self.env.step(actions)
+            except Exception as error:
+                episodes.failed(error, lost)
+                raise
             step = self._steps.last  # quicker than calling it as a method
             result = step(rewards, terminated, truncated, None, self._learning)
             scaled, raw, present = result or self._scale(rewards, terminated, truncated)
+            episodes.lost = lost
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
@@ -154,6 +163,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
     def _use(self, normalizer: RewardNormalizer) -> None:
         super()._use(normalizer)
         self._step_lock, self._steps = self._core.step_lock, StepCache()
+        self._core.episodes = self._episodes
 
     def _get_state(self) -> State:
         return {**super()._get_state(), "idle": self._episodes.needs_reset.read()}
@@ -162,6 +172,8 @@ class NormalizeReward(LearningWrapper[RewardCore]):
         needs_reset = check_saved_array(
             "flags of ended envs", state["idle"], (len(state["idle"]),), np.bool_
         )
+        if self._episodes.was_reset:
+            return super()._prepare_load(state)
         if len(needs_reset) != self._num_envs or not self._episodes.resets_next_step:
             needs_reset = np.zeros(self._num_envs, np.bool_)
         return all_of(super()._prepare_load(state), lambda: self._episodes.resume(needs_reset))

@@ -18,7 +18,7 @@ from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, nest_of
-from vecprep.wrappers._episodes import Mode, Reset
+from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
 
 Leaves = dict[str, Array]
@@ -75,8 +75,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         # These are arrays or tensors as the buffer's are. They are replaced, never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
         self._obs: Leaves | None = None
-        self._missed_obs = False  # an interrupted step left `_obs` out of date
-        self._renormalized = False  # `_obs` differs from the last next_obs, but continues it
+        self._restarted: Array | None = None  # the envs that were reset since the last step
         if self._keys is not None:
             tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
         self._check_stack()
@@ -90,42 +89,49 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         device = self._buffer.device
         mask = self._all_envs if reset.mask is None else to_kind(reset.mask, device)
         self._engine.end_episodes(mask, truncated=False)
+        self._restarted = mask if self._restarted is None else mask | self._restarted
         chosen = _chosen(observations, self._keys)
         try:
             fresh = self._copy("the observation", reset.with_all_envs(chosen))
         except TypeError as error:
             raise TypeError(f"{error}: name the entries to record with keys=") from None
-        # A partial reset normalises the other envs' rows anew, and the policy acts on those.
-        as_seen = not self._engine.holds_raw_data and reset.returned_envs(chosen) is None
-        if self._obs is not None and reset.mask is not None and not as_seen:
+        if self._obs is not None and reset.mask is not None:
             if (held := _shapes(self._obs)) != (given := _shapes(fresh)):
                 raise ValueError(
                     f"the last observation has shape {held}, but the env gives {given}, as when "
                     "the loaded state is another env's: reset all envs"
                 )
-            fresh = _where(mask, fresh, self._obs)
+            if self._engine.holds_raw_data or reset.returned_envs(chosen) is not None:
+                fresh = _where(mask, fresh, self._obs)
+            else:  # the other envs' rows are normalised anew, and the policy acts on those
+                self._engine.replace_next_obs(~mask, self._obs, fresh)
         self._obs = fresh
-        self._renormalized |= as_seen
-        self._missed_obs &= reset.mask is not None
         return observations
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and record what happened."""
         if self._obs is None:
             raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
-        refuse_in_capture("a step of RecordTransitions", "capture the buffer's own add")
-        given = actions if self._nests_actions else check_numbers("actions", actions)
-        action = _nest(given, self._copy("actions", given))  # an env may clip them in place
+        if self._episodes.lost is not None:
+            raise self._episodes.reset_needed("RecordTransitions")
         with self._step_lock:
-            self._engine.check_room()
+            try:
+                refuse_in_capture("a step of RecordTransitions", "capture the buffer's own add")
+                given = actions if self._nests_actions else check_numbers("actions", actions)
+                action = _nest(given, self._copy("actions", given))  # an env may clip them in place
+                self._engine.check_room()
+            except Exception as error:
+                error.add_note(UNMOVED)
+                raise
             obs, has_moved = self._obs, True
 
             def step_and_record() -> StepResult:
                 nonlocal has_moved
                 try:
                     result = self.env.step(actions)
-                except Exception:  # the env refused the actions
+                except Exception as error:  # only a reset can follow, unless no env has moved
                     has_moved = False
+                    self._episodes.failed(error, None)
                     raise
                 with self._lock:
                     self._record(obs, action, *result)
@@ -133,8 +139,9 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
             def skip_step() -> None:
                 if has_moved:  # so no transition or n-step window may span this step
-                    self._missed_obs = self._obs is obs
                     self._engine.end_episodes(self._all_envs, truncated=False)
+                if has_moved and self._obs is obs:
+                    self._episodes.skip_next_step()
 
             return run_or_repair(step_and_record, skip_step)
 
@@ -143,22 +150,22 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         flags = self._episodes.advance(
             terminated, truncated, self._buffer.device, waits_for_reset=True
         )
-        ended, mask, dropped = flags.ended, flags.valid, None
+        ended, mask, dropped = flags.ended, cast(Any, flags.valid), None
         observations = _chosen(observations, self._keys)
         self._obs = next_obs = self._copy("the observation", observations)
-        if self._missed_obs:
-            mask, self._missed_obs = ~self._all_envs, False
-        elif self._episodes.resets_same_step and (is_tensor(ended) or ended.any()):
+        if self._restarted is not None:  # again, since the buffer may have been loaded meanwhile
+            self._engine.end_episodes(self._restarted, truncated=False)
+            self._restarted = None
+        if self._episodes.resets_same_step and (is_tensor(ended) or ended.any()):
             # A termination needs no final observation. A truncation without one is dropped.
             next_obs = _where(ended, self._engine.placeholder_next_obs(obs), next_obs)
             dropped = flags.truncated & ~flags.terminated
             if finals := find_finals(info, terminated, truncated):
                 known, last = self._spread(finals, next_obs)
                 next_obs, dropped = _where(known & ended, last, next_obs), dropped & ~known
-            mask = ~dropped
+            mask = mask & ~dropped
         batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
-        first, self._renormalized = ~self._all_envs if self._renormalized else None, False
-        self._buffer.add(*batches, flags.terminated, flags.truncated, mask=mask, first=first)
+        self._buffer.add(*batches, flags.terminated, flags.truncated, mask=mask)
         if dropped is not None:
             self._engine.end_episodes(dropped, truncated=True)
 
@@ -209,7 +216,6 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
         def commit() -> None:
             load_buffer()
-            self._renormalized = False
             if self._obs is None:  # after a reset, the saved observation is out of date
                 self._obs = obs
                 self._episodes.resume(flags == 0)

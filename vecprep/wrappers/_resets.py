@@ -5,6 +5,7 @@ Between wrappers a partial reset travels in `options`, which is all that Gymnasi
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -17,26 +18,28 @@ from vecprep._arrays.rows import copy_of
 from vecprep.wrappers._simulators import EnvKind, attribute, beneath, parameters_of
 
 
-def reset_envs(
+def prepare_reset(
     env: Any, kind: EnvKind, num_envs: int, seed: Any, env_ids: Any, options: dict[str, Any] | None
-) -> tuple[Array | None, Any]:
-    """Reset the envs that are named. Return their mask, or None for all, and the env's result."""
+) -> tuple[Array | None, Callable[[], Any]]:
+    """Return the mask of the envs that are named, or None for all, and the call that resets."""
     options = options if options is None else dict(options)  # the env may remove the mask
     mask, indices = _named_envs(kind, num_envs, env_ids, options or {})
     if mask is None:
-        return None, env.reset(seed=seed, options=options)
+        return None, partial(env.reset, seed=seed, options=options)
     options = options or {}
     rest = {key: x for key, x in options.items() if key not in ("reset_mask", "env_idx")} or None
     if kind.partial_reset is None:
         _require_all(beneath(env)[-1], mask)
-        return None, env.reset(seed=seed, options=rest)
+        return None, partial(env.reset, seed=seed, options=rest)
     if options.get("reset_mask") is None:
         options["reset_mask"] = mask.copy()
     if kind.partial_reset != "reset_mask":
         options["env_idx"] = _indices_on_device(env, mask, indices)
-    if kind.partial_reset == "env_ids" and not isinstance(env, VectorWrapper):
-        return mask, _reset_with_env_ids(env)(seed=seed, env_ids=options["env_idx"], options=rest)
-    return mask, env.reset(seed=seed, options=options)
+    if kind.partial_reset == "env_ids":
+        reset = _reset_with_env_ids(beneath(env)[0])  # so the outermost wrapper refuses, if any
+        if not isinstance(env, VectorWrapper):
+            return mask, partial(reset, seed=seed, env_ids=options["env_idx"], options=rest)
+    return mask, partial(env.reset, seed=seed, options=options)
 
 
 def _named_envs(

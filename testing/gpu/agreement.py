@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from testing.gpu.case import Case
-from testing.gpu.watching import fused_path, recording, tensors_in
+from testing.gpu.watching import captured, fused_path, tensors_in
 from testing.timing import Contest
 
 _CALLS, _WARM_UP = 5, 2
@@ -37,31 +37,13 @@ def _eager(case: Case, device: str, tiny: bool) -> Results:
     return _results(case, contest, [contest.ours] * _CALLS)
 
 
-def _captured(call: Callable[[], object], device: str) -> Callable[[], object]:
-    """Capture a call, and return a function that replays it."""
-    if device == "cpu":
-        with recording(steps := []):
-            result = call()
-    else:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = call()
-        steps = [graph.replay]
-
-    def replay() -> object:
-        for step in steps:
-            step()
-        return result
-
-    return replay
-
-
 def _with_graph(case: Case, device: str, tiny: bool) -> Results:
     """Warm up, replay a graph, and end with a plain call that must go on from the replays."""
     contest, graph = case.build(device, tiny), []
 
     def replay() -> object:
         if not graph:
-            graph.append(_captured(contest.ours, device))
+            graph.append(captured(contest.ours, device))
         return graph[0]()
 
     calls = [contest.ours] * _WARM_UP + [replay] * (_CALLS - _WARM_UP - 1) + [contest.ours]

@@ -104,6 +104,35 @@ def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
 
     Calling the steps in order is a replay, in which none of the host's code runs.
     """
+    with (
+        mock.patch("torch.cuda.is_initialized", return_value=True),
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
+        deferred(steps),
+    ):
+        yield
+
+
+def captured(call: Callable[[], object], device: str) -> Callable[[], Any]:
+    """Capture a call, in a CUDA graph or its imitation. Return a replay, which gives its result."""
+    if device == "cpu":
+        with recording(steps := []):
+            result = call()
+    else:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = call()
+        steps = [graph.replay]
+
+    def replay() -> object:
+        for step in steps:
+            step()
+        return result
+
+    return replay
+
+
+@contextmanager
+def deferred(steps: list[Callable[[], object]]) -> Iterator[None]:
+    """List the device's work in place of doing it."""
 
     def note_launch(kernel: Any, grid: Any, args: Any, constants: Any) -> None:
         steps.append(partial(kernel.run, *args, grid=grid, warmup=False, **constants))
@@ -121,12 +150,7 @@ def recording(steps: list[Callable[[], object]]) -> Iterator[None]:
         steps.append(lambda: torch._foreach_copy_(copies, tensors_in(operation(*args, **kwargs))))
         return result
 
-    with (
-        mock.patch("torch.cuda.is_initialized", return_value=True),
-        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
-        kernel_launches(note_launch),
-        torch_operations(note_operation),
-    ):
+    with kernel_launches(note_launch), torch_operations(note_operation):
         yield
 
 

@@ -95,14 +95,16 @@ def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monk
 
 
 @pytest.mark.parametrize(
-    ("backend", "bound", "expected"),
+    ("backend", "devices", "expected"),
     [
-        ("gloo", None, "cpu"),
-        ("cpu:gloo,cuda:nccl", "cuda:3", "cpu"),
-        ("nccl", None, "cuda"),  # also what no named backend gives on a machine with a GPU
-        ("nccl", "cuda:3", "cuda:3"),
-        ("xpu:xccl", None, "xpu"),
+        ("gloo", [None, "cuda:1"], "cpu"),
+        ("cpu:gloo,cuda:nccl", ["cuda:3"], "cpu"),
+        ("nccl", [None, None], "cuda"),  # also what no named backend gives on a machine with a GPU
+        ("nccl", ["cuda:3", "cuda:1"], "cuda:3"),
+        ("nccl", [None, None, "cpu", "cuda:2"], "cuda:2"),
+        ("xpu:xccl", [None], "xpu"),
     ],
 )
-def test_the_numbers_travel_on_a_device_that_the_group_has(backend, bound, expected):
-    assert _carrier(str(torch.distributed.BackendConfig(backend)), bound) == expected
+def test_the_numbers_travel_on_the_groups_device_or_the_statistics(backend, devices, expected):
+    backends = str(torch.distributed.BackendConfig(backend))
+    assert str(_carrier(backends, [name and torch.device(name) for name in devices])) == expected

@@ -19,7 +19,7 @@ Batch: TypeAlias = Any
 
 CACHE_LINE = 64  # bytes
 
-_forced_path: ContextVar[str | None] = ContextVar("vecprep_device_path", default=None)
+forced_path: ContextVar[str | None] = ContextVar("vecprep_device_path", default=None)
 
 
 @contextmanager
@@ -36,11 +36,13 @@ def use_device_path(*, fused: bool = False) -> Iterator[None]:
         ...     vecprep.Normalizer()(torch.tensor([[0.0], [2.0]])).flatten()
         tensor([-1.,  1.])
     """
-    token = _forced_path.set("fused" if fused else "torch")
+    token = forced_path.set("fused" if fused else "torch")
     try:
-        yield
+        # The interpreter computes in NumPy, which would warn of NaN in lanes that are masked off.
+        with np.errstate(all="ignore" if fused else None):
+            yield
     finally:
-        _forced_path.reset(token)
+        forced_path.reset(token)
 
 
 def is_tensor(value: object) -> bool:
@@ -61,7 +63,7 @@ def takes_device_path(value: Any) -> bool:
 
 
 def _needs_torch(torch: Any, value: Any) -> bool:
-    return _is_watched(torch, value) or not value.is_cpu or _forced_path.get() is not None
+    return _is_watched(torch, value) or not value.is_cpu or forced_path.get() is not None
 
 
 def _is_watched(torch: Any, value: Any) -> bool:
@@ -79,7 +81,7 @@ def suits_fused_kernels(value: Any) -> bool:
     torch = sys.modules["torch"]
     if _is_watched(torch, value) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    return value.is_cuda or (value.is_cpu and _forced_path.get() == "fused")
+    return value.is_cuda or (value.is_cpu and forced_path.get() == "fused")
 
 
 def is_capturing() -> bool:

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from vecprep._arrays.backend import is_compiling, is_tensor
-from vecprep._ops.dispatch import implementation_name
+from vecprep._arrays.backend import forced_path, is_compiling
 
 BoundStep: TypeAlias = Callable[..., Any]
 
@@ -20,21 +19,33 @@ _MAX_STEPS = 64
 
 
 def signature(value: Any) -> object:
-    """Describe the nesting of arguments, and each leaf's shape, dtype, strides and device."""
-    if type(value) is np.ndarray:
-        return value.shape, value.dtype, value.strides, value.flags.num
-    if value is None:
-        return None
-    if isinstance(value, tuple):
-        return type(value), *map(signature, value)
-    if is_tensor(value):
-        if value.is_nested or value.layout is not sys.modules["torch"].strided:  # has no strides
-            return type(value), value.layout, None if value.is_nested else value.shape
-        memory = value.shape, value.dtype, value.device, value.stride()
-        return type(value), memory, value.requires_grad, implementation_name(value)
-    if isinstance(value, Mapping):
-        return type(value), *value.keys(), *map(signature, value.values())
-    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+    """Describe the nesting of arguments, each leaf's memory, and what picks its implementation."""
+    found: list[Any] = []
+    pending, torch, has_tensors = [value], sys.modules.get("torch"), False
+    for each in pending:  # which grows: a loop is far quicker than a call for each part
+        if each is None:
+            found.append(None)
+        elif (kind := type(each)) is np.ndarray:
+            found += each.shape, each.dtype, each.strides, each.flags.num
+        elif kind is tuple or isinstance(each, tuple):
+            found += kind, len(each)
+            pending += each
+        elif torch is not None and isinstance(each, torch.Tensor):
+            has_tensors = True
+            found.append(kind)
+            try:
+                found += each.shape, each.stride(), each.dtype, each.device, each.requires_grad
+            except RuntimeError:  # a sparse or nested one
+                found += each.layout, None if each.is_nested else each.shape
+        elif kind is dict or isinstance(each, Mapping):
+            found += kind, tuple(each.keys())
+            pending += each.values()
+        else:
+            found += kind, getattr(each, "shape", None), getattr(each, "dtype", None)
+    if has_tensors and torch is not None:
+        is_watched = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()  # noqa: SLF001
+        found += is_watched, forced_path.get()
+    return tuple(found)
 
 
 def guarded(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.backend import has_float64, is_capturing, is_compiling
+from vecprep._arrays.backend import has_float64, is_compiling
 from vecprep._ops.mirrored import MirroredArray
+from vecprep._ops.streams import StreamOrder
 
 
 class ExposedArray(MirroredArray):
@@ -15,7 +16,7 @@ class ExposedArray(MirroredArray):
 
     def __init__(self, array: np.ndarray) -> None:
         self._is_shared = False
-        self._may_change_unseen = False  # through a shared tensor, a CUDA graph or compiled code
+        self._may_change_unseen = False  # through a shared tensor, or compiled code
         self._cached: tuple[Any, Hashable, Any] | None = None
         # While shared: the copy that a user was lent, and a second one to find their edits by.
         self._lent: np.ndarray | None = None
@@ -27,7 +28,7 @@ class ExposedArray(MirroredArray):
 
     def lend(self) -> np.ndarray:
         """Return the values for a user. Edits count until the next update, which leaves them be."""
-        if self._tensor_is_newer:
+        if self._tensor_is_newer or self.order.is_captured:
             copy = self.read().copy()
             copy.flags.writeable = False  # an edit could not reach the device
             return copy
@@ -54,22 +55,31 @@ class ExposedArray(MirroredArray):
 
     def move_to(self, device: Any) -> None:
         """Follow a module's `to`. A move to the CPU frees the device's memory."""
+        if self.order.is_captured and device != self.device:
+            self.write()
+            self.order.is_captured = False  # a graph has lost the module's parameters too
         if device.type != "cpu":
             self.on(device)
         elif self._tensor is not self._view:
             self.write()
             self._tensor = self._uploaded = self._cached = None
+            self.order = StreamOrder()
 
     def cached(self, device: Any, key: Hashable, compute: Callable[[Any], Any]) -> Any:
         """Return `compute(tensor)`, kept under `key` until the values change."""
         torch, tensor = sys.modules["torch"], self.on(device)
-        if is_compiling() or self._may_change_unseen or is_capturing() or torch.jit.is_tracing():
+        is_watched = is_compiling() or torch.jit.is_tracing()
+        if is_watched or self._may_change_unseen or self.order.is_captured:
             return compute(tensor)
         cached = self._cached
         if cached is None or cached[0] is not tensor or cached[1] != key:
             with torch.inference_mode(False):  # or autograd could not save the result
                 cached = self._cached = tensor, key, compute(tensor)
+            self._ready = self._ready[0], None  # so that the next write drops it
         return cached[2]
+
+    def _is_settled(self) -> bool:
+        return self._lent is None
 
     def _apply_edits(self) -> None:
         if self._lent is not None:
@@ -86,7 +96,7 @@ class ExposedArray(MirroredArray):
 
     def _make_tensor_current(self) -> None:
         self._tensor_is_newer, self._cached, self._lent = True, None, None
-        self._may_change_unseen = self._may_change_unseen or is_compiling() or is_capturing()
+        self._may_change_unseen = self._may_change_unseen or is_compiling()
 
     def _upload(self) -> None:
         self._cached = None

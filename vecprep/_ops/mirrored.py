@@ -12,6 +12,9 @@ from vecprep._arrays.backend import (
     takes_device_path,
     to_numpy,
 )
+from vecprep._ops.streams import StreamOrder
+
+_NOWHERE = None, None
 
 
 def _aligned_copy(values: np.ndarray) -> np.ndarray:
@@ -31,10 +34,11 @@ class MirroredArray:
 
     Attributes:
         writable: What `write` would return, to save that call; None if it would have to copy.
+        order: Joined by every use of the tensor.
     """
 
     def __init__(self, array: np.ndarray) -> None:
-        self.shape = array.shape
+        self.shape, self.order = array.shape, StreamOrder()
         self._tensor: Any = None
         self._tensor_is_newer = False
         # The tensor's values while the host may be changing its own. If they stay, nothing is sent.
@@ -42,9 +46,18 @@ class MirroredArray:
         self._store(array)
         self.writable: np.ndarray | None = self._array
 
+    @property
+    def device(self) -> Any:
+        """The device of the tensor, or None if there is none."""
+        return None if self._tensor is None else self._tensor.device
+
     def read(self) -> np.ndarray:
         """Return the values on the host, not to be changed or kept."""
+        if self.order.is_captured:  # send the host's changes, and expect a replay's
+            self.on(self.device, write=True)
         if self._tensor_is_newer and not self._tensor.is_meta:
+            if not is_compiling():
+                self.order.join_host(self._tensor)
             return self._tensor.to("cpu", copy=True).numpy()
         return self._array
 
@@ -53,7 +66,7 @@ class MirroredArray:
         if self.writable is None:
             self._store(self.read())
             self._make_host_current()
-            self.writable = self._array
+            self.writable = None if self.order.is_captured else self._array
         return self._array
 
     def assign(self, values: np.ndarray) -> None:
@@ -74,28 +87,39 @@ class MirroredArray:
 
     def on(self, device: Any, *, write: bool = False) -> Any:
         """Return the values as a tensor on `device`; float64 stays on the CPU if that lacks it."""
+        is_traced = sys.modules["torch"].compiler.is_compiling()
+        if not is_traced and self._ready[write] == device and not self.order.join(self._tensor):
+            return self._tensor
         if self._is_float64 and not has_float64(device):
             device = sys.modules["torch"].device("cpu")
-        if not is_compiling():
+        if not is_traced:
             tensor = self._eager_tensor(device)
+            write = self.order.join(tensor) or write or self.order.is_captured
         elif self._tensor is None or self._tensor.device != device or self._uploaded is not None:
             from vecprep._arrays.exporting import is_exporting
 
             tensor = self._traced_source().to(device, copy=True)
             if not write or is_exporting():
                 return tensor  # not kept, since an export would leave a fake tensor behind
-            self._tensor, self._uploaded = tensor, None
+            self._tensor, self._uploaded, self._ready = tensor, None, _NOWHERE
         else:
             tensor = self._tensor
-        if write or not is_compiling():  # a traced read needs no side effect, so it has none
+        if write or not is_traced:  # a traced read needs no side effect, so it has none
             self.writable = None
         if write:
             self._make_tensor_current()
+        if not is_traced:
+            self._ready = (device, device if write else None) if self._is_settled() else _NOWHERE
         return tensor
+
+    def _is_settled(self) -> bool:
+        """Return whether the host's values can change only through a call of this object."""
+        return True
 
     def _store(self, values: np.ndarray) -> None:
         """Keep a copy of the values as the host's."""
         self.writable = None
+        self._ready: tuple[Any, Any] = _NOWHERE  # where a read, and a write, need nothing done
         torch = None if is_compiling() else sys.modules.get("torch")
         array = values.copy() if is_compiling() else _aligned_copy(values)
         # For torch.compile, whose own view of an array fails in inference mode.
@@ -107,13 +131,14 @@ class MirroredArray:
         """Record that the host's values, which now equal the tensor's, may change."""
         if self._tensor is not None and self._tensor is not self._view and self._uploaded is None:
             self._uploaded = self._array.copy()
-        self._tensor_is_newer = False
+        self._tensor_is_newer, self._ready = False, _NOWHERE
 
     def _make_tensor_current(self) -> None:
         self._tensor_is_newer = True
 
     def _upload(self) -> None:
         torch = sys.modules["torch"]
+        self.order.join_host(self._tensor)
         with torch.inference_mode(self._tensor.is_inference()):
             self._tensor.copy_(torch.from_numpy(self._array))
         self._uploaded = None
@@ -122,6 +147,7 @@ class MirroredArray:
         torch, tensor = sys.modules["torch"], self._tensor
         # A tensor that compiled code made in inference mode takes no update outside that mode.
         if tensor is None or tensor.device != device or tensor.is_inference():
+            self.order.refuse_change(f"its state to {device}", "use a copy of the object there")
             if self._tensor_is_newer:
                 self._store(self.read())
             with torch.inference_mode(False):

@@ -64,7 +64,8 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     if not statistics:
         return
     own = [pooling.history(moments) for moments in statistics]
-    gathered = _all_gather(np.concatenate(own, axis=-1), group)
+    devices = [moments.table.device for moments in statistics]
+    gathered = _all_gather(np.concatenate(own, axis=-1), group, devices)
     parts = np.split(gathered, np.cumsum([history.shape[-1] for history in own])[:-1], axis=-1)
     commits = [
         partial(pooling.adopt, moments, pooling.pool(moments, list(histories)))
@@ -148,17 +149,18 @@ def _exchange(message: Any, group: Any) -> list[Any]:
     return [json.loads(text) for text in messages]
 
 
-def _all_gather(values: np.ndarray, group: Any) -> np.ndarray:
+def _all_gather(values: np.ndarray, group: Any, devices: list[Any]) -> np.ndarray:
     import torch
 
     backends = torch.distributed.get_backend_config(group)
-    own = torch.from_numpy(values).to(_carrier(backends, group.bound_device_id))
+    own = torch.from_numpy(values).to(_carrier(backends, [group.bound_device_id, *devices]))
     gathered = own.new_empty((group.size(), *own.shape))
     torch.distributed.all_gather(list(gathered), own, group=group)
     return gathered.cpu().numpy()
 
 
-def _carrier(backends: str, bound: Any) -> Any:
+def _carrier(backends: str, preferred: list[Any]) -> Any:
     """Return a device that a group can send from, by its backends: `"cpu:gloo,cuda:nccl"`."""
     kinds = [pair.partition(":")[0] for pair in backends.split(",")]
-    return "cpu" if "cpu" in kinds else bound or kinds[0]
+    usable = [device for device in preferred if device is not None and device.type in kinds]
+    return "cpu" if "cpu" in kinds else [*usable, kinds[0]][0]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -49,8 +48,7 @@ class Launcher:
                 kinds += (None,) if x is None else (x.dtype, x.data_ptr() % 16 == 0)
         code = self._compiled.get(key := tuple(kinds))
         if device < 0 or self._is_interpreted:
-            with np.errstate(all="ignore"):  # NumPy would warn of NaN in lanes that are masked off
-                self._kernel[self._grid](*tensors, *self._fixed, **self._options)
+            self._kernel[self._grid](*tensors, *self._fixed, **self._options)
         elif device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(*tensors)

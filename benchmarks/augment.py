@@ -15,6 +15,7 @@ import vecprep
 from testing.free_env import FreeEnv
 from testing.timing import Call, Contest, Row, peak_bytes
 from testing.transforms import CANVAS, PAD, SIDE, TRANSFORMS, kornia_peers
+from vecprep.augment import Compose, ToFloat
 from vecprep.wrappers import AugmentObservation
 
 
@@ -144,6 +145,20 @@ def _against_opencv(name: str, count: int) -> Contest:
     return Contest(partial(TRANSFORMS[name](), frames), peers, frames.copy)
 
 
+def _to_floats(name: str, count: int, **options) -> Contest:
+    """The floor is a bare conversion to float32, with no scaling."""
+    frames, plain = _frames(count), TRANSFORMS[name]()
+    fused = Compose(TRANSFORMS[name](), ToFloat(**options))
+
+    def in_torch() -> torch.Tensor:
+        images = torch.from_numpy(plain(frames))
+        images = images.movedim(-1, 1).contiguous() if options else images
+        return images.float().mul_(1 / 255)
+
+    peers = {f"vecprep's {name}, then torch": in_torch}
+    return Contest(partial(fused, frames), peers, partial(frames.astype, np.float32))
+
+
 def _on_device(name: str, count: int, device: str) -> Contest:
     frames, transform = _frames(count), TRANSFORMS[name]()
     images = torch.from_numpy(frames).to(device).permute(0, 3, 1, 2).contiguous()
@@ -190,6 +205,9 @@ def rows(device: str) -> list[Row]:
         add(name, count, "", _against_libraries)
         if count != 640:
             add(name, count, "channels first", channels_first)
+    for count in (64, 2048):
+        add("Crop", count, "then ToFloat", _to_floats)
+        add("Crop", count, "then ToFloat, channels moved", partial(_to_floats, channels_first=True))
     for name in ("Flip", "Rotate90", "Grayscale"):
         add(name, 64, "against bare OpenCV", _against_opencv)
     for name, count in itertools.product(("Crop", "Cutout"), (64, 2048)):

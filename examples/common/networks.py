@@ -5,11 +5,13 @@ from torch import Tensor, nn
 
 import vecprep
 from common.options import Options
+from vecprep.augment import ToFloat
 from vecprep.nn import PopArt
 
 FRAME_SHAPE = (64, 64, 3)
 NUM_ACTIONS = 15
 FEATURES = 256
+TO_FLOAT = ToFloat()  # from 0 to 1
 
 
 class ContrastConv(nn.Conv2d):
@@ -72,7 +74,7 @@ class Agent(nn.Module):
 
     def features(self, frames: Tensor) -> Tensor:
         if self.frame_normalizer is None:
-            inputs = frames.float().mul_(1 / 255)
+            inputs = TO_FLOAT(frames)
         else:
             inputs = self.frame_normalizer.normalize(frames)
         return self.encoder(inputs.permute(0, 3, 1, 2))

@@ -64,11 +64,43 @@ def _colors() -> augment.Transform:
     return augment.Compose(augment.Crop(4), either, seed=0)
 
 
+def _shift_by_index(images: Tensor, pad: int) -> Tensor:
+    count, channels, side, _ = images.shape
+    arange = partial(torch.arange, device=images.device)
+    shifts = torch.randint(-pad, pad + 1, (2, count, 1, 1), device=images.device)
+    rows, columns = (shifts + arange(side)).clamp(0, side - 1)
+    samples, planes = arange(count).view(-1, 1, 1, 1), arange(channels).view(-1, 1, 1)
+    return images[samples, planes, rows[..., None], columns[:, :, None]]
+
+
+def _to_floats(shape: tuple[int, ...], dtype: torch.dtype, device: str, tiny: bool) -> Contest:
+    """DrQ's shift, from frames as they are stored to a network's inputs."""
+    sizes = (3, *(12 if size > 12 else size for size in shape[1:])) if tiny else shape
+    images = _noise(device, *sizes)
+    planar = images if shape[1] < shape[3] else images.movedim(-1, 1)
+    to_float = augment.ToFloat(shift=-0.5, dtype=dtype, channels_first=True)
+    transform = augment.Compose(augment.Crop(4, fill="edge"), to_float, seed=0)
+    peers = {
+        "DrQ-v2's shift": lambda: (_drq_shift(planar.float(), 4) / 255 - 0.5).to(dtype),
+        "indexing": lambda: (_shift_by_index(planar, 4) / 255 - 0.5).to(dtype),
+    }
+    return Contest(partial(transform, images), peers, partial(images.to, dtype))
+
+
 _APART = ("Compose", "ColorJitter")
 _lean, _large = partial(Case, lean=True), partial(_frames, "Compose", 8192)
 _planar = partial(_large, planar=True)
 CASES = [
     _lean("Crop, edge, 256 x 9 x 84 x 84", _drq, 2, at_least=3),
+    *[
+        _lean(f"Crop and ToFloat, {name}", partial(_to_floats, *kind), 2, at_least=3, within=1.5)
+        for name, kind in {
+            "256 x 9 x 84 x 84": ((256, 9, 84, 84), torch.float32),
+            "256 x 9 x 84 x 84 to float16": ((256, 9, 84, 84), torch.float16),
+            "2048 frames, channels moved": ((2048, 64, 64, 3), torch.float32),
+            "2048 frames, channels moved, to bfloat16": ((2048, 64, 64, 3), torch.bfloat16),
+        }.items()
+    ],
     _lean("crop and cutout, 8192 frames", _large, 2, within=1.5),
     _lean("crop and cutout, 8192 frames, channels first", _planar, 2, within=1.5),
     *[

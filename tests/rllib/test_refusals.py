@@ -14,7 +14,7 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 
 from tests.rllib.support import IMAGE, tiny, with_team, with_two_agents
 from tests.test_public_classes import arguments_of
-from vecprep.augment import Crop
+from vecprep.augment import Compose, Crop, ToFloat
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
     AugmentCallback,
@@ -143,6 +143,7 @@ def test_building_fails(build, message):
         (lambda: schedule(relative=1, lr=1), TypeError, "relative must be True or False"),
         (lambda: AugmentCallback.of(Crop(1), consistency=-1), ValueError, "consistency must be"),
         (lambda: AugmentCallback.of(Crop), TypeError, "needs a transform"),
+        (lambda: AugmentCallback.of(Compose(Crop(), ToFloat())), ValueError, "scale the frames"),
     ],
 )
 def test_a_wrong_argument_fails_at_once(make, error, message):

@@ -10,9 +10,9 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import NumpyToTorch
 from numpy.testing import assert_array_equal
 
-from testing.scripted_env import Simulator
+from testing.scripted_env import Simulator, run, scripted
 from vecprep._arrays.tree import map_leaves
-from vecprep.augment import ColorJitter, Compose, Crop, Cutout, Flip, Grayscale, Translate
+from vecprep.augment import ColorJitter, Compose, Crop, Cutout, Flip, Grayscale, ToFloat, Translate
 from vecprep.envs import make_procgen
 from vecprep.state import load, save
 from vecprep.wrappers import AugmentObservation
@@ -335,3 +335,32 @@ def test_observations_that_break_the_space_are_refused(shape):
     with pytest.raises(ValueError, match=r"promises observations of shape \(3, 8, 8\)"):
         envs.step(ACTIONS)
     assert envs.state_dict() == before
+
+
+@either_redraw
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_to_float_converts_the_space_and_every_observation(path, redraw, enabled, dtype):
+    def observed(*last):
+        env = scripted(
+            LENGTHS, AutoresetMode.SAME_STEP, gym.spaces.Box(9, 255, (8, 6, 3), np.uint8)
+        )
+        transform = Compose(Crop(1, size=(7, 5)), *last)
+        envs = AugmentObservation(on_path(env, path), transform, redraw=redraw, seed=0)
+        envs.enabled, seen = enabled, []
+        for observations, *_, info in run(envs, 6):
+            ended = np.flatnonzero(path.get(info["_final_obs"])) if info else []
+            seen += [*observations, *(info["final_obs"][env] for env in ended)]
+        return envs.single_observation_space, np.array([path.get(x) for x in seen])
+
+    space, found = observed(ToFloat(-2 / 255, 1, dtype=dtype, channels_first=True))
+    expected = (observed()[1] * np.float32(-2 / 255) + 1).astype(dtype).transpose(0, 3, 1, 2)
+    assert len(found) > 6 * len(LENGTHS)
+    assert_array_equal(found, expected, strict=True)
+    assert space == gym.spaces.Box(-1, 1, (3, 7, 5), dtype)
+    assert all(x in space for x in found)
+
+
+def test_no_space_has_bfloat16():
+    with pytest.raises(ValueError, match="no Gymnasium space has dtype bfloat16"):
+        AugmentObservation(dots(), ToFloat(dtype=torch.bfloat16))

@@ -15,6 +15,8 @@ from vecprep._arrays.backend import Array, Batch, dtype_name, is_tensor, takes_d
 
 Choice = TypeVar("Choice")
 
+FLOAT_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
 
 def _quoted(name: object) -> str:
     return repr(name)[:120]
@@ -80,6 +82,17 @@ def check_choice(name: str, value: Choice, choices: Sequence[Any]) -> Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
+
+
+def check_float_dtype(dtype: Any) -> str:
+    """Return the name of a result's dtype. None is float32."""
+    if dtype is None:
+        return "float32"
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in FLOAT_SIZES else dtype_name(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"dtype must be a NumPy or torch dtype, got {dtype!r}") from None
+    return check_choice("dtype", name, list(FLOAT_SIZES))
 
 
 def check_shape(name: str, shape: Any) -> tuple[int, ...]:

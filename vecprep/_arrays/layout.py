@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from vecprep._arrays.backend import dtype_name
-from vecprep._arrays.checks import check_int
+from vecprep._arrays.checks import FLOAT_SIZES, check_int
 
 ChannelAxis: TypeAlias = int | Literal["auto"] | None
 Size: TypeAlias = tuple[int, int]
@@ -53,7 +53,7 @@ class Layout:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in ("float16", "bfloat16", "float32", "float64")
+        return self.dtype in FLOAT_SIZES
 
     @property
     def is_rgb(self) -> bool:

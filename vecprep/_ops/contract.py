@@ -100,8 +100,9 @@ class ImageSteps(NamedTuple):
 
         apply: An `apply(images, drawn, out)` for each stage, which takes any strides and returns
             the result. Where `out` is None, that is new, contiguous memory, in which
-            `channels_last` and the like are kept. Parameters in host memory must be within their
-            ranges. Those on a device cannot be checked, so any value stays in bounds.
+            `channels_last` and the like are kept unless the stage moves the channels. Parameters
+            in host memory must be within their ranges. Those on a device cannot be checked, so any
+            value stays in bounds.
         device: Where `draw` puts the parameters. None stands for NumPy arrays.
     """
 

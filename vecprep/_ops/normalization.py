@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, dtype_name, is_compiling
-from vecprep._arrays.checks import check_bool, check_choice, check_float
+from vecprep._arrays.backend import Array, Batch, is_compiling
+from vecprep._arrays.checks import check_bool, check_choice, check_float, check_float_dtype
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.table import MEAN, VAR, Decay, FeatureLayout
@@ -21,7 +21,6 @@ EpsilonMode: TypeAlias = Literal["floor", "var", "std"]  # in the order of the t
 Output: TypeAlias = Literal["normalized", "denormalized"] | None
 
 _EPSILON_MODES = get_args(EpsilonMode)
-_OUTPUT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Scaling:
@@ -44,7 +43,7 @@ class Scaling:
         self.epsilon = check_float("epsilon", epsilon, 0, above=True)
         self.epsilon_mode = check_choice("epsilon_mode", epsilon_mode, _EPSILON_MODES)
         self.center = check_bool("center", center)
-        self.dtype = _check_dtype(dtype)
+        self.dtype = check_float_dtype(dtype)
         self.limit = self.clip or math.inf
         self.terms = tuple(self.epsilon * (mode == epsilon_mode) for mode in _EPSILON_MODES)
         self.numbers = (*self.terms, float(self.center), self.limit)
@@ -55,16 +54,6 @@ class Scaling:
         floor, inside, outside = self.terms
         spread = (table[VAR, :-1].clamp(min=floor) + inside).sqrt() + outside
         return table[MEAN, :-1] * float(self.center), spread
-
-
-def _check_dtype(dtype: Any) -> str:
-    if dtype is None:
-        return "float32"
-    try:
-        name = dtype if isinstance(dtype, str) and dtype in _OUTPUT_DTYPES else dtype_name(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        raise TypeError(f"dtype must be a NumPy or torch dtype, got {dtype!r}") from None
-    return check_choice("dtype", name, _OUTPUT_DTYPES)
 
 
 class Leaf(NamedTuple):

@@ -29,8 +29,12 @@ class Stage(NamedTuple):
     | convolve | side | the weights, `[out, in, row, column]` |
     | flip, rotate, grayscale, intensity | | one |
     | copy | | none |
+    | convert | scale, shift, the dtype to compute in | none |
     | chain | | those of its parts, which run in order |
     | choice | | the index of the part that runs, then those of all parts |
+
+    Only "convert" changes the dtype or the channel axis. Implementations get it as the very last
+    stage, outside any choice.
     """
 
     kind: str
@@ -47,6 +51,11 @@ class Stage(NamedTuple):
             placed.append((part, slice(start, start + part.columns)))
             start += part.columns
         return placed
+
+    def is_transposed_in(self, tensor: Array) -> bool:
+        """Return whether a tensor is a view of the input of `transposed`, which then serves."""
+        keeps_axes = self.layout.channel_axis == self.result.channel_axis
+        return keeps_axes and self.layout.is_transposed_in(tensor)
 
     def transposed(self) -> "Stage":
         """Return this stage for images whose channels are on the other side."""

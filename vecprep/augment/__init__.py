@@ -8,6 +8,7 @@ from vecprep.augment._combine import TransformLike as TransformLike
 from vecprep.augment._contact_sheet import contact_sheet
 from vecprep.augment._geometry import Crop, Cutout, Flip, Identity, Rotate90, Translate
 from vecprep.augment._params import Params as Params
+from vecprep.augment._to_float import ToFloat
 from vecprep.augment._transform import Transform
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Param",
     "RandomConv",
     "Rotate90",
+    "ToFloat",
     "Transform",
     "Translate",
     "contact_sheet",

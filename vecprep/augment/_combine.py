@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from vecprep._arrays.backend import is_compiling
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.layout import ChannelAxis, Layout, Size, check_channel_axis
 from vecprep._core import core_of
@@ -60,6 +61,7 @@ class _Combination(Transform):
         self._parts = parts
         cores = [core_of(part) for part in parts]
         self._core.assumes_pixel_range = any(core.assumes_pixel_range for core in cores)
+        self._core.converts = any(core.converts for core in cores)
         seeded = [core.generator for core in cores if core.generator.is_seeded]
         if seed is None and seeded:
             self._core.generator.reseed([skip(generator, 1) for generator in seeded])
@@ -110,9 +112,12 @@ class Compose(_Combination):
         super().__init__(transforms, channel_axis, seed)
 
     def _built_in_plan(self, image: Layout, centered: bool = False) -> Plan:
-        plans = []
+        plans, last_conversion = [], None
         for part in self._parts:
+            if last_conversion and core_of(part).assumes_pixel_range and not is_compiling():
+                _check_pixel_range(*last_conversion, part)
             plans.append(part._center_plan(image) if centered else part._plan(image))  # noqa: SLF001
+            last_conversion = (part, image) if core_of(part).converts else last_conversion
             image = plans[-1].result
         return Plan(chain([plan.stage for plan in plans]), _fields_of(plans))
 
@@ -166,6 +171,11 @@ class OneOf(_Combination):
                 "the transforms of a OneOf must give images of one size, got "
                 f"{[plan.result.size for plan in plans]}: Compose each with a Crop or Translate"
             )
+        if any(plan.result != plans[0].result for plan in plans):
+            raise ValueError(
+                "the transforms of a OneOf must give one dtype and order of axes: put ToFloat "
+                "after it, as in Compose(OneOf(...), ToFloat())"
+            )
         choice = Param("choice", 0, len(plans) - 1, "int64", weights=self.weights or ())
         fields, parts = [choice, *_fields_of(plans)], tuple([plan.stage for plan in plans])
         return Plan(
@@ -179,6 +189,15 @@ class OneOf(_Combination):
     def output_bounds(self, image: Layout, low: float, high: float) -> tuple[float, float]:
         ranges = [part.output_bounds(image, low, high) for part in self._parts]
         return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _check_pixel_range(conversion: Transform, image: Layout, later: Transform) -> None:
+    low, high = conversion.output_bounds(image, 0, image.white)
+    if image.dtype == "uint8" and (low < -1e-6 or high > 1 + 1e-6):
+        raise ValueError(
+            f"{later} takes floats as colours from 0 to 1, but {conversion} before it gives "
+            f"{low:g} to {high:g}: put ToFloat last"
+        )
 
 
 def _check_weights(weights: Any, count: int) -> tuple[float, ...]:

@@ -53,7 +53,7 @@ def contact_sheet(
     cells = np.full((len(rows), len(images), height, width, 3), 255, np.uint8)
     for cell, row in zip(cells, rows, strict=True):
         top, left = (height - row.shape[1]) // 2, (width - row.shape[2]) // 2
-        shown = util.img_as_ubyte(np.nan_to_num(row).clip(0, 1)) if layout.is_float else row
+        shown = row if row.dtype == np.uint8 else util.img_as_ubyte(np.nan_to_num(row).clip(0, 1))
         cell[:, top : top + row.shape[1], left : left + row.shape[2]] = shown
     return util.montage(
         cells.reshape(-1, height, width, 3),

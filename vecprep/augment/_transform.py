@@ -54,8 +54,8 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
     """The base of all image transforms.
 
     Axis 0 is the sample axis. Each sample gets its own draw, which the frames of a stack share.
-    A result is new memory, of the input's kind, device, dtype and axis order. Settings are fixed
-    once a transform is made.
+    A result is new memory, of the input's kind and device. Only `ToFloat` changes the dtype or the
+    order of axes. Settings are fixed once a transform is made.
 
     In a dict or tuple of batches, `keys` picks the images and the rest pass through. Without it,
     images are the entries with four or more axes, and those of dtype uint8 with three. Entries
@@ -222,6 +222,8 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
         _check_final_methods(cls)  # again: one may have been assigned to the class since
         if self._operation and not _overridden(cls, self._own_class, _HOOKS):
             return self._built_in_plan(image)
+        if self._core.converts:
+            raise TypeError(f"{cls.__name__} cannot change ToFloat: Compose your code with it")
         size, fields = self._declare(image)
         if not is_compiling():
             self._declared[image] = size, fields

@@ -51,6 +51,11 @@ class AugmentCallback(Callback):
                 "AugmentCallback needs a transform from vecprep.augment or a function of images, "
                 f"as in AugmentCallback.of(Crop(4)), got {transform!r}"
             )
+        if isinstance(transform, Transform) and core_of(transform).converts:
+            raise ValueError(
+                "AugmentCallback changes only what is learned from, so with ToFloat the module "
+                "would act on other inputs: leave it out, and scale the frames in the module"
+            )
         self._transform, self._keys = transform, tree.check_keys(keys)
         self._weight = None if consistency is None else check_float("consistency", consistency, 0)
         self._attribute = f"vecprep_augment_{uuid.uuid4().hex}"  # a config may list several

@@ -221,9 +221,11 @@ class AugmentObservation(Wrapper):
         plan = self._plans.get(path)
         if plan is None:
             return space
+        if (dtype := plan.result.dtype) == "bfloat16":
+            raise ValueError("no Gymnasium space has dtype bfloat16: use float16 or float32")
         bounds = self._composed.output_bounds(plan.layout, space.low.min(), space.high.max())
-        low, high = (np.full(plan.result.shape, bound, space.dtype) for bound in bounds)
-        return gym.spaces.Box(low, high, dtype=space.dtype)
+        low, high = (np.full(plan.result.shape, bound, dtype) for bound in bounds)
+        return gym.spaces.Box(low, high, dtype=low.dtype.type)
 
     def _settings(self) -> dict[str, Any]:
         redraw = "episode" if self._per_episode else "step"

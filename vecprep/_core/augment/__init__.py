@@ -117,13 +117,14 @@ class Augmenter:
     Attributes:
         assumes_pixel_range: Whether the transform takes float images to lie from 0 to 1, which
             normalised images do not.
+        converts: Whether it is or holds a `ToFloat`.
     """
 
     def __init__(
         self, make_plan: Callable[[Layout], Plan], channel_axis: ChannelAxis, seed: int | None
     ) -> None:
         self.generator = Generator(seed)
-        self.assumes_pixel_range = False
+        self.assumes_pixel_range = self.converts = False
         self._channel_axis = channel_axis
         self._make_plan, self._cached_plan = make_plan, lru_cache(64)(make_plan)
         self._steps = StepCache()

@@ -8,7 +8,6 @@ its columns.
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -113,7 +112,8 @@ class Plan:
     """A stage, and the parameters that it takes.
 
     A user's code is a stage of the kind "custom", whose one setting is `function(images, drawn)`.
-    No implementation knows that kind, so a stage that contains one runs here, part by part.
+    No implementation knows that kind, so a stage that contains one runs here, part by part. So
+    does one that converts to floats anywhere but at its very end.
 
     Attributes:
         key: The entries of a batch whose plans have equal keys share their draw.
@@ -136,10 +136,10 @@ class Plan:
             drawn = drawn.contiguous() if is_tensor(drawn) else np.ascontiguousarray(drawn)
             if (result := self._steps.last(images, drawn)) is None:
                 result = self._steps.bind(partial(_make_step, self.stage), images, drawn)
-        elif images.shape[0] == 0:
-            result = copy_of(images).reshape(0, *self.result.shape)
         elif self._parts:
             result = run_parts(self.stage, [part.run for part in self._parts], images, drawn)
+        elif images.shape[0] == 0:
+            result = copy_of(images).reshape(0, *self.result.shape)
         else:
             result = self.stage.settings[0](images, drawn)
         if out is None:
@@ -157,12 +157,21 @@ def make_plan(
 
 def _grouped(stage: Stage) -> Stage:
     """Join the built-in neighbours in a chain, so that an implementation can fuse them."""
-    runs = [(built_in, list(run)) for built_in, run in groupby(stage.parts, key=_is_built_in)]
-    return chain([part for built_in, run in runs for part in ([chain(run)] if built_in else run)])
+    runs = [[stage.parts[0]]]
+    for part in stage.parts[1:]:
+        if _is_built_in(chain([*runs[-1], part])):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return chain([chain(run) for run in runs])
 
 
-def _is_built_in(stage: Stage) -> bool:
-    return stage.kind != "custom" and all([_is_built_in(part) for part in stage.parts])  # noqa: C419
+def _is_built_in(stage: Stage, is_last: bool = True) -> bool:
+    if not stage.parts:
+        return stage.kind != "custom" and (is_last or stage.kind != "convert")
+    *others, last = stage.parts
+    ends_well = _is_built_in(last, is_last and stage.kind == "chain")
+    return ends_well and all([_is_built_in(part, False) for part in others])  # noqa: C419
 
 
 def _make_step(stage: Stage, images: Array, drawn: Array) -> BoundStep:

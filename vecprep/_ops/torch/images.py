@@ -48,9 +48,10 @@ def make_apply(stage: Stage, leaf: Array) -> Apply:
 
 def apply(stage: Stage, images: Tensor, drawn: Array, out: Tensor | None) -> Tensor:
     layout, count = stage.layout, images.shape[0]
+    dtype = getattr(torch, stage.result.dtype)
     if count == 0:
-        result = images.clone().reshape(0, *stage.result.shape)
-    elif layout.is_transposed_in(images):
+        result = images.to(dtype, copy=True).reshape(0, *stage.result.shape)
+    elif stage.is_transposed_in(images):
         axis, other = layout.channel_sides
         result = apply(stage.transposed(), images.movedim(axis, other), drawn, None)
         result = result.movedim(other, axis)
@@ -61,7 +62,7 @@ def apply(stage: Stage, images: Tensor, drawn: Array, out: Tensor | None) -> Ten
             drawn = drawn.clone()
         if layout.dtype in ("uint16", "uint32", "uint64"):  # few torch operations take these
             signed = planes.view(getattr(torch, layout.dtype[1:]))
-            result = _run(stage, signed, drawn).view(images.dtype)
+            result = _run(stage, signed, drawn).view(dtype)
         else:
             result = _run(stage, planes, drawn)
         result = result.reshape(count, *stage.result.shape).contiguous()
@@ -143,6 +144,14 @@ def _cutout(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
     return (color - lines).mul_(in_box).add_(lines).reshape(images.shape)
 
 
+def _convert(stage: Stage, images: Tensor, drawn: Tensor) -> Tensor:
+    (scale, shift, wide), source = stage.settings, getattr(torch, stage.layout.dtype)
+    images = images if images.dtype is source else images.view(source)  # `apply` made it signed
+    images = images if stage.layout.depth == stage.result.depth else images.movedim(4, 2)
+    values = images.to(getattr(torch, wide), memory_format=torch.contiguous_format, copy=True)
+    return values.mul_(scale).add_(shift).to(getattr(torch, stage.result.dtype))
+
+
 def _luma(frames: Tensor) -> Tensor:
     red, green, blue = frames.split(1, 2)
     return green + (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT
@@ -187,6 +196,7 @@ _ON_PLANES: _Operations = {
     "rotate": _rotate,
     "window": _window,
     "cutout": _cutout,
+    "convert": _convert,
 }
 _ON_FRAMES: _Operations = {  # floats, as [sample, frame, channel, height, width]
     "grayscale": lambda stage, frames, drawn: _where(drawn != 0, _luma(frames), frames),

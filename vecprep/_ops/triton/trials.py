@@ -108,21 +108,24 @@ def _rewards(like: Tensor) -> Tensor:
 _IMAGE_SAMPLES = 4
 
 
-def try_drawing(draw: Callable[..., Tensor], columns: int, device: torch.device) -> list[Tensor]:
+def try_drawing(make_draw: Any, rules: np.ndarray, device: torch.device) -> list[Tensor]:
     """Draw enough values for several programs, from a state that wraps around."""
     state = MirroredArray(np.full(2, -1, np.int64))
-    return [draw(state, 2 + 1024 // columns, device), state.on(device)]
+    return [make_draw({"": rules}, 2 + 1024 // len(rules), device)(state)[""], state.on(device)]
 
 
 def try_stage(
-    apply: Apply, images: Tensor, drawn: Tensor, target: Tensor, recolors: bool
+    apply: Apply, stages: list[dict[str, Any]], images: Tensor, drawn: Tensor, target: Tensor
 ) -> list[Tensor]:
     """Transform noise that lies in memory as `images` and `target` do."""
     result = apply(_noise_like(images), drawn[:_IMAGE_SAMPLES], _noise_like(target))
-    if not recolors:
+    if not any(stage["recolors"] for stage in stages):
         return [result]
+    if stages[-1]["kind"] == "convert":
+        settings = stages[-1]["settings"].values
+        result = (result.float() - settings[1]) / settings[0]
     # Rounding adds up over several stages, and cuDNN's TF32 has 10 bits: compare mean levels.
-    levels = result.float().flatten(-2).nan_to_num() * (255 if result.is_floating_point() else 1)
+    levels = result.float().flatten(-2).nan_to_num() * (255 if images.is_floating_point() else 1)
     return [torch.stack([part.mean(-1) for part in levels.chunk(16, -1)]).clamp(0, 255).byte()]
 
 

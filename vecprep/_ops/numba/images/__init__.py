@@ -1,7 +1,7 @@
 """Image transforms on the CPU: a stage's function over bytes, run on arrays of any strides."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, to_numpy
 from vecprep._ops.contract import ImageSteps
-from vecprep._ops.numba.images import colors, geometry
+from vecprep._ops.numba.images import colors, floats, geometry
 from vecprep._ops.numba.images.draws import draw
 from vecprep._ops.numba.images.moves import EVERY_SAMPLE, StageFunction, is_chosen
 from vecprep._ops.numba.jit import kernel
-from vecprep._ops.stage import RECOLORS, Apply, Stage
+from vecprep._ops.stage import RECOLORS, Stage
 from vecprep._ops.threads import is_worth_splitting, split
 
 _IN_PLACE = {"copy", "cutout", "grayscale", "intensity", "jitter", "chain", "choice"}
@@ -29,29 +29,35 @@ def bind(
 
 
 @lru_cache(maxsize=256)  # each new batch size is bound anew
-def make_apply(stage: Stage) -> Apply:
+def make_apply(stage: Stage) -> Callable[..., Array]:
     """Return the function that transforms one leaf, an array or a CPU tensor."""
     function, shape = _function_of(stage, 0), stage.result.shape
     work = _cost_of(stage) * stage.result.nbytes
     axis, other = stage.layout.channel_sides
+    is_bfloat16 = stage.result.dtype == "bfloat16"
+    dtype = np.dtype(floats.BITS["bfloat16"] if is_bfloat16 else stage.result.dtype)
 
-    def apply(images: Array, drawn: Array, out: Array | None) -> Array:
+    def apply(images: Array, drawn: Array, out: Array | None, as_bits: bool = False) -> Array:
         if not isinstance(images, np.ndarray):
             torch = sys.modules["torch"]
             if out is None:
-                return torch.from_numpy(apply(images.numpy(), drawn, None))
-            apply(images.numpy(), drawn, out.numpy())
+                result = torch.from_numpy(apply(images.numpy(), drawn, None, True))
+                return result.view(torch.bfloat16) if is_bfloat16 else result
+            memory = out.view(torch.int16) if is_bfloat16 else out
+            apply(images.numpy(), drawn, memory.numpy(), True)
             torch.autograd.graph.increment_version(out)  # lets autograd notice the write
             return out
-        if not images.flags.c_contiguous and stage.layout.channel_axis:
+        if is_bfloat16 and not as_bits:
+            raise TypeError("NumPy has no bfloat16: pass tensors, or give ToFloat another dtype")
+        if not images.flags.c_contiguous and stage.result.channel_axis == axis:
             moved = np.moveaxis(images, axis, other)
             if moved.flags.c_contiguous:
                 target = None if out is None else np.moveaxis(out, axis, other)
-                result = make_apply(stage.transposed())(moved, drawn, target)
+                result = make_apply(stage.transposed())(moved, drawn, target, True)
                 return np.moveaxis(result, other, axis) if out is None else out
         count = len(images)
         if out is None:
-            out = np.empty((count, *shape), images.dtype)
+            out = np.empty((count, *shape), dtype)
         if is_worth_splitting(work * count):
             split(_run_range, count, work * count, function, images, out, to_numpy(drawn))
         elif count:
@@ -100,6 +106,8 @@ def _function_of(stage: Stage, column: int) -> StageFunction:
     """Return the function of a stage whose parameters begin at `column`."""
     if stage.parts:
         return _chain(stage, column) if stage.kind == "chain" else _choice(stage, column)
+    if stage.kind == "convert":
+        return floats.function_of(stage)
     return (colors if stage.kind in RECOLORS else geometry).function_of(stage, column)
 
 

@@ -22,6 +22,7 @@ from vecprep._ops.triton.launch import Launcher, trusted
 from vecprep._ops.triton.trials import try_stage
 
 _MAX_STAGES = 32  # the time to compile grows with the square of their number
+_MAX_KNOWN = 256  # batch sizes and strides whose launches one stage keeps
 _MAX_SPAN = 2**31 - 2**16  # offsets within a sample are int32
 
 Launch = Callable[[Tensor, Tensor, Tensor], None]
@@ -32,18 +33,13 @@ def bind(
     stages: Sequence[Stage], rules: Mapping[Any, np.ndarray], images: Sequence[Array]
 ) -> ImageSteps:
     count, device = images[0].shape[0], reference.device_of(images)
-    draws = {key: make_draw(own) for key, own in rules.items()}
     functions = [
         _make_apply(stage)
         if isinstance(leaf, Tensor) and suits_fused_kernels(leaf)
         else reference.make_apply(stage, leaf)
         for stage, leaf in zip(stages, images, strict=False)
     ]
-    return ImageSteps(
-        lambda state: {key: draw(state, count, device) for key, draw in draws.items()},
-        functions,
-        device,
-    )
+    return ImageSteps(make_draw(rules, count, device), functions, device)
 
 
 @lru_cache(256)  # each new batch size is bound anew
@@ -52,23 +48,31 @@ def _make_apply(stage: Stage) -> Apply:
     if len(_places(stages, "convolve")) > 1 or len(stages) > _MAX_STAGES:
         return partial(_by_parts, stage, [_make_apply(part) for part in stage.parts])
     known: dict[Any, tuple[str, Launch | None]] = {}
-    shape, recolors = stage.result.shape, any(each["recolors"] for each in stages)
+    shape, dtype = stage.result.shape, getattr(torch, stage.result.dtype)
 
     def apply(images: Tensor, drawn: Array, out: Tensor | None = None) -> Tensor:
-        if images.is_neg() or images.shape[0] == 0:
+        count, device = images.shape[0], images.device
+        if images.is_neg() or count == 0:
             return fallback(images, drawn, out)
-        if type(drawn) is not Tensor or drawn.device != images.device or drawn.requires_grad:
-            drawn = to_tensor(drawn, images.device)
+        if type(drawn) is not Tensor or drawn.device != device or drawn.requires_grad:
+            drawn = to_tensor(drawn, device)
             if drawn.requires_grad and torch.is_grad_enabled():
                 return fallback(images, drawn, out)
-        target = _empty_result(stage, images, shape) if out is None else out
-        aligned = is_word_aligned(images), is_word_aligned(target)
-        key = (images.stride()[1:], target.stride()[1:], *aligned)
-        if key not in known:
-            known[key] = (repr((stage, key)), _prepare(stage, stages, images, target))
-        variant, run = known[key]
-        trial = partial(try_stage, apply, images, drawn, target, recolors)
-        if run is None or not trusted("augmentation", images.device, variant, trial):
+        if out is not None:
+            target = out
+        elif images.is_contiguous() or not stage.is_transposed_in(images):
+            target = images.new_empty((count, *shape), dtype=dtype)
+        else:
+            target = images.new_empty((count, *stage.result.transposed().shape), dtype=dtype)
+            target = target.movedim(*stage.layout.channel_sides[::-1])
+        key = count, images.stride(), target.stride(), images.data_ptr() % 4, target.data_ptr() % 4
+        if (found := known.get(key)) is None:
+            if len(known) >= _MAX_KNOWN:
+                known.clear()
+            found = known[key] = _prepare(stage, stages, images, target)
+        variant, run = found
+        trial = partial(try_stage, apply, stages, images, drawn, target)
+        if run is None or not trusted("augmentation", device, variant, trial):
             return fallback(images, drawn, out)
         run(images, target, drawn.contiguous())
         if out is not None:
@@ -86,50 +90,36 @@ def _by_parts(
     return result if out is None else out.copy_(result)
 
 
-def _empty_result(stage: Stage, images: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if not stage.layout.is_transposed_in(images):
-        return images.new_empty((images.shape[0], *shape))
-    axis, other = stage.layout.channel_sides
-    memory = images.new_empty((images.shape[0], *stage.result.transposed().shape))
-    return memory.movedim(other, axis)
-
-
 def _places(stages: Flat, kind: str) -> list[int]:
     return [index for index, stage in enumerate(stages) if stage["kind"] == kind]
 
 
-def _prepare(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> Launch | None:
-    """Return the launches for tensors with these strides, or None if no kernel takes them."""
+def _prepare(
+    stage: Stage, stages: Flat, images: Tensor, target: Tensor
+) -> tuple[str, Launch | None]:
+    """Return the trial's variant and, if a kernel takes them, the launches for such tensors."""
+    variant = repr((stage, [(x.stride()[1:], is_word_aligned(x)) for x in (images, target)]))
     if max(sample_span(images), sample_span(target)) > _MAX_SPAN:
-        return None
+        return variant, None
     run = _by_rows(stage, stages, images, target) or _by_pixels(stage, stages, images, target)
     if run is None or images.dtype is not torch.bool:
-        return run
-    return lambda images, target, drawn: run(
-        images.view(torch.uint8), target.view(torch.uint8), drawn
-    )
+        return variant, run
+    dtype = torch.uint8 if target.dtype is torch.bool else target.dtype
+    return variant, lambda x, target, drawn: run(x.view(torch.uint8), target.view(dtype), drawn)
 
 
 def _by_rows(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> Launch | None:
-    if stage.layout.is_transposed_in(images[0]) and stage.result.is_transposed_in(target[0]):
+    if stage.is_transposed_in(images[0]) and stage.result.is_transposed_in(target[0]):
         stage = stage.transposed()
     elif not (images[0].is_contiguous() and target[0].is_contiguous()):
         return None
-    if any(each["kind"] not in MOVES for each in stages):
+    if stage.layout.depth != stage.result.depth or any(s["kind"] not in MOVES for s in stages):
         return None
     aligned = is_word_aligned(images), is_word_aligned(target)
     shape = rows.shape_of(stages, stage.layout, stage.result, aligned)
     constants = (stage.columns, Constants(*[Constants(**each) for each in stages]), shape)
-
-    @lru_cache(64)
-    def launcher(device: torch.device, count: int, *strides: int) -> Launcher:
-        return Launcher(rows.move_rows, count * shape.values["tiles"], (*strides, *constants))
-
-    def run(images: Tensor, target: Tensor, drawn: Tensor) -> None:
-        move = launcher(images.device, images.shape[0], images.stride(0), target.stride(0))
-        move(images, target, drawn)
-
-    return run
+    programs, steps = len(images) * shape.values["tiles"], (images.stride(0), target.stride(0))
+    return Launcher(rows.move_rows, programs, (*steps, *constants))
 
 
 def _by_pixels(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> Launch | None:
@@ -152,19 +142,11 @@ def _by_pixels(stage: Stage, stages: Flat, images: Tensor, target: Tensor) -> La
     )
     constants = (Constants(*[Constants(**each) for each in stages]), shape, source)
     wide = torch.float64 if layout.dtype == "float64" else torch.float32
-
-    @lru_cache(64)
-    def launchers(
-        device: torch.device, count: int, *strides: int
-    ) -> tuple[list[Launcher], Launcher]:
-        means = [
-            Launcher(pixels.sum_grays, count * parts, (strides[0], *constants, i)) for i in jitters
-        ]
-        return means, Launcher(pixels.map_pixels, count * tiles, (*strides, *constants, result))
+    count, steps = len(images) * frames, (images.stride(0), target.stride(0))
+    means = [Launcher(pixels.sum_grays, count * parts, (steps[0], *constants, i)) for i in jitters]
+    finish = Launcher(pixels.map_pixels, count * tiles, (*steps, *constants, result))
 
     def run(images: Tensor, target: Tensor, drawn: Tensor) -> None:
-        count = images.shape[0] * frames
-        means, finish = launchers(images.device, count, images.stride(0), target.stride(0))
         sums = drawn.new_empty(count * len(stages) * parts if means else 0, dtype=wide)
         for add_up in means:
             add_up(images, drawn, sums)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,26 +25,31 @@ _ROOT_OF_2, _HALF_ROOT_OF_PI = map(tl.constexpr, (math.sqrt(2), math.sqrt(math.p
 _BLOCK = tl.constexpr(512)
 
 
-def make_draw(rules: np.ndarray) -> Callable[[MirroredArray, int, torch.device], Tensor]:
-    """Return `draw(state, count, device)` for one array of rules."""
-    columns, width = rules.shape
-    content, has_normal = rules.tobytes(), bool((rules[:, rule.KIND] == rule.NORMAL).any())
+def make_draw(
+    rules: Mapping[Any, np.ndarray], count: int, device: torch.device
+) -> Callable[[MirroredArray], dict[Any, Tensor]]:
+    """Return `draw(state)`, which takes one launch for each array of rules."""
+    tables = [(key, own, own.tobytes()) for key, own in rules.items()]
 
-    @functools.lru_cache(64)
-    def launcher(device: torch.device, count: int, copies: int) -> Launcher:
-        programs = min(triton.cdiv(count * columns, _BLOCK.value), copies)
-        fixed = (count, copies, columns, width, has_normal)
+    @functools.cache
+    def launcher(key: Any, copies: int) -> Launcher:
+        own = rules[key]
+        programs = min(triton.cdiv(count * len(own), _BLOCK.value), copies)
+        fixed = (count, copies, *own.shape, bool((own[:, rule.KIND] == rule.NORMAL).any()))
         return Launcher(_draw, programs, fixed, enable_fp_fusion=False)
 
-    def draw(state: MirroredArray, count: int, device: Any) -> Tensor:
-        if count * columns == 0:
-            return torch.empty((count, columns), dtype=torch.float32, device=device)
-        trial = functools.partial(try_drawing, draw, columns, device)
-        if not trusted("drawing augmentations", device, content, trial):
-            return reference.draw({"": rules}, count, device, state)[""]
-        drawn = torch.empty((count, columns), dtype=torch.float32, device=device)
-        copies = state.on(device, write=True)
-        launcher(device, count, copies.shape[0])(drawn, copies, _on(device, content))
+    def draw(state: MirroredArray) -> dict[Any, Tensor]:
+        drawn = {}
+        for key, own, content in tables:
+            drawn[key] = torch.empty((count, len(own)), dtype=torch.float32, device=device)
+            if count * len(own) == 0:
+                continue
+            trial = functools.partial(try_drawing, make_draw, own, device)
+            if trusted("drawing augmentations", device, content, trial):
+                copies = state.on(device, write=True)
+                launcher(key, copies.shape[0])(drawn[key], copies, _on(device, content))
+            else:
+                drawn |= reference.draw({key: own}, count, device, state)
         return drawn
 
     return draw

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT
-from vecprep._ops.triton.images.stages import color_of, covers, inside, is_chosen, trace
+from vecprep._ops.triton.images.stages import color_of, converted, covers, inside, is_chosen, trace
 
 BLOCK = tl.constexpr(512)
 _RED, _BLUE = map(tl.constexpr, (RED_WEIGHT, BLUE_WEIGHT))
@@ -38,10 +38,11 @@ def map_pixels(
     red, green, blue = _result(source, drawn, sums, y, x, STAGES, STAGES("count"), SHAPE, SOURCE)
     target = _start(target, target_step, frame, SHAPE, TARGET)
     at = target + (y * TARGET("row") + x * TARGET("pixel"))
-    tl.store(at, red, pixel < AREA)
+    DTYPE: tl.constexpr = target.dtype.element_ty
+    tl.store(at, converted(red, STAGES, DTYPE), pixel < AREA)
     if SHAPE("colors") == 3:
-        tl.store(at + TARGET("channel"), green, pixel < AREA)
-        tl.store(at + 2 * TARGET("channel"), blue, pixel < AREA)
+        tl.store(at + TARGET("channel"), converted(green, STAGES, DTYPE), pixel < AREA)
+        tl.store(at + 2 * TARGET("channel"), converted(blue, STAGES, DTYPE), pixel < AREA)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from vecprep._arrays.layout import Layout
-from vecprep._ops.triton.images.stages import Constants, color_of, covers, inside, trace
+from vecprep._ops.triton.images.stages import Constants, color_of, converted, covers, inside, trace
 
 # How a tile is moved. A GPU needs wide accesses to reach its memory's speed, so uint8 goes by
 # words of four: written whole, and also read whole if each row is only shifted.
@@ -23,7 +23,7 @@ def shape_of(
 ) -> Constants:
     """Return the kernel's `SHAPE`. `aligned` says whether source and target are word-aligned."""
     units, mode = result.width * result.depth, _ITEMS
-    if source.dtype in ("uint8", "bool") and aligned[1] and units % 4 == 0:
+    if result.dtype in ("uint8", "bool") and aligned[1] and units % 4 == 0:
         bends = any(stage["kind"] == "flip" or stage["repeats_edge"] for stage in stages)
         is_shifted = aligned[0] and source.width * source.depth % 4 == 0 and not bends
         units, mode = units // 4, _READS_WORDS if is_shifted else _WRITES_WORDS
@@ -90,6 +90,7 @@ def move_rows(
             values = _paint(values, plane, y, unit, drawn, STAGES, index, SHAPE)
     if SHAPE("mode") != _ITEMS:
         target = target.to(tl.pointer_type(tl.uint32))
+    values = converted(values, STAGES, target.dtype.element_ty)
     tl.store(target + (row * SHAPE("units") + unit), values, is_real)
 
 

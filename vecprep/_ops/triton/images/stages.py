@@ -12,8 +12,8 @@ import triton.language as tl
 
 from vecprep._ops.stage import RECOLORS, Stage
 
-MOVES = ("window", "flip", "cutout")
-"""The kinds under which rows stay rows, and values are only copied or replaced."""
+MOVES = ("window", "flip", "cutout", "convert")
+"""The kinds under which rows stay rows, and each channel is worked out by itself."""
 
 
 class Constants:
@@ -158,3 +158,27 @@ def color_of(
         level = _whole(drawn, STAGE, 4 + CHANNEL).to(tl.float32)
         level = tl.div_rn(level, tl.full([], 255, tl.float32))
     return level.to(DTYPE)
+
+
+@triton.jit
+def converted(values: tl.tensor, STAGES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Return values as the target holds them, which only a last stage "convert" changes."""
+    for index in tl.static_range(STAGES("count")):
+        if STAGES(index)("kind") == "convert":
+            values = _to_float(values, STAGES(index)("settings"), DTYPE)
+    return values
+
+
+@triton.jit
+def _to_float(values: tl.tensor, SETTINGS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    values = values.to(tl.float64 if SETTINGS(2) == "float64" else tl.float32)
+    scale, shift = tl.full([], SETTINGS(0), values.dtype), tl.full([], SETTINGS(1), values.dtype)
+    # A plain product would be fused with the sum, and so not be rounded as it is on the host.
+    values = tl.fma(values, scale, tl.zeros_like(values)) + shift
+    if tl.float64 != DTYPE:
+        values = values.to(tl.float32)
+    if tl.bfloat16 == DTYPE:  # to nearest, ties to even, where the interpreter would truncate
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        values = bits.to(tl.uint16).to(DTYPE, bitcast=True)
+    return values.to(DTYPE)

@@ -102,12 +102,16 @@ def test_a_simulator_gets_tensors_and_gives_arrays():
     assert envs.get_attr("max_episode_length", [0, 2]) == [99, 99]
 
 
-def test_without_final_observations_the_last_one_stands_in():
-    envs = to_sb3(Mjlab())
-    envs.reset()
-    envs.step(np.zeros((3, 1)))
-    with pytest.warns(UserWarning, match="no final observation"):
-        assert envs.step(np.zeros((3, 1)))[3][0]["terminal_observation"] == {"policy": [1]}
+def test_without_final_observations_the_previous_one_stands_in_only_on_request():
+    refusing, envs = to_sb3(Mjlab()), to_sb3(Mjlab(), bootstrap_from_previous=True)
+    for each in refusing, envs:
+        each.reset()
+        each.step(np.zeros((3, 1)))
+    assert envs.step(np.zeros((3, 1)))[3][0]["terminal_observation"] == {"policy": [1]}
+    with pytest.raises(ValueError, match=r"no final observation.*bootstrap_from_previous"):
+        refusing.step(np.zeros((3, 1)))
+    with pytest.raises(gym.error.ResetNeeded):  # or the returns of two episodes would be joined
+        refusing.step(np.zeros((3, 1)))
 
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])

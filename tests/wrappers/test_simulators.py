@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
@@ -226,6 +227,34 @@ def test_gymnasiums_native_env_refuses_a_partial_reset_in_any_spelling():
     assert (envs.env.obs_rms.count, np.asarray(envs.normalizer.returns).tolist()) == (4, [1, 1])
     envs.reset(options={"reset_mask": np.array([True, True])})
     assert (envs.env.obs_rms.count, np.asarray(envs.normalizer.returns).tolist()) == (6, [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("read", "obeys"),
+    [
+        (lambda options: options.get("level"), False),
+        (lambda options: options["reset_mask"], True),
+        (lambda options: options.pop("reset_mask", None), True),
+        (lambda options: {**options}["reset_mask"], True),
+        (lambda options: pickle.loads(pickle.dumps(options))["reset_mask"], True),
+    ],
+)
+def test_an_env_that_never_reads_the_mask_has_no_partial_reset(read, obeys):
+    class Mine(CartPoleVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            self.mask = options and read(options)
+            return super().reset(seed=seed)
+
+    envs = FrameStack(NormalizeReward(Mine(2)), 2)
+    envs.reset(env_ids=[0, 1])
+    if obeys:
+        envs.reset(env_ids=[0])
+        assert envs.unwrapped.mask.tolist() == [True, False]
+    else:
+        with pytest.raises(ValueError, match="Mine has no partial reset"):
+            envs.reset(env_ids=[0])
+        with pytest.raises(gym.error.ResetNeeded):
+            envs.step(np.zeros(2, int))
 
 
 def test_forwarding_is_of_one_stack_and_finds_attributes_that_are_set_later():

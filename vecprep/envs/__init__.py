@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vecprep._arrays.checks import require
+from vecprep._arrays.checks import check_bool, require
 from vecprep.envs._procgen import make_procgen
 from vecprep.wrappers._simulators import AnyEnv
 
@@ -12,12 +12,17 @@ if TYPE_CHECKING:
 __all__ = ["make_procgen", "to_sb3"]
 
 
-def to_sb3(envs: AnyEnv) -> "VecEnv":
+def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":
     """Return a SAME_STEP stack as a `VecEnv`, for Stable-Baselines3's algorithms to train on.
 
     Time limits are bootstrapped from the final observation, as the stack gives it, and logged
     returns are raw. Tensors become arrays, and actions go to the envs' device. `save`,
     `normalizer_of` and `set_training` take the result as they take the stack.
+
+    Args:
+        envs: The stack.
+        bootstrap_from_previous: Where a time limit has no final observation, approximate that by
+            the observation before it. Without this, such a step raises.
 
     Examples:
         >>> import gymnasium as gym
@@ -29,4 +34,4 @@ def to_sb3(envs: AnyEnv) -> "VecEnv":
     require("stable_baselines3", "sb3")
     from vecprep.wrappers._sb3 import StackVecEnv
 
-    return StackVecEnv(envs)
+    return StackVecEnv(envs, check_bool("bootstrap_from_previous", bootstrap_from_previous))

@@ -17,6 +17,24 @@ from vecprep._arrays.checks import check_flags, check_mask, check_numbers, listi
 from vecprep._arrays.rows import copy_of
 from vecprep.wrappers._simulators import EnvKind, attribute, beneath, parameters_of
 
+_NAMING = ("reset_mask", "env_idx")
+
+
+def _noting(method: Any) -> Any:
+    def read(self: "_WatchedOptions", *args: Any) -> Any:
+        self.was_read |= not args or args[0] in _NAMING
+        return method(self, *args)
+
+    return read
+
+
+class _WatchedOptions(dict[str, Any]):
+    """Options that tell whether the envs which they name were looked up, or all were read."""
+
+    was_read = False
+    get, pop, __getitem__ = map(_noting, (dict.get, dict.pop, dict.__getitem__))
+    __iter__, keys, items, copy = map(_noting, (dict.__iter__, dict.keys, dict.items, dict.copy))
+
 
 def prepare_reset(
     env: Any, kind: EnvKind, num_envs: int, seed: Any, env_ids: Any, options: dict[str, Any] | None
@@ -27,7 +45,7 @@ def prepare_reset(
     if mask is None:
         return None, partial(env.reset, seed=seed, options=options)
     options = options or {}
-    rest = {key: x for key, x in options.items() if key not in ("reset_mask", "env_idx")} or None
+    rest = {key: x for key, x in options.items() if key not in _NAMING} or None
     if kind.partial_reset is None:
         _require_all(beneath(env)[-1], mask)
         return None, partial(env.reset, seed=seed, options=rest)
@@ -39,7 +57,16 @@ def prepare_reset(
         reset = _reset_with_env_ids(beneath(env)[0])  # so the outermost wrapper refuses, if any
         if not isinstance(env, VectorWrapper):
             return mask, partial(reset, seed=seed, env_ids=options["env_idx"], options=rest)
-    return mask, partial(env.reset, seed=seed, options=options)
+    if kind.has_single_envs:
+        return mask, partial(env.reset, seed=seed, options=options)
+
+    def reset_and_check() -> Any:
+        result = env.reset(seed=seed, options=(watched := _WatchedOptions(options)))
+        if not watched.was_read:
+            _require_all(beneath(env)[-1], mask)
+        return result
+
+    return mask, reset_and_check
 
 
 def _named_envs(
@@ -74,7 +101,7 @@ def _require_all(core: Any, mask: Array) -> None:
     if not mask.all():
         advice = "call reset() without naming any"
         if isinstance(core, VectorEnv):
-            advice = 'make the envs with vectorization_mode="sync"'
+            advice += ', or make the envs with vectorization_mode="sync"'
         raise ValueError(
             f"{type(core).__name__} has no partial reset, and restarts every env: {advice}"
         )

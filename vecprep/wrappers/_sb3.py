@@ -35,7 +35,9 @@ Infos = list[dict[str, Any]]
 class StackVecEnv(VecEnv):
     """Returns a stack's steps as new arrays, with one info dict for each env."""
 
-    def __init__(self, env: AnyEnv) -> None:
+    _bootstraps_from_previous = False
+
+    def __init__(self, env: AnyEnv, bootstrap_from_previous: bool = False) -> None:
         check_env(env, "to_sb3")
         if (mode := find_mode(env, None)) is not AutoresetMode.SAME_STEP:
             raise ValueError(
@@ -51,7 +53,7 @@ class StackVecEnv(VecEnv):
         self._actions: Any = None
         self._observations: Batch = None
         self._device: Any = None  # where the envs' tensors are, if they give any
-        self._has_warned = False
+        self._bootstraps_from_previous = bootstrap_from_previous
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self._start = time.time()
         # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
@@ -70,6 +72,7 @@ class StackVecEnv(VecEnv):
         options = self._options[0]
         if any(repr(own) != repr(options) for own in self._options):
             raise ValueError("the envs are reset together: give set_options one dict for all")
+        self._observations = None  # until the reset is through
         observations, info = self.env.reset(seed=self._seeds[0], options=options or None)
         self._reset_seeds()
         self._reset_options()
@@ -84,10 +87,11 @@ class StackVecEnv(VecEnv):
 
     def step_wait(self) -> Any:
         if self._observations is None:
-            raise gym.error.ResetNeeded("call reset() before step()")
+            raise gym.error.ResetNeeded("call reset() before step(), and after one that raised")
         actions = self._actions
         if self._device is not None:
             actions = tree.map_leaves(lambda _, leaf: to_tensor(leaf, self._device), actions)
+        previous, self._observations = self._observations, None  # until the step is through
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         if rewards.shape != (self.num_envs,):
             raise ValueError(
@@ -98,7 +102,7 @@ class StackVecEnv(VecEnv):
         self._returns += to_numpy(info.get("raw_reward", rewards))
         self._lengths += 1
         if dones.any():
-            self._end_episodes(infos, self._finals(info, terminated, truncated))
+            self._end_episodes(infos, self._finals(info, terminated, truncated, previous))
         for own, timed_out in zip(infos, (truncated & ~terminated).tolist(), strict=True):
             own["TimeLimit.truncated"] = timed_out
             if "episode" in own and not _has_summary(own):  # ManiSkill's would fail in the logger
@@ -106,8 +110,10 @@ class StackVecEnv(VecEnv):
         self._observations = _arrays(observations)
         return self._observations, to_numpy(rewards).astype(np.float32), dones, infos
 
-    def _finals(self, info: Any, terminated: np.ndarray, truncated: np.ndarray) -> dict[int, Batch]:
-        """Return the final observation of each env that ended, or else its last one."""
+    def _finals(
+        self, info: Any, terminated: np.ndarray, truncated: np.ndarray, previous: Batch
+    ) -> dict[int, Batch]:
+        """Return the final observation of each env that ended, or else its previous one."""
         known = {}
         if finals := find_finals(info, terminated, truncated):
             batch = _arrays(finals.batch)
@@ -116,15 +122,15 @@ class StackVecEnv(VecEnv):
                 known = {env: _row(batch, env) for env in envs}
             else:
                 known = {env: _row(batch, row) for row, env in enumerate(finals.envs.tolist())}
-        if not self._has_warned and set(np.flatnonzero(truncated & ~terminated)) - known.keys():
-            self._has_warned = True
-            warnings.warn(
-                "the envs give no final observation, so a time limit is bootstrapped from the "
-                "observation before it",
-                stacklevel=4,
+        is_missing = set(np.flatnonzero(truncated & ~terminated)) - known.keys()
+        if is_missing and not self._bootstraps_from_previous:
+            raise ValueError(
+                "the envs gave no final observation to bootstrap a time limit from. Let them put "
+                'it in info["final_obs"], or approximate it by the observation before, as rsl_rl '
+                "does: to_sb3(envs, bootstrap_from_previous=True)"
             )
         ended = np.flatnonzero(terminated | truncated).tolist()
-        return {env: known[env] if env in known else _row(self._observations, env) for env in ended}
+        return {env: known[env] if env in known else _row(previous, env) for env in ended}
 
     def _end_episodes(self, infos: Infos, finals: dict[int, Batch]) -> None:
         for env, final in finals.items():

@@ -86,6 +86,10 @@ class EnvKind(NamedTuple):
     is_async: Callable[[Any], bool] = lambda core: getattr(core, "is_async", False)
     """Whether a step advances only some of its envs."""
     stacks_frames: Callable[[Any], bool] = lambda core: False
+    joins_colors: Callable[[Any], bool] = lambda core: False
+    """Whether the frames that it stacks are RGB, all along one axis."""
+    reuses_memory: Callable[[Any], bool | None] = lambda core: None
+    """Whether a step overwrites the observations that the last one gave; None if unknown."""
 
 
 def parameters_of(method: Any) -> set[str]:
@@ -108,6 +112,10 @@ def _takes_env_ids(layers: list[Any]) -> bool:
     return "env_ids" in parameters_of(getattr(layers[-1], "reset", None))
 
 
+def _resets_natively(core: Any) -> bool:
+    return str(getattr(core.reset, "__module__", "")).startswith("gymnasium.envs.")
+
+
 def _is_like_maniskill(layers: list[Any]) -> bool:
     env = layers[0]
     has_traits = getattr(env, "is_vector_env", False) or hasattr(env, "auto_reset")
@@ -120,11 +128,13 @@ _KINDS = {
         lambda layers: isinstance(layers[-1], SyncVectorEnv | AsyncVectorEnv),
         "reset_mask",
         has_single_envs=True,
+        reuses_memory=lambda core: not core.copy,
     ),
     "EnvPool": EnvKind(
         lambda layers: _is_named(layers[-1], "EnvPoolMixin"),
         "reset_mask",
         stacks_frames=lambda core: core.config.get("stack_num", 1) > 1,
+        joins_colors=lambda core: not core.config.get("gray_scale", True),
     ),
     "ALE": EnvKind(
         lambda layers: _is_named(layers[-1], "AtariVectorEnv"),
@@ -136,14 +146,18 @@ _KINDS = {
         lambda layers: not _is_vector_env(layers) and _takes_env_ids(layers),
         "env_ids",
         AutoresetMode.SAME_STEP,
+        reuses_memory=lambda core: True,
     ),
     "Isaac Lab's direct envs": EnvKind(
-        lambda layers: not _is_vector_env(layers), None, AutoresetMode.SAME_STEP
+        lambda layers: not _is_vector_env(layers),
+        None,
+        AutoresetMode.SAME_STEP,
+        reuses_memory=lambda core: True,
     ),
     "a VectorEnv that takes env_ids": EnvKind(_takes_env_ids, "env_ids"),
-    "ManiSkill": EnvKind(_is_like_maniskill, "env_idx"),
+    "ManiSkill": EnvKind(_is_like_maniskill, "env_idx", reuses_memory=lambda core: True),
     "Gymnasium's native envs, such as CartPoleVectorEnv": EnvKind(
-        lambda layers: type(layers[-1]).__module__.startswith("gymnasium.envs."), None
+        lambda layers: _resets_natively(layers[-1]), None
     ),
     "any other VectorEnv": EnvKind(lambda layers: True, "reset_mask"),
 }

@@ -10,7 +10,8 @@ import torch
 
 from tests.released.pieces import PIECES
 from tests.test_architecture import PACKAGES
-from vecprep import Normalizer, augment, nn, replay
+from tests.wrappers.test_functions import CASES, acting, ours
+from vecprep import Normalizer, augment, nn, replay, wrappers
 from vecprep._core.layers import layers_of
 
 PUBLIC = {
@@ -26,6 +27,8 @@ PUBLIC = {
 def objects():
     """One object of each public class."""
     made = [piece.make() for name, piece in PIECES.items() if not name.startswith("synced")]
+    made += [ours(case, acting(case[1])) for case in CASES.values()]
+    made.append(wrappers.NumpyToTorch(wrappers.RecordEpisodeStatistics(made[-1])))
     return {type(x): x for each in made for x in layers_of(each) if type(x) in PUBLIC}
 
 
@@ -52,6 +55,7 @@ def test_assigning_a_setting_is_never_ignored(objects, cls):
     """No setting can be this value, so an assignment that is looked at must raise."""
     # Gymnasium and torch own these attributes, and a user may replace an env or a normaliser.
     theirs = {"env"} | ({"in_features", "out_features"} if cls is nn.PopArt else set())
+    theirs |= {f"{of}{to}_space" for of in ("", "single_") for to in ("observation", "action")}
     for name in set(arguments_of(cls)) - theirs:
         with pytest.raises((AttributeError, TypeError, ValueError), match=name):
             setattr(objects[cls], name, object())

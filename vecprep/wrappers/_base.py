@@ -21,7 +21,14 @@ from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._order import find_mistakes
 from vecprep.wrappers._resets import prepare_reset
 from vecprep.wrappers._simulators import AnyEnv as AnyEnv
-from vecprep.wrappers._simulators import attribute, check_env, count_envs, identify, single_spaces
+from vecprep.wrappers._simulators import (
+    attribute,
+    autoreset_mode_of,
+    check_env,
+    count_envs,
+    identify,
+    single_spaces,
+)
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -45,6 +52,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     """
 
     _restoring = False
+    _is_stateless = False  # then it needs no autoreset mode, and is not saved
+    _is_optional = False  # whether a saved stack may lack it
     _paths: Collection[str] = ()  # the entries of an observation that it changes
     autoreset_mode = FixedSetting[AutoresetMode]()
     training: Any = refused("training", f"{_SWITCH}, or set update_running_mean")
@@ -65,11 +74,13 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self.env: Any = env
         self._step_lock = Lock()  # held while the env steps, so that saves come between steps
         self._num_envs = count_envs(env)
-        self._episodes = EpisodeTracker(find_mode(env, autoreset_mode), self._num_envs)
+        has_mode = not self._is_stateless or autoreset_mode or autoreset_mode_of(env)
+        mode = find_mode(env, autoreset_mode) if has_mode else AutoresetMode.DISABLED
+        self._episodes = EpisodeTracker(mode, self._num_envs)
         self._env_kind = identify(env)
         # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
         metadata = getattr(env, "metadata", None) or {}
-        self.metadata = {**metadata, "autoreset_mode": self._episodes.mode}
+        self.metadata = {**metadata, "autoreset_mode": mode} if has_mode else {**metadata}
         if not isinstance(env, Wrapper):
             self._adopt_spaces(env)
 
@@ -155,6 +166,18 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
                 episodes.reset(reset)
                 observations, episodes.lost = self._after_reset(observations, reset), lost
             return observations, info
+
+    def _step_env(self, actions: Any) -> StepResult:
+        """Step the env, unless some are lost. All are, until the caller has seen the result."""
+        episodes = self._episodes
+        if episodes.lost is not None:
+            raise episodes.reset_needed(kind_of(self))
+        episodes.lost = episodes.all_envs
+        try:
+            return self.env.step(actions)
+        except Exception as error:
+            episodes.failed(error, None)
+            raise
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         """Update the state after a reset of the envs, and return the observations to pass on."""

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, cast
 
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
 
 from vecprep._core import core_of
 from vecprep._core.layers import layers_of
@@ -13,7 +13,9 @@ from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
 from vecprep.wrappers._simulators import beneath, identify
 
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
-_CHANGERS = (*_NORMALIZERS, "FrameStack", "AugmentObservation")
+_REWARD_CHANGERS = ("NormalizeReward", "TransformReward", "ClipReward")
+_VERBS = "Normalize Augment Transform Filter Flatten Reshape Dtype Rescale Grayscale Resize"
+_CHANGERS = (*_REWARD_CHANGERS, "FrameStack", *(f"{verb}Observation" for verb in _VERBS.split()))
 
 
 def find_mistakes(env: Any) -> list[str]:
@@ -36,7 +38,7 @@ def find_mistakes(env: Any) -> list[str]:
 
 def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
     both_ours = is_stateful(outer) and is_stateful(inner)
-    if both_ours and outer.env is inner:
+    if both_ours and not (outer._is_stateless or inner._is_stateless):  # noqa: SLF001
         modes = [layer.metadata["autoreset_mode"].name for layer in (outer, inner)]
         if modes[0] != modes[1]:
             yield (
@@ -58,10 +60,20 @@ def _mistakes(outer: Any, inner: Any) -> Iterator[str]:
                 f"{name} is outside the RecordTransitions of a rollout, which will not hold what "
                 "the policy gets. Put that RecordTransitions outermost"
             )
-        case "RecordEpisodeStatistics", "NormalizeReward":
+        case name, "RecordTransitions" if isinstance(outer, VectorActionWrapper):
+            yield (
+                f"{name} is outside RecordTransitions, whose buffer will not hold the actions that "
+                "the policy sent. Put it inside, or use vecprep's action wrappers"
+            )
+        case "RecordEpisodeStatistics", "NormalizeReward" if not is_stateful(outer):
             yield (
                 "RecordEpisodeStatistics is outside NormalizeReward, so it reports scaled returns. "
-                "Put it inside"
+                "Put it inside, or use vecprep's"
+            )
+        case "RecordEpisodeStatistics", name if is_stateful(outer) and _hides_rewards(inner, outer):
+            yield (
+                f"RecordEpisodeStatistics cannot see the raw rewards beneath {name}, which is "
+                f"{type(inner).__module__}'s. Put it inside, or use vecprep's {name}"
             )
         case name, other if name == other and name in _NORMALIZERS:
             yield (
@@ -91,6 +103,13 @@ def _name(layer: Any) -> str:
 
 def _records(wrapper: Any, *, raw: bool) -> bool:
     return is_stateful(wrapper) and core_of(cast(Any, wrapper).buffer).holds_raw_data == raw
+
+
+def _hides_rewards(layer: Any, statistics: Any) -> bool:
+    """Return whether another library's wrapper changes rewards before any of vecprep's has them."""
+    names = _REWARD_CHANGERS if isinstance(layer, VectorEnv) else ["NormalizeReward"]
+    first = statistics._first_changer  # noqa: SLF001
+    return _name(layer) in names and (first is None or first not in layers_of(layer))
 
 
 def _moves_each_frame(wrapper: Any) -> bool:

@@ -72,6 +72,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         self._nests_actions = isinstance(
             self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
         )
+        self._sent: Batch = None  # during a step, the policy's actions if a wrapper changed them
         # These are arrays or tensors as the buffer's are. They are replaced, never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
         self._obs: Leaves | None = None
@@ -118,6 +119,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             try:
                 refuse_in_capture("a step of RecordTransitions", "capture the buffer's own add")
                 given = actions if self._nests_actions else check_numbers("actions", actions)
+                given = given if self._sent is None else self._sent
                 action = _nest(given, self._copy("actions", given))  # an env may clip them in place
                 self._engine.check_room()
             except Exception as error:

@@ -8,6 +8,7 @@ from vecprep._arrays.checks import check_bool
 from vecprep._core.layers import layers_of
 from vecprep.stats import Normalizer
 from vecprep.wrappers._augment_observation import AugmentObservation
+from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
 from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 
@@ -57,6 +58,8 @@ def set_training(envs: object, mode: bool) -> None:
             layer.update_running_mean = mode
         elif isinstance(layer, AugmentObservation):
             layer.enabled = mode
+        elif isinstance(layer, RecordEpisodeStatistics):
+            layer._set_training(mode)  # noqa: SLF001
 
 
 def _layers(envs: object, caller: str) -> list[Any]:

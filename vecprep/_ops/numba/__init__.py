@@ -1,3 +1,11 @@
 """Arrays and CPU tensors, in kernels that Numba compiles."""
 
-from vecprep._ops.numba import advantages, buffers, frames, images, moments, returns  # noqa: F401
+from vecprep._ops.numba import (  # noqa: F401
+    advantages,
+    buffers,
+    frames,
+    images,
+    moments,
+    resizing,
+    returns,
+)

@@ -1,0 +1,98 @@
+"""Applying a function to rewards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vecprep._arrays.backend import Array, is_tensor
+from vecprep._arrays.checks import check_numbers, leaves_of
+from vecprep._arrays.formulas import Constants, library_of
+from vecprep._arrays.rows import copy_of, with_axes
+from vecprep._core.settings import fixed_settings
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.saved import State, check_saved_array
+from vecprep.wrappers._base import AnyEnv, StepResult
+from vecprep.wrappers._episodes import Mode
+from vecprep.wrappers._learning import _BoundError as BoundError
+from vecprep.wrappers._stateless import FunctionWrapper
+
+
+class TransformReward(FunctionWrapper):
+    """Applies a function to each batch of rewards. The zero of a step that only resets stays zero.
+
+    Args:
+        env: A vector env that gives arrays or tensors.
+        func: Takes a batch of rewards, and returns one.
+        autoreset_mode: The env's mode, if it does not say so itself.
+    """
+
+    _is_stateless, _is_optional = False, True
+
+    def __init__(
+        self, env: AnyEnv, func: Callable[[Any], Any], *, autoreset_mode: Mode = None
+    ) -> None:
+        self._wrap(env, func=func, autoreset_mode=autoreset_mode)
+        self._func, self._raw_rewards = func, None
+        self._check_stack()
+
+    def rewards(self, rewards: Any) -> Any:
+        """Return the function of a batch. It gets a copy, which it may change."""
+        return self._func(copy_of(rewards))
+
+    def step(self, actions: Any) -> StepResult:
+        """Step the envs and transform their rewards."""
+        episodes = self._episodes
+        with self._step_lock:
+            keeps_zeros = episodes.resets_next_step and not self._is_stateless
+            step = self._step_env if keeps_zeros else self.env.step
+            observations, raw, terminated, truncated, info = step(actions)
+            self._raw_rewards = raw = check_numbers("rewards", raw)
+            rewards = leaves_of("the result of func", self.rewards(raw), episodes.shape)[""]
+            if keeps_zeros:
+                device = rewards.device if is_tensor(rewards) else None
+                valid = episodes.advance(terminated, truncated, device).valid
+                rewards = library_of(rewards).where(with_axes(valid, rewards.ndim), rewards, 0)
+                episodes.lost = None
+        return observations, rewards, terminated, truncated, info
+
+    def _get_state(self) -> State:
+        return {"waiting": self._episodes.needs_reset.read()}
+
+    def _prepare_load(self, state: State) -> Commit:
+        ended = state["waiting"]
+        check_saved_array("ends of episodes", ended, (len(ended),), np.bool_)
+        is_resumed = len(ended) == self._num_envs and not self._episodes.was_reset
+        return (lambda: self._episodes.resume(ended)) if is_resumed else all_of()
+
+
+@fixed_settings(["min_reward", "max_reward"])
+class ClipReward(TransformReward):
+    """Clips rewards. A bound is None, a number, or an array for agents or objectives."""
+
+    def __init__(
+        self,
+        env: AnyEnv,
+        min_reward: float | np.ndarray | None = None,
+        max_reward: float | np.ndarray | None = None,
+        *,
+        autoreset_mode: Mode = None,
+    ) -> None:
+        low = np.array(check_numbers("min_reward", -np.inf if min_reward is None else min_reward))
+        high = np.array(check_numbers("max_reward", np.inf if max_reward is None else max_reward))
+        if (min_reward is None and max_reward is None) or not (low <= high).all():
+            raise BoundError(
+                "ClipReward needs min_reward, max_reward or both, in that order of size; "
+                f"got {min_reward} and {max_reward}"
+            )
+        self._is_stateless = bool((low <= 0).all() and (high >= 0).all())  # a zero stays zero
+        self._wrap(env, min_reward=min_reward, max_reward=max_reward, autoreset_mode=autoreset_mode)
+        bounds = Constants(*map(np.array, np.broadcast_arrays(low, high)))
+        numbers = None if low.ndim or high.ndim else (low.item(), high.item())  # keep the dtype
+        self._func = lambda rewards: rewards.clip(*(numbers or bounds.beside(rewards)))
+        self._raw_rewards = None
+        self._check_stack()
+
+    def rewards(self, rewards: Array) -> Array:
+        """Return a batch clipped."""
+        return self._func(rewards)

@@ -320,13 +320,16 @@ def _upgrade_pickle(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
             old = _Attributes(obj, attributes)
             old.drop("_lock")
             attributes[pickling.OWN_KEY] = upgrade(old)
+    if isinstance(obj, stats.Normalizer) and pickling.OWN_KEY in attributes:
+        settings, contents = attributes[pickling.OWN_KEY]
+        attributes[pickling.OWN_KEY] = settings, (*contents, True)[:4]  # 0.2.0's calls all learned
     return attributes
 
 
 def _upgrade_state(obj: Any, state: State) -> State:
     if isinstance(obj, replay.DemoBuffer):
-        # 0.1.0 made other transitions of some files, so its fingerprint of those cannot match.
-        if "reader" not in state and obj._settings()["corrected"]:  # noqa: SLF001
+        # Earlier releases made other transitions of some files, so their fingerprints cannot match.
+        if state.get("reader", 1) <= obj._settings()["corrected"]:  # noqa: SLF001
             own = obj._get_state()  # noqa: SLF001
             return state | {name: own[name] for name in ("transitions", "fingerprint")}
     elif isinstance(obj, replay.ReplayBuffer | replay.PhasicBuffer):

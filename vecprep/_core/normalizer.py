@@ -1,6 +1,5 @@
 """The engine of `Normalizer`: statistics for each entry of a batch, and the steps that use them."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -13,7 +12,7 @@ from vecprep._core import shape_specs
 from vecprep._core.entries import Entries, Entry, pick_features
 from vecprep._core.masks import masked_like
 from vecprep._core.moments import MomentsCore, bind_normalization, check_saved_shape
-from vecprep._core.shape_specs import ShapeSpec
+from vecprep._core.shape_specs import ShapeSpec, is_action_mask
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.normalization import Normalization, Output, Scaling
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
@@ -40,6 +39,8 @@ class NormalizerCore:
     Attributes:
         entries: The statistics by path. There are none until a shape is given or a batch comes.
         spec: The nesting and the shapes of a sample; see `shape_specs`.
+        learns_when_called: False for one that was loaded to serve. Wrappers and modules ignore it.
+        has_statistics: True once `is_empty` has found some, until they are replaced.
     """
 
     entries: Entries
@@ -58,7 +59,7 @@ class NormalizerCore:
         self._decay: dict[str, Any] = {"decay": decay, "decay_per": decay_per}
         self._update_first = check_bool("update_first", update_first)
         self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
-        self.lock, self.frozen = new_lock(), False
+        self.lock, self.frozen, self.learns_when_called = new_lock(), False, True
         self._use(None, {}, tree.check_keys(keys))
         if shape is not None:
             self.set_shapes(shape_specs.from_shape(shape, self.keys))
@@ -184,6 +185,7 @@ class NormalizerCore:
         commits = [partial(moments.freeze, flags=None) for moments in self.statistics().values()]
         with self.lock:
             run_atomically(*commits, partial(setattr, self, "frozen", False))
+        self.learns_when_called = True
 
     def choose(self, paths: Iterable[str]) -> list[str]:
         """Return those of a batch's paths that are to be normalised."""
@@ -200,12 +202,30 @@ class NormalizerCore:
             self._use(self.spec, self.entries, keys)
             return
         shapeless = [path for path, shape in tree.flatten(spec).items() if shape is None]
-        if keys is None and not all(map(shape_specs.is_action_mask, shapeless)):
+        if keys is None and not all(map(is_action_mask, shapeless)):
             keys = tuple(shape_specs.shapes(spec, None))
         self._use(spec, self._make_entries(spec, keys), keys)
 
     def statistics(self) -> dict[str, MomentsCore]:
         return {path: entry.moments for path, entry in self.entries.items()}
+
+    def is_empty(self) -> bool:
+        """Return whether nothing has been learned, loaded or assigned. It waits for a device."""
+        self.has_statistics = not all(each.is_empty() for each in self.statistics().values())
+        return not self.has_statistics
+
+    def prepare_action_masks(self, shapes: Mapping[str, Any]) -> tuple[Entries, Commit]:
+        """Return the entries with any action masks among saved `shapes`, and a commit to use them.
+
+        A mask passes through by default, but a policy that was trained on it normalised needs that.
+        """
+        passing = [path for path, shape in tree.flatten(self.spec).items() if shape is None]
+        added = {p: list(shapes[p]) for p in filter(is_action_mask, passing) if p in shapes}
+        if not added:
+            return self.entries, all_of()
+        spec, keys = tree.replace_leaves(self.spec, added), self.keys and (*self.keys, *added)
+        entries = self._make_entries(spec, keys) | self.entries
+        return entries, partial(self._use, spec, entries, keys)
 
     def share_statistics(self, statistics: Mapping[str, MomentsCore]) -> None:
         """Use these statistics and their lock from now on."""
@@ -231,7 +251,7 @@ class NormalizerCore:
         self._updating = _OperationCache(True, None)
         self._normalizing = _OperationCache(False, "normalized")
         self._denormalizing = _OperationCache(False, "denormalized")
-        self.spec, self.entries, self.keys = spec, entries, keys
+        self.spec, self.entries, self.keys, self.has_statistics = spec, entries, keys, False
 
     # Saving
 
@@ -261,7 +281,7 @@ class NormalizerCore:
         own = self.settings()
         check_same_settings(state["settings"], {name: own[name] for name in _DEFINING_SETTINGS})
         frozen, spec = check_bool("frozen", state["frozen"]), shape_specs.from_json(state["layout"])
-        keys, entries = tree.check_keys(state["settings"]["keys"]), self.entries
+        keys, entries, use = tree.check_keys(state["settings"]["keys"]), self.entries, all_of()
         if spec is None:  # saved before any batch
             saved = {path: MomentsCore(e.moments.shape).get_state() for path, e in entries.items()}
         else:
@@ -269,16 +289,14 @@ class NormalizerCore:
             for path, shape in shapes.items():
                 axis = shape_specs.channel_of(path, shape, self._channel_axis)
                 check_saved_shape(shape if axis is None else (shape[axis],), saved[path], path)
-            entries = entries or self._make_entries(spec, self.keys or keys)
-            expected = {path: entry.shape for path, entry in entries.items()}
-            for path in filter(shape_specs.is_action_mask, shapes.keys() - expected.keys()):
-                del shapes[path]
-                warnings.warn(
-                    f"the saved statistics for {path!r} are left out, since an action mask passes "
-                    "through. For a policy that was trained on it normalised, name it in keys=",
-                    stacklevel=5,
-                )
-            if shapes != expected:
+            if entries:
+                entries, use = self.prepare_action_masks(shapes)
+            else:
+                if self.keys:
+                    keys = tuple(dict.fromkeys([*self.keys, *filter(is_action_mask, shapes)]))
+                entries = self._make_entries(spec, keys)
+                use = partial(self._use, spec, entries, keys)
+            if shapes != (expected := {path: entry.shape for path, entry in entries.items()}):
                 raise ValueError(
                     f"the state is for samples of shape {shapes.get('', shapes)}, "
                     f"but this normaliser takes {expected.get('', expected)}"
@@ -287,8 +305,8 @@ class NormalizerCore:
 
         def commit() -> None:
             load_stats()
-            if not self.entries and entries:
-                self._use(spec, entries, self.keys or keys)
+            use()
+            self.has_statistics = False
             self.frozen = self.frozen or frozen  # an evaluation copy stays frozen
 
         return commit

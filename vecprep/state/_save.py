@@ -7,6 +7,7 @@ from typing import Any
 
 from vecprep._arrays.checks import listing
 from vecprep._arrays.types import FilePath
+from vecprep._core import core_of
 from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.loading import Visit, load_atomically
@@ -170,6 +171,9 @@ def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], sour
 def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
     """Build a saved `Normalizer` with its settings. No env is needed.
 
+    Calling it does not learn, unless `unfreeze` is called first. Its `update` does, and so does a
+    learning wrapper or module that is given it.
+
     Args:
         path: A file from `save`. The normaliser may lie in a wrapper or module there.
         name: Which one, if there are several: its path in the file, or any part of that
@@ -191,4 +195,6 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
     chosen = choose(states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
-        return rebuild(Normalizer, states[chosen])
+        normalizer = rebuild(Normalizer, states[chosen])
+    core_of(normalizer).learns_when_called = False
+    return normalizer

@@ -104,7 +104,8 @@ class Normalizer(BackedByCore[NormalizerCore]):
     ) -> NestT: ...
     def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
         """Learn from a batch, or from where `mask` is True, and normalise all of it."""
-        return self._core.run(batch, True, mask, out)
+        core = self._core
+        return core.run(batch, core.learns_when_called, mask, out)
 
     @overload
     def normalize(self, batch: ArrayT, out: ArrayT | None = None) -> ArrayT: ...
@@ -143,7 +144,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
             self._core.freeze(features)
 
     def unfreeze(self) -> None:
-        """Learn all features again."""
+        """Learn all features again, in calls too if this came from `load_normalizer`."""
         self._core.unfreeze()
 
     @property
@@ -178,10 +179,11 @@ class Normalizer(BackedByCore[NormalizerCore]):
         return {path: public_stats(moments) for path, moments in self._core.statistics().items()}
 
     def _contents(self) -> Any:
-        return self._core.spec, self._statistics(), self._core.frozen
+        core = self._core
+        return core.spec, self._statistics(), core.frozen, core.learns_when_called
 
     def _fill(self, contents: Any) -> None:
-        spec, statistics, self._core.frozen = contents
+        spec, statistics, self._core.frozen, self._core.learns_when_called = contents
         if statistics:
             self._core.set_shapes(spec)
             self._core.share_statistics({path: core_of(x) for path, x in statistics.items()})

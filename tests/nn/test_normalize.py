@@ -187,6 +187,6 @@ def test_statistics_can_be_edited_in_place_after_a_state_dict():
     mean, var = stats.mean, stats.var
     mean[:], var[:] = 3.0, 4.0
     torch.testing.assert_close(module.eval()(torch.tensor([[5.0, 1.0]])), torch.tensor([[1.0, -1]]))
-    assert live["mean"].tolist() == [3, 3]
+    assert live["running_moments"][1, :2].tolist() == [3, 3]
     module.train()(torch.tensor([[7.0, 7.0], [7.0, 7.0]]))
     assert (mean.tolist(), stats.mean.tolist()) == ([3, 3], [5, 5])

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import warnings
 
 import onnxruntime
 import pytest
@@ -85,31 +84,39 @@ def test_safetensors_saves_the_whole_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "use",
+    "export",
     [
-        lambda module: module(DATA),
-        lambda module: module.denormalize(DATA),
-        lambda module: torch.jit.script(module),
-        pytest.param(lambda module: torch.export.export(module, (DATA,)), marks=pytest.mark.slow),
+        *EXPORTS.values(),
+        pytest.param(lambda module, x: torch.export.export(module, (x,)), marks=pytest.mark.slow),
         pytest.param(
-            lambda module: torch.compile(module, fullgraph=True, backend="eager")(DATA),
-            marks=pytest.mark.slow,
+            lambda module, x: torch.export.export(module, (x,), strict=True), marks=pytest.mark.slow
         ),
     ],
 )
-@pytest.mark.parametrize("make", [lambda: Normalize(3), lambda: PopArt(3, 3)])
-def test_a_module_without_data_warns_once_in_eval(make, use):
-    module = make().eval()
+def test_an_export_needs_statistics_and_cannot_learn(export):
+    for module in (Normalize(3), PopArt(3, 3)):
+        with pytest.raises(RuntimeError, match="never seen data"):
+            export(module.eval(), DATA)
+    model = Critic().learn(DATA)
+    with pytest.raises(RuntimeError, match=r"call eval\(\) first"):
+        export(model, DATA)
+    assert model.inputs.normalizer.stats.count == 50
+    model.inputs.freeze()
+    export(model, DATA)
+
+
+@pytest.mark.slow
+def test_a_module_without_data_runs_and_compiles_in_eval():
+    module, x = Normalize(3).eval(), DATA - 1000
     torch.compiler.reset()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        use(module), module(DATA)
-    assert sum("never seen data" in str(warning.message) for warning in caught) == 1
+    assert_close(module(x), x)
+    assert_close(torch.compile(module, fullgraph=True, backend="eager")(x), x)
 
 
-def test_statistics_that_were_assigned_are_no_cause_to_warn():
+def test_statistics_that_were_assigned_export():
     module = Normalize(1).eval()
     module.normalizer.stats.mean = [2.0]
-    assert module(torch.tensor([3.0])).tolist() == [1]
+    assert torch.jit.script(module)(torch.tensor([3.0])).tolist() == [1]
 
 
 @each_export
@@ -162,16 +169,6 @@ def test_torchscript_takes_dicts(export):
     twin = copy.deepcopy(model).train()
     assert_close(twin(IMAGES, DATA), expected)
     assert [m.inputs.normalizer.stats["state"].count for m in (model, twin)] == [50, 100]
-
-
-@each_export
-def test_torchscript_says_that_it_will_not_learn(export):
-    model = Critic().learn(DATA)
-    with pytest.warns(UserWarning, match="never learns"):
-        exported = export(model, DATA)
-    count = model.inputs.normalizer.stats.count  # torch checks a trace against a real call
-    assert_close(exported(DATA + 9), exported(DATA + 9), rtol=0, atol=0)
-    assert model.inputs.normalizer.stats.count == count
 
 
 def test_what_a_script_refuses():

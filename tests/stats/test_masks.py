@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vecprep
 from vecprep import Normalizer, RunningMeanStd, ValueNormalizer
+from vecprep.nn import Normalize
 from vecprep.wrappers import NormalizeObservation
 
 
@@ -105,8 +106,30 @@ def test_statistics_that_were_saved_for_an_action_mask_still_load():
     envs = NormalizeObservation(gym.vector.SyncVectorEnv([Board]), normalizer=served)
     assert envs.reset()[0]["action_mask"].dtype == np.float32
 
+
+@pytest.mark.parametrize("keys", [None, ["board"]])
+@pytest.mark.parametrize("shapes", [None, {"board": 1, "action_mask": 3}])
+def test_any_normalizer_takes_over_the_statistics_of_an_action_mask(shapes, keys):
+    trained, loaded = Normalizer(keys=list(BATCH)), Normalizer(shapes, keys=keys)
+    expected = trained(BATCH)
+    loaded.load_state_dict(trained.state_dict())
+    for each in (loaded, pickle.loads(pickle.dumps(loaded))):
+        np.testing.assert_equal(each.normalize(BATCH), expected)
+
+
+def test_a_module_takes_over_the_statistics_of_an_action_mask():
+    shapes = {"board": 1, "action_mask": 3}
+    trained, loaded = Normalize(shapes, keys=list(shapes)), Normalize(shapes).eval()
+    expected = trained(BATCH)
+    loaded.load_state_dict(trained.state_dict())
+    np.testing.assert_equal(loaded(BATCH), expected)
+
+
+def test_a_wrapper_applies_the_saved_statistics_of_an_action_mask():
+    trained = NormalizeObservation(gym.vector.SyncVectorEnv([Board]), keys=list(BATCH))
+    trained.normalizer.update(BATCH)
     envs = NormalizeObservation(gym.vector.SyncVectorEnv([Board]), update_running_mean=False)
-    with pytest.warns(UserWarning, match="'action_mask' are left out"):
-        vecprep.normalizer_of(envs).load_state_dict(state)
-    assert envs.reset()[0]["action_mask"].tolist() == [[1, 1, 0]]
-    assert envs.obs_rms["board"].count == 2
+    vecprep.load_state_dict(envs, vecprep.state_dict(trained))
+    trained.update_running_mean = False
+    np.testing.assert_equal(envs.reset()[0], trained.reset()[0])
+    assert envs.observation_space == trained.observation_space

@@ -21,9 +21,9 @@ def is_exporting() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def untraced(function: Any, identity: int) -> bool:
+def untraced(function: Any, identity: int, *args: Any) -> bool:
     with _disable_current_modes():  # or it would see fake tensors
-        function(_object_with(identity))
+        function(_object_with(identity), *args)
     return True
 
 

@@ -1,6 +1,5 @@
 """A normaliser as a layer of the model."""
 
-import warnings
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
@@ -24,9 +23,9 @@ from vecprep.stats import Normalizer, RunningMeanStd
 class Normalize(StatisticsModule):
     """A `Normalizer` that travels with the model: it learns in `train()` and not in `eval()`.
 
-    Its statistics are in the model's `state_dict()`, follow `.to(device)`, and stay float64 under
-    `.half()` and autocast. Each rank of DistributedDataParallel keeps its own until `vecprep.sync`.
-    In `eval()` it exports through `torch.export`, ONNX and TorchScript.
+    Its statistics are in the model's `state_dict()` and `buffers()`, follow `.to(device)`, and stay
+    float64 under `.half()` and autocast. Each rank of DistributedDataParallel keeps its own until
+    `vecprep.sync`. In `eval()` it exports through `torch.export`, ONNX and TorchScript.
 
     Args:
         shape: The shape of one sample, or dicts and tuples of shapes.
@@ -108,9 +107,8 @@ class Normalize(StatisticsModule):
 
     def _run(self, x: Batch, learn: bool, inverse: bool) -> Batch:
         normalizer = self._held()
-        self._note_use()
+        self._check_if_exporting(learn)
         if torch.jit.is_tracing():
-            self._warn_if_learning(learn)
             return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)
         x = normalizer.denormalize(x) if inverse else normalizer.run(x, learn)
         if self._probe.dtype is torch.float32:
@@ -122,14 +120,6 @@ class Normalize(StatisticsModule):
         """Change the entries that are normalised."""
         paths = self._held().shapes()
         return tree.map_leaves(lambda p, leaf: function(p, leaf) if p in paths else leaf, batch)
-
-    def _warn_if_learning(self, learn: bool) -> None:
-        if learn and not self.normalizer.frozen:
-            warnings.warn(
-                "TorchScript keeps today's statistics and never learns, but this Normalize is in "
-                "train(): call eval() first",
-                stacklevel=3,
-            )
 
     def __prepare_scriptable__(self) -> Self:
         stats = self.normalizer.stats
@@ -143,7 +133,7 @@ class Normalize(StatisticsModule):
             self._takes_dicts = True  # or it would reuse what it compiled for tensors
             if type(self).forward is Normalize.forward:
                 vars(self)["forward"] = self._forward_dict
-        self._warn_if_learning(self.training)
+        self._check_export(self.training)
         return super().__prepare_scriptable__()
 
     def _forward_dict(self, x: dict[str, Tensor], update: bool = True) -> dict[str, Tensor]:

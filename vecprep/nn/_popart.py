@@ -55,8 +55,9 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         **value_normalizer_options: Unpack[ValueNormalizerOptions],
     ) -> None:
         in_features = check_int("in_features", in_features, 1)
-        super().__init__(in_features, check_int("out_features", out_features, 1))
+        out_features = check_int("out_features", out_features, 1)
         self._values = ValueNormalizer(out_features, **value_normalizer_options)
+        super().__init__(in_features, out_features)  # which asks for the buffers
 
     @property
     def stats(self) -> RunningMeanStd:
@@ -66,7 +67,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Return normalised values."""
         if not torch.jit.is_scripting():
-            self._note_use()
+            self._check_if_exporting()
         return torch.nn.functional.linear(input, self.weight, self.bias)
 
     def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
@@ -119,7 +120,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         return self._scripted(values, "", inverse).reshape(values.shape)
 
     def _run(self, values: Array, inverse: bool) -> Array:
-        self._note_use()
+        self._check_if_exporting()
         values, single = check_numbers("values", values), self.out_features == 1
         values = values[..., None] if single else values
         if torch.jit.is_tracing():

@@ -3,36 +3,38 @@
 import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
-from vecprep._arrays.backend import has_float64, is_capturing, is_compiling, to_numpy
-from vecprep._core import HasCore, core_of
-from vecprep._core.moments import MomentsCore
+from vecprep._arrays.backend import has_float64, is_compiling
+from vecprep._core import HasCore
 from vecprep._core.normalizer import NormalizerCore
-from vecprep._ops.table import MEAN, VAR, WEIGHT, empty_table, spread
+from vecprep._ops.table import MEAN, VAR, spread
 from vecprep._persistence.interrupts import run_atomically
 from vecprep._persistence.pickling import reduce_by_name
+from vecprep.nn import _state_dicts
+from vecprep.nn._state_dicts import MOMENTS, live_moments
 from vecprep.pickles import Lock
 
 _FLOAT32 = np.finfo(np.float32)
-# Looking at a device's statistics waits for it, so each module is looked at once.
-_examined: "WeakSet[StatisticsModule]" = WeakSet()
+# What each module's buffers are views of. It is kept outside, so that a copy makes its own.
+_viewed_tables: "WeakKeyDictionary[StatisticsModule, dict[str, Tensor]]" = WeakKeyDictionary()
 
 
 class StatisticsModule(torch.nn.Module, HasCore[Any]):
-    """Puts statistics in `state_dict()` and moves them with `.to()`, without making them buffers.
+    """Shows a normaliser's statistics in `buffers()` and `state_dict()`, and moves them with it.
 
-    Buffers would be rounded by `.half()`, and overwritten with rank 0's by
-    DistributedDataParallel.
+    The buffers are views of the statistics' own memory, so a copy into them takes effect.
     """
 
     _probe = torch.empty(0)  # goes through every `to`, and so has the module's device and dtype
 
-    __jit_unused_properties__: ClassVar = ["_core", "stats", "dtype", "frozen", "shape"]
+    __jit_unused_properties__: ClassVar = ["_buffers", "_core", "stats", "dtype", "frozen", "shape"]
 
     def _held(self) -> NormalizerCore:
         raise NotImplementedError
@@ -46,16 +48,46 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
     def _output_dtype(self) -> torch.dtype:
         return getattr(torch, self._held().scaling.dtype)
 
-    def _note_use(self) -> None:
-        """Warn once of a use in `eval()` that has no statistics behind it."""
-        if self.training:
-            return
-        if not is_compiling():
-            _examine(self)
-        else:
-            from vecprep._arrays.exporting import untraced
+    @property
+    def _buffers(self) -> dict[str, Tensor | None]:  # type: ignore[override]
+        """Torch's buffers, renewed first: a wrapper that shares the statistics may move them."""
+        buffers = vars(self)["_buffers"]
+        if is_compiling():
+            return buffers
+        viewed = _viewed_tables.setdefault(self, {})
+        for index, stats in enumerate(self._held().statistics().values()):
+            name, table = f"{MOMENTS}_{index}", stats.table.share(self._probe.device)
+            if viewed.get(name) is not table:
+                viewed[name], buffers[name] = table, live_moments(stats, self._probe.device)
+                self._non_persistent_buffers_set.add(name)  # saved by path, not by index
+        return buffers
 
-            untraced(_examine, id(self))
+    @_buffers.setter
+    def _buffers(self, buffers: dict[str, Tensor | None]) -> None:
+        vars(self)["_buffers"] = buffers
+
+    def _check_if_exporting(self, learns: bool = False) -> None:
+        if is_compiling():
+            from vecprep._arrays.exporting import is_exporting, untraced
+
+            if is_exporting():
+                untraced(StatisticsModule._check_export, id(self), learns)
+        elif torch.jit.is_tracing():
+            self._check_export(learns)
+
+    def _check_export(self, learns: bool) -> None:
+        """Refuse an export that would not do what this module does, or has nothing to apply."""
+        normalizer, name = self._held(), type(self).__name__
+        if learns and not normalizer.frozen:
+            raise RuntimeError(
+                f"an exported or scripted {name} cannot learn, but this one is in train(): "
+                "call eval() first"
+            )
+        if not self._probe.is_meta and normalizer.is_empty():
+            raise RuntimeError(
+                f"cannot export this {name}: it has never seen data, so it has no statistics. "
+                "Give it those of training with load_state_dict first"
+            )
 
     def _traced(self, x: Tensor, path: str, inverse: bool) -> Tensor:
         """Normalise for `torch.jit.trace`: with the present statistics as constants, unchecked."""
@@ -65,7 +97,7 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
 
     def __prepare_scriptable__(self) -> Self:
         # Torch puts the result in this module's place, also in the model that it was given.
-        self._note_use()
+        self._check_export(False)
         normalizer = self._held()
         terms, device = _constant_terms(normalizer), self._probe.device
         self._terms = {p: x.to(device) if has_float64(device) else x for p, x in terms.items()}
@@ -76,24 +108,20 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
         return _scale(x, self._terms[path], self._limit, self._dtype, inverse)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if (trial := fn(self._probe.new_empty(1))).is_cpu and trial.is_shared():
+            raise RuntimeError(
+                f"the statistics of a {type(self).__name__} cannot be put in shared memory: "
+                "give each process its own module, and merge them with vecprep.sync"
+            )
         self._probe = fn(self._probe)
         for stats in self._held().statistics().values():
             stats.table.move_to(self._probe.device)
-        return super()._apply(fn, recurse)
+        own = {id(buffer) for name, buffer in self._buffers.items() if name.startswith(MOMENTS)}
+        return super()._apply(lambda x: x if id(x) in own else fn(x), recurse)  # they stay float64
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        device = self._probe.device if has_float64(self._probe.device) else "cpu"
-        for path, stats in self._held().statistics().items():
-            state = stats.get_state()
-            synced = empty_table(stats.features) if state["shared"] is None else state["shared"]
-            tables = torch.tensor(np.stack([state["table"], synced]), device=device)
-            for name, view in _views(stats.table.share(self._probe.device), stats.shape).items():
-                # A storage for each, since libraries that save models drop tensors that share one.
-                destination[_key(prefix, path, name)] = (
-                    view if view.is_meta else torch.from_dlpack(view)
-                )
-            destination[_key(prefix, path, "ledger")] = tables
+        destination.update(_state_dicts.save(self._held(), prefix, self._probe.device))
 
     def _load_from_state_dict(
         self,
@@ -105,69 +133,24 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        rest, commits, errors = dict(state_dict), [], len(error_msgs)
-        for path, stats in self._held().statistics().items():
-            keys = {name: _key(prefix, path, name) for name in _NAMES}
-            found = {name: to_numpy(rest.pop(key)) for name, key in keys.items() if key in rest}
-            missing_keys += [keys[name] for name in _NAMES[:-1] if name not in found]
-            if found.keys() >= {"mean", "var", "count"}:
-                try:
-                    commits.append(stats.prepare_load(_from_arrays(stats, found)))
-                except ValueError as error:
-                    error_msgs.append(f"{keys['mean']}: {error}")
-        if len(error_msgs) == errors:
-            run_atomically(*commits)
+        rest = dict(state_dict)
+        try:
+            run_atomically(_state_dicts.prepare_load(self._held(), prefix, rest, missing_keys))
+        except ValueError as error:
+            error_msgs.append(str(error))
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
 
-# "ledger" is the whole table and that of the last sync. "feature_counts" repeats a row of it, so a
-# `state_dict` may lack that.
-_NAMES = ("mean", "var", "count", "ledger", "feature_counts")
-
-
-def _examine(module: StatisticsModule) -> None:
-    if module in _examined or is_capturing() or module._probe.is_meta:  # noqa: SLF001
-        return
-    _examined.add(module)
-    if all(stats.is_empty() for stats in core_of(module).statistics().values()):
-        warnings.warn(
-            f"this {type(module).__name__} is used in eval() but has never seen data, so it has "
-            "mean 0 and variance 1. If it is a copy, give it the statistics with load_state_dict: "
-            "they are not among parameters() or buffers()",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-
-
-def _key(prefix: str, path: str, name: str) -> str:
-    return f"{prefix}{path}.{name}" if path else f"{prefix}{name}"
-
-
-def _views(table: Any, shape: tuple[int, ...]) -> dict[str, Any]:
-    """View the parts of a table that people look for."""
-    return {
-        "mean": table[MEAN, :-1].reshape(shape),
-        "var": table[VAR, :-1].reshape(shape),
-        "count": table[WEIGHT, -1:].reshape(()),
-        "feature_counts": table[WEIGHT, :-1].reshape(shape),
-    }
-
-
-def _from_arrays(stats: MomentsCore, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    tables = np.stack([empty_table(stats.features)] * 2)
-    (table, synced), count_was_set = tables, False
-    for name, place in {"ledger": tables, **_views(table, stats.shape)}.items():
-        values = arrays.get(name, place)
-        if values.shape != place.shape:
-            raise ValueError(f"the saved {name} has shape {values.shape}, expected {place.shape}")
-        if name in ("count", "feature_counts") and (values != place).any():
-            count_was_set = name == "count"  # it differs and feature_counts does not
-        place[...] = values
-    if count_was_set:
-        table[WEIGHT] = stats.check_row(WEIGHT, arrays["count"])
-    return stats.get_state() | {"table": table, "shared": synced if synced[WEIGHT].any() else None}
+@register_module_module_registration_hook
+def _keep_statistics_local(parent: torch.nn.Module, _: str, model: torch.nn.Module | None) -> None:
+    """Stop DistributedDataParallel from overwriting each rank's statistics with rank 0's."""
+    if isinstance(parent, DistributedDataParallel) and model is not None:
+        for prefix, module in model.named_modules():
+            if isinstance(module, StatisticsModule):
+                names = dict(module.named_buffers(prefix, recurse=False))
+                parent.parameters_to_ignore.update(name for name in names if MOMENTS in name)
 
 
 def _constant_terms(normalizer: NormalizerCore) -> dict[str, Tensor]:

@@ -129,11 +129,11 @@ def test_demonstrations_are_listed(capsys):
 
 @pytest.mark.filterwarnings("default")
 def test_a_warning_is_one_line(capsys):
-    state = {"running_mean": [0.0], "running_variance": [1.0], "current_count": 9}
-    Path("agent.pkl").write_bytes(pickle.dumps({"value_preprocessor": state}))
+    state = {"running_mean": [0.0], "running_variance": [np.inf], "current_count": 9}
+    Path("agent.pkl").write_bytes(pickle.dumps({"observation_preprocessor": state}))
     assert main(["convert", "agent.pkl", "out"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("vecprep: warning: agent.pkl holds no statistics of the policy's")
+    assert line.startswith("vecprep: warning: the variance of 'observation_preprocessor'")
 
 
 def test_in_a_clone_that_is_not_installed(capsys, monkeypatch):

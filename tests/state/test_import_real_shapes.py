@@ -59,11 +59,10 @@ def test_the_policys_observations_are_the_default(library, policy, others):
         ("rsl_rl", "emp_norm", "rewards"),
     ],
 )
-def test_anything_else_is_taken_only_with_a_warning_or_by_name(library, name, what):
+def test_anything_else_is_taken_only_by_name(library, name, what):
     source = checkpoint(library, {name: 1})
-    with pytest.warns(UserWarning, match=f"{what}.*name='{name}'") as caught:
+    with pytest.raises(ValueError, match=f"{what}.*name='{name}'"):
         import_normalizer(source)
-    assert [warning.filename for warning in caught] == [__file__]
     assert import_normalizer(source, name=name).stats.shape == (1,)
 
 

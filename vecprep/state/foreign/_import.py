@@ -64,7 +64,7 @@ def import_normalizer(
             agent that holds one) of Stable-Baselines3, Gymnasium, rl_games, rsl_rl or skrl.
         library: `"sb3"`, `"gymnasium"`, `"rl_games"`, `"rsl_rl"` or `"skrl"`; None recognises it.
         name: Which statistics: their path, or a part that singles it out. None takes those of the
-            policy's observations, and where there are none, warns of what it takes.
+            policy's observations, and never those of a critic, of values or of rewards.
         **options: Arguments of `Normalizer` that replace the imported ones. Torch checkpoints
             hold no `clip` or `epsilon`, so pass those if the run's were not the defaults.
 
@@ -92,20 +92,18 @@ def import_normalizer(
 
 
 def _choose_default(found: dict[str, Found], label: str) -> str:
-    """Return the name of the default statistics. Warn unless they are of the policy's inputs."""
+    """Return the name of the statistics of the policy's inputs."""
     roles = {name: _role(name, entry) for name, entry in found.items()}
     best = min(roles.values())
     names = [name for name in found if roles[name] == best]
     if all(_is_copy(found[name], found[names[0]]) for name in names[1:]):
         names = names[:1]
-    chosen = choose(names, None, label)
     if best in _DESCRIPTIONS:
-        warnings.warn(
-            f"{label} holds no statistics of the policy's observations, so {chosen!r} is taken, "
-            f"which normalises {_DESCRIPTIONS[best]}. If that is meant, pass name={chosen!r}",
-            stacklevel=3,
+        raise ValueError(
+            f"{label} holds no statistics of the policy's observations, but has those of "
+            f"{_DESCRIPTIONS[best]}. If these are meant, pass name={listing(names)}"
         )
-    return chosen
+    return choose(names, None, label)
 
 
 def _role(name: str, found: Found) -> _Role:

@@ -49,7 +49,7 @@ def test_two_devices_are_both_named(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mask_that_would_be_forgotten_is_reported():
+def test_a_mask_that_would_be_forgotten_is_refused():
     check_numbers("rewards", np.ma.array([1, 2]))
-    with pytest.warns(UserWarning, match="mask of rewards is not kept"):
+    with pytest.raises(TypeError, match="rewards is a masked array"):
         check_numbers("rewards", np.ma.array([1, 2], mask=[0, 1]))

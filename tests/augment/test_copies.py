@@ -91,10 +91,10 @@ def test_named_tuples_and_keys_that_are_no_strings_come_back(path):
         assert {key: x.shape for key, x in result.cameras.items()} == {7: (8, 4, 4, 3)}
 
 
-def test_a_masked_array_is_warned_of_at_every_call():
+def test_a_masked_array_is_refused_at_every_call():
     crop, masked = Crop(), np.ma.masked_less(frames(), 9)
     for _ in range(2):
-        with pytest.warns(UserWarning, match="mask of images"):
+        with pytest.raises(TypeError, match="images is a masked array"):
             crop(masked)
 
 

@@ -303,6 +303,7 @@ def test_bad_input(make, error, message):
 
 def test_a_wrapper_may_start_without_learning():
     envs = NormalizeObservation(gym.make_vec("CartPole-v1", 2), update_running_mean=False)
+    envs.obs_rms.mean = np.ones(4)
     envs.reset(seed=0)
     envs.step(envs.action_space.sample())
     assert (envs.update_running_mean, envs.obs_rms.count) == (False, 0)

@@ -255,3 +255,18 @@ def test_tensors_of_other_strides_and_dtypes_may_follow_plain_ones():
     for change in [np.copy, lambda x: np.repeat(x, 2)[::2], np.float32, np.copy, np.int16, np.copy]:
         odd.env.change = lambda x, change=change: torch.from_numpy(change(x))
         assert_allclose(odd.step(np.zeros(2, int))[1], plain.step(np.zeros(2, int))[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_masked_rewards_are_left_out_and_stay_masked(mode):
+    class SecondIsMasked(VectorWrapper):
+        def step(self, actions):
+            observations, rewards, *rest = self.env.step(actions)
+            return observations, np.ma.array([rewards[0], 1e9], mask=[False, True]), *rest
+
+    envs = NormalizeReward(SecondIsMasked(scripted([3, 2], mode)), gamma=0.5)
+    alone = NormalizeReward(scripted([3], mode), gamma=0.5)
+    for step, expected in zip(run(envs, 9), run(alone, 9), strict=True):
+        assert step[1].mask.tolist() == step[4]["raw_reward"].mask.tolist() == [False, True]
+        assert_allclose(step[1][0], expected[1][0], rtol=1e-6)
+    assert envs.return_rms.count == alone.return_rms.count

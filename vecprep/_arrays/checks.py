@@ -3,7 +3,6 @@
 import importlib
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -108,10 +107,9 @@ def check_numbers(name: str, value: Any) -> Array:
             raise TypeError(f"{name} must hold real numbers, got dtype {dtype_name(value.dtype)}")
         return value
     if type(value) is not np.ndarray and np.ma.is_masked(value):
-        warnings.warn(
-            f"the mask of {name} is not kept, so its masked values count as they are: pass "
-            "array.filled(value), or a mask= where there is one",
-            stacklevel=3,
+        raise TypeError(
+            f"{name} is a masked array, whose masked values would count here: pass "
+            "array.filled(value), and a mask= where there is one"
         )
     try:
         array = np.asarray(value)

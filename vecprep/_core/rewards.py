@@ -95,18 +95,18 @@ class RewardCore:
 
     # Steps
 
-    def step(self, given: Any, dones: Any, mask: Any) -> Array:
+    def step(self, given: Any, dones: Any, mask: Any, learn: bool = True) -> Array:
         with locked(self.moments.lock):
             steps = self._steps
-            scaled = steps.last(given, dones, dones, mask, True)
-            if scaled or (scaled := steps.lookup(given, dones, dones, mask, True)):
+            scaled = steps.last(given, dones, dones, mask, learn)
+            if scaled or (scaled := steps.lookup(given, dones, dones, mask, learn)):
                 return scaled[0]
             shape = self.check_rewards(unmasked("rewards", given)).shape
             rewards, mask, _ = check_samples("rewards", given, tuple(shape[1:]), mask)
             dones = check_numbers("dones", dones)  # since None would pass as no flags
             dones = check_reward_flags(check_flags, "dones", dones, rewards, 1)
             check_one_device({"rewards": rewards, "dones": dones})
-            scaled = steps.bind(partial(self.bind, None), rewards, dones, dones, mask, True)
+            scaled = steps.bind(partial(self.bind, None), rewards, dones, dones, mask, learn)
             return masked_like(given, scaled[0])
 
     def check_rewards(self, rewards: Any) -> Array:

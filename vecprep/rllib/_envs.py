@@ -47,7 +47,7 @@ class SingleAgentEnvs:
         space = env.single_observation_space
         _add_modules(normalizers, {_ray.DEFAULT_MODULE: space}, space)
         self._wrappers: list[Any] = []
-        for name, wrap in zip(OF_ENVS, (NormalizeObservation, NormalizeReward), strict=True):
+        for name, wrap in zip(OF_ENVS, (_NormalizeObservation, NormalizeReward), strict=True):
             if (normalizer := normalizers.get(_ray.DEFAULT_MODULE, name)) is not None:
                 mode = normalizers.options[name].get("autoreset_mode")
                 env = wrapper = wrap(env, normalizer=normalizer, autoreset_mode=mode)
@@ -67,6 +67,11 @@ class SingleAgentEnvs:
     def raw_returns(self, env_index: int) -> dict[Hashable, float]:
         """Return the unscaled return so far, by agent."""
         return {None: float(self._raw.sums[env_index])}
+
+
+class _NormalizeObservation(NormalizeObservation):
+    def _require_statistics(self) -> None:
+        """An algorithm may be evaluated before it has trained, and then rightly has none."""
 
 
 class _Raw(VectorWrapper):

@@ -43,7 +43,7 @@ class LearningWrapper(Wrapper, HasCore[Core]):
 
     @property
     def update_running_mean(self) -> bool:
-        """Whether this wrapper's steps are learned from. Others that share its statistics go on."""
+        """Whether this wrapper learns from its steps. Like torch's `training`, it is not saved."""
         return self._learning
 
     @update_running_mean.setter
@@ -64,17 +64,10 @@ class LearningWrapper(Wrapper, HasCore[Core]):
         self._use(normalizer)  # the constructor may have made another, with the same statistics
 
     def _get_state(self) -> State:
-        return {"normalizer": get_state(self._normalizer), "update_running_mean": self._learning}
+        return {"normalizer": get_state(self._normalizer)}
 
     def _prepare_load(self, state: State) -> Commit:
-        learning = check_bool("update_running_mean", state["update_running_mean"])
-        load_normalizer = prepare_load(self._normalizer, state["normalizer"])
-
-        def commit() -> None:
-            load_normalizer()
-            self._learning = self._learning and learning
-
-        return commit
+        return prepare_load(self._normalizer, state["normalizer"])
 
 
 def given_or_new(

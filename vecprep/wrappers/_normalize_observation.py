@@ -7,15 +7,16 @@ import gymnasium as gym
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Batch
+from vecprep._arrays.backend import Batch, is_capturing
 from vecprep._arrays.types import BatchT
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import OptionsButEpsilon
 from vecprep._core.settings import fixed_settings
-from vecprep._persistence.interrupts import run_atomically
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
+from vecprep._persistence.saved import State
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
-from vecprep.wrappers._episodes import Mode, Reset
+from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
 from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import LearningWrapper, given_or_new
 
@@ -32,7 +33,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
         env: A vector env that gives arrays or tensors.
         epsilon: Keeps the denominator above 0. None is 1e-8, or that of `normalizer`.
         normalizer: One to use, and so to share with whoever else uses it.
-        update_running_mean: False starts without learning, as for evaluation.
+        update_running_mean: False starts without learning, as for evaluation. A step then needs
+            statistics that are shared or loaded.
         autoreset_mode: The env's mode, if it does not say so itself.
         **normalizer_options: Those of `Normalizer`, for a new one.
 
@@ -66,8 +68,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
         self._use(
             given_or_new(Normalizer, normalizer, options={**normalizer_options}, epsilon=epsilon)
         )
-        self._set_observation_space(_fit(self._core, self.single_observation_space))
-        self._paths = list(self._core.entries)
+        self._raw_space = self.single_observation_space
+        self._fit_space()
         self._check_stack()
 
     @property
@@ -91,12 +93,34 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             partial(self._core.share_statistics, shared), *(fill for _, fill in checked.values())
         )
 
+    def _fit_space(self) -> None:
+        """Follow the normaliser's entries, to which a load may add an action mask."""
+        if not self._paths or len(self._paths) != len(self._core.entries):
+            self._set_observation_space(_fit(self._core, self._raw_space))
+            self._paths = list(self._core.entries)
+
+    def _prepare_load(self, state: State) -> Commit:
+        return all_of(super()._prepare_load(state), self._fit_space)
+
+    def _require_statistics(self) -> None:
+        if not is_capturing() and self._core.is_empty():  # a capture cannot read the device
+            error = RuntimeError(
+                "this NormalizeObservation does not learn and has no statistics, so it would only "
+                "clip: give it the training envs' with normalizer=vecprep.normalizer_of(envs), or "
+                "load them with vecprep.load, before its first step"
+            )
+            error.add_note(UNMOVED)
+            raise error
+
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
+        self._fit_space()
         mask = reset.mask if reset.returned_envs(observations) is None else None
         return self._core.run(observations, self._learning, mask)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
+        if not self._core.has_statistics and (self._core.frozen or not self._learning):
+            self._require_statistics()
         with self._step_lock:
             observations, rewards, terminated, truncated, info = self.env.step(actions)
             has_finals = info and self._episodes.resets_same_step

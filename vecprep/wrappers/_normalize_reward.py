@@ -28,7 +28,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
     """Scales rewards by the spread of time-reversed returns; see `RewardNormalizer`.
 
     Each reward counts once: under NEXT_STEP, the zero of the step that resets an env is not
-    a reward. `info["raw_reward"]` holds the unscaled rewards.
+    a reward, and nor is a masked value of a masked array. `info["raw_reward"]` holds them unscaled.
 
     Args:
         env: A vector env that gives arrays or tensors.
@@ -148,6 +148,10 @@ class NormalizeReward(LearningWrapper[RewardCore]):
     def _scale(self, rewards: Any, terminated: Any, truncated: Any) -> Scaled:
         if result := self._steps.lookup(rewards, terminated, truncated, None, self._learning):
             return result
+        if np.ma.isMaskedArray(rewards):
+            flags = self._episodes.advance(terminated, truncated, None)
+            scaled = self._core.step(rewards, flags.ended, flags.valid, self._learning)
+            return scaled, rewards.copy(), np.ones(self._num_envs, np.bool_)
         rewards, episodes = self._core.check_rewards(rewards), self._episodes
         if rewards.ndim > 1 and (shape := check_numbers("terminated", terminated).shape)[1:]:
             raise ValueError(

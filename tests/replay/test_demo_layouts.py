@@ -57,9 +57,8 @@ def test_max_episode_steps_counts_from_each_end(tmp_path, lengths):
     for file, limit in ((bare, 4), (flagged, 2)):  # a file's own flags come first
         demos = DemoBuffer(file, n_step=3, gamma=0.5, max_episode_steps=limit)
         assert sampled_windows(demos) == expected_windows(episodes, 3)
-    with pytest.warns(UserWarning, match=r"bare\.h5.*max_episode_steps") as caught:
-        DemoBuffer([bare, flagged, bare])
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ValueError, match=r"bare\.h5.*max_episode_steps"):
+        DemoBuffer([flagged, bare])
 
 
 def robomimic(file, mode, successes, rewards=lambda success: 1.0 * success):
@@ -88,6 +87,13 @@ def dense(success):
 def test_robomimics_sparse_rewards_tell_success_in_every_mode(tmp_path, mode, scale, shift):
     file = robomimic(tmp_path / "d.h5", mode, [1, 0, 3, 0], lambda s: scale * s + shift)
     assert kept(file) == {0, 2}
+
+
+@pytest.mark.parametrize("mode", [0, 1, 2])
+def test_a_failed_demo_ends_truncated_in_every_mode(tmp_path, mode):
+    demos = DemoBuffer(robomimic(tmp_path / "d.h5", mode, [1, 0, 3]), obs_keys="q")
+    found = rows(demos, "obs", "terminated", "truncated")
+    assert {row for row in found if any(row[1:])} == {(3, 1, 0), (13, 0, 1), (23, 1, 0)}
 
 
 def test_with_dense_rewards_dones_tell_success_only_where_they_can(tmp_path):
@@ -232,3 +238,11 @@ def test_state_from_before_a_correction_loads_and_any_other_is_still_checked(tmp
         plain.load_state_dict(released)
     with pytest.raises(ValueError, match="other demonstrations"):
         corrected[0].load_state_dict(plain.state_dict())
+
+    for demos in (corrected[2], DemoBuffer(tmp_path / "modes.h5")):  # which 0.2.0 read otherwise
+        demos.load_state_dict(released | {"reader": 2, "gamma": 0.5})
+        assert demos.gamma == 0.5
+        with pytest.raises(ValueError, match="other demonstrations"):
+            demos.load_state_dict(released | {"reader": 3})
+    with pytest.raises(ValueError, match="other demonstrations"):
+        corrected[0].load_state_dict(released | {"reader": 2})

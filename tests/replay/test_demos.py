@@ -405,7 +405,7 @@ def test_the_size_is_refused_from_the_declared_shapes(tmp_path):
         for name in ("actions", "rewards", "terminals"):
             root.create_dataset(name, (10**9,), np.float32, chunks=(1000,))
     with pytest.raises(MemoryError, match=r"huge\.h5 needs 91\.0 TiB"):
-        DemoBuffer(tmp_path / "huge.h5")
+        DemoBuffer(tmp_path / "huge.h5", max_episode_steps=1000)
 
 
 def test_a_flat_file_is_in_memory_once(tmp_path, monkeypatch):

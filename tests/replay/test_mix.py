@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from vecprep.replay import ReplayBuffer, mix
 
 
-def holding(reward, device=None, obs=None):
-    buffer = ReplayBuffer(1, 2, device=device)
+def holding(reward, device=None, obs=None, **options):
+    buffer = ReplayBuffer(1, 2, device=device, **options)
     obs = {"a": np.float32([[reward, 0]])} if obs is None else obs
     buffer.add(obs, [0], [reward], obs, [False], [False])
     return buffer
@@ -38,6 +38,7 @@ def test_an_empty_buffer_is_fine_at_weight_zero_and_precision_is_kept(path):
     [
         (lambda: ReplayBuffer(1, 1), [1, 1], "buffer 1: cannot sample from an empty"),
         (lambda: holding(0, "cpu"), [1, 1], "device=cpu"),
+        (lambda: holding(0, gamma=0.9), [1, 1], r"gamma=0\.9 and buffer 0 has gamma=0\.99"),
         (lambda: holding(0, obs=[[0.0, 0.0]]), [1, 1], r"a plain array, not the keys \['a'\]"),
         (lambda: holding(0, obs={"a": [[0.0]]}), [1, 1], r"\(1,\) under key 'a', not \(2,\)"),
         (lambda: holding(0, obs={"a": np.uint8([[0, 0]])}), [1, 1], "dtype uint8"),

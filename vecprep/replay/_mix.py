@@ -20,11 +20,11 @@ def mix(
 ) -> Sample[KindT]:
     """Draw one batch from several buffers, in exact proportions.
 
-    Buffer i gives `batch_size * weights[i] / sum(weights)` rows, with its own `n_step` and `gamma`.
+    Buffer i gives `batch_size * weights[i] / sum(weights)` rows, with its own `n_step`.
     Where that is no whole number, the largest remainders are rounded up.
 
     Args:
-        buffers: `ReplayBuffer`s and `DemoBuffer`s on one device, with the same keys and shapes.
+        buffers: `ReplayBuffer`s and `DemoBuffer`s with the same device, gamma, keys and shapes.
             Floats of different precision come out in the higher one.
         weights: One for each buffer. A buffer whose share is no row may be empty.
         batch_size: The rows in all.
@@ -88,6 +88,12 @@ def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -
             raise ValueError(
                 f"buffer {index} has device={buffers[index].device} and buffer {first} has "
                 f"device={buffers[first].device}: construct them with the same one"
+            )
+        if buffers[index].gamma != buffers[first].gamma:
+            raise ValueError(
+                f"buffer {index} has gamma={buffers[index].gamma} and buffer {first} has "
+                f"gamma={buffers[first].gamma}, but one critic learns one discount: give all the "
+                "same gamma, and when it changes, set it on each"
             )
         shapes = [buffers[each].reward_shape for each in (index, first)]
         if shapes[0] != shapes[1]:

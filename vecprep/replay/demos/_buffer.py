@@ -24,7 +24,7 @@ from vecprep.replay._storage.store import Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _hdf5
 from vecprep.replay.demos._formats import ReadOptions
-from vecprep.replay.demos._reading import Reader
+from vecprep.replay.demos._reading import VERSION, Reader
 
 _PROGRESS_DELAY = 2.0  # seconds
 
@@ -129,7 +129,7 @@ class DemoBuffer(TransitionBuffer[KindT]):
             loader = reader.load(max_bytes)
         for guess in reader.guesses(loader):
             warnings.warn(guess, stacklevel=2)
-        self._is_corrected = reader.is_corrected
+        self._corrected = reader.corrected
         loader.observations.resize(loader.slots)
         loader.actions.resize(loader.steps)
         self._take(loader.records[: loader.steps], loader.observations, loader.actions)
@@ -147,7 +147,7 @@ class DemoBuffer(TransitionBuffer[KindT]):
         return self._num_episodes
 
     def _get_state(self) -> State:
-        demos = {"transitions": len(self), "fingerprint": self._fingerprint, "reader": 2}
+        demos = {"transitions": len(self), "fingerprint": self._fingerprint, "reader": VERSION}
         return {**super()._get_state(), **demos}
 
     def _prepare_load(self, state: State) -> Commit:
@@ -159,11 +159,11 @@ class DemoBuffer(TransitionBuffer[KindT]):
         return super()._prepare_load(state)
 
     def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "corrected": self._is_corrected}
+        return {**super()._settings(), "corrected": self._corrected}
 
     def _construct(self, settings: dict[str, Any]) -> None:
         sampling = dict(settings)
-        self._is_corrected = sampling.pop("corrected", False)
+        self._corrected = sampling.pop("corrected", 0)
         TransitionBuffer.__init__(self, **sampling)
         vars(self).update(dict.fromkeys(("_longest", "_num_episodes", "_fingerprint")))
 

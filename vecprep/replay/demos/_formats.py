@@ -306,11 +306,9 @@ class Outcomes:
         flags = _last(group, self._layout.success, 1)
         return None if flags is None else bool(flags.any())
 
-    def certain(self, group: Any) -> bool:
-        """Return whether the demo ends in success, or raise if the file cannot tell."""
+    def judged(self, group: Any) -> bool | None:
+        """Return whether the demo ends in success, or None if the file cannot tell."""
         success = self.recorded(group)
-        if success is None:
-            raise ValueError("success_only=True, but the file does not record success")
         if not success or self._layout.success != ("dones",) or "success" in group.attrs:
             return success
         stays_done = np.count_nonzero(_last(group, self._layout.success, 2)) == 2
@@ -318,13 +316,24 @@ class Outcomes:
         if rewards is not None and rewards.size and self._reward_of_success is not None:
             paid = rewards == self._reward_of_success
             return bool(paid[-1] or (stays_done and not paid.any()))  # some pay only once
-        if stays_done or self._some_end_undone:
-            return True
+        return True if stays_done or self._some_end_undone else None
+
+    def certain(self, group: Any) -> bool:
+        """Return whether the demo ends in success, or raise if the file cannot tell."""
+        if (success := self.judged(group)) is not None:
+            return success
+        if self.recorded(group) is None:
+            raise ValueError("success_only=True, but the file does not record success")
         raise ValueError(
             "success_only=True, but the file cannot tell success: every demo ends with dones=1, "
             "as robomimic's --done_mode 1 and 2 end failed ones too, and no sparse reward shows "
             "it. Leave success_only out, choose a split, or give each demo an attribute 'success'"
         )
+
+    def is_cut_short(self, group: Any) -> bool:
+        """Return whether `dones` ends a demo that has failed, which therefore ran out of time."""
+        dones = _last(group, ("dones",), 1) if self._layout.terminated == ("dones",) else None
+        return dones is not None and bool(dones.any()) and self.judged(group) is False
 
     @cached_property
     def _some_end_undone(self) -> bool:

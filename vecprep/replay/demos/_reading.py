@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from vecprep.replay.demos import _formats, _hdf5
 from vecprep.replay.demos._formats import Outcomes, ReadOptions, Segment
 from vecprep.replay.demos._loader import Loader
 
+VERSION = 3
+"""Raised when files give other transitions than before, since saved states identify them."""
+
 _MAX_KEYS = 200  # in a summary
 
 
@@ -19,11 +23,11 @@ class Reader:
     """Reads the segments that the options select in some files.
 
     Attributes:
-        is_corrected: Whether the files' own flags or pairing of steps had to be corrected.
+        corrected: The last `VERSION` that made other transitions of these files, or 0 if none did.
     """
 
     def __init__(self, files: list[Path], options: ReadOptions, bar: Any) -> None:
-        self._options, self._bar, self.is_corrected = options, bar, False
+        self._options, self._bar, self.corrected = options, bar, 0
         self._files = [(file, self._scan(file)) for file in files]
         self._all = [(file, segment) for file, segments in self._files for segment in segments]
         if not self._all:
@@ -31,12 +35,16 @@ class Reader:
             filters += ["success_only=True"] * options.success_only
             left = f" left with {' and '.join(filters)}" if filters else ""
             raise ValueError(f"no demos{left} in {_name(files)}")
-        self.is_corrected |= any(
-            segment.layout is _formats.D3RLPY
-            or segment.obs_after_action
-            or (segment.hides_time_limits and options.max_episode_steps is not None)
-            for _, segment in self._all
-        )
+        if endless := [file for file, segment in self._all if segment.hides_time_limits]:
+            self.corrected = 2
+            if options.max_episode_steps is None:
+                raise ValueError(
+                    f"no timeouts or next_observations in {_name(endless)}, so an episode that ran "
+                    "out of time would run on into the next: pass the env's time limit as "
+                    "max_episode_steps, or for an env without one, a number that no episode reaches"
+                )
+        if any(each.layout is _formats.D3RLPY or each.obs_after_action for _, each in self._all):
+            self.corrected = max(self.corrected, 1)
 
     def _scan(self, file: Path) -> list[Segment]:
         segments = []
@@ -51,10 +59,13 @@ class Reader:
                         continue
                     success = outcomes.recorded(group)
                     if self._options.success_only and not outcomes.certain(group):
-                        self.is_corrected |= bool(success)
+                        self.corrected = max(self.corrected, bool(success))
                     elif segment := _formats.describe(
                         layout, group, episode, self._options, success
                     ):
+                        if outcomes.is_cut_short(group):
+                            segment = replace(segment, terminated=None, success=False)
+                            self.corrected = 2
                         segments.append(segment)
             lacking = [segment.episode for segment in segments if segment.rewards is None]
             if 0 < len(lacking) < len(segments):
@@ -98,13 +109,6 @@ class Reader:
                 if set(successes) == {None}
                 else ": using a sparse reward of 1 on the last step of each successful demo "
                 f"({successes.count(True)} of {len(successes)})"
-            )
-        endless = [file for file, segment in self._all if segment.hides_time_limits]
-        if endless and self._options.max_episode_steps is None:
-            yield (
-                f"no timeouts or next_observations in {_name(endless)}, so episodes end only at "
-                "terminals, and one that ran out of time runs on into the next: pass the env's "
-                "time limit as max_episode_steps"
             )
         if loader.gaps:
             yield (

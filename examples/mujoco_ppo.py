@@ -25,6 +25,7 @@ from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransi
 NUM_ENVS, STEPS, EPOCHS, MINIBATCHES, EVALUATION_ENVS = 32, 64, 5, 8, 16
 LEARNING_RATE, LAMBDA, CLIP, VALUE_WEIGHT, MAX_GRAD_NORM = 1e-3, 0.95, 0.2, 0.5, 0.5
 GAMMA, LAST_GAMMA = 0.99, 0.998  # a short horizon finds a gait, and a long one keeps it upright
+OUTPUTS = "checkpoint.pt", "policy.onnx", "learning_curve.png", "scores.json"
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ def report(policy: nn.Module, curve: dict[int, float], options: Options) -> None
 def main(options: Options) -> None:
     if options.env not in envpool.list_all_envs() or options.total_steps < 1 or options.seed < 0:
         sys.exit("error: --env needs one of EnvPool's tasks, --total-steps >= 1 and --seed >= 0")
+    if any((options.out / name).exists() for name in OUTPUTS):
+        sys.exit(f"error: {options.out} holds an earlier run: choose another --out, or remove it")
     envs = bare = make_envs(options.env, NUM_ENVS, options.seed * NUM_ENVS)  # env i gets seed + i
     options.out.mkdir(parents=True, exist_ok=True)
     front = nn.Identity()

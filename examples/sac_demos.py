@@ -156,7 +156,7 @@ def play(actor: Actor, normalizer: Normalizer, episodes: int) -> dict[str, np.nd
 def write_demos(path: Path, played: dict[str, np.ndarray]) -> None:
     """Write episodes in ManiSkill's layout, which keeps each final observation."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")  # so that a kill leaves an earlier file whole
+    partial = path.with_name(f"{path.name}.partial")  # so that a kill leaves no half file
     with h5py.File(partial, "w") as file:
         for name, values in played.items():
             for episode in range(values.shape[1]):
@@ -166,6 +166,8 @@ def write_demos(path: Path, played: dict[str, np.ndarray]) -> None:
 
 def train(options: Options) -> dict[int, float]:
     """Train, and give the mean evaluation return by env steps."""
+    if options.record is not None and options.record.exists():
+        raise FileExistsError(f"{options.record} exists: choose another --record, or remove it")
     torch.manual_seed(options.seed)
     sampling = {"n_step": options.n_step, "gamma": options.gamma, "device": "cpu"}
     capacity = math.ceil(options.total_steps / options.num_envs)

@@ -79,3 +79,10 @@ def test_a_bad_flag_writes_nothing(tmp_path, flag):
     with pytest.raises(SystemExit, match="error: --env needs"):
         mujoco_ppo.main(Options(out=tmp_path / "run", **flag))
     assert not any(tmp_path.iterdir())
+
+
+def test_an_earlier_run_is_not_overwritten(tmp_path):
+    (tmp_path / "checkpoint.pt").write_text("earlier")
+    with pytest.raises(SystemExit, match="holds an earlier run"):
+        mujoco_ppo.main(Options(out=tmp_path, total_steps=1))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]

@@ -52,3 +52,10 @@ def test_a_run_records_demos_and_another_learns_from_them(tmp_path, monkeypatch)
     recorded = set(batch["action"].ravel().tolist())
     counts = [sum(a in recorded for a in b["action"].ravel().tolist()) for b in batches]
     assert counts == [4] * 10
+
+
+def test_earlier_demos_are_not_overwritten(tmp_path):
+    (file := tmp_path / "demos.h5").write_text("earlier")
+    with pytest.raises(FileExistsError, match="--record"):
+        sac_demos.train(Options(record=file, **SHORT))
+    assert file.read_text() == "earlier"

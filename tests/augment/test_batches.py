@@ -16,6 +16,7 @@ from vecprep.augment import Compose, Crop, Cutout, Flip, OneOf, Translate, conta
 def test_every_public_transform_is_tested():
     public = {getattr(augment, name) for name in augment.__all__}
     public -= {augment.Transform, augment.Param, contact_sheet}
+    public.remove(augment.ToFloat)  # these tests keep the dtype, so test_to_float.py has its own
     assert public == set(REFERENCES) == {type(make()) for make in MAKERS.values()}
 
 

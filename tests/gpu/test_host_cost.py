@@ -7,7 +7,7 @@ from testing.paths import FUSED
 
 pytestmark = pytest.mark.skipif(not FUSED, reason="Triton's interpreter is off beside a GPU")
 
-HELD = ["nn.Normalize, learning", "ValueNormalizer, update and use"]
+HELD = ["Crop", "nn.Normalize, learning", "ValueNormalizer, update and use"]
 
 
 @pytest.mark.parametrize("name", HELD)

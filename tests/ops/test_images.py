@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from testing.gpu.watching import dry_run
 from tests.augment import reference
 from tests.augment.cases import ROUNDED, combinations, frames
 from tests.ops.splitmix import STEP, mix
@@ -14,7 +16,7 @@ from vecprep._core import core_of
 from vecprep._core.augment.plan import make_rules
 from vecprep._ops import implementation_for
 from vecprep._ops.generator import Generator
-from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, Translate
+from vecprep.augment import Compose, Crop, Cutout, Flip, Identity, OneOf, Param, ToFloat, Translate
 
 
 def uniforms(state, count):
@@ -119,3 +121,48 @@ def test_combinations_with_colours(any_path, names, data):
     transform = Compose(*parts[:split], OneOf(Compose(*parts[split:]), parts[0]))
     images = frames(4, 1, 9, 9, data.draw(st.sampled_from([3, 6])), dtype="f4")
     check(any_path, transform, images, data.draw(st.sampled_from([-1, -3])))
+
+
+def test_a_bound_call_that_meets_other_images_gives_what_a_first_call_would(any_path):
+    def make():
+        return Compose(Crop(2), Cutout(1, 3), channel_axis=-1, seed=0)
+
+    def shifted(batch):  # off by one item, and so not aligned
+        return any_path.put(np.append(batch.flat[0], batch))[1:].reshape(batch.shape)
+
+    images, put, bound = frames(3, 4, 8, 3), any_path.put, make()
+    others = [
+        shifted(images),
+        put(images[:2]),
+        put(frames(5, 4, 8, 3)),
+        put(frames(3, 8, 4, 3)),
+        put(images.astype("f4")),
+        put(frames(6, 4, 8, 3))[::2],
+        put(frames(3, 4, 16, 3))[:, :, ::2],
+        images,
+    ]
+    for batch in (x for other in others for x in (put(images), other)):
+        (fresh := make()).load_state_dict(bound.state_dict())
+        expected = fresh(np.array(batch.tolist(), "f4" if batch.itemsize == 4 else "u1"))
+        np.testing.assert_array_equal(bound(batch).tolist(), expected)
+
+
+def test_new_batch_sizes_need_no_other_kernel():
+    transform = Compose(Crop(2), augment.ColorJitter(), ToFloat(channels_first=True))
+
+    def specialised(count):
+        """List what Triton compiles for: all arguments but those that it is told to leave alone."""
+        found = []
+
+        def note(kernel, grid, args, constants):
+            if kernel.fn.__name__ == "_draw":
+                args = args[:3] + args[4:]  # `count`
+            found.append([x.dtype if torch.is_tensor(x) else x for x in args])
+
+        with dry_run(note):
+            for each in (transform, transform.transforms[0]):
+                each(torch.from_numpy(frames(count, 8, 8, 3)))
+        return found
+
+    assert len(specialised(1)) == 5
+    assert specialised(1) == specialised(16) == specialised(333)

@@ -1,5 +1,4 @@
 import copy
-import itertools
 import pickle
 from functools import partial
 from unittest import mock
@@ -14,7 +13,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import vecprep
+from testing.free_env import FreeEnv
+from testing.gpu.streams import lagging_stream
 from testing.gpu.watching import recording
+from testing.paths import KERNELS
 from testing.scripted_env import MODES, OnPath, Scripted, run, scripted
 from testing.simulators import ManiSkill, Mjlab, play
 from vecprep.wrappers import (
@@ -80,13 +82,15 @@ def test_it_equals_gymnasiums_around_each_env(mode, path, lengths, kept, script)
 
 
 def test_durations_begin_at_each_envs_own_reset(path):
-    with mock.patch("time.perf_counter", side_effect=itertools.count()):
+    with mock.patch("time.perf_counter", return_value=10) as clock:
         envs = RecordEpisodeStatistics(OnPath(scripted([2, 3, 9], SAME_STEP), path))
         envs.reset()
         envs.step(ACTIONS)
+        clock.return_value = 12
         envs.reset(options={"reset_mask": path.put([True, False, False])})
+        clock.return_value = 17
         envs.step(ACTIONS), envs.step(ACTIONS)
-    assert list(envs.time_queue) == [2, 4]
+    assert list(envs.time_queue) == [5, 7]
 
 
 def zero_in_place(rewards):
@@ -164,6 +168,14 @@ def test_steps_on_a_device_can_be_captured():
     assert np.isnan(envs.time_queue).all()
 
 
+def test_a_queue_waits_for_a_step_on_another_stream():
+    with KERNELS.active(), lagging_stream(KERNELS.device) as call_aside:
+        envs = RecordEpisodeStatistics(FreeEnv(KERNELS.put([[0.0], [0.0]]), ending=1))
+        envs.step(None)
+        call_aside(lambda: envs.step(None))
+        assert envs.episode_count == 2
+
+
 def test_a_step_outside_inference_mode_may_follow_one_inside():
     with vecprep.use_device_path():
         envs = RecordEpisodeStatistics(ClipReward(Mjlab(), 0, 1))
@@ -224,8 +236,8 @@ def test_a_damaged_state_changes_nothing():
     envs = RecordEpisodeStatistics(scripted([2, 3, 5]))
     state = saved_run()
     own = state["pieces"]["RecordEpisodeStatistics"]
-    own["running"] = own["r"]
-    with pytest.raises(ValueError, match="the saved running has shape"):
+    own["running"]["l"] = own["queues"]["l"]
+    with pytest.raises(ValueError, match="the saved running 'l' has shape"):
         vecprep.load_state_dict(envs, state)
     assert queues(envs) == ([], [], 0)
 

@@ -225,10 +225,12 @@ def test_resizing_is_opencvs_at_any_size(path, height, width, new_height, new_wi
     assert_alike(path.get(envs.reset()[0]), expected, levels=1)
 
 
-def test_gray_pixels_keep_their_level(path):
-    images = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1).repeat(3, -1)
-    envs = wrappers.GrayscaleObservation(FreeEnv(path.put(images)))
-    assert_array_equal(path.get(envs.reset()[0]), images[..., 0])
+def test_gray_at_the_extremes_and_of_gray_pixels(path):
+    levels = np.arange(0, 256, 5, dtype=np.uint8)
+    images = np.stack(np.meshgrid(levels, levels, levels), -1)
+    found = path.get(wrappers.GrayscaleObservation(FreeEnv(path.put(images))).reset()[0])
+    assert_alike(found, (images @ [0.2125, 0.7154, 0.0721]).astype(int), levels=1)
+    assert_array_equal(np.einsum("iii->i", found), levels)
 
 
 def test_bytes_are_rescaled_to_floats(path):

@@ -121,7 +121,7 @@ class RescaleAction(TransformAction):
         space = self._require_box(self.single_action_space)
         if space.dtype.kind != "f":
             raise TypeError(f"rescaled actions are fractions, which {space} does not hold")
-        new, *line = rescaling(space, min_action, max_action, "action")
+        new, constants = rescaling(space, min_action, max_action, "action")
         if (new.low == new.high).any() or (space.low == space.high).any():
             raise BoundError(f"cannot rescale {new} to {space}: the bounds of an action are equal")
-        self._apply(lambda x, scale, shift: (x - shift) / scale, Constants(*line), new)
+        self._apply(lambda x, scale, shift: (x - shift) / scale, constants, new)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,71 +14,69 @@ from vecprep._arrays.backend import (
     host_view,
     is_capturing,
     is_tensor,
-    same_kind,
     to_kind,
     to_numpy,
-    to_tensor,
 )
 from vecprep._arrays.checks import check_int, check_numbers
-from vecprep._arrays.formulas import as_dtype, library_of
+from vecprep._arrays.formulas import library_of
+from vecprep._arrays.rows import with_axes
 from vecprep._core.layers import layers_of
 from vecprep._core.settings import fixed_settings
 from vecprep._ops.mirrored import MirroredArray
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._ops.streams import StreamOrder
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._normalize_reward import NormalizeReward
 from vecprep.wrappers._rewards import TransformReward
 
-# *Totals* are float64 [row, episode]: the seconds, the steps, and each component of the return.
-_SECONDS, _STEPS, _RETURNS = range(3)
-
-
-def _by_key(totals: Array, shape: tuple[int, ...]) -> dict[str, Array]:
-    returns = totals[_RETURNS:].T.reshape(totals.shape[1], *shape)
-    return {"r": returns, "l": as_dtype(totals[_STEPS], np.int64), "t": totals[_SECONDS]}
+Episodes = dict[str, Array]  # returns, lengths and durations, under the keys that `info` has
+_ONE = np.array(1)  # quicker to add than a Python number
 
 
 class _Queues:
-    """The last episodes. Those that end on a device wait there, in a ring, until they are read."""
+    """The last episodes. Those that end on a device wait there, in rings, until they are read."""
 
     def __init__(self, length: int) -> None:
         self.length, self.count = length, 0
         self.queues: dict[str, deque[Any]] = {key: deque(maxlen=length) for key in "rlt"}
-        self._ring: Any = None  # totals, and a last column for envs that have not ended
-        self._written: Any = None
-        self._fetched = 0
+        self._rings: Episodes = {}  # their last row takes the envs that have not ended
+        self._unread: Any = None  # how many episodes have gone into them
+        self._order = StreamOrder()
 
-    def extend(self, totals: np.ndarray, shape: tuple[int, ...], count: int, *also: Commit) -> None:
-        new = _by_key(totals[:, -self.length :], shape)
-        extensions = (partial(self.queues[key].extend, values) for key, values in new.items())
-        run_atomically(*extensions, partial(setattr, self, "count", self.count + count), *also)
+    def extend(self, episodes: Episodes, count: int, *also: Commit) -> None:
+        extending = partial(list, map(deque.extend, self.queues.values(), episodes.values()))
+        counting = partial(setattr, self, "count", self.count + count)
+        run_atomically(extending, counting, *also, is_traced=False)
 
-    def write(self, totals: Any, ended: Any, shape: tuple[int, ...]) -> None:
+    def write(self, episodes: Episodes, ended: Any) -> None:
         """Add the episodes that `ended` on a device, without waiting for it."""
-        torch, length = library_of(totals), self.length
-        if self._ring is None or self._ring.device != totals.device:
-            self.fetch(shape)
+        torch, length = library_of(ended), self.length
+        if not self._rings or self._unread.device != ended.device:
+            self.fetch()
             with torch.inference_mode(False):  # or no step outside it could follow
-                written = totals.new_zeros((), dtype=torch.int64)
-                ring = totals.new_zeros(len(totals), length + 1)
-            self._ring, self._written, self._fetched = ring, written, 0
-        numbers = ended.cumsum(0) + self._written  # from 1
-        self._written.copy_(numbers[-1])
-        is_kept = ended & (numbers > self._written - length)
-        self._ring.index_copy_(1, torch.where(is_kept, numbers % length, length), totals)
+                rings = {key: x.new_zeros(length + 1, *x.shape[1:]) for key, x in episodes.items()}
+                self._rings, self._unread = rings, rings["l"].new_zeros(())
+        self._order.join(self._unread)
+        numbers = ended.cumsum(0) + self._unread  # from 1
+        self._unread.copy_(numbers[-1])
+        rows = torch.where(ended & (numbers > self._unread - length), numbers % length, length)
+        for key, ring in self._rings.items():
+            ring.index_copy_(0, rows, episodes[key])
 
-    def fetch(self, shape: tuple[int, ...]) -> None:
-        """Move the ring's new episodes to the queues."""
-        if self._ring is not None and (written := int(self._written)) > self._fetched:
-            numbers = np.arange(max(self._fetched, written - self.length), written) + 1
-            totals = to_numpy(self._ring)[:, numbers % self.length]
-            note = partial(setattr, self, "_fetched", written)
-            self.extend(totals, shape, written - self._fetched, note)
+    def fetch(self) -> None:
+        """Move the episodes in the rings to the queues."""
+        if self._rings:
+            self._order.join_host(self._unread)
+        if self._rings and (count := int(self._unread)):
+            rows = np.arange(max(count - self.length, 0) + 1, count + 1) % self.length
+            episodes = {key: ring.numpy(force=True)[rows] for key, ring in self._rings.items()}
+            self.extend(episodes, count, self._unread.zero_)
 
-    def replace(self, episodes: Mapping[str, Any], count: int) -> None:
-        self._fetched, self.count = 0 if self._ring is None else int(self._written), count
+    def replace(self, episodes: Episodes, count: int) -> None:
+        self.fetch()
+        self.count = count
         for key, queue in self.queues.items():
             queue.clear()
             queue.extend(episodes.get(key, ()))
@@ -124,11 +121,11 @@ class RecordEpisodeStatistics(Wrapper):
         self._stats_key = stats_key
         changers = [x for x in layers_of(env) if isinstance(x, TransformReward | NormalizeReward)]
         self._first_changer = changers[-1] if changers else None
-        self._shape: tuple[int, ...] = ()  # of one env's reward
-        self._totals = MirroredArray(np.zeros((_RETURNS + 1, self._num_envs)))
+        self._totals = _zeros((self._num_envs,))  # of the running episodes
         self._device: Any = None  # where the last step counted; None is the host
         self._clock = time.perf_counter()
-        self._has_stepped = self._evaluates = False
+        self._is_new, self._evaluates = True, False  # it is new until its first step
+        self._waits = not self._episodes.resets_same_step  # an episode ends only once
         self._check_stack()
 
     @property
@@ -154,29 +151,30 @@ class RecordEpisodeStatistics(Wrapper):
     @property
     def episode_returns(self) -> np.ndarray:
         """A copy of each env's return so far."""
-        return _by_key(self._totals.read().copy(), self._shape)["r"]
+        return self._totals["r"].read().copy()
 
     @property
     def episode_lengths(self) -> np.ndarray:
         """A copy of each env's steps so far."""
-        return _by_key(self._totals.read(), self._shape)["l"]
+        return self._totals["l"].read().copy()
 
     def _fetched(self) -> _Queues:
         with self._lock:
-            self._ended.fetch(self._shape)
+            self._ended.fetch()
             return self._ended
 
     def _tick(self) -> Array:
-        """Add the time that has passed to the running totals, and return those."""
+        """Add the time that has passed to the running episodes, and return their durations."""
         device, last, self._clock = self._device, self._clock, time.perf_counter()
-        totals = self._totals.write() if device is None else self._totals.on(device, write=True)
-        seconds = totals[_SECONDS]
+        own = self._totals["t"]
+        seconds = own.write() if device is None else own.on(device, write=True)
         seconds += math.nan if device is not None and is_capturing() else self._clock - last
-        return totals
+        return seconds
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         self._tick()
-        self._totals.clear(reset.mask)
+        for total in self._totals.values():
+            total.clear(None if reset.mask is None else with_axes(reset.mask, len(total.shape)))
         return observations
 
     def step(self, actions: Any) -> StepResult:
@@ -187,104 +185,121 @@ class RecordEpisodeStatistics(Wrapper):
             if changer is not None:
                 is_scaled = isinstance(changer, NormalizeReward)
                 raw = info["raw_reward"] if is_scaled else changer._raw_rewards  # noqa: SLF001
+            raw = raw if type(raw) is np.ndarray else check_numbers("rewards", raw)
+            home = rewards.device if is_tensor(rewards) else None
+            device = home if home is not None and host_view(rewards.detach()) is None else None
             with self._lock:
-                report = self._count(raw, terminated, truncated, rewards)
+                if device != self._device or raw.shape != self._totals["r"].shape or self._is_new:
+                    self._totals = self._totals_for(raw.shape)
+                    self._device, self._is_new = device, False
+                count = self._count_on_host if device is None else self._count_on_device
+                report, ended = count(raw, terminated, truncated)
             self._episodes.lost = None
-        if report is not None:
-            info = self._with_report(info, *report)
+        if report:
+            if home is not None:
+                report, ended = (
+                    {k: to_kind(x, home) for k, x in report.items()},
+                    to_kind(ended, home),
+                )
+            key = self._stats_key
+            given = info.get(key, {})  # ManiSkill has metrics of its own there
+            if not isinstance(given, dict) or "r" in given:
+                raise ValueError(f"the env's info has {key!r} already: pass another stats_key")
+            info = {**info, key: {**given, **report}, f"_{key}": ended}
         return observations, rewards, terminated, truncated, info
 
-    def _count(self, raw: Any, terminated: Any, truncated: Any, like: Any) -> Any:
-        """Add a step. Return the report and its mask as `like` is, or None if that is empty."""
-        raw, episodes = check_numbers("rewards", raw), self._episodes
-        if raw.shape != (self._num_envs, *self._shape):
-            self._totals, self._shape = self._blank_totals(raw.shape), tuple(raw.shape[1:])
-            self._ended = _Queues(self._ended.length)
-        device = like.device if is_tensor(like) and host_view(like.detach()) is None else None
-        if device != self._device or not self._has_stepped:
-            self._device, self._has_stepped = device, True
-        totals = self._tick()
-        place = None if device is None else totals.device  # the CPU, if the device lacks float64
-        waits = not episodes.resets_same_step
-        flags = episodes.advance(terminated, truncated, place, waits_for_reset=waits)
-        steps, returns = totals[_STEPS], totals[_RETURNS:]
-        steps += 1
-        returns += to_kind(raw, place).reshape(self._num_envs, -1).T
+    def _count_on_host(self, rewards: Array, *ends: Any) -> tuple[Episodes, Array]:
+        flags = self._episodes.advance(*ends, None, waits_for_reset=self._waits)
+        returns, lengths = self._totals["r"].write(), self._totals["l"].write()
+        returns += to_numpy(rewards)
+        lengths += _ONE
+        ended, report, last = flags.ended, {}, {}
+        if len(envs := ended.nonzero()[0]) and flags.valid is not None:
+            envs = (ended := ended & flags.valid).nonzero()[0]
+        started = envs[:0] if flags.started is None else flags.started.nonzero()[0]
+        if len(envs) or len(started):
+            for key, total in ("r", returns), ("l", lengths), ("t", self._tick()):
+                if len(envs):
+                    report[key] = np.zeros(total.shape, total.dtype)
+                    report[key][envs] = last[key] = total[envs]
+                total[started] = 0
+        if last:
+            self._ended.extend(last, len(envs))
+        return report, ended
+
+    def _count_on_device(self, rewards: Array, *ends: Any) -> tuple[Episodes, Array]:
+        seconds = self._tick()
+        device = seconds.device  # the CPU, if that of the rewards lacks float64
+        flags: Any = self._episodes.advance(*ends, device, waits_for_reset=self._waits)
+        returns, lengths = (self._totals[key].on(device, write=True) for key in "rl")
+        totals = {"r": returns.add_(to_kind(rewards, device)), "l": lengths.add_(1), "t": seconds}
         ended = flags.ended if flags.valid is None else flags.ended & flags.valid
-        started = ~flags.valid if episodes.resets_next_step else flags.started  # type: ignore[operator]
-        report = None
-        if device is not None:
-            self._ended.write(totals, ended, self._shape)
-            report, convert = totals.where(ended, 0), partial(to_tensor, device=device)
-            if started is not None:
-                totals.masked_fill_(started, 0)
-        else:
-            if len(envs := ended.nonzero()[0]):
-                self._fetched().extend(last := totals[:, envs], self._shape, len(envs))
-                report, convert = np.zeros(totals.shape), partial(same_kind, template=like)
-                report[:, envs] = last
-            if started is not None and len(envs := started.nonzero()[0]):
-                totals[:, envs] = 0
-        if report is None:
-            return None
-        return {key: convert(x) for key, x in _by_key(report, self._shape).items()}, convert(ended)
+        report = {key: x.where(with_axes(ended, x.ndim), 0) for key, x in totals.items()}
+        self._ended.write(report, ended)
+        # Unlike `started`, this is right in a graph that is captured just after a reset.
+        started = ~flags.valid if self._episodes.resets_next_step else flags.started
+        for total in () if started is None else totals.values():
+            total.masked_fill_(with_axes(started, total.ndim), 0)
+        return report, ended
 
-    def _blank_totals(self, shape: tuple[int, ...]) -> MirroredArray:
-        """Return totals for rewards of another shape, which only the first step can bring."""
-        if shape[:1] != (self._num_envs,) or self._has_stepped or self.episode_count:
-            expected = self._num_envs, *self._shape
-            raise ValueError(f"rewards must have shape {expected}, got {tuple(shape)}")
-        return MirroredArray(np.zeros((_RETURNS + math.prod(shape[1:]), self._num_envs)))
-
-    def _with_report(self, info: dict[str, Any], report: Any, mask: Array) -> dict[str, Any]:
-        key = self._stats_key
-        given = info.get(key, {})  # ManiSkill has metrics of its own there
-        if not isinstance(given, Mapping) or not report.keys().isdisjoint(given):
-            raise ValueError(f"the env's info has {key!r} already: pass another stats_key")
-        return {**info, key: {**given, **report}, f"_{key}": mask}
+    def _totals_for(self, shape: tuple[int, ...]) -> dict[str, MirroredArray]:
+        """Return the totals for rewards of this shape, which the first step settles."""
+        if shape == (own := self._totals["r"].shape):
+            return self._totals
+        if shape[:1] != own[:1] or not self._is_new or self.episode_count:
+            raise ValueError(f"rewards must have shape {own}, got {tuple(shape)}")
+        return _zeros(shape)
 
     def _set_training(self, mode: bool) -> None:
         """A stack that begins by evaluating does not go on from the episodes that were loaded."""
         with self._lock:
             self._evaluates = not mode
-            if self._evaluates and not self._has_stepped:
+            if self._evaluates and self._is_new:
                 self._ended.replace({}, 0)
 
     def _settings(self) -> dict[str, Any]:
         own = {"buffer_length": self._ended.length, "stats_key": self._stats_key}
         return {**super()._settings(), **own}
 
-    def _contents(self) -> State:
-        return self._get_state()
+    def _contents(self) -> Any:
+        return self._get_state(), self._is_new
 
-    def _fill(self, contents: State) -> None:
-        self._prepare_load(contents)()
+    def _fill(self, contents: Any) -> None:
+        self._prepare_load(contents[0])()
+        self._is_new = contents[1]
 
     def _get_state(self) -> State:
-        ended, shapes = self._fetched(), {"r": self._shape, "l": (), "t": ()}
-        return {
-            **{key: np.float64(ended.queues[key]).reshape(-1, *shapes[key]) for key in shapes},
-            "count": ended.count,
-            "running": self._totals.read(),
-            "waiting": self._episodes.needs_reset.read(),
+        running, ended = {key: x.read() for key, x in self._totals.items()}, self._fetched()
+        queues = {
+            key: np.array(ended.queues[key], x.dtype).reshape(-1, *x.shape[1:])
+            for key, x in running.items()
         }
+        waiting = self._episodes.needs_reset.read()
+        return {"running": running, "queues": queues, "count": ended.count, "waiting": waiting}
 
     def _prepare_load(self, state: State) -> Commit:
-        shape, envs = state["r"].shape[1:], len(state["waiting"])
-        sizes = {key: (len(state[key]), *(shape if key == "r" else ())) for key in "rlt"}
-        sizes["running"] = _RETURNS + math.prod(shape), envs
-        saved = {key: check_saved_array(key, state[key], sizes[key], np.float64) for key in sizes}
-        waiting = check_saved_array("ends of episodes", state["waiting"], (envs,), np.bool_)
-        count = check_int("the count of episodes", state["count"], 0)
-        if envs != self._num_envs or (self._evaluates and not self._has_stepped):
-            return lambda: None  # it does not resume the run that was saved
-        totals = self._totals if shape == self._shape else self._blank_totals((envs, *shape))
+        running, queues = state["running"], state["queues"]
+        shape, count = running["r"].shape, check_int("the count of episodes", state["count"], 0)
+        check_saved_array("ends of episodes", state["waiting"], shape[:1], np.bool_)
+        for key, own in self._totals.items():
+            dtype, rest = own.read().dtype, shape[1:] if key == "r" else ()
+            check_saved_array(f"running {key!r}", running[key], (shape[0], *rest), dtype)
+            check_saved_array(f"queue {key!r}", queues[key], (len(queues[key]), *rest), dtype)
+        if shape[0] != self._num_envs or (self._evaluates and self._is_new):
+            return all_of()  # this stack does not resume the run that was saved
+        totals = self._totals_for(shape)
 
         def commit() -> None:
-            self._totals, self._shape = totals, shape
-            self._ended.replace({**saved, "l": saved["l"].astype(np.int64)}, count)
+            self._totals = totals
+            self._ended.replace(queues, count)
             if not self._episodes.was_reset:  # else the saved episodes are not the running ones
-                totals.assign(saved["running"])
-                self._episodes.resume(waiting)
+                for key, total in totals.items():
+                    total.assign(running[key])
+                self._episodes.resume(state["waiting"])
 
         return commit
+
+
+def _zeros(shape: tuple[int, ...]) -> dict[str, MirroredArray]:
+    arrays = np.zeros(shape), np.zeros(shape[0], np.int64), np.zeros(shape[0])
+    return dict(zip("rlt", map(MirroredArray, arrays), strict=True))

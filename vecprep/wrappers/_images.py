@@ -10,7 +10,6 @@ from vecprep._arrays.checks import check_bool, check_int
 from vecprep._arrays.formulas import Constants, as_dtype
 from vecprep._core.settings import fixed_settings
 from vecprep._ops import implementation_for
-from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT
 from vecprep.wrappers._base import AnyEnv
 from vecprep.wrappers._transform_observation import TransformObservation
 
@@ -28,15 +27,14 @@ class GrayscaleObservation(TransformObservation):
             raise ValueError(
                 f"GrayscaleObservation needs uint8 images of shape (height, width, 3), got {space}"
             )
-        channels = slice(None) if check_bool("keep_dim", keep_dim) else 0
+        shape = space.shape[:2] + (1,) * check_bool("keep_dim", keep_dim)
 
         def gray(images: Array) -> Array:
-            red, green, blue = (as_dtype(images[..., i : i + 1], np.float32) for i in range(3))
-            # The weights add up to 1. In this form, a grey pixel keeps its level.
-            level = (red - green) * RED_WEIGHT + (blue - green) * BLUE_WEIGHT + green
-            return as_dtype(level[..., channels], np.uint8)
+            red, green, blue = (as_dtype(images[..., i], np.int16) for i in range(3))
+            # Rec. 709's weights, in 256ths. In this form, a grey pixel keeps its level.
+            level = green + (((red - green) * 54 + (blue - green) * 19) >> 8)
+            return as_dtype(level.reshape(len(level), *shape), np.uint8)
 
-        shape = space.shape[:2] + (1,) * keep_dim
         self._apply(gray, Box(0, 255, shape, np.uint8))
 
 

@@ -99,8 +99,7 @@ class RescaleObservation(TransformObservation):
     ) -> None:
         self._wrap(env, min_obs=min_obs, max_obs=max_obs)
         space = self._require_box(self.single_observation_space)
-        new, *line = rescaling(space, min_obs, max_obs, "obs")
-        constants = Constants(*line)
+        new, constants = rescaling(space, min_obs, max_obs, "obs")
 
         def rescale(observations: Array) -> Array:
             scale, shift = constants.beside(observations)

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
 from vecprep._arrays.checks import check_numbers
+from vecprep._arrays.formulas import Constants
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.wrappers._base import AnyEnv, Wrapper, map_space, nest_of
@@ -99,7 +100,7 @@ def check_fit(what: str, batch: Batch, space: gym.Space, count: int) -> None:
         )
 
 
-def rescaling(space: Box, new_low: Any, new_high: Any, of: str) -> tuple[Box, Any, Any]:
+def rescaling(space: Box, new_low: Any, new_high: Any, of: str) -> tuple[Box, Constants]:
     """Return a Box with new bounds, and the `scale` and `shift` that take `space` to it.
 
     A component with an infinite bound has to keep that, and is only shifted.
@@ -131,4 +132,5 @@ def rescaling(space: Box, new_low: Any, new_high: Any, of: str) -> tuple[Box, An
         if all(np.array_equal(x, x.astype(space.dtype)) for x in exact):
             dtype = space.dtype
     low, high, scale, shift = (x.astype(dtype) for x in (new_low, new_high, scale, shift))
-    return Box(low, high, dtype=dtype), scale, shift
+    line = [x.ravel()[:1] if (x == x.flat[0]).all() else x for x in (scale, shift)]  # quicker
+    return Box(low, high, dtype=dtype), Constants(*line)

@@ -143,7 +143,7 @@ def test_bad_input():
         to_sb3(gym.make("CartPole-v1"))
     with pytest.raises(TypeError, match=r"not Stable-Baselines3's DummyVecEnv.*to_sb3"):
         NormalizeObservation(make_vec_env("CartPole-v1", 2))
-    with pytest.warns(UserWarning, match="scaled returns"):
+    with pytest.raises(ValueError, match="scaled returns"):
         to_sb3(
             gym.wrappers.vector.RecordEpisodeStatistics(NormalizeReward(scripted([2], SAME_STEP)))
         )

@@ -266,8 +266,8 @@ def test_the_mode_is_this_envs_own():
 def test_an_env_that_names_no_mode():
     inner = gym.make_vec("CartPole-v1", 2)
     inner.metadata = {}
-    with pytest.warns(UserWarning, match="autoreset_mode="):
-        NormalizeObservation(inner)
+    with pytest.raises(ValueError, match="autoreset_mode="):
+        NormalizeReward(NormalizeObservation(inner))
     outer = NormalizeReward(NormalizeObservation(inner, autoreset_mode="SameStep"))
     assert outer.metadata["autoreset_mode"] == SAME_STEP
 

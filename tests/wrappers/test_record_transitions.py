@@ -204,8 +204,6 @@ def test_bad_use():
         RecordTransitions(gym.make("CartPole-v1"), ReplayBuffer(1, 9))
     with pytest.raises(gym.error.ResetNeeded):
         recorded(envs).step(np.zeros(2, int))
-    with pytest.warns(UserWarning, match="outside NormalizeObservation"):
-        recorded(NormalizeObservation(envs))
 
 
 @pytest.mark.parametrize("mode", MODES)

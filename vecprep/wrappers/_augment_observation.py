@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -10,20 +11,31 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy
 from vecprep._arrays.checks import check_bool, check_choice, check_int
+from vecprep._arrays.layout import Layout
 from vecprep._arrays.out import overwritten
 from vecprep._arrays.rows import pick_rows
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
-from vecprep._core.augment import Augmenter, BoundPlans, DrawnByKey
+from vecprep._core.augment import Augmenter, BoundPlans, DrawnByKey, naming_key
 from vecprep._core.augment.plan import check_values
 from vecprep._core.settings import FixedSetting, refused
 from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.interrupts import Commit, run_or_repair
+from vecprep._persistence.pickling import own_class
 from vecprep._persistence.saved import State, check_saved_array
-from vecprep.augment import Compose, Transform, TransformLike
+from vecprep.augment import (
+    ColorJitter,
+    Compose,
+    Cutout,
+    Grayscale,
+    RandomConv,
+    Transform,
+    TransformLike,
+)
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
+from vecprep.wrappers._order import frames_in, parts_of
 
 
 class AugmentObservation(Wrapper):
@@ -65,6 +77,7 @@ class AugmentObservation(Wrapper):
         seed: int | None = None,
         autoreset_mode: Mode = None,
     ) -> None:
+        self._needs_mode = redraw == "episode"
         super().__init__(
             env, autoreset_mode, transform=transform, keys=keys, redraw=redraw, seed=seed
         )
@@ -91,6 +104,10 @@ class AugmentObservation(Wrapper):
         self._set_observation_space(map_space(self._transformed_space, space))
         self._drawn: DrawnByKey = {}  # the parameters of each env's latest observation
         self._check_stack()
+        for path, plan in () if self._restoring else self._plans.items():
+            with naming_key(path):
+                _check_range(transform, plan.layout, tree.flatten(nest_of(space))[path])
+                _check_colors(transform, plan.layout, frames_in(env, path))
 
     @property
     def transform(self) -> TransformLike:
@@ -99,7 +116,7 @@ class AugmentObservation(Wrapper):
 
     @property
     def enabled(self) -> bool:
-        """Set it to False for evaluation: observations then go through `transform.center`."""
+        """Set it to False for evaluation: observations go through `center`. It is not saved."""
         return self._enabled
 
     @enabled.setter
@@ -141,7 +158,10 @@ class AugmentObservation(Wrapper):
                 can_undo = bound.device is None
                 info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
             episodes.lost = lost
-            return self._apply(bound, batch, self._drawn), rewards, terminated, truncated, info
+            observations = self._apply(bound, batch, self._drawn)
+        if self._copies:
+            observations, info = self._copied(observations, info)
+        return observations, rewards, terminated, truncated, info
 
     def _advance(
         self, bound: BoundPlans, batch: Batch, terminated: Array, truncated: Array, info: Any
@@ -244,7 +264,6 @@ class AugmentObservation(Wrapper):
     def _get_state(self) -> State:
         return {
             "random": self._generator.state,
-            "enabled": self._enabled,
             "num_envs": self._num_envs,
             "tables": {
                 name: to_numpy(self._drawn[key]) for key, name in _names(self._drawn).items()
@@ -254,7 +273,6 @@ class AugmentObservation(Wrapper):
 
     def _prepare_load(self, state: State) -> Commit:
         load_generator = self._generator.prepare_load(state["random"])
-        enabled = check_bool("enabled", state["enabled"])
         count = check_int("num_envs", state["num_envs"], 1)
         drawn, ended, saved = {}, state["ended"], state["tables"]
         if ended is not None:
@@ -269,7 +287,6 @@ class AugmentObservation(Wrapper):
 
         def commit() -> None:
             load_generator()
-            self._enabled = self._enabled and enabled  # an evaluation env stays one
             if count == self._num_envs and not self._episodes.was_reset:  # the same episodes
                 self._keep(drawn)
                 self._episodes.resume(ended)
@@ -283,6 +300,34 @@ def _names(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
     for key in keys:
         names[key] = f"{key[0]}x{key[1]}" + "+" * sum(other[:2] == key[:2] for other in names)
     return names
+
+
+def _check_range(transform: Any, image: Layout, space: Any) -> None:
+    """Refuse to take floats as colours from 0 to 1 where their space has other bounds."""
+    low, high, is_float = space.low.min(), space.high.max(), image.is_float
+    for part in parts_of(transform):
+        if not isinstance(part, Transform) or own_class(type(part)) is not type(part):
+            return  # a user's code may give any range
+        if core_of(part).converts:
+            (low, high), is_float = part.output_bounds(image, low, high), True
+        is_outside = -1e30 < float(low) < -1e-3 or 1 + 1e-3 < float(high) < 1e30
+        if is_float and is_outside and core_of(part).assumes_pixel_range:
+            raise ValueError(
+                f"{part} takes floats as colours from 0 to 1, but these range from {low:g} to "
+                f"{high:g}: augment the images as uint8, or scale them to 0 to 1 first"
+            )
+
+
+def _check_colors(transform: Any, image: Layout, frames: int) -> None:
+    """Refuse to take grey frames of a stack for the colours of one image."""
+    if image.is_rgb and image.planes * image.depth == frames:
+        for part in parts_of(transform):
+            is_colored = isinstance(part, Cutout) and not isinstance(part.color, Real)
+            if is_colored or isinstance(part, ColorJitter | Grayscale | RandomConv):
+                raise ValueError(
+                    f"{part} would take {frames} stacked grey frames for RGB: give it colour "
+                    "frames, or give a Cutout channel_axis=None or one value as its color"
+                )
 
 
 def _bind_space(augmenter: Augmenter, space: gym.Space, keys: tuple[str, ...] | None) -> BoundPlans:

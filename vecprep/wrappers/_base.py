@@ -1,16 +1,17 @@
 """What all wrappers share: the env's spaces and attributes, `reset`, and pickling."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Batch, to_numpy
+from vecprep._arrays.backend import Batch, is_tensor, to_numpy
+from vecprep._arrays.rows import copy_of
 from vecprep._arrays.types import AnyArray
 from vecprep._core.layers import layers_of
 from vecprep._core.settings import FixedSetting, refused
@@ -18,12 +19,14 @@ from vecprep._persistence.pickling import Pickled, own_class
 from vecprep._persistence.stateful import Stateful, kind_of
 from vecprep.pickles import Lock
 from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
-from vecprep.wrappers._order import find_mistakes
+from vecprep.wrappers._finals import FINAL_KEYS
+from vecprep.wrappers._order import Guard, check_callers, check_order
 from vecprep.wrappers._resets import prepare_reset
 from vecprep.wrappers._simulators import AnyEnv as AnyEnv
 from vecprep.wrappers._simulators import (
     attribute,
     autoreset_mode_of,
+    beneath,
     check_env,
     count_envs,
     identify,
@@ -52,6 +55,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     """
 
     _restoring = False
+    _needs_mode = True  # or else it looks for final observations if no mode is named
     _is_stateless = False  # then it needs no autoreset mode, and is not saved
     _is_optional = False  # whether a saved stack may lack it
     _paths: Collection[str] = ()  # the entries of an observation that it changes
@@ -74,9 +78,12 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self.env: Any = env
         self._step_lock = Lock()  # held while the env steps, so that saves come between steps
         self._num_envs = count_envs(env)
-        has_mode = not self._is_stateless or autoreset_mode or autoreset_mode_of(env)
-        mode = find_mode(env, autoreset_mode) if has_mode else AutoresetMode.DISABLED
-        self._episodes = EpisodeTracker(mode, self._num_envs)
+        needs_mode = self._needs_mode and not self._is_stateless
+        has_mode = needs_mode or autoreset_mode is not None or autoreset_mode_of(env)
+        self._mode = mode = find_mode(env, autoreset_mode) if has_mode else None
+        self._episodes = EpisodeTracker(mode or AutoresetMode.SAME_STEP, self._num_envs)
+        self._guards: list[Guard] = []  # `step` checks them, if the wrapper can have any
+        self._checks_callers = self._copies = False
         self._env_kind = identify(env)
         # A copy, because Gymnasium 1.2.2 shares one dict between all envs of a class.
         metadata = getattr(env, "metadata", None) or {}
@@ -154,6 +161,9 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
+        if self._checks_callers:
+            check_callers(self)
+            self._checks_callers = False
         with self._step_lock:
             mask, reset_envs = prepare_reset(
                 self.env, self._env_kind, self._num_envs, seed, env_ids, options
@@ -165,7 +175,17 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             with self._lock:
                 episodes.reset(reset)
                 observations, episodes.lost = self._after_reset(observations, reset), lost
-            return observations, info
+            return self._copied(observations, info) if self._copies else (observations, info)
+
+    def _copied(self, observations: Batch, info: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
+        """Copy the entries that pass through, final ones too, since the env may reuse them."""
+
+        def own(path: str, leaf: Any) -> Any:
+            is_array = is_tensor(leaf) or isinstance(leaf, np.ndarray)
+            return copy_of(leaf) if is_array and path not in self._paths else leaf
+
+        finals = {key: tree.map_leaves(own, info[key]) for key in FINAL_KEYS if key in info}
+        return tree.map_leaves(own, observations), {**info, **finals}
 
     def _step_env(self, actions: Any) -> StepResult:
         """Step the env, unless some are lost. All are, until the caller has seen the result."""
@@ -184,12 +204,24 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         raise NotImplementedError
 
     def _check_stack(self) -> None:
-        """Warn if this wrapper's place in the stack can only be a mistake."""
-        for mistake in () if self._restoring else find_mistakes(self):
-            warnings.warn(mistake, stacklevel=3)
+        """Refuse a mistaken place in the stack, unless it was stored, and see what to copy."""
+        if not self._restoring:
+            self._guards, self._checks_callers = check_order(self), True
+        self._copies = self._passes_reused_memory()
+
+    def _passes_reused_memory(self) -> bool:
+        """Return whether some entries may pass through from an env that overwrites them."""
+        ours = (layer for layer in layers_of(self.env) if isinstance(layer, Wrapper))
+        if any(layer._paths or layer._copies for layer in ours):  # noqa: SLF001
+            return False
+        reuses = self._env_kind.reuses_memory(beneath(self.env)[-1])
+        if not self._paths:  # all would be copied, which is too dear on a mere suspicion
+            return reuses is True
+        paths = tree.flatten(nest_of(self.single_observation_space))
+        return reuses is not False and any(path not in self._paths for path in paths)
 
     def _settings(self) -> dict[str, Any]:
-        return {"env": self.env, "autoreset_mode": self._episodes.mode}
+        return {"env": self.env, "autoreset_mode": self._mode}
 
     def _construct(self, settings: dict[str, Any]) -> None:
         self._restoring = True
@@ -204,6 +236,7 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             kept[_NEEDS_RESET] = episodes.needs_reset.read().copy(), episodes.stepped
             lost = episodes.lost
             kept[_KNOWN] = episodes.was_reset, lost if lost is None else to_numpy(lost)
+            kept["_guards"], kept["_checks_callers"] = self._guards, self._checks_callers
             return {**super()._pickled(attributes), **kept}
 
     def _restore(self, state: Any) -> Any:

@@ -4,7 +4,6 @@ An env whose episode ends is reset by its next step (NEXT_STEP), within the step
 (SAME_STEP), or by a partial reset that the user asks for (DISABLED).
 """
 
-import warnings
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -151,12 +150,10 @@ def find_mode(env: Any, given: Mode) -> AutoresetMode:
     """Return the mode that the user named, or else the env's own."""
     mode = autoreset_mode_of(env) if given is None else given
     if mode is None:
-        warnings.warn(
-            f"{env} does not say how it resets, so NEXT_STEP is assumed; pass autoreset_mode= "
-            "to say so",
-            stacklevel=4,
+        raise ValueError(
+            f"{env} does not say when it resets: set its metadata['autoreset_mode'], or give the "
+            "innermost wrapper autoreset_mode='NextStep', 'SameStep' or 'Disabled'"
         )
-        return AutoresetMode.NEXT_STEP
     for known in AutoresetMode:
         if getattr(mode, "value", mode) in (known.value, known.name):
             return known

@@ -21,6 +21,7 @@ from vecprep._persistence.saved import State, check_same_settings, check_saved_a
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
+from vecprep.wrappers._order import check_guards
 
 
 class _Stacks:
@@ -94,6 +95,8 @@ class FrameStack(Wrapper):
         """Step the envs, and stack the new observations and any final ones."""
         if not self._held.rings:
             raise gym.error.ResetNeeded("call reset() on FrameStack before step()")
+        if self._guards:
+            check_guards(self._guards)
         episodes = self._episodes
         with self._step_lock:
             if (lost := episodes.lost) is not None:
@@ -113,6 +116,8 @@ class FrameStack(Wrapper):
             if stacks is None:
                 stacks = self._checked_step(observations, terminated, truncated)
             episodes.lost = lost
+        if self._copies:
+            stacks, info = self._copied(stacks, info)
         return stacks, rewards, terminated, truncated, info
 
     def _checked_step(self, observations: Batch, terminated: Any, truncated: Any) -> Batch:

@@ -46,6 +46,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     """
 
     _normalizer: Normalizer
+    _needs_mode = False
 
     def __init__(
         self,
@@ -131,6 +132,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
                 info = finals.replaced(info, last)
             else:
                 observations = self._core.run(observations, self._learning)
+        if self._copies:
+            observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
     def observations(self, observations: BatchT) -> BatchT:

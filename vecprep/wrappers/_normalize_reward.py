@@ -142,6 +142,8 @@ class NormalizeReward(LearningWrapper[RewardCore]):
             result = step(rewards, terminated, truncated, None, self._learning)
             scaled, raw, present = result or self._scale(rewards, terminated, truncated)
             episodes.lost = lost
+        if self._copies:
+            observations, info = self._copied(observations, info)
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 

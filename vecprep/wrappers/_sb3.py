@@ -1,7 +1,6 @@
 """A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
 
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from vecprep._persistence.stateful import is_stateful
 from vecprep.pickles import blank
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
-from vecprep.wrappers._order import find_mistakes
+from vecprep.wrappers._order import check_guards, check_order
 from vecprep.wrappers._simulators import (
     AnyEnv,
     attribute,
@@ -45,8 +44,8 @@ class StackVecEnv(VecEnv):
                 f'{mode.name}. Make them with gymnasium.make_vec(env_id, num_envs, "sync", '
                 'vector_kwargs={"autoreset_mode": "SameStep"})'
             )
-        for mistake in () if is_stateful(env) else find_mistakes(env):
-            warnings.warn(mistake, stacklevel=3)
+        if not is_stateful(env):
+            check_guards(check_order(env))
         self.env: Any = env
         self._base = beneath(env)[0]
         super().__init__(count_envs(env), *single_spaces(env))

@@ -85,9 +85,8 @@ class EnvKind(NamedTuple):
     """Whether it runs one `gym.Env` for each row, and passes options of `reset` on to those."""
     is_async: Callable[[Any], bool] = lambda core: getattr(core, "is_async", False)
     """Whether a step advances only some of its envs."""
-    stacks_frames: Callable[[Any], bool] = lambda core: False
-    joins_colors: Callable[[Any], bool] = lambda core: False
-    """Whether the frames that it stacks are RGB, all along one axis."""
+    frames: Callable[[Any], int] = lambda core: 1
+    """How many frames it stacks in an observation."""
     reuses_memory: Callable[[Any], bool | None] = lambda core: None
     """Whether a step overwrites the observations that the last one gave; None if unknown."""
 
@@ -133,14 +132,13 @@ _KINDS = {
     "EnvPool": EnvKind(
         lambda layers: _is_named(layers[-1], "EnvPoolMixin"),
         "reset_mask",
-        stacks_frames=lambda core: core.config.get("stack_num", 1) > 1,
-        joins_colors=lambda core: not core.config.get("gray_scale", True),
+        frames=lambda core: core.config.get("stack_num", 1),
     ),
     "ALE": EnvKind(
         lambda layers: _is_named(layers[-1], "AtariVectorEnv"),
         "reset_mask",
         is_async=lambda core: core.batch_size != core.num_envs,
-        stacks_frames=lambda core: core.single_observation_space.shape[0] > 1,
+        frames=lambda core: core.single_observation_space.shape[0],
     ),
     "mjlab, and Isaac Lab's manager-based envs": EnvKind(
         lambda layers: not _is_vector_env(layers) and _takes_env_ids(layers),

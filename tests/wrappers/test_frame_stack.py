@@ -19,7 +19,8 @@ from testing.scripted_env import BOX, MODES, OnPath, Scripted, run, scripted
 from testing.simulators import Mjlab, play
 from vecprep._arrays import tree
 from vecprep.envs._qt import import_envpool
-from vecprep.wrappers import FrameStack
+from vecprep.replay import ReplayBuffer
+from vecprep.wrappers import FrameStack, RecordTransitions
 
 SAME_STEP = AutoresetMode.SAME_STEP
 IMAGE = Box(0, 255, (3, 2, 3), np.uint8)
@@ -289,3 +290,33 @@ def test_calls_out_of_order_and_observations_that_break_their_space():
     with pytest.raises(ValueError, match=r"\(3, 1\) under key 'policy', got \(3, 2\)"):
         play(envs, 1)
     assert envs.state_dict() == before
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("mode", MODES)
+def test_frames_are_joined_along_an_axis(path, mode, axis):
+    def joined(stacks, first=1):
+        def join(_, x):
+            frames = list(np.moveaxis(x, first, 0))
+            return np.concatenate(frames, first if axis == 1 else -1) if x.ndim > first + 1 else x
+
+        return tree.map_leaves(join, stacks)
+
+    ours = FrameStack(OnPath(scripted([1, 3], mode, NESTED), path), 2, axis=axis)
+    ours, theirs = copy.deepcopy(ours), gymnasiums([1, 3], mode, NESTED, 2, "reset")
+    for found, expected in zip(run(ours, 4, path.put), run(theirs, 4), strict=True):
+        assert_same(path.get(found[0]), joined(expected[0]))
+        assert path.get(found[0]) in ours.observation_space
+        for env in np.flatnonzero(expected[4].get("_final_obs", [])):
+            final = path.get(found[4]["final_obs"][env])
+            assert_same(final, joined(expected[4]["final_obs"][env], 0))
+    assert_same(path.get(ours.reset()[0]), joined(theirs.reset()[0]))
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_replay_stores_each_joined_frame_once(axis):
+    buffer = ReplayBuffer(1, 9, frame_stack=2, stack_axis=axis)
+    envs = RecordTransitions(FrameStack(scripted([9], space=IMAGE), 2, axis=axis), buffer)
+    assert_array_equal(run(envs, 1)[0][0], buffer.sample(1)["next_obs"])
+    with pytest.raises(ValueError, match="axis must be one of None, 1, -1"):
+        FrameStack(scripted([9]), 2, axis=0)

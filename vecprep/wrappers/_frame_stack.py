@@ -11,6 +11,7 @@ from gymnasium.wrappers.utils import create_zero_array
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, same_kind, to_numpy
 from vecprep._arrays.checks import check_choice, check_flags, check_int, check_numbers, listing
+from vecprep._arrays.formulas import library_of
 from vecprep._arrays.types import Keys
 from vecprep._core.settings import FixedSetting
 from vecprep._ops import implementation_for
@@ -44,6 +45,8 @@ class FrameStack(Wrapper):
         padding: What fills a stack at an episode's start: `"reset"` repeats its first observation,
             and `"zero"` takes zeros, or the nearest value that the space allows.
         keys: The entries of a Dict or Tuple space to stack. None takes all that are arrays.
+        axis: The axis of a batch along which to join the frames, in place of a new one: 1 for
+            images with their channels first, or -1 for those with their channels last.
         autoreset_mode: The env's mode, if it does not say so itself.
 
     Examples:
@@ -56,6 +59,7 @@ class FrameStack(Wrapper):
     size = FixedSetting[int]()
     padding = FixedSetting[Literal["reset", "zero"]]()
     keys = FixedSetting[tuple[str, ...] | None]()
+    axis = FixedSetting[int | None]()
 
     def __init__(
         self,
@@ -64,11 +68,13 @@ class FrameStack(Wrapper):
         *,
         padding: Literal["reset", "zero"] = "reset",
         keys: Keys | None = None,
+        axis: Literal[1, -1] | None = None,
         autoreset_mode: Mode = None,
     ) -> None:
-        super().__init__(env, autoreset_mode, size=size, padding=padding, keys=keys)
+        super().__init__(env, autoreset_mode, size=size, padding=padding, keys=keys, axis=axis)
         self._size = check_int("size", size, 1)
         self._padding = check_choice("padding", padding, ("reset", "zero"))
+        self._axis = check_choice("axis", axis, (None, 1, -1))
         self._keys = tree.check_keys(keys)
         space = self.single_observation_space
         self._spaces = self._paths = _pick_arrays(space, self._keys)
@@ -77,7 +83,24 @@ class FrameStack(Wrapper):
         self._check_stack()
 
     def _stacked_space(self, path: str, space: gym.Space) -> gym.Space:
-        return batch_space(space, self._size) if path in self._spaces else space
+        stack = batch_space(space, self._size) if path in self._spaces else space
+        if self._axis is None or not isinstance(stack, Box):
+            return stack
+        low, high = (self._join(path, bound[None])[0, ...] for bound in (stack.low, stack.high))
+        return Box(low, high, dtype=stack.dtype.type)
+
+    def _join(self, path: str, stacks: Any) -> Any:
+        if path not in self._spaces or stacks.ndim < 3:
+            return stacks
+        if self._axis == 1 or stacks.ndim == 3:
+            return stacks.reshape(len(stacks), -1, *stacks.shape[3:])
+        parts = list(stacks.swapaxes(0, 1))
+        if stacks.shape[-1] <= 4 and getattr(stacks, "is_cpu", True):  # a few bytes copy slowly
+            parts = [frame[..., i : i + 1] for frame in parts for i in range(frame.shape[-1])]
+        return library_of(stacks).concatenate(parts, -1)
+
+    def _joined(self, batch: Batch) -> Batch:
+        return batch if self._axis is None else tree.map_leaves(self._join, batch)
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         frames = self._leaves("the observation", reset.with_all_envs(observations), self._num_envs)
@@ -89,7 +112,7 @@ class FrameStack(Wrapper):
             self._held = held
         if (envs := reset.returned_envs(observations)) is not None:
             stacks = {path: leaf[envs] for path, leaf in stacks.items()}
-        return tree.replace_leaves(observations, stacks)
+        return self._joined(tree.replace_leaves(observations, stacks))
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and stack the new observations and any final ones."""
@@ -116,6 +139,8 @@ class FrameStack(Wrapper):
             if stacks is None:
                 stacks = self._checked_step(observations, terminated, truncated)
             episodes.lost = lost
+        if self._axis is not None:
+            stacks = self._joined(stacks)
         if self._copies:
             stacks, info = self._copied(stacks, info)
         return stacks, rewards, terminated, truncated, info
@@ -141,7 +166,7 @@ class FrameStack(Wrapper):
             for path, leaf in stacks.items():  # on the host, arrays stay arrays and tensors tensors
                 if is_tensor(leaf) != is_tensor(given[path]) and getattr(leaf, "is_cpu", True):
                     stacks[path] = same_kind(to_numpy(leaf), given[path])
-        return tree.replace_leaves(finals.batch, stacks)
+        return self._joined(tree.replace_leaves(finals.batch, stacks))
 
     def _bind(self, held: _Stacks, example: tuple[Any, ...]) -> FrameSteps:
         episodes, leaves = self._episodes, tree.flatten(example[0])
@@ -191,7 +216,7 @@ class FrameStack(Wrapper):
         return _Stacks({path: FrameRing.holding(x, padding(path)) for path, x in stacks.items()})
 
     def _settings(self) -> dict[str, Any]:
-        own = {"size": self._size, "padding": self._padding, "keys": self._keys}
+        own = {"size": self._size, "padding": self._padding, "keys": self._keys, "axis": self._axis}
         return {**super()._settings(), **own}
 
     def _contents(self) -> Leaves:

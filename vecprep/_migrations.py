@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from vecprep import augment, replay, schedules, stats, wrappers
+from vecprep import augment, pickles, replay, schedules, stats, wrappers
 from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._arrays.nesting import to_json
 from vecprep._persistence import pickling, stateful
@@ -320,6 +320,14 @@ def _upgrade_pickle(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
             old = _Attributes(obj, attributes)
             old.drop("_lock")
             attributes[pickling.OWN_KEY] = upgrade(old)
+    if "_has_monitors" in attributes:  # the result of `to_sb3`, which summed returns by itself
+        totals = {"r": attributes.pop("_returns"), "l": attributes.pop("_lengths")}
+        attributes["_logged"] = env = attributes["env"]
+        if not attributes.pop("_has_monitors"):
+            attributes["_logged"] = logged = pickles.blank(wrappers.RecordEpisodeStatistics)
+            logged._construct({"env": env, "stats_key": "vecprep_episode"})  # noqa: SLF001
+            for key, values in totals.items():
+                logged._totals[key].assign(values)  # noqa: SLF001
     if isinstance(obj, stats.Normalizer) and pickling.OWN_KEY in attributes:
         settings, contents = attributes[pickling.OWN_KEY]
         attributes[pickling.OWN_KEY] = settings, (*contents, True)[:4]  # 0.2.0's calls all learned

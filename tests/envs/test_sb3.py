@@ -16,7 +16,13 @@ import vecprep
 from testing.scripted_env import BOX, Scripted, scripted
 from testing.simulators import ManiSkill, Mjlab
 from vecprep.envs import to_sb3
-from vecprep.wrappers import FrameStack, NormalizeObservation, NormalizeReward
+from vecprep.wrappers import (
+    ClipReward,
+    FrameStack,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+)
 
 SAME_STEP = AutoresetMode.SAME_STEP
 
@@ -45,16 +51,30 @@ def test_it_steps_as_stable_baselines3s_own(space):
     assert results[0][4][1].dtype == np.float32
 
 
-def test_frame_stacks_and_their_final_ones_equal_vec_frame_stacks():
-    ours = to_sb3(FrameStack(scripted([2, 5], SAME_STEP), 3, padding="zero"))
-    theirs = VecFrameStack(to_sb3(scripted([2, 5], SAME_STEP)), 3)
-    assert_equal(ours.reset().reshape(2, 6), theirs.reset())
+@pytest.mark.parametrize("own_statistics", [False, True])
+def test_returns_are_raw_beneath_any_of_the_reward_wrappers(own_statistics):
+    envs = NormalizeReward(ClipReward(ManiSkill(), 0, 1))
+    envs = to_sb3(RecordEpisodeStatistics(envs) if own_statistics else envs)
+    envs.reset()
+    infos = [envs.step(np.zeros((3, 1)))[3] for _ in range(2)][-1]
+    assert (infos[0]["episode"]["r"], infos[0]["episode"]["l"]) == (3, 2)
+    assert [key for info in infos[1:] for key in info if "episode" in key] == []
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("space", [BOX, Box(0, 255, (2, 4, 3), np.uint8)], ids=["box", "image"])
+def test_frame_stacks_and_their_final_ones_equal_vec_frame_stacks(space, axis):
+    ours = to_sb3(FrameStack(scripted([2, 5], SAME_STEP, space), 3, padding="zero", axis=axis))
+    order = "first" if axis == 1 else "last"
+    theirs = VecFrameStack(to_sb3(scripted([2, 5], SAME_STEP, space)), 3, order)
+    assert ours.observation_space == theirs.observation_space
+    assert_equal(ours.reset(), theirs.reset())
     for _ in range(6):
         (stacks, _, dones, infos), expected = (e.step(np.zeros(2, int)) for e in (ours, theirs))
-        assert_equal(stacks.reshape(2, 6), expected[0])
+        assert_equal(stacks, expected[0])
         for env in np.flatnonzero(dones):
             final = infos[env]["terminal_observation"]
-            assert_equal(final.ravel(), expected[3][env]["terminal_observation"])
+            assert_equal(final, expected[3][env]["terminal_observation"])
 
 
 def test_a_pickle_names_no_private_module():

@@ -1,6 +1,5 @@
 """A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._core.layers import layers_of
+from vecprep._persistence import pickling
 from vecprep._persistence.stateful import is_stateful
 from vecprep.pickles import blank
+from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._order import check_guards, check_order
@@ -29,6 +30,7 @@ from vecprep.wrappers._simulators import (
 )
 
 Infos = list[dict[str, Any]]
+_STATS_KEY = "vecprep_episode"  # the env may have an "episode" of its own
 
 
 class StackVecEnv(VecEnv):
@@ -53,14 +55,19 @@ class StackVecEnv(VecEnv):
         self._observations: Batch = None
         self._device: Any = None  # where the envs' tensors are, if they give any
         self._bootstraps_from_previous = bootstrap_from_previous
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
-        self._start = time.time()
         # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
-        self._has_monitors = self._has_single_envs and self.has_attr("episode_returns")
+        is_logged = self._has_single_envs and self.has_attr("episode_returns")
+        is_logged |= any(getattr(x, "_stats_key", None) == "episode" for x in layers_of(env))
+        self._logged = env if is_logged else RecordEpisodeStatistics(env, 1, _STATS_KEY)
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = "vecprep.wrappers.sb3:StackVecEnv"  # which `_migrations.py` keeps loadable
         return blank, (name if type(self) is StackVecEnv else type(self),), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for upgrade in pickling.upgrades:
+            state = upgrade(self, state)
+        vars(self).update(state)
 
     @property
     def _has_single_envs(self) -> bool:
@@ -72,12 +79,11 @@ class StackVecEnv(VecEnv):
         if any(repr(own) != repr(options) for own in self._options):
             raise ValueError("the envs are reset together: give set_options one dict for all")
         self._observations = None  # until the reset is through
-        observations, info = self.env.reset(seed=self._seeds[0], options=options or None)
+        observations, info = self._logged.reset(seed=self._seeds[0], options=options or None)
         self._reset_seeds()
         self._reset_options()
         tensors = filter(is_tensor, tree.flatten(observations).values())
         self._device = next((tensor.device for tensor in tensors), None)
-        self._returns[:] = self._lengths[:] = 0
         self._observations, self.reset_infos = _arrays(observations), _split(info, self.num_envs)
         return self._observations
 
@@ -91,15 +97,13 @@ class StackVecEnv(VecEnv):
         if self._device is not None:
             actions = tree.map_leaves(lambda _, leaf: to_tensor(leaf, self._device), actions)
         previous, self._observations = self._observations, None  # until the step is through
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        observations, rewards, terminated, truncated, info = self._logged.step(actions)
         if rewards.shape != (self.num_envs,):
             raise ValueError(
                 f"Stable-Baselines3 takes one reward an env, got shape {tuple(rewards.shape)}"
             )
         terminated, truncated = to_numpy(terminated) != 0, to_numpy(truncated) != 0
         dones, infos = terminated | truncated, _split(info, self.num_envs)
-        self._returns += to_numpy(info.get("raw_reward", rewards))
-        self._lengths += 1
         if dones.any():
             self._end_episodes(infos, self._finals(info, terminated, truncated, previous))
         for own, timed_out in zip(infos, (truncated & ~terminated).tolist(), strict=True):
@@ -134,13 +138,11 @@ class StackVecEnv(VecEnv):
     def _end_episodes(self, infos: Infos, finals: dict[int, Batch]) -> None:
         for env, final in finals.items():
             last = infos[env].pop("final_info", None) or {}
+            summary = infos[env].pop(_STATS_KEY, None) or infos[env].get("episode")
             self.reset_infos[env] = infos[env]
             own = infos[env] = {**infos[env], **last, "terminal_observation": final}
-            if not self._has_monitors and not _has_summary(own):
-                elapsed = round(time.time() - self._start, 6)
-                length = int(self._lengths[env])
-                own["episode"] = {"r": float(self._returns[env]), "l": length, "t": elapsed}
-            self._returns[env] = self._lengths[env] = 0
+            if not _has_summary(own) and _has_summary({"episode": summary}):
+                own["episode"] = {key: summary[key].item() for key in "rlt"}
 
     def close(self) -> None:
         self.env.close()

@@ -233,6 +233,11 @@ def test_gray_at_the_extremes_and_of_gray_pixels(path):
     assert_array_equal(np.einsum("iii->i", found), levels)
 
 
+def test_an_empty_group_is_flattened_to_nothing():
+    envs = wrappers.FlattenObservation(FreeEnv({"agent": np.ones((2, 3)), "extra": {}}))
+    assert envs.reset()[0].shape == envs.observation_space.shape == (2, 3)
+
+
 def test_bytes_are_rescaled_to_floats(path):
     envs = wrappers.RescaleObservation(FreeEnv(path.put([[0, 51, 255]], np.uint8)), 0, 1)
     assert envs.single_observation_space == Box(0, 1, (3,), np.float32)

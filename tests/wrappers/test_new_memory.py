@@ -23,6 +23,9 @@ CHANGING = {
 }
 PASSING = {
     "rewards": wrappers.NormalizeReward,
+    "clipped": partial(wrappers.ClipReward, max_reward=1),
+    "actions": partial(wrappers.TransformAction, func=np.abs),
+    "statistics": wrappers.RecordEpisodeStatistics,
 }
 
 

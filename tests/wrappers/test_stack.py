@@ -26,10 +26,15 @@ from vecprep.envs._qt import import_envpool
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers import (
     AugmentObservation,
+    ClipReward,
+    FlattenObservation,
     FrameStack,
+    GrayscaleObservation,
     NormalizeObservation,
     NormalizeReward,
+    RecordEpisodeStatistics,
     RecordTransitions,
+    ResizeObservation,
 )
 
 SPACE = Dict(image=Box(0, 255, (6, 6, 3), np.uint8), state=BOX)
@@ -130,6 +135,15 @@ def test_the_switch_reaches_gymnasiums_wrappers_and_checks_its_arguments():
 
 
 ONE_BUFFER = partial(RecordTransitions, buffer=ReplayBuffer(2, 9))
+OWN_EPISODES, CLIPPED = RecordEpisodeStatistics, partial(ClipReward, max_reward=1)
+THEIR_CLIPPED = partial(vector.ClipReward, max_reward=1)
+
+
+class Shaped(gym.vector.VectorRewardWrapper):
+    def rewards(self, rewards):
+        return rewards + 1
+
+
 MISTAKES = {
     "colours after normalising": ([OBSERVATIONS, augment(ColorJitter())], "changes colours"),
     "those in a Compose": ([OBSERVATIONS, augment(Compose(Flip(), ColorJitter()))], "colours"),
@@ -146,6 +160,14 @@ MISTAKES = {
     "frames moved apart": ([augment(Compose(Crop(1))), FRAMES], "looks like motion"),
     "stacks of stacks": ([FRAMES, FRAMES], "stacks frames already"),
     "two modes": ([REWARDS, partial(FRAMES, autoreset_mode="SameStep")], "innermost wrapper"),
+    "two modes, apart": (
+        [REWARDS, FlattenObservation, partial(FRAMES, autoreset_mode="SameStep")],
+        "innermost wrapper",
+    ),
+    "rollout of nested observations": ([rollout, FlattenObservation], "outermost"),
+    "rollout without vecprep's clipping": ([rollout, CLIPPED], "outermost"),
+    "returns that Gymnasium scaled": ([vector.NormalizeReward, OWN_EPISODES], "cannot see the raw"),
+    "or clipped": ([THEIR_CLIPPED, REWARDS, OWN_EPISODES], "use vecprep's ClipReward"),
 }
 FINE = {
     "the manual's": [
@@ -172,6 +194,8 @@ FINE = {
         partial(RecordTransitions, buffer=ReplayBuffer(2, 9), keys="image"),
     ],
     "raw and scaled returns": [EPISODES, REWARDS, partial(EPISODES, stats_key="scaled")],
+    "vecprep's returns anywhere": [CLIPPED, REWARDS, THEIR_CLIPPED, rollout, OWN_EPISODES],
+    "returns of a task's own rewards": [Shaped, OWN_EPISODES],
 }
 
 
@@ -249,6 +273,17 @@ def test_three_grey_frames_are_not_taken_for_rgb(stacker):
     for transform in Cutout(8, 8, channel_axis=None), Compose(Crop(1), Cutout(8, 8, color=7)):
         assert np.ptp(AugmentObservation(envs, transform).reset()[0]) == 0
     envs.close()
+
+
+def test_stacked_frames_are_not_taken_for_colours_or_rows():
+    grey = scripted([2], space=Box(0, 255, (40, 40, 1), np.uint8))
+    with pytest.raises(ValueError, match="3 frames for RGB"):
+        GrayscaleObservation(joined := FrameStack(grey, 3, axis=-1))
+    with pytest.raises(ValueError, match="3 stacked grey frames for RGB"):
+        AugmentObservation(joined, Grayscale())
+    assert ResizeObservation(joined, (2, 2)).reset()[0].shape == (1, 2, 2, 3)
+    with pytest.raises(ValueError, match="height, width, channels"):
+        ResizeObservation(FrameStack(scripted([2], space=Box(0, 255, (40, 40), "u1")), 8), (2, 2))
 
 
 def test_three_colour_frames_are_rgb():

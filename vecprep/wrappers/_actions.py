@@ -84,10 +84,13 @@ class TransformAction(FunctionWrapper):
         try:
             for recorder in untold:
                 recorder._sent = sent  # noqa: SLF001
-            return self.env.step(actions)
+            observations, *scalars, info = self.env.step(actions)
         finally:
             for recorder in untold:
                 recorder._sent = None  # noqa: SLF001
+        if self._copies:
+            observations, info = self._copied(observations, info)
+        return observations, *scalars, info
 
 
 def _copy(path: str, leaf: Any) -> Array:

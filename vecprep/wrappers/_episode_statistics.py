@@ -206,6 +206,8 @@ class RecordEpisodeStatistics(Wrapper):
             if not isinstance(given, dict) or "r" in given:
                 raise ValueError(f"the env's info has {key!r} already: pass another stats_key")
             info = {**info, key: {**given, **report}, f"_{key}": ended}
+        if self._copies:
+            observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
     def _count_on_host(self, rewards: Array, *ends: Any) -> tuple[Episodes, Array]:

@@ -11,6 +11,7 @@ from vecprep._arrays.formulas import Constants, as_dtype
 from vecprep._core.settings import fixed_settings
 from vecprep._ops import implementation_for
 from vecprep.wrappers._base import AnyEnv
+from vecprep.wrappers._order import frames_in
 from vecprep.wrappers._transform_observation import TransformObservation
 
 _MOST_CHANNELS = 4  # of one frame
@@ -27,6 +28,8 @@ class GrayscaleObservation(TransformObservation):
             raise ValueError(
                 f"GrayscaleObservation needs uint8 images of shape (height, width, 3), got {space}"
             )
+        if frames_in(env, "") > 1:
+            raise ValueError("GrayscaleObservation would take 3 frames for RGB: stack outside it")
         shape = space.shape[:2] + (1,) * check_bool("keep_dim", keep_dim)
 
         def gray(images: Array) -> Array:
@@ -49,7 +52,8 @@ class ResizeObservation(TransformObservation):
         self._wrap(env, shape=shape)
         space = self._require_box(self.single_observation_space)
         old, depth = space.shape, int(np.prod(space.shape[2:]))
-        if space.dtype != np.uint8 or len(old) not in (2, 3) or old[0] <= _MOST_CHANNELS < depth:
+        has_channels_first = old[:1] <= (_MOST_CHANNELS * frames_in(env, ""),) < old[2:]
+        if space.dtype != np.uint8 or len(old) not in (2, 3) or has_channels_first:
             raise ValueError(
                 "ResizeObservation needs uint8 images of shape (height, width) or (height, width, "
                 f"channels), got {space}"

@@ -18,10 +18,10 @@ from vecprep.wrappers._episodes import UNMOVED
 from vecprep.wrappers._simulators import beneath, identify
 
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
-_REWARD_CHANGERS = ("NormalizeReward", "TransformReward", "ClipReward", "VectorRewardWrapper")
+_REWARD_CHANGERS = ("NormalizeReward", "TransformReward", "ClipReward")
 _VERBS = "Normalize Augment Transform Filter Flatten Reshape Dtype Rescale Grayscale Resize"
 _CHANGERS = (*_REWARD_CHANGERS, "FrameStack", *(f"{verb}Observation" for verb in _VERBS.split()))
-_CHANGERS += ("VectorObservationWrapper",)
+_CHANGERS += ("VectorObservationWrapper", "VectorRewardWrapper")
 _SYNONYMS = {"FrameStackObservation": "FrameStack", "VecFrameStack": "FrameStack"}
 _SYNONYMS |= {"VecMonitor": "RecordEpisodeStatistics"}
 

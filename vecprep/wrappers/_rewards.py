@@ -54,6 +54,8 @@ class TransformReward(FunctionWrapper):
                 valid = episodes.advance(terminated, truncated, device).valid
                 rewards = library_of(rewards).where(with_axes(valid, rewards.ndim), rewards, 0)
                 episodes.lost = None
+        if self._copies:
+            observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
     def _get_state(self) -> State:

@@ -41,7 +41,7 @@ class FunctionWrapper(Wrapper):
     @property
     def autoreset_mode(self) -> Any:  # type: ignore[override]
         """The env's mode, or None if nobody has named it."""
-        return self.metadata.get("autoreset_mode")
+        return self._mode
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         return observations

@@ -15,6 +15,7 @@ from testing.timing import Row, measure
 
 ON_ANY_DEVICE = ("normalizers", "rewards", "augment", "replay", "rollouts", "wrappers")
 SECTIONS = (*ON_ANY_DEVICE, "end_to_end", "rllib")
+ONLY_PRINTED = ("suite", "newest")  # they are meant for the newest Gymnasium
 
 
 def run(row: Row, device: str) -> report.Result:
@@ -31,14 +32,14 @@ def run(row: Row, device: str) -> report.Result:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}, newest, memory, startup"
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}, suite, newest, memory, startup"
     )
     parser.add_argument("--device", default="cpu", help="cpu, or cuda to time with CUDA events")
     parser.add_argument("--match", default="", help="only rows whose name holds this")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     known = (*SECTIONS, "memory", "startup") if args.device == "cpu" else ON_ANY_DEVICE
-    if unknown := set(args.sections) - {*known, "newest"}:
+    if unknown := set(args.sections) - {*known, *ONLY_PRINTED}:
         parser.error(f"no section {', '.join(unknown)} for {args.device}; there are {known}")
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error(f"--device {args.device} needs a GPU, and torch finds none")
@@ -47,7 +48,7 @@ def main() -> None:
 
     suffix = "" if args.device == "cpu" else "-cuda"
     machine = report.machine(args.device)
-    tables = {} if args.sections == ["newest"] else {f"machine{suffix}": machine}
+    tables = {} if args.sections in (["newest"], ["suite"]) else {f"machine{suffix}": machine}
     print(machine)
     for section in args.sections or known:
         print(f"\n{section}")
@@ -65,7 +66,7 @@ def main() -> None:
                 if args.match in row.name:
                     results.append(run(row, args.device))
                     print(report.line(results[-1]), flush=True)
-            if section != "newest":  # it is only printed
+            if section not in ONLY_PRINTED:
                 tables[section + suffix] = report.timings(results, report.PAGE.read_text())
             continue
         print(tables[section])

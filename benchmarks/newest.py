@@ -1,10 +1,10 @@
-"""The reward rows again. `make bench` runs these with the newest Gymnasium on the path."""
+"""The reward rows again, and the suite. `make bench` runs these with the newest Gymnasium."""
 
 from dataclasses import replace
 
 import gymnasium as gym
 
-from benchmarks import rewards
+from benchmarks import rewards, suite
 from testing.timing import Contest, Row
 
 
@@ -14,8 +14,9 @@ def _against_gymnasium(row: Row) -> Contest:
 
 
 def rows(device: str) -> list[Row]:
-    return [
+    again = [
         replace(row, build=lambda row=row: _against_gymnasium(row))
         for row in rewards.rows(device)
         if row.name.startswith("rewards, ")
     ]
+    return [*again, *suite.rows(device)]

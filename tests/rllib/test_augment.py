@@ -258,11 +258,19 @@ def test_with_consistency_the_kl_coefficient_stays_bounded(build):
     assert results[1][-1]["env_runners"]["episode_return_mean"] > 14  # of 16; 8 by chance
 
 
-def test_colours_beside_normalised_frames_get_a_warning(build):
+def test_colours_beside_normalised_frames_refuse_to_train(build):
     jitter, by_channel = AugmentCallback.of(ColorJitter()), {"channel_axis": -1}
-    with pytest.warns(UserWarning, match=r"ColorJitter.* from 0 to 1, but .* normalised"):
-        build(on_images("PPO", jitter, NormalizeCallback.of(observations=by_channel)))
-    with no_warning("from 0 to 1"):
-        build(on_images("PPO", blackout(), NormalizeCallback.of(observations=by_channel)))
-        build(on_images("PPO", jitter, NormalizeCallback.of(observations=False)))
-        build(on_images("DQN", jitter, NormalizeCallback.of(on_replay=True)))
+    mistaken = build(on_images("PPO", jitter, NormalizeCallback.of(observations=by_channel)))
+    with pytest.raises(ValueError, match=r"ColorJitter.* from 0 to 1, but .*NormalizeCallback"):
+        mistaken.train()
+    build(on_images("PPO", blackout(), NormalizeCallback.of(observations=by_channel))).train()
+    for family, options in ("PPO", {"observations": False}), ("DQN", {"on_replay": True}):
+        unit = gym.spaces.Box(0, 1, IMAGE.shape)
+        config = tiny(family, jitter, NormalizeCallback.of(**options), space=unit)
+        build(config.rl_module(model_config=NETWORK)).train()
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 255), (-np.inf, np.inf)])
+def test_colours_of_floats_need_bounds_of_0_and_1(low, high):
+    space = gym.spaces.Box(low, high, (8, 8, 3))
+    assert bool(AugmentBatch(ColorJitter(), None).try_on(MODULE, space, "cpu")) == (high > 1)

@@ -1,5 +1,6 @@
 """Augmenting what a learner trains on: its batch, or a term of its loss."""
 
+import math
 import uuid
 import warnings
 from collections.abc import Callable
@@ -11,8 +12,10 @@ from gymnasium.vector.utils import create_empty_array
 
 from vecprep._arrays import tree
 from vecprep._arrays.checks import check_float
+from vecprep._arrays.layout import find_layout
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
+from vecprep._core.augment.ranges import range_mistake
 from vecprep.augment import Compose, Transform
 from vecprep.rllib import _ray
 from vecprep.rllib._connectors import NormalizeBatch
@@ -78,14 +81,7 @@ class AugmentCallback(Callback):
     def _start(self, run: Run) -> None:
         self._check(run.family("AugmentCallback"), run.algorithm.config)
         add = partial(_add_to_learner, self._transform, self._keys, self._attribute, self._weight)
-        if any(_ray.on_learners(run.algorithm, add)):
-            warnings.warn(
-                f"{self._transform} takes floats as colours from 0 to 1, but these observations "
-                "are normalised, so the loss would get inputs of another range than the policy "
-                "acts on. Use a geometric transform or Cutout(color=0), or leave the images raw: "
-                "NormalizeCallback.of(observations=False)",
-                stacklevel=2,
-            )
+        _ray.on_learners(run.algorithm, add)
 
     def _check(self, family: str, config: Any) -> None:
         if self._weight is not None and family in ("DQN", "SAC"):
@@ -123,21 +119,25 @@ refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
 class AugmentBatch(_ray.ConnectorV2):
     """Augments each module's part of a batch of tensors."""
 
+    mistake = ""  # refuses training, and not the start, so that a checkpoint still opens
+
     def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None) -> None:
         super().__init__()
         self.transform, self.keys = Compose(transform, seed=0), keys
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        if self.mistake:
+            raise ValueError(self.mistake)
         for columns in batch.values():
             params = self.transform.sample(columns[Columns.OBS], keys=self.keys)
             for column in columns.keys() & {Columns.OBS, Columns.NEXT_OBS}:
                 columns[column] = self.transform.apply(columns[column], params, keys=self.keys)
         return batch
 
-    def try_on(self, module_id: str, space: Any, device: Any) -> bool:
-        """Require that the transform fits a space.
+    def try_on(self, module_id: str, space: Any, device: Any) -> str:
+        """Require that the transform fits a space, and return what is wrong with its range.
 
-        Return whether it takes floats as 0 to 1 although the space's images are normalised.
+        Unbounded images count as normalised ones.
         """
         (given,) = self.transform.transforms
         zeros = create_empty_array(space, 2)
@@ -156,8 +156,12 @@ class AugmentBatch(_ray.ConnectorV2):
             )
         spaces, before = tree.flatten(_ray.nest_of(space)), tree.flatten(images)
         changed = [path for path, leaf in tree.flatten(result).items() if leaf is not before[path]]
-        go_negative = ((spaces[path].low < 0).any() for path in changed)
-        return core_of(self.transform).assumes_pixel_range and any(go_negative)
+        for path in changed:
+            box = spaces[path]
+            image = find_layout((1, *box.shape), box.dtype, self.transform.channel_axis)
+            if mistake := range_mistake(given, image, box.low.min(), box.high.max(), math.inf):
+                return f"{mistake}. Beside NormalizeCallback, use Crop, Flip or Cutout(color=0)"
+        return ""
 
 
 def _shapes(batch: Any) -> Any:
@@ -166,13 +170,13 @@ def _shapes(batch: Any) -> Any:
 
 def _add_to_learner(
     transform: Any, keys: Any, attribute: str, weight: float | None, learner: Any
-) -> bool:
-    """Add a transform to a learner. Return whether `try_on` found normalised images."""
+) -> None:
     augment = AugmentBatch(transform, keys)
     mistakes = [
         augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
         for module_id, module in learner.module.items()
     ]
+    augment.mistake = max(mistakes, default="")
     setattr(learner, attribute, augment)
     if weight is not None:
         _ray.surround(learner, "compute_losses", partial(_with_term, learner, augment, weight))
@@ -180,7 +184,6 @@ def _add_to_learner(
         pipeline.insert_before(NormalizeBatch, augment)  # so that it gets raw frames
     else:
         pipeline.append(augment)
-    return any(mistakes)
 
 
 def _reseed(learner: Any, attribute: str, seed: list[int] | None) -> None:

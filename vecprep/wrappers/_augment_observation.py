@@ -18,10 +18,10 @@ from vecprep._arrays.types import Keys
 from vecprep._core import core_of
 from vecprep._core.augment import Augmenter, BoundPlans, DrawnByKey, naming_key
 from vecprep._core.augment.plan import check_values
+from vecprep._core.augment.ranges import parts_of, range_mistake
 from vecprep._core.settings import FixedSetting, refused
 from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.interrupts import Commit, run_or_repair
-from vecprep._persistence.pickling import own_class
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.augment import (
     ColorJitter,
@@ -35,7 +35,7 @@ from vecprep.augment import (
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
-from vecprep.wrappers._order import frames_in, parts_of
+from vecprep.wrappers._order import frames_in
 
 
 class AugmentObservation(Wrapper):
@@ -106,7 +106,9 @@ class AugmentObservation(Wrapper):
         self._check_stack()
         for path, plan in () if self._restoring else self._plans.items():
             with naming_key(path):
-                _check_range(transform, plan.layout, tree.flatten(nest_of(space))[path])
+                box = tree.flatten(nest_of(space))[path]
+                if mistake := range_mistake(transform, plan.layout, box.low.min(), box.high.max()):
+                    raise ValueError(mistake)
                 _check_colors(transform, plan.layout, frames_in(env, path))
 
     @property
@@ -300,22 +302,6 @@ def _names(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
     for key in keys:
         names[key] = f"{key[0]}x{key[1]}" + "+" * sum(other[:2] == key[:2] for other in names)
     return names
-
-
-def _check_range(transform: Any, image: Layout, space: Any) -> None:
-    """Refuse to take floats as colours from 0 to 1 where their space has other bounds."""
-    low, high, is_float = space.low.min(), space.high.max(), image.is_float
-    for part in parts_of(transform):
-        if not isinstance(part, Transform) or own_class(type(part)) is not type(part):
-            return  # a user's code may give any range
-        if core_of(part).converts:
-            (low, high), is_float = part.output_bounds(image, low, high), True
-        is_outside = -1e30 < float(low) < -1e-3 or 1 + 1e-3 < float(high) < 1e30
-        if is_float and is_outside and core_of(part).assumes_pixel_range:
-            raise ValueError(
-                f"{part} takes floats as colours from 0 to 1, but these range from {low:g} to "
-                f"{high:g}: augment the images as uint8, or scale them to 0 to 1 first"
-            )
 
 
 def _check_colors(transform: Any, image: Layout, frames: int) -> None:

@@ -59,6 +59,7 @@ TORCH_TESTS = [
 ]
 PARTS = {
     "mjlab": Part([*PROJECT["dependencies"], "mjlab"], ["tests/compat/mjlab_cpu.py"]),
+    "maniskill": Part([*PROJECT["dependencies"], "mani-skill"], ["tests/compat/maniskill_cpu.py"]),
     "oldest": Part(
         [*oldest(PROJECT["dependencies"]), *CORE_NEEDS],
         [*(f"tests/{folder}" for folder in CORE), f"--deselect={NEEDS_NUMPY_2}"],

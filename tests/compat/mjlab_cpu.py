@@ -1,5 +1,6 @@
 """The real mjlab, on the CPU, under all wrappers. `python -m checks.compat mjlab` runs these."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -13,9 +14,14 @@ from vecprep.augment import Flip
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers import (
     AugmentObservation,
+    ClipAction,
+    ClipReward,
+    FilterObservation,
+    FlattenObservation,
     FrameStack,
     NormalizeObservation,
     NormalizeReward,
+    RecordEpisodeStatistics,
     RecordTransitions,
 )
 
@@ -116,6 +122,33 @@ def test_all_wrappers(auto_reset):
     pairs = (map(tuple, batch[key]["critic"].tolist()) for key in ("obs", "next_obs"))
     assert_equal(set(zip(*pairs, strict=True)) ^ history.transitions, set())
     assert_equal([len(replay), int(rollout.mask.sum())], [len(history.transitions)] * 2)
+    envs.close()
+
+
+@pytest.mark.parametrize("on_device_path", [False, True])
+@pytest.mark.parametrize("auto_reset", [True, False])
+def test_returns_are_logged_raw(auto_reset, on_device_path):
+    simulator = cartpole(auto_reset)
+    envs = FlattenObservation(FilterObservation(ClipAction(simulator), ["actor", "camera"]))
+    envs = RecordEpisodeStatistics(NormalizeReward(ClipReward(envs, -1e-3, 1e-3)))
+    rewards, returns, logged = [[] for _ in range(COUNT)], [], []
+    with vecprep.use_device_path() if on_device_path else contextlib.nullcontext():
+        envs.reset(seed=0)
+        for step in range(STEPS):
+            observations, *_, info = envs.step(torch.as_tensor(envs.action_space.sample()))
+            assert_array_equal(observations[:, -75:], picture(simulator).flatten(1))
+            ended = simulator.reset_buf.nonzero()[:, 0].tolist()
+            for own, reward in zip(rewards, simulator.reward_buf.tolist(), strict=True):
+                own.append(reward)
+            returns += [sum(rewards[env]) for env in ended]
+            logged += info["episode"]["r"][info["_episode"]].tolist() if "episode" in info else []
+            chosen = [3, 1] if step == 1 else [] if auto_reset else ended
+            if chosen:
+                envs.reset(env_ids=torch.tensor(chosen))
+            for env in {*ended, *chosen}:
+                rewards[env].clear()
+    assert_allclose([logged, envs.return_queue], [returns] * 2, rtol=1e-12)
+    assert_equal((list(envs.length_queue), min(returns) > 0.01), ([LENGTH] * 2 * COUNT, True))
     envs.close()
 
 

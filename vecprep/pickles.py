@@ -2,8 +2,9 @@
 
 import _thread
 import pkgutil
+import weakref
 from functools import partialmethod
-from typing import Any
+from typing import Any, ClassVar
 
 
 def blank(kind: Any) -> Any:
@@ -14,6 +15,11 @@ def blank(kind: Any) -> Any:
 
 class Lock(_thread.RLock):  # type: ignore[misc]
     """A reentrant lock whose copy is a new lock. It is in C, so Ctrl-C cannot leave it taken."""
+
+    alive: ClassVar["weakref.WeakValueDictionary[int, Lock]"] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        Lock.alive[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()

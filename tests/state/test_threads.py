@@ -1,6 +1,10 @@
 """Saves beside other threads, signal handlers and forks."""
 
+import io
 import multiprocessing
+import os
+import pickle
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +14,12 @@ import numpy as np
 import pytest
 
 import vecprep
+from tests.replay.test_buffer import fill
 from tests.state.test_save import Holder, trained
 from vecprep._core import core_of
+from vecprep._persistence import locks
 from vecprep._persistence.stateful import get_state, prepare_load
+from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer, RolloutBuffer
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 
@@ -134,3 +141,99 @@ def test_a_child_forked_during_a_save_finds_no_lock_taken(file):
         child.kill()
     saving.result()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, RolloutBuffer])
+def test_a_buffer_that_changes_while_it_is_pickled_is_refused(kind):
+    buffer = fill(kind(2, 9), 3, width=10_000)
+
+    class Slow(io.BytesIO):
+        def write(self, data):
+            fill(buffer, 1 if not self.tell() else 0, width=10_000)
+            return super().write(data)
+
+    with pytest.raises(RuntimeError, match=r"changed while .* vecprep\.save"):
+        pickle.dump(buffer, Slow())
+
+
+def holds_in_a_child(check):
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def changing_holders():
+    outer = Outer()
+    return outer.change, lambda: vecprep.state_dict(outer) and outer.content == outer.inner.content
+
+
+def adding_frames():
+    buffer, no = PrioritizedReplayBuffer(1, 100), np.zeros(1, bool)
+    frames = np.zeros((1, 64, 64, 3), np.uint8)
+    return lambda: buffer.add(frames, no, no, frames, no, no), lambda: buffer.sample(2)
+
+
+def stepping_a_stack():
+    endless = gym.make_vec("Pendulum-v1", 8, "sync", max_episode_steps=10**9)
+    envs = NormalizeReward(NormalizeObservation(endless))
+    envs.reset(seed=0)
+
+    def step():
+        envs.step(np.zeros((8, 1), np.float32))
+
+    return step, lambda: step() or envs.env.obs_rms.count == envs.return_rms.count + 8
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("make", [changing_holders, adding_frames, stepping_a_stack])
+def test_a_child_forked_while_a_thread_changes_an_object_finds_it_whole(make):
+    (change, is_whole), stop = make(), threading.Event()
+
+    def keep_changing():
+        while not stop.is_set():
+            change()
+
+    change()
+    assert is_whole()
+    with ThreadPoolExecutor(1) as other:
+        changing = other.submit(keep_changing)
+        try:
+            assert [holds_in_a_child(is_whole) for _ in range(5)] == [True] * 5
+        finally:
+            stop.set()
+    changing.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_two_threads_that_fork_within_their_steps_do_not_wait_for_ever(monkeypatch):
+    monkeypatch.setattr(locks, "_FORK_PATIENCE", 0.05)
+    both_inside = threading.Barrier(2)
+
+    def fork_under(holder):
+        with holder._lock:
+            both_inside.wait()
+            return holds_in_a_child(lambda: True)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(fork_under, [Holder(), Holder()], timeout=60))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_step_that_waits_for_the_fork_hangs_neither_side(monkeypatch):
+    monkeypatch.setattr(locks, "_FORK_PATIENCE", 0.05)
+    envs, inside, go_on = stack(), threading.Event(), threading.Event()
+    envs.reset(seed=0)
+    before, step = vecprep.state_dict(envs), envs.unwrapped.step
+    envs.unwrapped.step = lambda actions: (inside.set(), go_on.wait(60), step(actions))[2]
+    with ThreadPoolExecutor(1) as other:
+        stepping = other.submit(envs.step, np.zeros(8, int))
+        inside.wait()
+        is_whole = holds_in_a_child(lambda: vecprep.state_dict(envs) == before)
+        go_on.set()
+    stepping.result()
+    assert is_whole

@@ -4,12 +4,17 @@ A pickle holds a class (its public name, unless it is a user's) and a dict. In t
 "vecprep" has the constructor's arguments and the contents; other keys are a subclass's attributes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import MemberDescriptorType
 from typing import Any, Self
+
+from gymnasium.vector import VectorWrapper
 
 from vecprep.pickles import blank
 
 OWN_KEY = "vecprep"
+_WAITING = "_vecprep_waiting"  # an attribute of a blank object: what to restore after it
 
 upgrades: list[Callable[[Any, dict[str, Any]], dict[str, Any]]] = []
 """Each takes an object and its pickled dict, and returns today's dict. `_migrations` adds them."""
@@ -25,6 +30,44 @@ def reduce_by_name(obj: Any, state: Any) -> tuple[Any, ...]:
     cls = type(obj)
     package = ".".join(cls.__module__.split(".")[:2])
     return blank, (f"{package}:{cls.__name__}" if package.startswith("vecprep.") else cls,), state
+
+
+def slots_of(obj: object) -> dict[str, Any]:
+    """Return what a subclass keeps in its `__slots__`."""
+    state: Any = object.__getstate__(obj)
+    return state[1] if isinstance(state, tuple) else {}
+
+
+def fill_slots(obj: object, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Set those attributes that are slots, and return the others."""
+    slots = {n for n in attributes if isinstance(getattr(type(obj), n, None), MemberDescriptorType)}
+    for name in slots:
+        object.__setattr__(obj, name, attributes[name])
+    return {name: value for name, value in attributes.items() if name not in slots}
+
+
+def _blanks_in(value: Any) -> Iterator["Pickled"]:
+    """Yield the objects in settings or contents, or beneath their envs, that are not yet built."""
+    attributes = getattr(value, "__dict__", {})
+    if isinstance(value, Pickled) and attributes.keys() <= {"_lock", _WAITING}:
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _blanks_in(child)
+    elif isinstance(value, VectorWrapper):
+        yield from _blanks_in(attributes.get("env"))
+
+
+def _in_turn(setstate: Callable[[Any, Any], None], obj: Any, state: Any) -> None:
+    """Restore an object once all that it is made of is built, which in a cycle may be later."""
+    own = state.get(OWN_KEY) if isinstance(state, dict) else None
+    for needed in _blanks_in(own):
+        vars(needed).setdefault(_WAITING, []).append(partial(_in_turn, setstate, obj, state))
+        return
+    waiting = vars(obj).pop(_WAITING, ())
+    setstate(obj, obj._restore(state))  # noqa: SLF001
+    for restore in waiting:
+        restore()
 
 
 class Pickled:
@@ -50,7 +93,7 @@ class Pickled:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if setstate := vars(cls).get("__setstate__"):
-            cls.__setstate__ = lambda self, state: setstate(self, self._restore(state))  # type: ignore[method-assign]
+            cls.__setstate__ = lambda self, state: _in_turn(setstate, self, state)  # type: ignore[method-assign]
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.__getstate__()
@@ -59,10 +102,10 @@ class Pickled:
         return reduce_by_name(self, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._pickled(vars(self))
+        return self._pickled(vars(self) | slots_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(self._restore(state))
+        _in_turn(lambda obj, rest: vars(obj).update(fill_slots(obj, rest)), self, state)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Return the dict to pickle, with those of `attributes` that are not vecprep's."""

@@ -16,7 +16,7 @@ from vecprep._core import HasCore
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._ops.table import MEAN, VAR, spread
 from vecprep._persistence.interrupts import run_atomically
-from vecprep._persistence.pickling import reduce_by_name
+from vecprep._persistence.pickling import fill_slots, reduce_by_name, slots_of
 from vecprep.nn import _state_dicts
 from vecprep.nn._state_dicts import MOMENTS, live_moments
 from vecprep.pickles import Lock
@@ -42,6 +42,12 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_by_name(self, self.__getstate__())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | slots_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(fill_slots(self, state))
+
     def _locks(self) -> tuple[Lock, ...]:
         return (self._held().lock,)
 
@@ -49,7 +55,7 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
         return getattr(torch, self._held().scaling.dtype)
 
     @property
-    def _buffers(self) -> dict[str, Tensor | None]:  # type: ignore[override]
+    def _buffers(self) -> dict[str, Tensor | None]:
         """Torch's buffers, renewed first: a wrapper that shares the statistics may move them."""
         buffers = vars(self)["_buffers"]
         if is_compiling():

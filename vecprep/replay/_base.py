@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from vecprep._core.settings import refused
 from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.pickling import Pickled
@@ -23,11 +25,35 @@ class Buffer(Stateful, Pickled):
         return {"device": self._device, "seed": 0 if self._generator.is_seeded else None}
 
     def _contents(self) -> Any:
-        return {**self._get_state(), "place": (self._generator.state, self._generator.pid)}
+        with self._lock:
+            state, place = self._get_state(), (self._generator.state, self._generator.pid)
+            return {**state, "place": place, "check": _Unchanged(self)}
+
+    def _progress(self) -> list[bytes]:
+        """Return what moves on with each change of the data."""
+        with self._lock:
+            state = self._get_state()
+            names = ["cursors"] if "cursors" in state else ["held", "draw"]
+            return [np.asarray(state[name]).tobytes() for name in names]
 
     def _fill(self, contents: Any) -> None:
         self._prepare_load(contents)()
         self._generator.state, self._generator.pid = contents["place"]
+
+
+class _Unchanged:
+    """Is pickled after a buffer's arrays, which are too large to copy and so are only viewed."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._progress, self._before = buffer._progress, buffer._progress()  # noqa: SLF001
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._progress() != self._before:
+            raise RuntimeError(
+                "the buffer changed while it was being pickled or copied: use vecprep.save or "
+                "vecprep.state_dict, which make other threads wait"
+            )
+        return tuple, ()
 
 
 def check_saved_count(name: str, value: Any, high: int = 3 << 61) -> int:

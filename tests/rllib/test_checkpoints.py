@@ -219,6 +219,14 @@ class Payload:
         return os.mkdir, (str(self.path),)
 
 
+@pytest.mark.parametrize("suffix", ["pkl", "msgpack"])
+def test_a_checkpoint_of_countless_values_is_refused(tmp_path, suffix):
+    pack = pickle.dumps if suffix == "pkl" else msgpack.packb
+    (tmp_path / f"algorithm_state.{suffix}").write_bytes(pack([[]] * 1_100_000))
+    with pytest.raises(ValueError, match="lists over 1,000,000 values"):
+        normalizer_from_checkpoint(tmp_path)
+
+
 def test_bad_checkpoints_are_refused_by_name(saved, tmp_path):
     file = saved / "algorithm_state.pkl"
     whole = file.read_bytes()

@@ -1,8 +1,8 @@
 """Reading the callbacks' states, and the normalisers in them, from an algorithm or a checkpoint."""
 
+import itertools
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import msgpack  # comes with RLlib, as pyarrow does
@@ -13,7 +13,7 @@ from vecprep._arrays.types import FilePath
 from vecprep._persistence.saved import check_version, reporting_damage
 from vecprep.rllib._normalizers import NAMES, Name, by_module, frozen_normalizer
 from vecprep.rllib._ray import STATE_KEY, Algorithm
-from vecprep.state.foreign import RunsCodeError, unpickle
+from vecprep.state.foreign import MAX_VALUES, OversizedError, RunsCodeError, unpickle
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 
 if TYPE_CHECKING:
@@ -129,10 +129,20 @@ def locate(path: Any) -> tuple[Any, str]:
     return LocalFileSystem(), os.path.abspath(name)
 
 
+def _unpack(data: bytes) -> Any:
+    containers = itertools.count()
+
+    def counted(container: Any) -> Any:
+        if next(containers) > MAX_VALUES:
+            raise OversizedError
+        return container
+
+    return msgpack.unpackb(data, strict_map_key=False, list_hook=counted, object_hook=counted)
+
+
 def read_states(filesystem: Any, folder: str) -> dict[str, Any]:
     """Return the callbacks' states in a checkpoint, by name. No code in it runs."""
-    unpack = partial(msgpack.unpackb, strict_map_key=False)
-    for suffix, parse in (("pkl", unpickle), ("msgpack", unpack)):
+    for suffix, parse in (("pkl", unpickle), ("msgpack", _unpack)):
         file = f"{folder}/{Algorithm.STATE_FILE_NAME}.{suffix}"
         if filesystem.get_file_info(file).type != FileType.File:
             continue
@@ -140,9 +150,10 @@ def read_states(filesystem: Any, folder: str) -> dict[str, Any]:
             data = stream.read()
         try:
             state = parse(data)
-        except RunsCodeError as error:
+        except (RunsCodeError, OversizedError) as error:
+            cause = "loading it would run code: " * isinstance(error, RunsCodeError)
             raise ValueError(
-                f"{file} is refused, because loading it would run code: {error}. If you trust "
+                f"{file} is refused, because {cause}{error}. If you trust "
                 "it, call normalizer_of(Algorithm.from_checkpoint(path))"
             ) from None
         except Exception as error:  # malformed bytes can make a reader raise almost anything

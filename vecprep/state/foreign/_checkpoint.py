@@ -1,8 +1,8 @@
 """Reading another library's file, a pickle or a torch checkpoint, without running any of it."""
 
+import io
 import pickle
 import re
-import threading
 import warnings
 import zipfile
 from pathlib import Path
@@ -10,14 +10,23 @@ from typing import Any
 
 from vecprep._arrays.checks import listing, require
 from vecprep._arrays.types import FilePath
+from vecprep.pickles import Lock
 from vecprep.state._file import first_bytes, is_safetensors
-from vecprep.state.foreign._unpickle import NUMPY_NAMES, PickledObject, RunsCodeError, unpickle
+from vecprep.state.foreign._unpickle import (
+    NUMPY_NAMES,
+    OversizedError,
+    PickledObject,
+    RunsCodeError,
+    check_length,
+    unpickle,
+)
 
 _ZIP = b"PK\x03\x04"
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
 _PICKLE = (b"\x80", b"(", b"}", b"]", b"ccopy_reg\n")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _MAX_INFLATION = 100
+_MAX_DIRECTORY = 4_000_000  # bytes, which list some 50,000 tensors
 
 # torch refuses these, but rl_games stores its best reward as a NumPy scalar, and users store
 # whole RunningMeanStd objects. They are let in as inert stand-ins, never as real objects.
@@ -29,7 +38,7 @@ _STAND_INS = [
         "stable_baselines3.common.running_mean_std.RunningMeanStd",
     )
 ]
-_STAND_INS_LOCK = threading.Lock()  # torch keeps one list of allowed names for the process
+_STAND_INS_LOCK = Lock()  # torch keeps one list of allowed names for the process
 
 
 def is_hdf5(path: FilePath) -> bool:
@@ -55,6 +64,10 @@ def read_checkpoint(path: FilePath) -> Any:
     try:
         if start.startswith(_ZIP):
             _check_archive(file)
+        elif start.startswith(_OLD_TORCH):
+            with file.open("rb") as stream:
+                for _ in range(5):  # so many pickles come before the tensors
+                    check_length(stream)
         with warnings.catch_warnings(action="ignore"):  # about the file's format, not its numbers
             if start.startswith((_ZIP, _OLD_TORCH)):
                 return _load_with_torch(file)
@@ -63,6 +76,10 @@ def read_checkpoint(path: FilePath) -> Any:
         raise ValueError(
             f"{path} is refused, because loading it would run code: {error}. If you trust it, "
             "load it with its own library and import the result"
+        ) from None
+    except OversizedError as error:
+        raise ValueError(
+            f"{path} is refused, because {error}: load it yourself, and import the statistics"
         ) from None
     except (ImportError, _OtherArchiveError):
         raise
@@ -75,9 +92,20 @@ class _OtherArchiveError(ValueError):
     """A sound zip file that `torch.save` did not write."""
 
 
+class _ShortReads(io.FileIO):
+    """Bounds an archive's directory, which `zipfile` reads in one piece and then parses whole."""
+
+    is_bounded = True
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.is_bounded and (size or 0) > _MAX_DIRECTORY:
+            raise OversizedError
+        return super().read(size)
+
+
 def _check_archive(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
+    with _ShortReads(path) as file, zipfile.ZipFile(file) as archive:
+        names, file.is_bounded = archive.namelist(), False
         if "policy.pth" in names:
             raise _OtherArchiveError(
                 f"{path} is a Stable-Baselines3 model, which holds no statistics "
@@ -92,6 +120,10 @@ def _check_archive(path: Path) -> None:
             raise ValueError("it declares far more data than it holds")
         # torch writes checksums, unless told to leave them 0, but does not check them.
         for entry in archive.filelist:
+            if entry.filename == f"{names[0].partition('/')[0]}/data.pkl":  # the one torch reads
+                entry.CRC = entry.CRC or None  # type: ignore[assignment]
+                with io.BufferedReader(archive.open(entry)) as stream:  # type: ignore[type-var]
+                    check_length(stream)
             if entry.CRC:
                 with archive.open(entry) as stream:
                     while stream.read(1 << 20):

@@ -8,6 +8,7 @@ are followed here, and objects come out as `PickledObject`s.
 import math
 import pickletools
 import re
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,18 @@ _VALUE_OPCODES = re.compile(
     r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)[1248]?"
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+MAX_VALUES = 1_000_000
 
 
 class RunsCodeError(ValueError):
     """Loading the file in the usual way would call something that is not known to be harmless."""
+
+
+class OversizedError(ValueError):
+    """The file holds too many values to be read in little time and memory."""
+
+    def __str__(self) -> str:
+        return f"it lists over {MAX_VALUES:,} values or many thousands of files"
 
 
 class PickledObject:
@@ -65,8 +74,15 @@ class PickledObject:
         self.state = state
 
 
+def check_length(source: Any) -> None:
+    """Count the opcodes of a pickle, or of a stream's next one, without building anything."""
+    if next(islice(pickletools.genops(source), MAX_VALUES, None), None):
+        raise OversizedError
+
+
 def unpickle(data: bytes) -> Any:
     """Return a pickle as plain data and `PickledObject`s, in time and memory linear in its size."""
+    check_length(data)
     machine = _Machine()
     for opcode, argument, _ in pickletools.genops(data):
         machine.follow(opcode.name, argument)

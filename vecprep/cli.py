@@ -27,6 +27,7 @@ from vecprep.stats import RunningMeanStd
 __all__ = ["main"]
 
 _MAX_PLOTS = 24
+_MAX_WIDTH = 200  # to which a column is padded
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -202,7 +203,7 @@ def _span(values: np.ndarray) -> str:
 
 def _print_table(head: list[str], rows: list[list[str]]) -> None:
     rows = [head, *([_one_line(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _MAX_WIDTH) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 

@@ -1,8 +1,10 @@
 """Files: what is saved under which name, what loads where, and what a bad file does."""
 
+import errno
 import json
 import os
 import pickle
+import resource
 import tracemalloc
 
 import gymnasium as gym
@@ -15,11 +17,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from safetensors import safe_open
 
-from vecprep import Normalizer, RewardNormalizer, load, load_normalizer, save
+from vecprep import Normalizer, RewardNormalizer, load, load_normalizer, save, state_dict
 from vecprep._persistence.stateful import Stateful
+from vecprep.envs import to_sb3
 from vecprep.schedules import AdaptiveDiscount
 from vecprep.state._objects import find_objects
-from vecprep.wrappers import NormalizeObservation, NormalizeReward
+from vecprep.wrappers import FrameStack, NormalizeObservation, NormalizeReward
 
 
 class Holder(Stateful):
@@ -50,7 +53,7 @@ def cartpole(count=2):
 
 def stack(count=2):
     inner = gym.wrappers.vector.ClipReward(NormalizeObservation(cartpole(count)), 0, 9)
-    return gym.wrappers.vector.RecordEpisodeStatistics(NormalizeReward(inner))
+    return gym.vector.VectorWrapper(NormalizeReward(inner))
 
 
 def play(env, steps, seed):
@@ -135,10 +138,45 @@ def test_what_cannot_be_saved_leaves_the_old_file(file, make, message):
     assert [entry.read_bytes() for entry in file.parent.iterdir()] == [b"old"]
 
 
-def test_statistics_in_another_librarys_wrapper_are_not_left_out_in_silence(file):
-    env = NormalizeReward(gym.wrappers.vector.NormalizeObservation(cartpole()))
-    with pytest.warns(UserWarning, match=r"gymnasium.*NormalizeObservation are left out"):
-        save(env, file)
+def around_singles(mode, wrapper):
+    return NormalizeReward(gym.make_vec("CartPole-v1", 2, mode, wrappers=[wrapper]))
+
+
+def in_vec_normalize(**options):
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    envs = gym.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"})
+    return VecNormalize(to_sb3(FrameStack(envs, 2)), **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: NormalizeReward(gym.wrappers.vector.NormalizeObservation(cartpole())), "Observ"),
+        (lambda: gym.wrappers.vector.NormalizeReward(NormalizeObservation(cartpole())), "Reward"),
+        (lambda: around_singles("sync", gym.wrappers.NormalizeObservation), "Observation"),
+        (lambda: around_singles("async", gym.wrappers.NormalizeObservation), "Observation"),
+        (lambda: in_vec_normalize(norm_obs=False), "VecNormalize"),
+        (lambda: in_vec_normalize(norm_reward=False), "VecNormalize"),
+    ],
+)
+def test_saving_beside_another_librarys_normaliser_is_refused(file, make, name):
+    (envs := make()).close()
+    methods = [envs.state_dict] if isinstance(envs, Stateful) else []
+    for call in (lambda: save({"envs": envs}, file), lambda: state_dict(envs), *methods):
+        with pytest.raises(ValueError, match=f"{name}.* would be left out.*import_normalizer"):
+            call()
+    assert not file.exists()
+
+
+def test_what_loses_nothing_of_another_library_is_allowed(file):
+    save(in_vec_normalize(norm_obs=False, norm_reward=False), file)
+    play(original := NormalizeReward(cartpole()), 5, seed=0)
+    save(original, file)
+    load(resumed := around_singles("sync", gym.wrappers.NormalizeObservation), file)
+    assert resumed.return_rms.count == 10
+    save(resumed.normalizer, file)
 
 
 def test_a_file_may_hold_more_than_the_target(file):
@@ -209,8 +247,8 @@ def test_foreign_and_newer_files_say_so(file):
     with safe_open(file, "np") as opened:
         metadata, arrays = opened.metadata(), opened.get_tensors()
     assert json.loads(metadata["pieces"])["Normalizer"]["settings"]["clip"] == 10
-    safetensors.numpy.save_file(arrays, file, metadata | {"format_version": "2"})
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    safetensors.numpy.save_file(arrays, file, metadata | {"format_version": "3"})
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         load_normalizer(file)
     safetensors.numpy.save_file(arrays, file)
     with pytest.raises(ValueError, match="a safetensors file, but not a vecprep"):
@@ -231,6 +269,17 @@ def test_bad_paths(tmp_path):
             call(Normalizer(), tmp_path / "pipe")
         with pytest.raises(TypeError, match="expected the path"):
             call(Normalizer(), 3)
+
+
+def test_a_failed_write_keeps_its_errno(file):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not write") as caught:
+            save(Holder(np.zeros(9000)), file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
 
 
 def test_folders_are_made_and_links_and_permissions_kept(tmp_path):

@@ -11,7 +11,7 @@ from testing.subjects import PIECES
 from tests.released.pieces import plain
 from tests.state.test_save import cartpole, play, stack, trained
 from vecprep import Normalizer, load_state_dict, state_dict
-from vecprep.wrappers import NormalizeObservation
+from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 
 def through_torch(state):
@@ -40,6 +40,20 @@ def test_a_whole_stack_resumes_through_other_libraries_wrappers():
     load_state_dict(evaluation := NormalizeObservation(cartpole(5)), state)
     assert evaluation.obs_rms.count == original.env.env.env.obs_rms.count > 0
     np.testing.assert_equal(play(resumed, 30, seed=1), play(original, 30, seed=1))
+
+
+def test_the_methods_of_a_wrapper_cover_those_beneath_it():
+    original, resumed, partly = (NormalizeReward(NormalizeObservation(cartpole())) for _ in "abc")
+    play(original, 30, seed=0)
+    with pytest.raises(ValueError, match="holds no 'NormalizeObservation'"):
+        resumed.load_state_dict(NormalizeReward(cartpole()).state_dict())
+    resumed.load_state_dict(through_torch(original.state_dict()))
+    assert resumed.state_dict() == state_dict(original)
+    assert resumed.env.obs_rms.count == 62
+
+    as_released = {"format_version": 1, **state_dict(original)["pieces"]["NormalizeReward"]}
+    partly.load_state_dict(as_released)
+    assert (partly.return_rms.count, partly.env.obs_rms.count) == (original.return_rms.count, 0)
 
 
 def test_a_pieces_own_state_dict_loads_too_and_the_reverse_says_how():

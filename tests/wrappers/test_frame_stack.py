@@ -204,7 +204,8 @@ def test_a_state_from_another_thread_is_of_one_step():
     while saver.is_alive():
         play(envs, 1)
     assert len(states) == 50
-    assert all(state["stacks"]["copy"] == state["stacks"]["policy"] for state in states)
+    stacks = [state["pieces"]["FrameStack"]["stacks"] for state in states]
+    assert all(each["copy"] == each["policy"] for each in stacks)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32])

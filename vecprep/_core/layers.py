@@ -1,8 +1,16 @@
 """The wrappers around an env, whichever library they are from."""
 
+from collections import Counter
+from contextlib import suppress
 from typing import Any
 
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
+from gymnasium.vector import AsyncVectorEnv
+
+from vecprep._persistence.stateful import is_stateful, kind_of
+
 _INNER = ("env", "venv", "_env")  # Gymnasium's name, Stable-Baselines3's, and skrl's or TorchRL's
+_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}  # Gymnasium's
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -15,3 +23,50 @@ def layers_of(env: Any) -> list[Any]:
         inner = next((layer for layer in own if layer is not None), None)
         env = getattr(env, "env", None) if inner is None else inner
     return list(layers.values())
+
+
+def named_wrappers(stack: Any) -> dict[str, Any]:
+    """Name the wrappers with state by kind, from the env outwards. Repeats get `_2`, `_3`."""
+    named, seen = {}, Counter[str]()
+    for wrapper in filter(is_stateful, reversed(layers_of(stack))):
+        if not getattr(wrapper, "_is_stateless", False):
+            seen[kind := kind_of(wrapper)] += 1
+            named[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = wrapper
+    return named
+
+
+def is_optional(obj: object) -> bool:
+    """Return whether a saved stack may lack this wrapper, since it only follows episodes."""
+    return getattr(obj, "_is_optional", False)
+
+
+def normalizers_in_workers(env: Any) -> list[str]:
+    """Name the normalisers in an `AsyncVectorEnv`'s processes. No other thread may be using it."""
+    if isinstance(base := layers_of(env)[-1], AsyncVectorEnv):
+        with suppress(AlreadyPendingCallError, ClosedEnvironmentError):
+            found = (n for key, n in _STATISTICS.items() if any(base.call("has_wrapper_attr", key)))
+            return [f"the {name} in each worker" for name in found]
+    return []
+
+
+def refuse_foreign_statistics(stack: Any) -> None:
+    """Raise if another library's normaliser is in a stack, or around one of its single envs."""
+    layers = layers_of(stack)
+    singles = getattr(layers[-1], "__dict__", {}).get("envs") if layers else None
+    for single in singles if isinstance(singles, list) else ():
+        layers += layers_of(single)
+    found = []
+    for layer in layers:
+        own = getattr(layer, "__dict__", {})
+        found += own.get("_normalizers_in_workers", ())
+        is_on = own.get("norm_obs", True)  # `VecNormalize` keeps statistics that it does not use
+        if not is_stateful(layer) and (
+            (is_on and own.keys() & _STATISTICS) or own.get("norm_reward")
+        ):
+            found.append(f"{type(layer).__module__}.{type(layer).__name__}")
+    if found:
+        raise ValueError(
+            f"the statistics of {found[0]} would be left out, since it is not vecprep's. Use the "
+            "wrapper in vecprep.wrappers, for which import_normalizer takes them over; or store "
+            "them yourself, and pass only vecprep's parts, such as a wrapper's .normalizer"
+        )

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from vecprep._arrays.backend import is_tensor, to_numpy
+from vecprep._persistence.blocks import blocks_of
 from vecprep._persistence.locks import with_locks
 
 FORMAT_VERSION = 1
@@ -40,14 +41,14 @@ def reporting_damage(what: str) -> Iterator[None]:
         raise ValueError(f"{what} is damaged: {error}") from error
 
 
-def check_version(version: Any, what: str) -> None:
+def check_version(version: Any, what: str, newest: int = FORMAT_VERSION) -> None:
     """Require a format that this release can read."""
     if type(version) is not int or version < 1:
         raise ValueError(f"{what} is not from vecprep: it has no valid format version")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise ValueError(
             f"{what} has format version {version}, and this vecprep reads up to version "
-            f"{FORMAT_VERSION}: upgrade vecprep"
+            f"{newest}: upgrade vecprep"
         )
 
 
@@ -72,9 +73,23 @@ def check_same_settings(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Non
             )
 
 
+def is_same(one: Any, other: Any) -> bool:
+    """Return whether two states are equal, bit for bit."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if not hasattr(one, "shape"):
+        return repr(one) == repr(other)
+    pairs = zip(blocks_of(one), blocks_of(other), strict=True)
+    return one.shape == other.shape and all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+
 def to_state_dict(read_state: Callable[[], State]) -> dict[str, Any]:
     """Return the result of `read_state` as a `state_dict`, with its objects locked meanwhile."""
-    return with_locks(lambda: {"format_version": FORMAT_VERSION, **_pack(read_state())})
+    return with_locks(lambda: {"format_version": FORMAT_VERSION, **_pack(read_state(), {})})
 
 
 def from_state_dict(state_dict: Any) -> State:
@@ -85,15 +100,17 @@ def from_state_dict(state_dict: Any) -> State:
         return _unpack(state_dict, ())
 
 
-def _pack(value: Any) -> Any:
+def _pack(value: Any, packed: dict[int, Any]) -> Any:
     if isinstance(value, np.ndarray) or is_tensor(value):
-        value = to_numpy(value)
-        data = value.tobytes() or None  # weights_only refuses empty bytes
-        return {"__array__": data, "dtype": value.dtype.str, "shape": list(value.shape)}
+        if id(value) not in packed:  # an object that is named twice takes memory once
+            array = to_numpy(value)
+            data = array.tobytes() or None  # weights_only refuses empty bytes
+            packed[id(value)] = {"__array__": data, "dtype": array.dtype.str}
+        return {**packed[id(value)], "shape": list(value.shape)}
     if isinstance(value, Mapping):
-        return {key: _pack(child) for key, child in value.items()}
+        return {key: _pack(child, packed) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [_pack(child) for child in value]
+        return [_pack(child, packed) for child in value]
     return value.item() if isinstance(value, np.generic) else value
 
 

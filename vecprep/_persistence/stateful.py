@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol, Self, TypeGuard
 
 from vecprep._arrays.backend import is_compiling
-from vecprep._persistence.interrupts import Commit
-from vecprep._persistence.loading import load_atomically
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.loading import Visit, current_visit, load_atomically
 from vecprep._persistence.locks import lock
 from vecprep._persistence.pickling import own_class
 from vecprep._persistence.saved import (
     State,
     from_state_dict,
+    is_same,
     large_keys_by_kind,
     reporting_damage,
     to_state_dict,
@@ -84,7 +85,7 @@ class Stateful(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state, as plain data that pickle and `torch.save` can store."""
-        return to_state_dict(lambda: get_state(self))
+        return to_state_dict(lambda: get_states({"": self}, asked=self)[""])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a state from `state_dict`. If it does not fit, raise and change nothing."""
@@ -111,7 +112,25 @@ def kind_of(obj: object) -> str:
 def get_state(obj: StatefulObject) -> State:
     """Return an object's state with its kind. An object that holds others calls this for each."""
     lock(obj)
-    return {"kind": kind_of(obj), **obj._get_state()}  # noqa: SLF001
+    if id(obj) not in (states := current_visit().states):
+        states[id(obj)] = obj, {"kind": kind_of(obj), **obj._get_state()}  # noqa: SLF001
+    return states[id(obj)][1]
+
+
+def get_states(objects: dict[str, StatefulObject], asked: object = None) -> dict[str, State]:
+    """Return named states, each object's taken once. `asked` is one whose own method was called."""
+    visit = Visit()
+    # From the outside in, as a step takes the wrappers' locks.
+    states = visit.run(lambda: {name: get_state(objects[name]) for name in reversed(objects)})
+    for obj, _ in visit.states.values():
+        cls: Any = type(obj)
+        is_extended = isinstance(obj, Stateful) and cls.state_dict is not own_class(cls).state_dict
+        if is_extended and obj is not asked:
+            raise TypeError(
+                f"what {cls.__name__}.state_dict adds would be left out: call that method itself, "
+                "give it another name and store its part beside this state, or pickle the object"
+            )
+    return {name: states[name] for name in objects}
 
 
 def prepare_load(obj: StatefulObject, state: Any) -> Commit:
@@ -125,6 +144,13 @@ def prepare_load(obj: StatefulObject, state: Any) -> Commit:
         raise ValueError(f"expected the state of a {expected}, got {what}")
     lock(obj)
     with reporting_damage(f"the state of the {expected}"):
+        if id(obj) in (states := current_visit().states):
+            if not is_same(states[id(obj)][1], state):
+                raise ValueError(
+                    f"one {expected} is named twice, with two different states: leave one name out"
+                )
+            return all_of()
+        states[id(obj)] = obj, state
         for upgrade in upgrades:
             state = upgrade(obj, state)
         return obj._prepare_load(state)  # noqa: SLF001

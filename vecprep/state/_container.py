@@ -18,7 +18,7 @@ from vecprep._arrays.backend import dtype_name, to_numpy
 from vecprep._persistence.blocks import Index, blocks
 
 _METADATA = "__metadata__"
-_MAX_HEADER = 100_000_000  # the format's limit
+_MAX_HEADER, _MAX_VALUES = 8_000_000, 500_000  # room for thousands of normalisers
 _CODES = {
     "bool": "BOOL",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -105,24 +105,31 @@ def write(file: BinaryIO, metadata: dict[str, str], text: str, arrays: Mapping[s
         encoded = json.dumps(content, separators=(",", ":")).encode()
         return encoded + b" " * (-len(encoded) % 8)
 
-    length = len(header(checksum("", {}, write_block)))
-    if length > _MAX_HEADER:
-        raise ValueError(
-            f"cannot save {length:,} bytes of names and settings: a file holds {_MAX_HEADER:,}"
-        )
+    draft = header(checksum("", {}, write_block))
+    _check_size(length := len(draft), draft)
     unbegun = dict(entries)
     digest = checksum(text, arrays, write_block)
     file.seek(0)
     file.write(length.to_bytes(8, "little") + header(digest))
 
 
+def _check_size(length: int, header: bytes) -> None:
+    if length > _MAX_HEADER or sum(map(header.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise ValueError(
+            f"a file holds at most {_MAX_HEADER:,} bytes of names and settings, in "
+            f"{_MAX_VALUES:,} values, and this one has more"
+        )
+
+
 def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the metadata, and the entries for `find_arrays`."""
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    if length > min(_MAX_HEADER, os.fstat(file.fileno()).st_size - 8):
+    if length > os.fstat(file.fileno()).st_size - 8:
         raise ValueError("it ends within its header")
-    entries = json.loads(file.read(length))
+    _check_size(length, b"")
+    _check_size(length, header := file.read(length))
+    entries = json.loads(header)
     metadata = entries.pop(_METADATA, None) or {}
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata are not all text")

@@ -30,7 +30,8 @@ from vecprep.state import _container
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
-_MAX_DEPTH = 64
+_SHARING_VERSION = 2  # of a file in which one array has several owners; others keep their version
+_MAX_DEPTH, _MAX_NAME, _MAX_OWNERS = 64, 500, 64
 _ATTEMPTS = 3
 
 
@@ -47,18 +48,39 @@ def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> Non
 def _write_once(take: Callable[[], Mapping[str, State]], file: BinaryIO) -> bool:
     """Write the states, and return whether they stayed the same: not all changes take locks."""
     states = take()
-    text, arrays = _split(states)
+    text, arrays, version = _split(states)
     before = _fingerprint(states)
-    metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "pieces": text}
+    metadata = {"format": _FORMAT, "format_version": str(version), "pieces": text}
     file.truncate(0)
     _container.write(file, metadata, text, arrays)
     after = take()
     return (text, before) == (_split(after)[0], _fingerprint(after))
 
 
-def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any]]:
+def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any], int]:
+    """Return the JSON of states, their arrays by name, and the format version that this needs."""
     arrays: dict[str, Any] = {}
-    return json.dumps(_take_arrays(states, "", arrays, 0)), arrays
+    owners: dict[int, list[str]] = defaultdict(list)
+    plain = _take_arrays(states, "", arrays, owners)
+    _check_limits(plain)
+    is_shared = any(len(names) > 1 for names in owners.values())
+    return json.dumps(plain), arrays, _SHARING_VERSION if is_shared else FORMAT_VERSION
+
+
+def _check_limits(value: Any, depth: int = 0, length: int = 0) -> None:
+    """Bound the paths in JSON: a long name above many entries would be repeated for each."""
+    if depth > _MAX_DEPTH or length > _MAX_NAME:
+        raise ValueError(
+            f"a state may be nested {_MAX_DEPTH} deep, and a path in it have {_MAX_NAME} characters"
+        )
+    if isinstance(value, dict):
+        if isinstance(keys := value.get("keys"), list):  # those of a nesting
+            length += max(map(len, map(str, keys)), default=0)
+        for key, child in value.items():
+            _check_limits(child, depth + 1, length + len(str(key)))
+    elif isinstance(value, list):
+        for child in value:
+            _check_limits(child, depth + 1, length)
 
 
 def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
@@ -92,34 +114,34 @@ class _Reader:
         if metadata.get("format") != _FORMAT:
             raise ValueError(f"{path} is a safetensors file, but not a vecprep state file")
         text = metadata.get("format_version", "")
-        check_version(int(text) if text.isdecimal() and len(text) < 10 else None, str(path))
+        version = int(text) if text.isdecimal() and len(text) < 10 else None
+        check_version(version, str(path), max(FORMAT_VERSION, _SHARING_VERSION))
         with _as_damage(path, "damaged or cut off"):
             self._stored = _container.find_arrays(file, entries)
         self._path, self._metadata, self._owners = path, metadata, Counter[str]()
         self._kept: dict[str, np.ndarray] = {}
         with _as_damage(path, "damaged"):
-            self.states: dict[str, State] = self._put_arrays(json.loads(metadata["pieces"]), 0)
+            _check_limits(plain := json.loads(metadata["pieces"]))
+            self.states: dict[str, State] = self._put_arrays(plain)
             if not all(isinstance(state["kind"], str) for state in self.states.values()):
                 raise ValueError("an object has no kind")
 
-    def _put_arrays(
-        self, value: Any, depth: int, large: Collection[str] = (), is_large: bool = False
-    ) -> Any:
-        if depth > _MAX_DEPTH:
-            raise ValueError(f"its settings are nested more than {_MAX_DEPTH} deep")
+    def _put_arrays(self, value: Any, large: Collection[str] = (), is_large: bool = False) -> Any:
         if isinstance(value, list):
-            return [self._put_arrays(child, depth + 1, large) for child in value]
+            return [self._put_arrays(child, large) for child in value]
         if not isinstance(value, dict):
             return value
         if _ARRAY not in value:
             large = large_keys(value, large)
-            return {k: self._put_arrays(v, depth + 1, large, k in large) for k, v in value.items()}
+            return {k: self._put_arrays(v, large, k in large) for k, v in value.items()}
         stored = self._stored[name := value[_ARRAY]]
         self._owners[name] += 1
-        if self._owners[name] > 1:
+        if self._owners[name] > _MAX_OWNERS:
             raise ValueError("an array has too many owners")
         if is_large:
             return stored
+        if name in self._kept:
+            return self._kept[name].copy()
         self._kept[name] = stored[...]
         return self._kept[name]
 
@@ -205,22 +227,22 @@ def _as_damage(path: FilePath, how: str) -> Iterator[None]:
             raise ValueError(f"{path} is {how}: {error}") from error
 
 
-def _take_arrays(value: Any, path: str, arrays: dict[str, Any], depth: int) -> Any:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"cannot save {path!r}: it is nested more than {_MAX_DEPTH} deep")
+def _take_arrays(value: Any, path: str, arrays: dict[str, Any], owners: Any) -> Any:
     if isinstance(value, np.ndarray) or is_tensor(value):
         if _container.stored_dtype(value) is None:
             raise TypeError(f"cannot save {path!r}: a file holds no arrays of dtype {value.dtype}")
         while path in arrays:  # keys may themselves hold slashes
             path += "_"
-        arrays[path] = value
-        return {_ARRAY: path}
+        names = owners[id(value)]
+        names.append(names[-1] if len(names) % _MAX_OWNERS else path)
+        arrays[names[-1]] = value
+        return {_ARRAY: names[-1]}
     if isinstance(value, Mapping):
         if _ARRAY in value:
             raise ValueError(f"cannot save the key {join(path, _ARRAY)!r}: that name is reserved")
-        return {k: _take_arrays(v, join(path, k), arrays, depth + 1) for k, v in value.items()}
+        return {k: _take_arrays(v, join(path, k), arrays, owners) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_take_arrays(v, join(path, i), arrays, depth + 1) for i, v in enumerate(value)]
+        return [_take_arrays(v, join(path, i), arrays, owners) for i, v in enumerate(value)]
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -1,8 +1,6 @@
 """Finding the objects in what a user hands over, and the states in what a file holds."""
 
 import sys
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from vecprep._arrays.checks import listing
 from vecprep._arrays.tree import join
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import named_wrappers, refuse_foreign_statistics
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import StatefulObject, is_stateful, kind_of
 
@@ -21,7 +19,9 @@ Holder: TypeAlias = "StatefulObject | Module | VectorEnv[Any, Any, Any] | Mappin
 """One object, a wrapper stack, or a dict of those."""
 
 
-def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, StatefulObject]:
+def find_objects(
+    obj: Any, *, inside_models: bool = False, to_load: bool = False
+) -> dict[str, StatefulObject]:
     """Name every object in one object, a wrapper stack, or a dict of those or of further dicts.
 
     A lone object and each wrapper are named by their kind, such as `"NormalizeReward"`; repeats
@@ -31,9 +31,10 @@ def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, Stateful
     Args:
         obj: What to search. It, and every value of a dict, must hold at least one object.
         inside_models: Also search torch modules, whose objects are named by attribute path.
+        to_load: Allow other libraries' normalisers, since nothing of them can be lost.
     """
     objects: dict[str, StatefulObject] = {}
-    for name, stateful in _walk(obj, "", inside_models):
+    for name, stateful in _walk(obj, "", inside_models, to_load):
         if name in objects:
             raise ValueError(f"two objects share the name {name!r}; rename one of their keys")
         objects[name] = stateful
@@ -41,23 +42,25 @@ def find_objects(obj: Any, *, inside_models: bool = False) -> dict[str, Stateful
 
 
 def is_wrapper(obj: object) -> bool:
-    return getattr(obj, "env", None) is not None
+    return isinstance(obj, VectorEnv)
 
 
-def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any]]:
+def _walk(obj: Any, prefix: str, inside_models: bool, to_load: bool) -> Iterator[tuple[str, Any]]:
     if isinstance(obj, Mapping):
         found: list[tuple[str, Any]] = []
         for key, child in obj.items():
             if not isinstance(key, str) or not key:
                 raise TypeError(f"the names of objects must be non-empty strings, got {key!r}")
-            found += _walk(child, join(prefix, key), inside_models)
+            found += _walk(child, join(prefix, key), inside_models, to_load)
     elif is_stateful(obj) and not is_wrapper(obj):
         found = [(prefix or kind_of(obj), obj)]
     elif is_model(obj) and inside_models:
         modules = obj.named_modules()
         found = [(join(prefix, name), module) for name, module in modules if is_stateful(module)]
     else:
-        found = [(join(prefix, name), wrapper) for name, wrapper in _wrappers(obj)]
+        found = [(join(prefix, name), wrapper) for name, wrapper in named_wrappers(obj).items()]
+        if not to_load:
+            refuse_foreign_statistics(obj)
     if not found:
         what = f"the {type(obj).__name__}" + (f" named {prefix!r}" if prefix else "")
         advice = (
@@ -72,22 +75,6 @@ def _walk(obj: Any, prefix: str, inside_models: bool) -> Iterator[tuple[str, Any
 def is_model(obj: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(obj, torch.nn.Module)
-
-
-def _wrappers(stack: Any) -> Iterator[tuple[str, Any]]:
-    layers = layers_of(stack)
-    for env in layers:
-        if {"obs_rms", "return_rms"} & set(getattr(env, "__dict__", ())) and not is_stateful(env):
-            warnings.warn(
-                f"the statistics of {type(env).__module__}.{type(env).__name__} are left out, "
-                "since it is not vecprep's: use the wrapper in vecprep.wrappers",
-                stacklevel=1,  # how far away the caller is depends on the nesting
-            )
-    seen: Counter[str] = Counter()
-    for wrapper in filter(is_stateful, reversed(layers)):
-        kind = kind_of(wrapper)
-        seen[kind] += 1
-        yield (kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"), wrapper
 
 
 def states_in(saved: Mapping[str, State]) -> dict[str, State]:

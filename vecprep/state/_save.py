@@ -8,13 +8,20 @@ from typing import Any
 from vecprep._arrays.checks import listing
 from vecprep._arrays.types import FilePath
 from vecprep._core import core_of
+from vecprep._core.layers import is_optional
 from vecprep._core.rebuilding import rebuild
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.loading import Visit, load_atomically
-from vecprep._persistence.saved import State, from_state_dict, reporting_damage, to_state_dict
+from vecprep._persistence.saved import (
+    State,
+    from_state_dict,
+    is_same,
+    reporting_damage,
+    to_state_dict,
+)
 from vecprep._persistence.stateful import (
     StatefulObject,
-    get_state,
+    get_states,
     is_stateful,
     kind_of,
     prepare_load,
@@ -45,13 +52,7 @@ def save(obj: Holder, path: FilePath) -> None:
         array([5.])
     """
     objects = find_objects(obj)
-    write_states(lambda: _states_of(objects), path)
-
-
-def _states_of(objects: dict[str, StatefulObject]) -> dict[str, State]:
-    # From the outside in, as a step takes the wrappers' locks.
-    states = {name: get_state(objects[name]) for name in reversed(objects)}
-    return {name: states[name] for name in objects}
+    write_states(lambda: get_states(objects), path)
 
 
 def load(obj: Holder, path: FilePath) -> None:
@@ -69,7 +70,7 @@ def load(obj: Holder, path: FilePath) -> None:
     """
     if isinstance(obj, str | os.PathLike):
         raise TypeError("the object comes first and the file second: load(envs, path)")
-    objects = find_objects(obj)
+    objects = find_objects(obj, to_load=True)
     load_states(path, partial(_prepare_all, objects, isinstance(obj, Mapping), source=str(path)))
 
 
@@ -90,7 +91,7 @@ def state_dict(obj: Holder) -> dict[str, Any]:
         array([5.])
     """
     objects = find_objects(obj)
-    return to_state_dict(lambda: {"pieces": _states_of(objects)})
+    return to_state_dict(lambda: {"pieces": get_states(objects)})
 
 
 def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
@@ -105,7 +106,8 @@ def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
     """
     if isinstance(obj, Mapping) and type(obj.get("format_version")) is int:
         raise TypeError("the object comes first and the state second: load_state_dict(envs, state)")
-    objects, unpacked, source = find_objects(obj), from_state_dict(state), "the state dict"
+    objects, source = find_objects(obj, to_load=True), "the state dict"
+    unpacked = from_state_dict(state)
     with reporting_damage(source):
         saved = {unpacked["kind"]: unpacked} if "kind" in unpacked else unpacked["pieces"]
         if not all(type(name) is type(own["kind"]) is str for name, own in saved.items()):
@@ -128,6 +130,8 @@ def _prepare_all(
         else:
             candidates = [other for other in states if states[other]["kind"] == kind_of(stateful)]
         if not candidates:
+            if is_optional(stateful) and not all(map(is_optional, objects.values())):
+                continue
             advice = _advice(stateful, states)
             raise ValueError(f"{source} holds no {name!r}; it has {listing(saved)}{advice}")
         commits.append(
@@ -145,8 +149,18 @@ def _advice(stateful: StatefulObject, states: Mapping[str, State]) -> str:
     return ""
 
 
+def _one_if_same(states: Mapping[str, State]) -> Mapping[str, State]:
+    """Keep only the first name if all stand for one state, as those of a shared object do."""
+    first = next(iter(states))
+    return (
+        {first: states[first]}
+        if all(is_same(states[first], s) for s in states.values())
+        else states
+    )
+
+
 def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], source: str) -> Commit:
-    fits, faults = [], []
+    fits, faults, candidates = [], [], _one_if_same(candidates)
     for name, state in candidates.items():
         try:
             if len(candidates) == 1:
@@ -158,7 +172,7 @@ def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], sour
         except ValueError as error:
             faults.append(f"cannot load {name!r} from {source}: {error}")
     if not fits:
-        raise ValueError("; ".join(faults))
+        raise ValueError("; ".join(faults[:5]))
     if len(fits) > 1:
         key = fits[0].rpartition("/")[0] if is_wrapper(stateful) else fits[0]
         raise ValueError(
@@ -193,7 +207,7 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
         states = {key: s for key, s in states_in(saved).items() if s["kind"] == "Normalizer"}
     if not states:
         raise ValueError(f"{path} holds no Normalizer; it has {listing(saved)}")
-    chosen = choose(states, name, str(path))
+    chosen = choose(_one_if_same(states) if name is None else states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
         normalizer = rebuild(Normalizer, states[chosen])
     core_of(normalizer).learns_when_called = False

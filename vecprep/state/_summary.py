@@ -41,15 +41,15 @@ def summarize(path: FilePath) -> list[Item]:
 def _own_items(path: FilePath) -> list[Item]:
     with open_states(path) as saved:
         states = states_in(saved)
-    items: list[Item] = []
+    items, holder = list[Item](), None
     for name, state in states.items():
         item = Item(name, state["kind"], _plain_settings(state), array_bytes=_array_bytes(state))
         with reporting_damage(f"{name!r} in {path}"):
             if item.kind in _NORMALIZERS:
                 item.statistics = _statistics(rebuild(_NORMALIZERS[item.kind], state))
+                holder = name if item.statistics else holder
             elif item.kind == "RunningMeanStd":
-                holders = (i for i in items if i.statistics and is_under(name, i.name))
-                if name not in saved and any(holders):
+                if name not in saved and holder is not None and is_under(name, holder):
                     continue  # shown with its normaliser
                 item.statistics = {"": rebuild(RunningMeanStd, state)}
         items.append(item)

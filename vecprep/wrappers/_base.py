@@ -1,7 +1,7 @@
 """What all wrappers share: the env's spaces and attributes, `reset`, and pickling."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -11,12 +11,22 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy
+from vecprep._arrays.checks import listing
 from vecprep._arrays.rows import copy_of
 from vecprep._arrays.types import AnyArray
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import (
+    is_optional,
+    layers_of,
+    named_wrappers,
+    normalizers_in_workers,
+    refuse_foreign_statistics,
+)
 from vecprep._core.settings import FixedSetting, refused
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.loading import load_atomically
 from vecprep._persistence.pickling import Pickled, own_class
-from vecprep._persistence.stateful import Stateful, kind_of
+from vecprep._persistence.saved import from_state_dict, reporting_damage, to_state_dict
+from vecprep._persistence.stateful import Stateful, get_states, kind_of, prepare_load
 from vecprep.pickles import Lock
 from vecprep.wrappers._episodes import EpisodeTracker, Mode, Reset, find_mode
 from vecprep.wrappers._finals import FINAL_KEYS
@@ -90,6 +100,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
         self.metadata = {**metadata, "autoreset_mode": mode} if has_mode else {**metadata}
         if not isinstance(env, Wrapper):
             self._adopt_spaces(env)
+            # Asked now, since a save may come from another thread, or after `close`.
+            self._normalizers_in_workers = normalizers_in_workers(env)
 
     def _adopt_spaces(self, env: Any) -> None:
         """Take the spaces of an env that is not vecprep's."""
@@ -219,6 +231,26 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             return reuses is True
         paths = tree.flatten(nest_of(self.single_observation_space))
         return reuses is not False and any(path not in self._paths for path in paths)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state of this wrapper and of all beneath it, as plain data."""
+        refuse_foreign_statistics(self)
+        return to_state_dict(lambda: {"pieces": get_states(named_wrappers(self), asked=self)})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load a state from `state_dict`. If it does not fit, raise and change nothing."""
+        if not isinstance(state, Mapping) or "pieces" not in state:  # that of one wrapper
+            return super().load_state_dict(state)
+        saved, wrappers = from_state_dict(state)["pieces"], named_wrappers(self)
+
+        def prepare() -> Commit:
+            for name in wrappers.keys() - saved:
+                if not is_optional(wrappers[name]):
+                    raise ValueError(f"the state dict holds no {name!r}; it has {listing(saved)}")
+            return all_of(*(prepare_load(x, saved[n]) for n, x in wrappers.items() if n in saved))
+
+        with reporting_damage("the state dict"):
+            return load_atomically(prepare)
 
     def _settings(self) -> dict[str, Any]:
         return {"env": self.env, "autoreset_mode": self._mode}

@@ -61,6 +61,15 @@ def with_finals(device: str, tiny: bool) -> Contest:
     )
 
 
+def nested(device: str, tiny: bool) -> Contest:
+    x = _vectors(device, tiny)
+    pixels = _data(device, (len(x), 3, 2, 2) if tiny else (len(x), 3, 16, 16))
+    batch = {"actor": x[:, :5].contiguous(), "critic": x, "camera": pixels}
+    normalizer = Normalizer(channel_axis=1)
+    normalizer(batch)
+    return Contest(partial(core_of(normalizer).run_with_finals, batch, True, batch, _flags(x, 1)))
+
+
 def awkward(device: str, tiny: bool) -> Contest:
     x = _vectors(device, tiny)
     x[::7, 1], x[:, 2] = torch.nan, torch.inf
@@ -95,11 +104,12 @@ def _learned(contest: Contest) -> list[torch.Tensor]:
 CASES = [
     Case("learn and normalise 4096 x 235", partial(step, learn=True), 2, lean=True, at_least=3),
     Case("normalise 4096 x 235, frozen", partial(step, learn=False), 1, lean=True, at_least=3),
-    Case("normalise 4096 x 235 with final observations", with_finals, 4, lean=True),
+    Case("normalise 4096 x 235 with final observations", with_finals, 2, lean=True),
+    Case("normalise three entries with final observations", nested, 2, lean=True),
     Case("normalise 4096 x 235 with a mask, NaN and decay", awkward, 2, lean=True),
     Case("normalise 1024 frames by pixel", partial(frames, channel_axis=None), 2, lean=True),
     Case("normalise 1024 frames by channel, first", partial(frames, channel_axis=1), 2, lean=True),
     Case("normalise 1024 frames by channel, last", partial(frames, channel_axis=-1), 2, lean=True),
     Case("denormalise 4096 x 235", inverse, 1, lean=True),
-    Case("statistics to normalise 4 agents, each with a mask", by_agent, 5, shows=_learned),
+    Case("statistics to normalise 4 agents, each with a mask", by_agent, 4, shows=_learned),
 ]

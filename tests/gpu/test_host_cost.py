@@ -7,7 +7,17 @@ from testing.paths import FUSED
 
 pytestmark = pytest.mark.skipif(not FUSED, reason="Triton's interpreter is off beside a GPU")
 
-HELD = ["Crop", "nn.Normalize, learning", "ValueNormalizer, update and use"]
+HELD = [
+    "nn.Normalize, frozen",
+    "both normalising wrappers",
+    "the same, with final observations",
+    "the same, with two entries",
+    "FrameStack",
+    "FrameStack, two entries",
+    "Crop",
+    "nn.Normalize, learning",
+    "ValueNormalizer, update and use",
+]
 
 
 @pytest.mark.parametrize("name", HELD)

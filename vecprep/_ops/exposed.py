@@ -8,7 +8,6 @@ import numpy as np
 
 from vecprep._arrays.backend import has_float64, is_compiling
 from vecprep._ops.mirrored import MirroredArray
-from vecprep._ops.streams import StreamOrder
 
 
 class ExposedArray(MirroredArray):
@@ -25,6 +24,12 @@ class ExposedArray(MirroredArray):
     def read(self) -> np.ndarray:
         self._apply_edits()
         return super().read()
+
+    def write(self) -> np.ndarray:
+        if self.writable is not None:
+            return self._array
+        self.order.refuse_change("a step on the host", "pass tensors on the graph's device")
+        return super().write()
 
     def lend(self) -> np.ndarray:
         """Return the values for a user. Edits count until the next update, which leaves them be."""
@@ -45,8 +50,8 @@ class ExposedArray(MirroredArray):
         """Return a tensor that from now on is the values: updates show in it, and edits count."""
         torch, self._may_change_unseen = sys.modules["torch"], True
         self._apply_edits()
-        if device.type != "cpu" and has_float64(device):
-            return self.on(device, write=True)
+        if self.order.is_captured or (device.type != "cpu" and has_float64(device)):
+            return self.on(self.device if self.order.is_captured else device, write=True)
         if not (self._is_shared and self._tensor is self._view):
             with torch.inference_mode(False):
                 view = torch.from_numpy(self.write())
@@ -55,15 +60,16 @@ class ExposedArray(MirroredArray):
 
     def move_to(self, device: Any) -> None:
         """Follow a module's `to`. A move to the CPU frees the device's memory."""
-        if self.order.is_captured and device != self.device:
-            self.write()
+        if self.order.is_captured and device == self.device:
+            return
+        if self.order.is_captured:
+            self.read()
             self.order.is_captured = False  # a graph has lost the module's parameters too
         if device.type != "cpu":
             self.on(device)
         elif self._tensor is not self._view:
             self.write()
             self._tensor = self._uploaded = self._cached = None
-            self.order = StreamOrder()
 
     def cached(self, device: Any, key: Hashable, compute: Callable[[Any], Any]) -> Any:
         """Return `compute(tensor)`, kept under `key` until the values change."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.backend import Array, Batch, is_compiling, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.rows import pick_rows
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.dispatch import implementation_name
@@ -105,7 +105,12 @@ def steps_from(
         fit = all(ring.fits(frames[path]) for path, ring in state.rings.items())
         return fit and implementation_name(*frames.values()) == implementation
 
+    def join() -> None:
+        if device is not None and not is_compiling():
+            needs_reset.order.join(first)
+
     def push_all(frames: Leaves, started: Array | None) -> tuple[Leaves, Leaves]:
+        join()
         stacks, rows = {}, {}
         for path, ring in rings.items():
             flags = None if started is None else _beside(started, ring.rows)
@@ -143,6 +148,7 @@ def steps_from(
     def preview(frames: Leaves, envs: np.ndarray | None) -> Leaves | None:
         if not accepts(frames):
             return None
+        join()
         stacks = {}
         for path, ring in rings.items():
             rows = ring.rows if envs is None else ring.rows[_beside(envs, ring.rows)]

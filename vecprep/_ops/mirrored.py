@@ -53,8 +53,8 @@ class MirroredArray:
 
     def read(self) -> np.ndarray:
         """Return the values on the host, not to be changed or kept."""
-        if self.order.is_captured:  # send the host's changes, and expect a replay's
-            self.on(self.device, write=True)
+        if self.order.is_captured and self._tensor is not None:
+            self.on(self.device, write=True)  # sends the host's changes, and expects a replay's
         if self._tensor_is_newer and not self._tensor.is_meta:
             if not is_compiling():
                 self.order.join_host(self._tensor)

@@ -1,6 +1,7 @@
 """A normalisation as data, and the part of its bound step that all implementations share."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -11,9 +12,11 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_compiling
 from vecprep._arrays.checks import check_bool, check_choice, check_float, check_float_dtype
 from vecprep._ops.binding import BoundStep, guarded
+from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.exposed import ExposedArray
+from vecprep._ops.switches import Switch
 from vecprep._ops.table import MEAN, VAR, Decay, FeatureLayout
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.interrupts import Commit, run_atomically, run_or_repair
 from vecprep._persistence.stateful import locked
 from vecprep.pickles import Lock
 
@@ -74,6 +77,11 @@ class Normalization(NamedTuple):
     output: Output
     lock: Lock
     on_skipped: Sequence[Callable[[], object]] = ()  # called once NaN or inf has been left out
+    switch: Switch | None = None  # decides in place of `learns` when a CUDA graph is replayed
+    # `(path, x, mask)` raises for NaN or inf. Fused kernels report to `faults` instead.
+    check_finite: Callable[[str, Array, Array | None], None] | None = None
+    faults: dict[Any, DeviceFaults] | None = None  # with a kind for each leaf
+    on_faults: Callable[[list[str]], object] = id  # called by a later step, with those paths
 
 
 Part: TypeAlias = tuple[Array, Array | None]
@@ -105,8 +113,9 @@ def update_then_apply(
         return result if finals is None else (result, output(finals, None, None))
 
     def step(x: Array, mask: Any, out: Any, finals: Any, commits: Any) -> Any:
-        if state.learns and (parts := parts_of(x, mask, finals)):
-            commits.append(update(leaf, parts))
+        learns = state.learns if state.switch is None else state.switch.gate(state.learns, x)
+        if learns is not False and (parts := parts_of(x, mask, finals)):
+            commits.append(update(leaf, parts, learns))
         return state.output is None or partial(output, x, out, finals)
 
     return guarded(step, *example, [])  # the list stands for `commits`
@@ -117,9 +126,12 @@ def bind_leaves(
     finals: Any,
 ) -> BoundStep:  # fmt: skip
     """Join a step for each leaf into one, which updates all of their statistics or none."""
+    if state.output is None and out is not None:
+        return _keeping_outputs(bind_leaves(bind_leaf, state, batch, mask, None, finals), state)
+    check_finite = state.check_finite if state.learns else None
     absent, is_traced, lock = dict.fromkeys(state.leaves), is_compiling(), locked(state.lock)
     xs, outs, final_xs = (absent if x is None else tree.flatten(x) for x in (batch, out, finals))
-    if xs.get("") is batch:
+    if xs.get("") is batch and check_finite is None:
         return _bind_plain(bind_leaf(state, state.leaves[""], batch, mask, out, finals), state)
     paths, out_paths, final_paths = (
         None if x is None else set(tree.flatten(x)) for x in (batch, out, finals)
@@ -151,6 +163,9 @@ def bind_leaves(
                 result = leaf_step(xs[path], own_mask, outs[path], final_xs[path], commits)
                 if result is None:
                     return None
+                if check_finite is not None:
+                    for part in parts_of(xs[path], own_mask, final_xs[path]):
+                        check_finite(path, *part)
                 results[path] = result
                 is_deferred = is_deferred or type(result) is partial
             # A leaf's step takes any number of final observations, so compare the leaves here.
@@ -190,6 +205,38 @@ def _bind_plain(leaf_step: LeafStep, state: Normalization) -> BoundStep:
         return result() if type(result) is partial else result
 
     return step
+
+
+def _keeping_outputs(update: BoundStep, state: Normalization) -> BoundStep:
+    """Make an update rescale the linear head that it gets as `out`."""
+
+    def step(batch: Array, mask: Any, head: Any, finals: Any) -> Any:
+        if head is None:
+            return None
+        with locked(state.lock):
+            rescale = prepare_rescaling(state.leaves[""].table, state.scaling, *head)
+            # After Ctrl-C, or a warning that is an error, the statistics may have moved.
+            return run_or_repair(lambda: update(batch, mask, None, None) and rescale(), rescale)
+
+    return step
+
+
+def prepare_rescaling(table: ExposedArray, scaling: Scaling, weight: Any, bias: Any) -> Commit:
+    """Return a commit that restores a linear head's denormalised outputs under new statistics."""
+    old_mean, old_std = scaling.mean_and_spread(table.on(weight.device))
+    old_weight, old_bias = (
+        x.detach().to(old_std.device).to(old_std.dtype, copy=True) for x in (weight, bias)
+    )
+
+    def rescale() -> bool:
+        mean, std = scaling.mean_and_spread(table.on(weight.device))
+        with sys.modules["torch"].no_grad():
+            ratio = old_std / std
+            weight.copy_((old_weight * ratio[:, None]).to(weight.dtype))
+            bias.copy_((old_bias * ratio + (old_mean - mean) / std).to(bias.dtype))
+        return True
+
+    return rescale
 
 
 def _equally_many(arrays: Mapping[str, Array], leaves: Mapping[str, Leaf]) -> bool:

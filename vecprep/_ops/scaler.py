@@ -1,17 +1,18 @@
 """The state of a reward scaler, as all implementations read it."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from vecprep._arrays.backend import Array
+from vecprep._arrays.backend import Array, is_compiling
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import Leaf
+from vecprep._ops.switches import Switch
 from vecprep._ops.table import Decay
-from vecprep._persistence.stateful import locked
 from vecprep.pickles import Lock
 
 GAMMA, EPSILON, LIMIT, RESTARTS, DECAY, PER_SAMPLE = range(6)
@@ -43,6 +44,8 @@ class ScalerState:
     returns: ExposedArray
     settings: MirroredArray
     dtype: str
+    learner: Switch | None = None
+    """Decides in place of `learn` and `switch` when a CUDA graph is replayed."""
 
 
 Scaled: TypeAlias = tuple[Array, Array, Array]
@@ -53,10 +56,10 @@ def bind_general(
     step: Any, scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any
 ) -> BoundStep:
     """Bind an implementation's `step`, which takes any checked input, to an example."""
-    shape = scaler.stats.shape
+    shape, is_traced = scaler.stats.shape, is_compiling()
 
     def run(rewards: Array, terminated: Array, truncated: Array, mask: Any, learn: bool) -> Any:
-        with locked(scaler.stats.lock):
+        with nullcontext() if is_traced else scaler.stats.lock:
             if scaler.stats.shape != shape:  # a scaler that shares them has fixed another
                 return None
             learn = learn and not scaler.switch["frozen"]

@@ -12,19 +12,23 @@ class StreamOrder:
 
     Attributes:
         is_captured: Whether a CUDA graph uses the state, which must then stay where it is.
+        is_capturing: Whether the last call was being captured.
     """
 
     def __init__(self) -> None:
-        self.is_captured = False
+        self.is_captured = self.is_capturing = False
         self._stream: Any = None
-        self._handle: int | None = None
+        self._handle: tuple[int, int] | None = None
 
     def join(self, state: Any) -> bool:
         """Call this under the lock, before using a tensor. Return whether a graph is captured."""
         torch = sys.modules["torch"]
-        if is_capturing := torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self.is_captured = True
-        if state.is_cuda and torch._C._cuda_getCurrentRawStream(state.get_device()) != self._handle:  # noqa: SLF001
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        self.is_capturing, self.is_captured = is_capturing, self.is_captured or is_capturing
+        if not state.is_cuda:
+            return is_capturing
+        index = state.get_device()
+        if (handle := (index, torch._C._cuda_getCurrentRawStream(index))) != self._handle:  # noqa: SLF001
             stream = torch.cuda.current_stream(state.device)
             if self._stream is not None:
                 with torch.cuda.stream(self._stream):
@@ -32,7 +36,7 @@ class StreamOrder:
                     can_wait = torch.cuda.is_current_stream_capturing() == is_capturing
                 if can_wait:
                     stream.wait_stream(self._stream)
-            self._stream, self._handle = stream, stream.cuda_stream
+            self._stream, self._handle = stream, handle
         return is_capturing
 
     def join_host(self, state: Any) -> None:

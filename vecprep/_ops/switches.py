@@ -1,31 +1,48 @@
-"""Switches such as `frozen`, copied to devices, where a replayed CUDA graph sees them change."""
+"""Whether to learn, copied to devices, where a replayed CUDA graph sees it change."""
 
 import sys
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from typing import Any
+from weakref import WeakSet
+
+from vecprep._arrays.backend import forced_path, is_capturing, is_compiling, refuse_in_capture
+
+_on_devices: "WeakSet[Switch]" = WeakSet()
 
 
-class Switched(Protocol):
-    def is_on(self) -> bool: ...
+class Switch:
+    """One user of a normaliser's engine, which learns while it is `on` and that is not frozen."""
 
+    def __init__(self, core: Any, on: bool = True) -> None:
+        self.core, self.on = core, on
+        self._flags: dict[Any, Any] = {}  # by device
 
-_flags: "WeakKeyDictionary[Switched, dict[Any, list[Any]]]" = WeakKeyDictionary()
+    def set(self, on: bool) -> None:
+        self.on = on
+        self.send()
 
+    def flag(self, device: Any) -> Any:
+        """Return a boolean tensor that follows the switch."""
+        if device not in self._flags:
+            refuse_in_capture("a first step", "run the same step once before the capture")
+            torch, learns = sys.modules["torch"], self.on and not self.core.frozen
+            with torch.inference_mode(False):
+                self._flags[device] = torch.full((), learns, device=device)
+            _on_devices.add(self)
+        return self._flags[device]
 
-def flag_of(owner: Switched, device: Any) -> Any:
-    """Return a boolean tensor that follows `owner.is_on()`. Ask first outside a capture."""
-    flags = _flags.setdefault(owner, {})
-    if device not in flags:
-        torch, is_on = sys.modules["torch"], owner.is_on()
-        with torch.inference_mode(False):
-            flags[device] = [torch.tensor(is_on, device=device), is_on]
-    return flags[device][0]
+    def gate(self, learns: bool, batch: Any) -> Any:
+        """Return `learns` or, while a graph is captured, the flag that stands for it."""
+        if is_compiling() or not hasattr(batch, "is_cuda"):
+            return learns
+        flag = self.flag(batch.device) if batch.is_cuda or forced_path.get() else None
+        return flag if flag is not None and is_capturing() else learns
+
+    def send(self) -> None:
+        for flag in list(self._flags.values()):
+            flag.fill_(self.on and not self.core.frozen)
 
 
 def send_switches() -> None:
-    """Call this after any change that some `is_on` depends on. It waits for no device."""
-    for reference in _flags.keyrefs():
-        if (owner := reference()) is not None:
-            for entry in list(_flags[owner].values()):
-                if entry[1] != (is_on := owner.is_on()):
-                    entry[:] = entry[0].fill_(is_on), is_on
+    """Call this after an engine's `frozen` has changed. It waits for no device."""
+    for switch in list(_on_devices):
+        switch.send()

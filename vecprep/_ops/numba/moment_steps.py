@@ -90,6 +90,8 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
         # Identity is the quicker test, but an unpickled array has a dtype object of its own.
         if (x.dtype is not source and x.dtype != source) or (is_large and get_num_threads() > 1):
             return None
+        if statistics.writable is None and learns and statistics.order.is_captured:
+            return None
         picked = None
         if has_mask:
             if (mask := _viewed(mask, mask_shape, _BOOL)) is None:
@@ -148,6 +150,10 @@ def _bind_with_finals(state: Normalization, leaf: Leaf, example: Any, has_mask: 
         last: list[Commit] = []
         if (normalized := on_finals(finals, mask, None, None, last, _NO_UPDATE)) is None:
             return None
+        if not state.learns:
+            result = on_batch(batch, None, out, None, commits)
+            commits += last
+            return None if result is None else (result, normalized)
         # Two updates equal one if only the first decays. The finals are normalised after both.
         ended = int(np.count_nonzero(to_numpy(mask))) if has_mask else len(finals)
         factor = _decay_factor(leaf.decay, rows + ended)

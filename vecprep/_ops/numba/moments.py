@@ -65,12 +65,12 @@ def _widen(rows: np.ndarray) -> list[np.ndarray]:
     return [part for part in parts if part.size]
 
 
-def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
+def update(leaf: Leaf, parts: Sequence[Part], learns: bool = True) -> Commit:
     """Measure batches of any dtype and strides, and return the commit that adds them."""
     table, _, layout, decay = leaf
     found = _measure_chunks(parts, layout)
     moments, joined = next(found, None), None
-    if moments is None:
+    if moments is None or not learns:
         return lambda: False
     for more in found:
         if joined is None:
@@ -82,6 +82,9 @@ def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
         samples = moments[WEIGHT, : layout.features + 1] + moments[SKIPPED, : layout.features + 1]
         samples[:-1] /= layout.values_per_feature() or 1
         factors = decay.factor(samples)
+    if table.order.is_captured:  # a CUDA graph must see the change at once
+        skipped = kernels.absorb(new := table.read().copy(), moments, factors)
+        return lambda: (table.assign(new), skipped)[1]  # type: ignore[func-returns-value]
     return partial(kernels.absorb, table.write(), moments, factors)
 
 
@@ -151,7 +154,7 @@ def _fill(out: np.ndarray, x: Array, leaf: Leaf, scaling: Scaling, inverse: bool
 
 
 def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> BoundStep:
-    is_plain = "" in state.leaves and finals is None
+    is_plain = "" in state.leaves and finals is None and not (state.learns and state.check_finite)
     if is_plain and (step := bind_one_kernel(state, state.leaves[""], batch, mask, out, None)):
         return step
     return bind_leaves(_bind_leaf, state, batch, mask, out, finals)

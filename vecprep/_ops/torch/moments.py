@@ -75,8 +75,8 @@ def _join(total: Tensor, other: Tensor) -> Tensor:
     return torch.stack([*merged, total[SKIPPED] + other[SKIPPED]])
 
 
-def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
-    """Measure batches, and return the commit that adds them as one update."""
+def update(leaf: Leaf, parts: Sequence[Part], learns: Any = True) -> Commit:
+    """Measure batches, and return the commit that adds them as one update if a flag `learns`."""
     tensors = [batch for batch, _ in parts if is_tensor(batch)]
     if not tensors:  # a NumPy array beside the batch's tensors
         return on_host.update(leaf, parts)
@@ -95,7 +95,7 @@ def update(leaf: Leaf, parts: Sequence[Part]) -> Commit:
             moments = _measure(*chunk) if moments is None else _join(moments, _measure(*chunk))
     values = table.on(moments.device, write=True)
     weight, mean, var, retained = values[WEIGHT], values[MEAN], values[VAR], values[RETAINED]
-    learning = values[FROZEN] == 0
+    learning = values[FROZEN] == 0 if learns is True else (values[FROZEN] == 0) & learns
     if decay is not None:
         samples = moments[WEIGHT] + moments[SKIPPED]
         samples[:-1] /= layout.values_per_feature()
@@ -144,5 +144,4 @@ def apply(x: Tensor, leaf: Leaf, scaling: Scaling, out: Any, inverse: bool) -> T
     return result if out is None else out.copy_(result)
 
 
-bind_leaf = partial(update_then_apply, update, apply)
-bind = partial(bind_leaves, bind_leaf)
+bind = partial(bind_leaves, partial(update_then_apply, update, apply))

@@ -35,8 +35,9 @@ def _prepare(
     sums, usable = _scan(rewards.detach(), firsts, dones, valid, to_tensor(gamma, device), running)
     last = sums[-1] if dones is None else sums[-1].masked_fill(dones[-1], 0)
     commits: list[Commit] = [lambda: _write(running, last)]
-    if learn:
-        commits.append(update(scaler.stats.leaf, [(torch.where(usable, sums, torch.nan), valid)]))
+    if (learn := scaler.learner.gate(learn, rewards) if scaler.learner else learn) is not False:
+        part = torch.where(usable, sums, torch.nan), valid
+        commits.append(update(scaler.stats.leaf, [part], learn))
     return commits
 
 

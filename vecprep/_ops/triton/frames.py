@@ -1,76 +1,128 @@
-"""Stacks of frames in one launch. Each program copies one chunk of some envs' frames."""
+"""Stacks of frames in one launch.
 
-from functools import partial
+A program has all leaves of its envs to itself, so it can move their rows on in place.
+"""
+
+# mypy: allow-untyped-defs
+
+from functools import lru_cache, partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._arrays.backend import suits_fused_kernels
+from vecprep._arrays import tree
+from vecprep._arrays.backend import is_tensor, suits_fused_kernels, to_tensor
+from vecprep._ops.binding import guarded
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_from
 from vecprep._ops.torch import frames as reference
-from vecprep._ops.triton.launch import Launcher, trusted
-from vecprep._ops.triton.trials import push_trial
+from vecprep._ops.triton.launch import Constants, Launcher, trusted
+from vecprep._ops.triton.trials import try_frames
 
-_TILE_BYTES = 2048
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TILE, _WIDE_TILE = 2048, 8192
+_MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
+
+
+@triton.jit(do_not_specialize=["count", "padding"])
+def _push(
+    stacks, rings, frames, rows, terminated, truncated, waiting, count, padding,
+    SIZE: tl.constexpr, REPEATS: tl.constexpr, ENVS: tl.constexpr, LEAVES: tl.constexpr,
+):  # fmt: skip
+    """Episodes start where they ended: in this step or, if `waiting` keeps that, in the last."""
+    env = tl.program_id(0).to(tl.int64) * ENVS + tl.arange(0, ENVS)
+    is_env, starts = env < count, env < 0
+    if terminated is not None:
+        ended = (tl.load(terminated + env, is_env, 0) | tl.load(truncated + env, is_env, 0)) != 0
+        starts = ended
+        if waiting is not None:
+            starts = tl.load(waiting + env, is_env, 0) != 0
+            tl.debug_barrier()
+            tl.store(waiting + env, ended, is_env)
+    for leaf in tl.static_range(LEAVES("count")):
+        _push_leaf(
+            stacks[leaf], rings[leaf], frames[leaf], rows[leaf], env, is_env, starts, padding,
+            SIZE, REPEATS, LEAVES(leaf)("width"), LEAVES(leaf)("lanes"),
+        )  # fmt: skip
 
 
 @triton.jit
-def _push(  # type: ignore[no-untyped-def]
-    stacks, ring, frames, new_rows, rows, started, count, width, chunks, padding,
-    SIZE: tl.constexpr, REPEATS: tl.constexpr, ENVS: tl.constexpr, WORDS: tl.constexpr,
+def _push_leaf(
+    stacks, ring, frames, rows, env, is_env, starts, padding,
+    SIZE: tl.constexpr, REPEATS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    chunk = tl.program_id(0) % chunks
-    env = (tl.program_id(0) // chunks).to(tl.int64) * ENVS + tl.arange(0, ENVS)
-    word = chunk.to(tl.int64) * WORDS + tl.arange(0, WORDS)[None, :]
-    is_env = env < count
-    inside, writes_rows = is_env[:, None] & (word < width), env < tl.where(chunk == 0, count, 0)
-    newest = tl.load(rows + env * SIZE + SIZE - 1, is_env, 0) + padding // (SIZE + 1)
+    own = rows + env * SIZE
+    newest = tl.load(own + SIZE - 1, is_env, 0) + padding // (SIZE + 1)
     newest = tl.where(newest >= padding, newest - padding, newest)
-    frame = tl.load(frames + env[:, None] * width + word, inside, 0)
-    for age in range(SIZE - 1):
-        row = tl.load(rows + env * SIZE + age + 1, is_env, 0)
-        is_held = is_env
-        if started is not None:
-            starts = tl.load(started + env, is_env, 0) != 0
-            if REPEATS:
-                row, is_held = tl.where(starts, newest, row), is_env & ~starts
-            else:
-                row = tl.where(starts, padding, row)
-        held = tl.load(ring + row[:, None] * width + word, inside & is_held[:, None], 0)
-        slot = env * SIZE + age
-        shown = tl.where(is_held[:, None], held, frame)
-        tl.store(stacks + slot[:, None] * width + word, shown, inside)
-        tl.store(new_rows + slot, row, writes_rows)
-    last = env * SIZE + SIZE - 1
-    tl.store(stacks + last[:, None] * width + word, frame, inside)
-    tl.store(ring + newest[:, None] * width + word, frame, inside)
-    tl.store(new_rows + last, newest, writes_rows)
+    for age in range(SIZE):
+        row = tl.load(own + age + 1, is_env & (age < SIZE - 1), 0)
+        row = tl.where(starts, newest if REPEATS else padding, row)
+        row = tl.where(age < SIZE - 1, row, newest)
+        source = tl.where(row == newest, frames + env * WIDTH, ring + row * WIDTH)
+        for start in range(0, WIDTH, LANES):
+            lane = start + tl.arange(0, LANES)[None, :]
+            inside = is_env[:, None] & (lane < WIDTH)
+            values = tl.load(source[:, None] + lane, inside)
+            tl.store(stacks + (env * SIZE + age)[:, None] * WIDTH + lane, values, inside)
+            tl.store(ring + newest[:, None] * WIDTH + lane, values, inside & (age == SIZE - 1))
+        tl.debug_barrier()
+        tl.store(own + age, row, is_env)
+
+
+@lru_cache(64)
+def _plan(count: int, padding: int, size: int, repeats: bool, widths: tuple[int, ...]) -> Launcher:
+    fit = triton.next_power_of_2
+    tile = _WIDE_TILE if max(widths) > _TILE else _TILE
+    envs = min(max(tile // fit(max(widths)), 1), 128)
+    leaves = [Constants(width=x, lanes=min(fit(x), tile // envs)) for x in widths]
+    fixed = count, padding, size, repeats, envs, Constants(*leaves)
+    return Launcher(_push, triton.cdiv(count, envs), fixed, min(tile // 256, 16))
+
+
+def _launcher(rings: list[FrameRing], ends: bool, waits: bool) -> Launcher | None:
+    """Return the launch for these rings and flags, or None if the torch path must serve."""
+    (held, rows, repeats), widths = rings[0], tuple(x.frames[0].numel() for x in rings)
+    # A batch on a GPU may have some leaves on the host.
+    are_reachable = all(x.device == held.device and suits_fused_kernels(x) for x, _, _ in rings)
+    if not are_reachable or 0 in widths or len(rings) > _MOST_LEAVES:
+        return None
+    dtypes, size = tuple(x.frames.dtype for x in rings), rows.shape[1]
+    variant = dtypes, widths, size, repeats, ends, waits
+    trial = partial(try_frames, bind, held.device, *variant)
+    if not trusted("FrameStack", held.device, variant, trial):
+        return None
+    return _plan(len(rows), len(held) - 1, size, repeats, widths)
+
+
+def _push_one(ring: FrameRing, frames: Tensor, started: Tensor | None) -> tuple[Tensor, Tensor]:
+    if (launch := _launcher([ring], started is not None, False)) is None:
+        return reference.push(ring, frames, started)
+    stacks, rows = frames.new_empty(ring.rows.shape + frames.shape[1:]), ring.rows.clone()
+    flags = None if started is None else started.contiguous()
+    launch((stacks,), (ring.frames,), (frames.contiguous(),), (rows,), flags, flags, None)
+    return stacks, rows
 
 
 def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
-    return steps_from(_push_leaf, reference.as_tensor, state, example)
+    steps = steps_from(_push_one, reference.as_tensor, state, example)
+    rings, paths, needs_reset = [*state.rings.values()], [*state.rings], state.needs_reset
+    ends, waits = state.resets_next_step or state.resets_same_step, state.resets_next_step
+    if len(example) < 3 or not all(is_tensor(ring.frames) for ring in rings):
+        return steps
+    if (launch := _launcher(rings, ends, waits)) is None:
+        return steps
+    held, rows, _ = zip(*rings, strict=True)
+    device, shapes = held[0].device, [rows[0].shape + x.shape[1:] for x in held]
 
+    def step(batch: Any, terminated: Any, truncated: Any) -> Any:
+        frames = tuple(map(Tensor.contiguous, map(tree.flatten(batch).__getitem__, paths)))
+        stacks = tuple(map(Tensor.new_empty, held, shapes))
+        terminated = to_tensor(terminated, device).contiguous() if ends else None
+        truncated = to_tensor(truncated, device).contiguous() if ends else None
+        with state.lock:
+            needs_reset.order.join(held[0])
+            waiting = needs_reset.on(device, write=True) if waits else None
+            launch(stacks, held, frames, rows, terminated, truncated, waiting)
+        return tree.replace_leaves(batch, dict(zip(paths, stacks, strict=True)))
 
-def _push_leaf(ring: FrameRing, frames: Tensor, started: Tensor | None) -> tuple[Tensor, Tensor]:
-    held, rows, repeats = ring
-    (count, size), width = rows.shape, held.numel() // len(held)
-    tile, word = _TILE_BYTES // held.itemsize, _WORDS[held.itemsize]
-    words = min(tile, 1 << (max(width, 1) - 1).bit_length())
-    variant = word, size, words, repeats, started is None
-    trial = partial(push_trial, _push_leaf, held.device, *variant)
-    # A batch on a GPU may have some leaves on the host.
-    is_reachable = held.is_cuda or suits_fused_kernels(held)
-    if not (width and is_reachable and trusted("FrameStack", held.device, variant, trial)):
-        return reference.push(ring, frames, started)
-    stacks, new_rows = held.new_empty((count, size, *held.shape[1:])), torch.empty_like(rows)
-    envs, chunks = tile // words, -(-width // words)
-    fixed = count, width, chunks, len(held) - 1, size, repeats, envs, words
-    Launcher(_push, -(-count // envs) * chunks, fixed)(
-        stacks.view(word), held.view(word), frames.contiguous().view(word), new_rows, rows,
-        None if started is None else started.contiguous(),
-    )  # fmt: skip
-    return stacks, new_rows
+    return steps._replace(step=guarded(step, *example))

@@ -1,13 +1,16 @@
 """Launching a kernel, and trying it against the torch path before it is trusted."""
 
 import contextlib
+import functools
+import hashlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from vecprep._arrays.backend import refuse_in_capture
@@ -17,6 +20,29 @@ Trial = Callable[[], Sequence[Tensor]]
 _verdicts: dict[tuple[str, torch.device, Hashable], bool] = {}
 _reported: set[tuple[torch.device, str]] = set()
 _on_trial: ContextVar[bool | None] = ContextVar("vecprep_trial", default=None)
+
+
+class Constants:
+    """Values that a kernel reads by name or position as it compiles: `SHAPE("rows")`.
+
+    A call is what every Triton from 3.3 on can do with a constant; indexing a tuple is not.
+    """
+
+    def __init__(self, *listed: Any, **named: Any) -> None:
+        self.values: dict[Any, Any] = {**dict(enumerate(listed)), "count": len(listed), **named}
+        self._digest = hashlib.sha256(repr(self.values).encode()).hexdigest()[:32]
+
+    def __call__(self, key: Any) -> Any:
+        return tl.constexpr(self.values[getattr(key, "value", key)])
+
+    def __repr__(self) -> str:  # by which Triton names the compiled kernel
+        return self._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constants) and other._digest == self._digest
 
 
 class Launcher:
@@ -63,6 +89,14 @@ class Launcher:
                 *self._grid, stream, code.function, code.packed_metadata, None, None, None,
                 *tensors, *self._fixed,
             )  # fmt: skip
+
+
+@functools.cache  # and never freed, since a captured graph may read it
+def constant(device: torch.device, values: tuple[float, ...] | Literal[True]) -> Tensor:
+    """Return float64 settings on a device, or a switch that is always on."""
+    refuse_in_capture("a first step with these settings", "run the same step once before it")
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=None if values is True else torch.double, device=device)
 
 
 def trusted(name: str, device: torch.device, variant: Hashable, trial: Trial) -> bool:

@@ -1,159 +1,182 @@
-"""Moments on a GPU: one launch to measure a batch, and one to merge it and normalise."""
+"""Moments on a GPU: one launch to measure all leaves, and one to merge and normalise them."""
 
 import functools
+import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._arrays.backend import is_tensor, refuse_in_capture, suits_fused_kernels, to_tensor
-from vecprep._ops.binding import guarded
-from vecprep._ops.normalization import Leaf, LeafStep, Normalization, bind_leaves, parts_of
-from vecprep._ops.table import MOMENT_ROWS, TABLE_ROWS, Decay, FeatureLayout
+from vecprep._arrays import tree
+from vecprep._arrays.backend import is_tensor, suits_fused_kernels, to_tensor
+from vecprep._ops.binding import BoundStep, signature
+from vecprep._ops.device_faults import DeviceFaults
+from vecprep._ops.normalization import Normalization
+from vecprep._ops.table import MOMENT_ROWS, TABLE_ROWS, FeatureLayout
 from vecprep._ops.torch import moments as reference
 from vecprep._ops.triton import moment_kernels as kernels
 from vecprep._ops.triton import trials
-from vecprep._ops.triton.launch import Launcher, trusted
-from vecprep._persistence.interrupts import Commit
+from vecprep._ops.triton.launch import Constants, Launcher, constant, trusted
 
 _TILE, _WARPS = 2048, 8
 _MERGED = 1024  # the most moments of chunks that one program pools
 _CHUNK_VALUES = 128  # the fewest of a feature in a chunk, so that scratch stays small
 _ENOUGH_PROGRAMS = 256
 _MOST_VALUES = 2**31 - 2**24  # the kernels count in int32
+_MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
+_CHUNKS = "measured", "written"
 _BYTES = torch.bool, torch.uint8, torch.int8
 _DTYPES = {*_BYTES, torch.short, torch.int, torch.long, torch.half, torch.bfloat16}
 _DTYPES |= {torch.float, torch.double}
 
 
-class _Variant(NamedTuple):
-    """All that makes Triton compile other code."""
-
-    layout: FeatureLayout
-    learned: tuple[tuple[torch.dtype, int], ...]  # each dtype, and how many values a flag covers
-    applied: tuple[torch.dtype, torch.dtype] | None  # of the input and of the output
-    inverse: bool
-
-
-def _tiling(layout: FeatureLayout, itemsize: int) -> dict[str, int]:
-    """Take 128 bytes of a row, or down to 32 where that would leave too few programs."""
-    columns = triton.next_power_of_2(min(layout.features, max(128 // (itemsize * layout.inner), 1)))
-    while (
-        columns * itemsize > 32 and layout.features * _MERGED < _ENOUGH_PROGRAMS * columns**2 * 0.9
-    ):
+def _describe(layout: FeatureLayout, dtypes: list[torch.dtype], target: torch.dtype) -> Any:
+    """Return a leaf's tiling: 128 bytes of a row, or down to 32 to have enough programs."""
+    features, itemsize = layout.features, dtypes[0].itemsize
+    columns = triton.next_power_of_2(min(features, max(128 // (itemsize * layout.inner), 1)))
+    while columns * itemsize > 32 and features * _MERGED < _ENOUGH_PROGRAMS * columns**2 * 0.9:
         columns //= 2
-    sizes = {
-        "VALUES": layout.values_per_feature(),
-        "FEATURES": layout.features,
-        "INNER": layout.inner,
+    tiles, are_bytes = triton.cdiv(features, columns), set(dtypes) <= set(_BYTES)
+    is_narrow = all(x == torch.float or x.itemsize <= 2 for x in dtypes) and target != torch.double
+    return {
+        "features": features,
+        "inner": layout.inner,
+        "values": layout.values_per_feature(),  # in one sample
+        "columns": columns,
+        "rows": _TILE // columns,
+        "tiles": tiles,
+        "measured": _MERGED // columns,  # the most chunks in `measure`
+        "written": max(_MERGED // columns, 8 * _ENOUGH_PROGRAMS // tiles),  # and in `normalize`
+        "sums": tl.int32 if are_bytes else tl.float64,
+        "squares": tl.int64 if are_bytes else tl.float64,
+        "work": tl.float32 if is_narrow else tl.float64,
     }
-    return sizes | {"ROWS": _TILE // columns, "COLUMNS": columns}
 
 
-@functools.lru_cache(256)
-def _plan(
-    device: torch.device, variant: _Variant, lengths: tuple[int, ...], samples: int
-) -> tuple[list[Launcher], tuple[int, int], Launcher]:
-    """Return a launch to measure each learned part, the scratch's shape, and the last launch."""
-    layout, learned, applied, inverse = variant
-    source, target = applied or (learned[0][0], torch.double)
-    tiling = _tiling(layout, source.itemsize)
-    tiles, most = triton.cdiv(layout.features, tiling["COLUMNS"]), _MERGED // tiling["COLUMNS"]
+def _plan(state: Normalization, sources: Sequence[Tensor], mask: Any, head: Any) -> Any:
+    """Return `run(tables, sources, targets)`, or None if the kernels fail their trial.
 
-    def count_chunks(samples: int, most: int) -> int:
-        values = samples * layout.values_per_feature()
-        return max(min(triton.cdiv(values, max(tiling["ROWS"], _CHUNK_VALUES)), most), 1)
+    `sources` has each leaf's batch, and after those any final observations. To learn, `run` also
+    takes the mask and the head.
+    """
+    count, device = len(state.leaves), sources[0].device
+    target, leaves, tiles, settings = getattr(torch, state.scaling.dtype), [], 0, []
+    for index, leaf in enumerate(state.leaves.values()):
+        own = sources[index::count]
+        shape = _describe(leaf.layout, [x.dtype for x in own], target)
+        span = 0 if mask is None else own[-1].numel() // math.prod(mask.shape)  # of one flag
+        inputs = 0 if head is None else head[0].shape[1]
+        leaves.append({**shape, "first_tile": tiles, "span": span, "inputs": inputs})
+        tiles += shape["tiles"]
+        settings.append(constant(device, (*state.scaling.numbers, *(leaf.decay or (1, 0)))))
+    described = Constants(*(Constants(**leaf) for leaf in leaves))
+    dtypes = target, *(x.dtype for x in (*sources, *(head or ())))
+    variant = described, dtypes, state.learns, state.output, state.faults is None
+    trial = functools.partial(trials.try_normalization, bind, sources, mask, head, state)
+    if not trusted("normalisation", device, variant, trial):
+        return None
 
-    measures, measured = [], 0
-    for (dtype, span), length in zip(learned, lengths, strict=True):
-        sums = (tl.int32, tl.int64) if dtype in _BYTES else (tl.float64, tl.float64)
-        chunks = count_chunks(length, most // len(learned))
-        fixed = length, measured, span, *sums, *tiling.values()
-        warps = _WARPS if dtype in _BYTES else 2 * _WARPS  # float64 sums take twice the registers
-        measures.append(Launcher(kernels.measure, chunks * tiles, fixed, warps))
-        measured += chunks
-    narrow = (source == torch.float or source.itemsize <= 2) and target != torch.double
-    fixed = samples, measured, inverse, tl.float32 if narrow else tl.float64, most, *tiling.values()
-    programs = tiles * count_chunks(samples, max(most, 8 * _ENOUGH_PROGRAMS // tiles))
-    last = Launcher(kernels.normalize, programs, fixed, _WARPS)
-    return measures, (TABLE_ROWS + measured * MOMENT_ROWS, layout.features + 1), last
-
-
-@functools.cache  # and never freed, since a captured graph may read it
-def _settings(device: torch.device, scaling: tuple[float, ...], decay: Decay | None) -> Tensor:
-    refuse_in_capture("a first step with these settings", "run the same step once before it")
-    with torch.inference_mode(False):
-        return torch.tensor([*scaling, *(decay or (1, 0))], dtype=torch.double, device=device)
-
-
-def _bind_leaf(
-    state: Normalization, leaf: Leaf, x: Any, mask: Any, out: Any, finals: Any
-) -> LeafStep:
-    example, inputs = (x, mask, out, finals), [x] if finals is None else [x, finals]
-    if not (all(_suits(y, x) for y in inputs) and (out is None or out.is_contiguous())):
-        return reference.bind_leaf(state, leaf, *example)
-    device, layout, dtype = x.device, leaf.layout, getattr(torch, state.scaling.dtype)
-    parts = parts_of(x, mask, finals) if state.learns else []
-    spans = tuple((y.dtype, 0 if m is None else y.numel() // math.prod(m.shape)) for y, m in parts)
-    # The first launch merges what was measured, and each writes one output, if there are any.
-    outputs = [(y.dtype, dtype) for y in inputs] if state.output else [None]
-    inverse = state.output == "denormalized"
-    variants = tuple(
-        _Variant(layout, () if i else spans, o, inverse) for i, o in enumerate(outputs)
-    )
-    trial = functools.partial(trials.try_normalization, bind, state, leaf, *example)
-    if not trusted("normalisation", device, variants, trial):
-        return reference.bind_leaf(state, leaf, *example)
-
-    lengths = tuple(y.numel() // layout.width for y, _ in parts)
-    samples = [y.numel() // layout.width for y in inputs] if state.output else [0]
-    plans = [
-        _plan(device, variant, lengths if variant.learned else (), count)
-        for variant, count in zip(variants, samples, strict=True)
+    samples = [x.numel() // leaf.layout.width for x in own]
+    lengths, longest = (*samples, 0)[:2], max(samples)
+    needed = [triton.cdiv(longest * x["values"], max(x["rows"], _CHUNK_VALUES)) for x in leaves]
+    measured, written = (max(map(min, needed, (x[most] for x in leaves))) for most in _CHUNKS)
+    programs = tiles, written if state.output else 1
+    fixed = tuple(settings), *lengths, measured, state.output == "denormalized", described
+    if not state.learns:
+        return Launcher(kernels.normalize, programs, (*[None] * 5, *fixed), _WARPS)
+    faults = None
+    if state.faults is not None:
+        faults = state.faults.get((device, count)) or DeviceFaults(count, device)
+        state.faults[device, count] = faults
+    normalize = Launcher(kernels.normalize, programs, (faults and faults.counts, *fixed), _WARPS)
+    is_wide = any(x["sums"] == tl.float64 for x in leaves)  # and so takes twice the registers
+    warps = 2 * _WARPS if is_wide else _WARPS
+    measure = Launcher(kernels.measure, (tiles, measured), (*lengths, described), warps)
+    sizes = [
+        (TABLE_ROWS + min(measured, x["measured"]) * MOMENT_ROWS, x["features"] + 1) for x in leaves
     ]
-    (measures, scratch_shape, _), launches = plans[0], [plan[2] for plan in plans]
-    settings = _settings(device, state.scaling.numbers, leaf.decay)
-    has_partial_samples = any(0 < span < layout.width for _, span in spans)
+    order, always = leaf.table.order, constant(device, True)
+    flag = always if state.switch is None else state.switch.flag(device)
+    masks_values = mask is not None and math.prod(mask.shape) > samples[-1]
 
-    def step(x: Tensor, mask: Any, out: Any, finals: Any, commits: list[Commit]) -> Any:
-        x, finals = x.contiguous(), None if finals is None else finals.contiguous()
-        table, scratch, count = leaf.table.on(device, write=state.learns), None, None
-        if state.learns:
-            mask = None if mask is None else to_tensor(mask, device).contiguous()
-            parts = parts_of(x, mask, finals)
-            scratch = torch.empty(scratch_shape, dtype=torch.double, device=device)
-            for measure, part in zip(measures, parts, strict=True):
-                measure(*part, table, scratch)
-            if has_partial_samples:  # a sample counts if any of its values does
-                pairs = zip(lengths, parts, strict=True)
-                count = sum(
-                    n if m is None else m.reshape(n, -1).any(1).sum() for n, (_, m) in pairs
-                )
-        merge = functools.partial(launches[0], table, settings, scratch, count)
-        if state.output is None:
-            commits.append(functools.partial(merge, None, None))
-            return True
-        if out is None:
-            out = torch.empty_like(x, dtype=dtype)
-        else:  # autograd must notice if it had saved the old values
-            torch.autograd.graph.increment_version(out)
-        commits.append(functools.partial(merge, x, out))
-        if finals is None:
-            return out
-        last = torch.empty_like(finals, dtype=dtype)
-        commits.append(functools.partial(launches[1], table, settings, None, None, finals, last))
-        return out, last
+    def learn(tables: Any, sources: Any, targets: Any, mask: Any, head: Any) -> None:
+        if faults and not order.is_capturing and (new := faults.poll()) is not None:
+            state.on_faults([*itertools.compress(state.leaves, new)])
+        scratch, offered = tuple(map(tables[0].new_empty, sizes)), None
+        if mask is not None:
+            mask = to_tensor(mask, device).contiguous()
+        if masks_values:  # a sample counts if any of its values does
+            offered = mask.reshape(samples[-1], -1).any(1).sum()
+            offered = offered + samples[0] if lengths[1] else offered
+        switch = flag if order.is_capturing else always
+        measure(tables, sources, scratch, switch, mask)
+        normalize(tables, sources, targets, scratch, switch, offered, head)  # the one write
 
-    return guarded(step, *example, [])
+    return learn
 
 
-def _suits(x: Any, like: Any) -> bool:
-    if not (is_tensor(x) and suits_fused_kernels(x) and x.device == like.device):
-        return False
-    return x.dtype in _DTYPES and 0 < x.numel() < _MOST_VALUES
+def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> BoundStep:
+    example, paths, has_output = (batch, mask, out, finals), list(state.leaves), bool(state.output)
+
+    def leaves_of(nest: Any) -> tuple[Tensor, ...]:
+        return () if nest is None else tuple(map(tree.flatten(nest).__getitem__, paths))
+
+    sources, head = leaves_of(batch) + leaves_of(finals), None if has_output else out
+    if len(paths) > _MOST_LEAVES or not _suit(sources, head or leaves_of(out)):
+        return reference.bind(state, *example)
+    may_learn = state.learns or state.switch is not None  # a graph must be able to start learning
+    learn = may_learn and _plan(state._replace(learns=True), sources, mask, head)
+    use = has_output and not state.learns and _plan(state, sources, None, None)
+    if learn is None or use is None:
+        return reference.bind(state, *example)
+    arrays, device = [leaf.table for leaf in state.leaves.values()], sources[0].device
+    expected, lock, learns, order = signature(example), state.lock, state.learns, arrays[0].order
+    is_plain, are_contiguous = is_tensor(batch), all(x.is_contiguous() for x in sources)
+    allocate: Any = torch.empty_like
+    if {x.dtype for x in sources} != {dtype := getattr(torch, state.scaling.dtype)}:
+        allocate = functools.partial(allocate, dtype=dtype)
+
+    def step(batch: Any, mask: Any, out: Any, finals: Any) -> Any:
+        if torch.compiler.is_compiling() or signature((batch, mask, out, finals)) != expected:
+            return None
+        sources = (batch,) if is_plain and finals is None else leaves_of(batch) + leaves_of(finals)
+        if not are_contiguous:
+            sources = tuple(map(Tensor.contiguous, sources))
+        head, targets = None if has_output else out, None
+        if out is not None:  # autograd must notice if it had saved the old values
+            torch.autograd.graph.increment_version(head or (targets := leaves_of(out)))
+        elif has_output:
+            targets = tuple(map(allocate, sources))
+        with lock:
+            tables: tuple[Tensor, ...] = ()
+            for array in arrays:
+                tables += (array.on(device, write=learns),)
+            if learns or (learn and order.is_capturing):
+                learn(tables, sources, targets, mask, head)
+            elif use:
+                use(tables, sources, targets)
+        if targets is None or out is not None:
+            return out if has_output else True
+        if is_plain:
+            return targets[0] if finals is None else targets
+        first = tree.replace_leaves(batch, dict(zip(paths, targets, strict=False)))
+        last = dict(zip(paths, targets[len(paths) :], strict=False))
+        return first if finals is None else (first, tree.replace_leaves(finals, last))
+
+    return step
 
 
-bind = functools.partial(bind_leaves, _bind_leaf)
+def _suit(sources: Sequence[Any], written: Sequence[Any]) -> bool:
+    """Return whether the kernels can read the first tensors, and write the others in place."""
+    return (
+        all(is_tensor(x) and suits_fused_kernels(x) for x in sources)
+        and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_contiguous() for x in written)
+        and all(
+            x.device == sources[0].device and x.dtype in _DTYPES and 0 < x.numel() < _MOST_VALUES
+            for x in (*sources, *written)
+        )
+    )

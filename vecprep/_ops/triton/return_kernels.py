@@ -50,7 +50,7 @@ def _tile(part, columns, samples, features, ROWS: tl.constexpr):
     return rows, rows[:, None] * features + columns[None, :], inside
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["samples"])
 def scale_rewards(
     rewards,
     out,
@@ -98,7 +98,7 @@ def _store_moments(own, columns, features, returns, valid, usable):
 
 
 @triton.jit
-def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr):
+def _merge(parts, count, table, settings, switch, columns, features, PARTS: tl.constexpr):
     """Add the tiles' moments to the table's copy that follows them; store it, return `var`."""
     stride, wanted, zero = features + 1, columns < features, tl.zeros(columns.shape, tl.float64)
     weight, mean, var, skipped, offered = zero, zero, zero, zero, tl.zeros((), tl.float64)
@@ -122,12 +122,13 @@ def _merge(parts, count, table, settings, columns, features, PARTS: tl.constexpr
     old_weight = tl.load(before + WEIGHT * stride, wanted, other=0.0) * factor
     old_mean = tl.load(before + MEAN * stride, wanted, other=0.0)
     old_var = tl.load(before + VAR * stride, wanted, other=1.0)
-    learning = tl.load(table + FROZEN * stride + columns, wanted, other=1.0) == 0
+    is_off = 1 - tl.load(switch).to(tl.int32)
+    learning = tl.load(table + FROZEN * stride + columns, wanted, other=1.0) + is_off == 0
     changed = learning & (weight > 0)
     weight, mean, var = combine(old_weight, old_mean, old_var, weight, mean, var)
     own = table + columns
     writes = learning & (columns < tl.where(tl.program_id(0) == 0, features, 0))
-    counts = tl.program_id(0) + tl.program_id(1) == 0
+    counts = tl.program_id(0) + tl.program_id(1) + is_off == 0
     skipped += tl.load(own + SKIPPED * stride, writes, other=0.0)
     retained = tl.load(own + RETAINED * stride, writes, other=0.0) * factor
     offered += tl.load(table + WEIGHT * stride + features, counts, other=0.0) * count_factor
@@ -149,6 +150,7 @@ def step_rewards(
     terminated,
     truncated,
     flags,
+    switch,
     returns,
     table,
     settings,
@@ -200,7 +202,7 @@ def step_rewards(
         tl.debug_barrier()
     if FINISHES:
         if LEARNS:
-            var = _merge(parts, count, table, settings, columns, features, PARTS)
+            var = _merge(parts, count, table, settings, switch, columns, features, PARTS)
         else:
             var = tl.load(table + VAR * stride + columns, columns < features, other=1.0)
         factor = (1.0 / _divisor(var, settings))[None, :]

@@ -5,7 +5,7 @@ small data of its own, and returns all that was written.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,13 +16,14 @@ from torch import Tensor
 
 from vecprep._arrays.backend import to_tensor
 from vecprep._arrays.layout import is_word_aligned, sample_span
+from vecprep._arrays.tree import flatten
 from vecprep._ops import ring as at
 from vecprep._ops import sum_tree
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.exposed import ExposedArray
-from vecprep._ops.frame_ring import FrameRing, Push
+from vecprep._ops.frame_ring import FrameRing, FrameState
 from vecprep._ops.mirrored import MirroredArray
-from vecprep._ops.normalization import Leaf, Normalization
+from vecprep._ops.normalization import Normalization
 from vecprep._ops.ring import Ring, StepBits
 from vecprep._ops.scaler import ScalerState, pack_settings
 from vecprep._ops.stage import Apply
@@ -35,31 +36,34 @@ Bind = Callable[..., BoundStep]
 
 
 def try_normalization(
-    bind: Bind, state: Normalization, leaf: Leaf, x: Tensor, mask: Any, out: Any, finals: Any
+    bind: Bind, sources: Sequence[Tensor], mask: Any, head: Any, like: Normalization
 ) -> list[Tensor]:
-    """Take two steps, since a repeated launch goes another way than the first."""
-    (width, features, _), device = leaf.layout, x.device
-    rng, rows = np.random.default_rng(0), min(max(4096 // width, 3), 150)
-    start = empty_table(features)
-    start[: VAR + 1, :-1], start[FROZEN, 1:-1:7] = rng.uniform(1, 50, (3, features)), 1
-    leaf = leaf._replace(table=ExposedArray(start), shape=(width,))
-    state = state._replace(leaves={"": leaf}, lock=Lock(), on_skipped=())
-    results: list[Tensor] = []
+    """Take one step. `sources` has each leaf's batch, and after those any final observations."""
+    rng, device, leaves = np.random.default_rng(0), sources[0].device, {}
+    widths = [leaf.layout.width for leaf in like.leaves.values()]
+    for path, leaf in like.leaves.items():
+        start = empty_table(features := leaf.layout.features)
+        start[: VAR + 1, :-1], start[FROZEN, 1:-1:7] = rng.uniform(1, 50, (3, features)), 1
+        leaves[path] = leaf._replace(table=ExposedArray(start), shape=(leaf.layout.width,))
+    faults: Any = None if like.faults is None else {}
+    state = Normalization(leaves, like.scaling, like.learns, like.output, Lock(), faults=faults)
 
-    def draw(dtype: torch.dtype, columns: int = width) -> Tensor:
-        values = rng.integers(0, 2 if dtype == torch.bool else 100, (rows, columns)) * 1.25
+    def draw(dtype: torch.dtype, columns: int) -> Tensor:
+        size = min(max(4096 // max(widths), 3), 150), columns
+        values = rng.integers(0, 2 if dtype == torch.bool else 100, size) * 1.25
         values[0, 0] = np.nan if dtype.is_floating_point else 0
         return to_tensor(values, device, dtype)
 
-    masked = x if finals is None else finals
-    flags_per_sample = 0 if mask is None else math.prod(mask.shape) * width // masked.numel()
-    for _ in range(2):
-        flags = None if mask is None else draw(torch.bool, flags_per_sample)
-        args = draw(x.dtype), flags, None, None if finals is None else draw(finals.dtype)
-        result = bind(state, *args)(*args)
-        results += [] if state.output is None else [result] if finals is None else result
-    table = leaf.table.on(device)
-    return [*results, table[:, :-1], table[WEIGHT, -1]]
+    drawn = map(draw, (x.dtype for x in sources), 2 * widths)
+    batch, finals = (dict(zip(leaves, drawn, strict=False)) for _ in range(2))
+    if mask is not None:
+        mask = draw(torch.bool, math.prod(mask.shape) * widths[-1] // sources[-1].numel())
+    head = head and tuple(to_tensor(rng.normal(size=x.shape), device, x.dtype) for x in head)
+    args = batch, mask, head, finals or None
+    result = bind(state, *args)(*args)
+    found = [*flatten(result).values()] if state.output else [*(head or ())]
+    tables = [leaf.table.on(device) for leaf in leaves.values()]
+    return [*found, *(x[:, :-1] for x in tables), *(x[WEIGHT, -1] for x in tables)]
 
 
 def try_reward_scaling(
@@ -69,18 +73,20 @@ def try_reward_scaling(
     return [scale(_scaler(like), _rewards(rewards), inverse)]
 
 
-def try_reward_step(
-    step: Callable[..., Any], like: ScalerState, needs_reset: MirroredArray | None, *example: Any
+def try_reward_steps(
+    bind: Bind, like: ScalerState, needs_reset: MirroredArray | None, *example: Any
 ) -> list[Tensor]:
-    """Take one step, in which some episodes end and some envs make no transition."""
-    rewards, terminated, truncated, mask, learn = example
+    """Take a step that learns and one that does not. Some envs end, and some make no transition."""
+    rewards, terminated, truncated, mask, _ = example
     rng, scaler, device = np.random.default_rng(2), _scaler(like), rewards.device
     if needs_reset is not None:
         needs_reset = MirroredArray(rng.random(needs_reset.shape) < 0.2)
     elif mask is not None:
         mask = to_tensor(rng.random(mask.shape) < 0.8, device)
     flags = [to_tensor(rng.random(x.shape) < 0.2, device) for x in (terminated, truncated)]
-    results = step(scaler, needs_reset, _rewards(rewards), *flags, mask, learn)
+    args = _rewards(rewards), *flags, mask
+    step = bind(scaler, needs_reset, *args, True)
+    results = *step(*args, True), *step(*args, False)
     table, resets = scaler.stats.table.on(device), [needs_reset.on(device)] if needs_reset else []
     return [*results, scaler.returns.on(device), table[:, :-1], table[WEIGHT], *resets]
 
@@ -91,10 +97,10 @@ def _scaler(like: ScalerState) -> ScalerState:
     table[WEIGHT], table[[MEAN, VAR], :-1] = 100, rng.random((2, table.shape[1] - 1))
     decay = Decay(0.999, True)
     leaf = like.stats.leaf._replace(table=ExposedArray(table), decay=decay)
-    stats: Any = SimpleNamespace(shape=leaf.shape, table=leaf.table, leaf=leaf)
+    stats: Any = SimpleNamespace(shape=leaf.shape, table=leaf.table, leaf=leaf, lock=Lock())
     returns, settings = rng.normal(size=like.returns.shape), pack_settings(0.9, 0.1, 3, True, decay)
     return ScalerState(
-        stats, like.switch, ExposedArray(returns), MirroredArray(settings), like.dtype
+        stats, {"frozen": False}, ExposedArray(returns), MirroredArray(settings), like.dtype
     )
 
 
@@ -140,15 +146,22 @@ def _noise_like(tensor: Tensor) -> Tensor:
     return memory.as_strided((count, *tensor.shape[1:]), (stride, *tensor.stride()[1:]), start)
 
 
-def push_trial(
-    push: Push, device: torch.device, word: torch.dtype, size: int, words: int, repeats: bool,
-    none_started: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """Push a frame for each of two envs, and return all that was written."""
-    numbers = torch.arange((2 * size + 5) * words, device=device).view(-1, words)
-    memory, rows = (numbers % 97).to(word), torch.arange(2 * size + 2, device=device)
-    ring = FrameRing(memory[2:], rows[2:].view(-1, 2).T.contiguous(), repeats)
-    return *push(ring, memory[:2], None if none_started else rows[:2] > 0), memory
+def try_frames(
+    bind: Any, device: torch.device, dtypes: Any, widths: Any, size: int, repeats: bool,
+    ends: bool, waits: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Take a step of three envs, of which one starts an episode."""
+    rings, frames = {}, {}
+    for path, dtype, width in zip(map(str, range(len(dtypes))), dtypes, widths, strict=True):
+        numbers = (torch.arange(3 * (size + 1) * width, device=device) % 97).to(dtype)
+        stacks, newest = numbers.view(3, -1, width).split(size, 1)
+        rings[path] = FrameRing.holding(stacks, None if repeats else np.ones(width))
+        frames[path] = newest[:, 0]
+    waiting, ended = MirroredArray(np.arange(3) == 0), torch.arange(3, device=device) == 1
+    args = frames, ended, ended
+    state = FrameState(rings, waiting, waits, ends and not waits, Lock())
+    found = [*bind(state, args).step(*args).values(), *(x.stacks() for x in rings.values())]
+    return [*(x.double() for x in found), waiting.on(device)]
 
 
 _ENVS, _CAPACITY = 5, 4

@@ -17,8 +17,8 @@ from vecprep._ops.stage import Apply, Stage, run_parts
 from vecprep._ops.torch import images as reference
 from vecprep._ops.triton.images import pixels, rows
 from vecprep._ops.triton.images.draws import make_draw
-from vecprep._ops.triton.images.stages import MOVES, Constants, flatten
-from vecprep._ops.triton.launch import Launcher, trusted
+from vecprep._ops.triton.images.stages import MOVES, flatten
+from vecprep._ops.triton.launch import Constants, Launcher, trusted
 from vecprep._ops.triton.trials import try_stage
 
 _MAX_STAGES = 32  # the time to compile grows with the square of their number

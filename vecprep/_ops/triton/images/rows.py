@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from vecprep._arrays.layout import Layout
-from vecprep._ops.triton.images.stages import Constants, color_of, converted, covers, inside, trace
+from vecprep._ops.triton.images.stages import color_of, converted, covers, inside, trace
+from vecprep._ops.triton.launch import Constants
 
 # How a tile is moved. A GPU needs wide accesses to reach its memory's speed, so uint8 goes by
 # words of four: written whole, and also read whole if each row is only shifted.

@@ -4,39 +4,16 @@ Chains and choices become one flat list, in which a stage lists the choices that
 A stage that a sample did not choose leaves its pixels where and as they are.
 """
 
-import hashlib
 from typing import Any
 
 import triton
 import triton.language as tl
 
 from vecprep._ops.stage import RECOLORS, Stage
+from vecprep._ops.triton.launch import Constants
 
 MOVES = ("window", "flip", "cutout", "convert")
 """The kinds under which rows stay rows, and each channel is worked out by itself."""
-
-
-class Constants:
-    """Values that a kernel reads by name or position as it compiles: `SHAPE("rows")`.
-
-    A call is what every Triton from 3.3 on can do with a constant; indexing a tuple is not.
-    """
-
-    def __init__(self, *listed: Any, **named: Any) -> None:
-        self.values: dict[Any, Any] = {**dict(enumerate(listed)), "count": len(listed), **named}
-        self._digest = hashlib.sha256(repr(self.values).encode()).hexdigest()[:32]
-
-    def __call__(self, key: Any) -> Any:
-        return tl.constexpr(self.values[getattr(key, "value", key)])
-
-    def __repr__(self) -> str:  # by which Triton names the compiled kernel
-        return self._digest
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and other._digest == self._digest
 
 
 def flatten(

@@ -232,6 +232,16 @@ def test_an_evaluation_reports_none_of_the_trainings_episodes(how):
     assert set(statistics.return_queue) == {2}
 
 
+def test_a_state_that_was_saved_beside_gymnasiums_wrapper_loads():
+    old = NormalizeReward(gym.wrappers.vector.RecordEpisodeStatistics(scripted([2, 3])))
+    run(old, 2)
+    new = NormalizeReward(RecordEpisodeStatistics(scripted([2, 3])))
+    vecprep.load_state_dict(new, vecprep.state_dict(old))
+    assert new.return_rms.count == 4
+    with pytest.raises(ValueError, match="holds no 'RecordEpisodeStatistics'"):
+        vecprep.load_state_dict(new.env, vecprep.state_dict(old))
+
+
 def test_a_damaged_state_changes_nothing():
     envs = RecordEpisodeStatistics(scripted([2, 3, 5]))
     state = saved_run()

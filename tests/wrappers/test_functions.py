@@ -155,7 +155,7 @@ def test_it_equals_gymnasiums_around_each_env(case, mode, path):
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @each_case
-def test_it_is_pickled_and_copied(case):
+def test_it_is_pickled_and_copied_and_has_no_state_that_a_file_needs(case, tmp_path):
     envs = ours(case, acting(case[1], AutoresetMode.NEXT_STEP))
     envs.reset(seed=0)
     envs.step(actions := envs.action_space.sample())
@@ -164,6 +164,12 @@ def test_it_is_pickled_and_copied(case):
     for twin in copies:
         assert twin.single_observation_space == envs.single_observation_space
         assert_alike(twin.step(actions)[:4], expected)
+
+    trained = wrappers.NormalizeReward(scripted(LENGTHS))
+    run(trained, 3)
+    vecprep.save(trained, file := tmp_path / "state.safetensors")
+    vecprep.load(fresh := wrappers.NormalizeReward(envs), file)
+    assert fresh.return_rms.count == trained.return_rms.count > 0
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from vecprep._core.layers import layers_of
 from vecprep._core.settings import fixed_settings
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED
-from vecprep.wrappers._learning import _BoundError as BoundError
+from vecprep.wrappers._learning import BoundError
 from vecprep.wrappers._record_transitions import RecordTransitions
 from vecprep.wrappers._stateless import FunctionWrapper, check_fit, rescaling
 
@@ -44,7 +44,8 @@ class TransformAction(FunctionWrapper):
         self._use(func, batched, single)
 
     def _use(self, func: Callable[[Any], Any], batched: Any, single: Any) -> None:
-        self._func, self._unchecked = func, self.single_action_space
+        self._func = func
+        self._unchecked: Any = self.single_action_space  # the env's, until a result has fitted it
         self._recorders = [x for x in layers_of(self.env) if isinstance(x, RecordTransitions)]
         if batched is None and isinstance(single, gym.Space):
             batched = batch_space(single, self._num_envs)

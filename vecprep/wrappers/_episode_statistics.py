@@ -46,7 +46,9 @@ class _Queues:
         self._order = StreamOrder()
 
     def extend(self, episodes: Episodes, count: int, *also: Commit) -> None:
-        extending = partial(list, map(deque.extend, self.queues.values(), episodes.values()))
+        extending: Commit = partial(
+            list, map(deque.extend, self.queues.values(), episodes.values())
+        )
         counting = partial(setattr, self, "count", self.count + count)
         run_atomically(extending, counting, *also, is_traced=False)
 
@@ -120,7 +122,7 @@ class RecordEpisodeStatistics(Wrapper):
         self._ended = _Queues(check_int("buffer_length", buffer_length, 1))
         self._stats_key = stats_key
         changers = [x for x in layers_of(env) if isinstance(x, TransformReward | NormalizeReward)]
-        self._first_changer = changers[-1] if changers else None
+        self._first_changer: Any = changers[-1] if changers else None
         self._totals = _zeros((self._num_envs,))  # of the running episodes
         self._device: Any = None  # where the last step counted; None is the host
         self._clock = time.perf_counter()
@@ -197,10 +199,8 @@ class RecordEpisodeStatistics(Wrapper):
             self._episodes.lost = None
         if report:
             if home is not None:
-                report, ended = (
-                    {k: to_kind(x, home) for k, x in report.items()},
-                    to_kind(ended, home),
-                )
+                report = {key: to_kind(values, home) for key, values in report.items()}
+                ended = to_kind(ended, home)
             key = self._stats_key
             given = info.get(key, {})  # ManiSkill has metrics of its own there
             if not isinstance(given, dict) or "r" in given:
@@ -210,8 +210,9 @@ class RecordEpisodeStatistics(Wrapper):
             observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
-    def _count_on_host(self, rewards: Array, *ends: Any) -> tuple[Episodes, Array]:
-        flags = self._episodes.advance(*ends, None, waits_for_reset=self._waits)
+    def _count_on_host(self, rewards: Array, terminated: Array, truncated: Array) -> Any:
+        """Add a step. Return a report, which is empty if no episode ended, and its mask."""
+        flags = self._episodes.advance(terminated, truncated, None, waits_for_reset=self._waits)
         returns, lengths = self._totals["r"].write(), self._totals["l"].write()
         returns += to_numpy(rewards)
         lengths += _ONE
@@ -229,17 +230,18 @@ class RecordEpisodeStatistics(Wrapper):
             self._ended.extend(last, len(envs))
         return report, ended
 
-    def _count_on_device(self, rewards: Array, *ends: Any) -> tuple[Episodes, Array]:
+    def _count_on_device(self, rewards: Array, terminated: Array, truncated: Array) -> Any:
         seconds = self._tick()
         device = seconds.device  # the CPU, if that of the rewards lacks float64
-        flags: Any = self._episodes.advance(*ends, device, waits_for_reset=self._waits)
+        flags = self._episodes.advance(terminated, truncated, device, waits_for_reset=self._waits)
         returns, lengths = (self._totals[key].on(device, write=True) for key in "rl")
         totals = {"r": returns.add_(to_kind(rewards, device)), "l": lengths.add_(1), "t": seconds}
-        ended = flags.ended if flags.valid is None else flags.ended & flags.valid
+        valid: Array = flags.valid
+        ended = flags.ended if valid is None else flags.ended & valid
         report = {key: x.where(with_axes(ended, x.ndim), 0) for key, x in totals.items()}
         self._ended.write(report, ended)
         # Unlike `started`, this is right in a graph that is captured just after a reset.
-        started = ~flags.valid if self._episodes.resets_next_step else flags.started
+        started = ~valid if self._episodes.resets_next_step else flags.started
         for total in () if started is None else totals.values():
             total.masked_fill_(with_axes(started, total.ndim), 0)
         return report, ended

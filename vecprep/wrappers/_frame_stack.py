@@ -87,7 +87,7 @@ class FrameStack(Wrapper):
         if self._axis is None or not isinstance(stack, Box):
             return stack
         low, high = (self._join(path, bound[None])[0, ...] for bound in (stack.low, stack.high))
-        return Box(low, high, dtype=stack.dtype.type)
+        return Box(low, high, dtype=low.dtype)
 
     def _join(self, path: str, stacks: Any) -> Any:
         if path not in self._spaces or stacks.ndim < 3:

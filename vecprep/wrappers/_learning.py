@@ -16,7 +16,7 @@ Core = TypeVar("Core")
 Kind = TypeVar("Kind")
 
 
-class _BoundError(InvalidBound, ValueError):
+class BoundError(InvalidBound, ValueError):
     """A setting out of its range, for code that catches Gymnasium's error or Python's."""
 
 
@@ -25,7 +25,7 @@ def check_bound(name: str, value: float, *bounds: float, above: bool = False) ->
     try:
         return check_float(name, value, *bounds, above=above)
     except ValueError as error:
-        raise _BoundError(*error.args) from None
+        raise BoundError(*error.args) from None
 
 
 class LearningWrapper(Wrapper, HasCore[Core]):

@@ -14,7 +14,7 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode
-from vecprep.wrappers._learning import _BoundError as BoundError
+from vecprep.wrappers._learning import BoundError
 from vecprep.wrappers._stateless import FunctionWrapper
 
 

@@ -15,7 +15,7 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.wrappers._base import AnyEnv, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Reset
-from vecprep.wrappers._learning import _BoundError as BoundError
+from vecprep.wrappers._learning import BoundError
 
 
 class FunctionWrapper(Wrapper):
@@ -55,7 +55,7 @@ class FunctionWrapper(Wrapper):
     def _prepare_load(self, state: State) -> Commit:
         return all_of()
 
-    def _require_box(self, space: gym.Space) -> Box:
+    def _require_box(self, space: gym.Space) -> Any:
         if not isinstance(space, Box):
             raise TypeError(f"{type(self).__name__} needs a Box, but the space is {space}")
         return space
@@ -68,7 +68,7 @@ class FunctionWrapper(Wrapper):
 
         def first_row(path: str, space: Any) -> gym.Space:
             if isinstance(space, Box) and space.shape[:1] == (self._num_envs,):
-                return Box(space.low[0, ...], space.high[0, ...], dtype=space.dtype.type)
+                return Box(space.low[0, ...], space.high[0, ...], dtype=space.low.dtype.type)
             if isinstance(space, MultiDiscrete) and space.shape == (self._num_envs,):
                 return Discrete(space.nvec[0], start=space.start[0])
             raise ValueError(
@@ -100,7 +100,7 @@ def check_fit(what: str, batch: Batch, space: gym.Space, count: int) -> None:
         )
 
 
-def rescaling(space: Box, new_low: Any, new_high: Any, of: str) -> tuple[Box, Constants]:
+def rescaling(space: Any, new_low: Any, new_high: Any, of: str) -> tuple[Box, Constants]:
     """Return a Box with new bounds, and the `scale` and `shift` that take `space` to it.
 
     A component with an infinite bound has to keep that, and is only shifted.

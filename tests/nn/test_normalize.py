@@ -190,3 +190,25 @@ def test_statistics_can_be_edited_in_place_after_a_state_dict():
     assert live["running_moments"][1, :2].tolist() == [3, 3]
     module.train()(torch.tensor([[7.0, 7.0], [7.0, 7.0]]))
     assert (mean.tolist(), stats.mean.tolist()) == ([3, 3], [5, 5])
+
+
+def test_without_learn_in_forward_only_update_learns():
+    module = Normalize(3, clip=2.0, learn_in_forward=False)
+    module.update(torch.cat([DATA, DATA + 9]), mask=torch.arange(100) < 50)
+    for each in module, copy.deepcopy(module), torch.jit.script(module):  # all in train()
+        assert_allclose(each(DATA + 1), standardized(DATA + 1), atol=1e-5)
+    module.eval().update(DATA)
+    assert module.normalizer.stats.count == 50
+    with pytest.raises(TypeError, match="learn_in_forward"):
+        Normalize(3, learn_in_forward="no")
+
+
+def test_an_actor_is_served_alone_from_a_file(tmp_path):
+    trained = vecprep.Normalizer(clip=2.0)
+    trained.update({"actor": DATA, "critic": 5 * DATA[:, :2]})
+    vecprep.save(trained, tmp_path / "statistics")
+    actor = vecprep.load_normalizer(tmp_path / "statistics").select("actor")
+    module = Normalize.from_normalizer(actor, learn_in_forward=False)
+    for served in actor, torch.jit.script(module), torch.export.export(module, (DATA,)).module():
+        assert_allclose(served(DATA + 1), standardized(DATA + 1), atol=1e-5)
+    assert actor.stats.count == 50

@@ -442,3 +442,32 @@ def test_a_dict_is_no_mask_even_after_masked_arrays():
     normalizer({key: np.ma.array(values, mask=values > 3) for key in "ab"})
     with pytest.raises(TypeError, match="mask must hold real numbers"):
         normalizer(dict.fromkeys("ab", values), dict.fromkeys("ab", values <= 3))
+
+
+def test_select_shares_some_entries():
+    image, joints, mask = normal(9, 2, 4, 4), normal(9, 3, seed=1), np.ones((9, 2))
+    batch = {"robot": {"image": image, "action_mask": mask}, "pair": (joints, 2 * joints)}
+    whole = Normalizer(channel_axis=1, clip=1.5)
+    whole.update(batch)
+    bare, group, listed = (whole.select(keys) for keys in ("pair/1", "robot", ["pair/0", "robot"]))
+    whole.update({**batch, "pair": (joints + 1, joints)})  # after the selection
+    expected = whole.normalize(batch)
+    for each in bare, pickle.loads(pickle.dumps(bare)):
+        assert_array_equal(each.normalize(2 * joints), expected["pair"][1])
+    assert_array_equal(whole.select("robot/image").normalize(image), expected["robot"]["image"])
+    np.testing.assert_equal(group.normalize(batch["robot"]), expected["robot"])
+    given = {"robot": batch["robot"], "pair": (joints,)}
+    np.testing.assert_equal(listed.normalize(given), {**expected, "pair": expected["pair"][:1]})
+    bare(joints)
+    whole.freeze()
+    whole.select("pair").select(1)(joints)
+    assert [stats.count for stats in whole.stats["pair"]] == [18, 27]
+
+
+def test_select_lists_the_keys():
+    with pytest.raises(ValueError, match=r"'policy': the keys are \['actor', 'critic'\]"):
+        Normalizer({"actor": 3, "critic": 5}).select("policy")
+    with pytest.raises(ValueError, match="a plain array has no keys"):
+        Normalizer(3).select("actor")
+    with pytest.raises(ValueError, match="seen no batch"):
+        Normalizer().select("actor")

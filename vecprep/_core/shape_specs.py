@@ -90,6 +90,16 @@ def fill(spec: ShapeSpec, values: Mapping[str, Any], path: str = "") -> Any:
     return values.get(path)
 
 
+def subtree(spec: ShapeSpec, key: str, path: str = "") -> ShapeSpec:
+    """Return the part of a spec that is at `key`."""
+    if path == key:
+        return spec
+    for name, child in spec.items() if isinstance(spec, dict) else enumerate(spec):
+        if tree.is_under(key, own := tree.join(path, name)):
+            return subtree(child, key, own)
+    raise ValueError(f"{key!r} is only a part of a key; the keys are {list(tree.flatten(spec))}")
+
+
 def channel_of(path: str, shape: tuple[int, ...], channel_axis: int | None) -> int | None:
     """Find the channel axis within a sample. The vectors and scalars of a nest have none."""
     if channel_axis is None or (path and len(shape) < 2):

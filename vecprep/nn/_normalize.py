@@ -7,7 +7,8 @@ from torch import Tensor
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
-from vecprep._arrays.types import BatchT
+from vecprep._arrays.checks import check_bool
+from vecprep._arrays.types import AnyBatch, ArrayLike, BatchT
 from vecprep._core import core_of
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import NormalizerOptions, Shape
@@ -29,6 +30,7 @@ class Normalize(StatisticsModule):
 
     Args:
         shape: The shape of one sample, or dicts and tuples of shapes.
+        learn_in_forward: False learns in `update` alone, so that repeated epochs do not count.
         **normalizer_options: Those of `Normalizer`.
 
     Examples:
@@ -38,24 +40,32 @@ class Normalize(StatisticsModule):
         tensor([2., 2., 2.], dtype=torch.float64)
     """
 
+    learn_in_forward = True
     dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
     frozen = refused("frozen", "call freeze() or unfreeze(), and read normalizer.frozen")
     shape = refused("shape", "make a new one for another")
 
-    def __init__(self, shape: Shape, **normalizer_options: Unpack[NormalizerOptions]) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        learn_in_forward: bool = True,
+        **normalizer_options: Unpack[NormalizerOptions],
+    ) -> None:
         super().__init__()
+        self.learn_in_forward = check_bool("learn_in_forward", learn_in_forward)
         if shape is None:
             raise ValueError("a module needs its shape: pass that of one sample")
         self.normalizer = Normalizer(shape, **normalizer_options)
 
     @classmethod
-    def from_normalizer(cls, normalizer: Normalizer) -> Self:
+    def from_normalizer(cls, normalizer: Normalizer, *, learn_in_forward: bool = True) -> Self:
         """Make a module that shares a normaliser. Call `eval()` on it unless it should learn."""
         if not isinstance(normalizer, Normalizer):
             raise TypeError(f"expected a Normalizer, got {type(normalizer).__name__}")
         if normalizer.stats is None:
             raise ValueError("the normalizer has no shape yet: give it shape= or a first batch")
-        module = cls(())
+        module = cls((), learn_in_forward=learn_in_forward)
         module.normalizer = normalizer
         return module
 
@@ -71,13 +81,19 @@ class Normalize(StatisticsModule):
             """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
             if torch.jit.is_scripting():
                 return self._scripted(x, "", False)
-            return self._run(x, self.training and update, False)
+            return self._run(x, self.training and self.learn_in_forward and update, False)
 
         def denormalize(self, x: Tensor) -> Tensor:
             """Turn normalised values back, with no clipping."""
             if torch.jit.is_scripting():
                 return self._scripted(x, "", True)
             return self._run(x, False, True)
+
+    def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
+        """In `train()`, learn from a batch, or from where `mask` is True."""
+        if self.training:
+            self._check_if_exporting(True)
+            self._held().update(batch, mask)
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning even in `train()`; see `Normalizer.freeze`."""
@@ -133,12 +149,12 @@ class Normalize(StatisticsModule):
             self._takes_dicts = True  # or it would reuse what it compiled for tensors
             if type(self).forward is Normalize.forward:
                 vars(self)["forward"] = self._forward_dict
-        self._check_export(self.training)
+        self._check_export(self.training and self.learn_in_forward)
         return super().__prepare_scriptable__()
 
     def _forward_dict(self, x: dict[str, Tensor], update: bool = True) -> dict[str, Tensor]:
         if not torch.jit.is_scripting():
-            return self._run(x, self.training and update, False)
+            return self._run(x, self.training and self.learn_in_forward and update, False)
         result = x.copy()
         for key in self._terms:
             result[key] = self._scripted(x[key], key, False)

@@ -4,6 +4,7 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
+from vecprep._arrays import tree
 from vecprep._arrays.types import AnyBatch, ArrayLike, ArrayT, DType, Keys, NestT, Numbers
 from vecprep._core import core_of, shape_specs
 from vecprep._core.moments import DecayPer
@@ -130,6 +131,34 @@ class Normalizer(BackedByCore[NormalizerCore]):
     def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
         """Learn from a batch, or from where `mask` is True."""
         self._core.update(batch, mask)
+
+    def select(self, keys: Keys) -> "Normalizer":
+        """Return a normaliser that shares the statistics of some entries, to serve those alone.
+
+        Args:
+            keys: One key, such as `"actor"`, whose value the result then takes bare. Or a list of
+                keys, which keeps the nesting and passes the other entries through.
+
+        Examples:
+            >>> normalizer = Normalizer()
+            >>> normalizer.update({"actor": [[0.0], [4.0]], "critic": [[0.0], [9.0]]})
+            >>> normalizer.select("actor").normalize([[6.0]])
+            array([[2.]], dtype=float32)
+        """
+        core, statistics = self._core, self._statistics()
+        if not statistics:
+            raise ValueError("there is nothing to select: this normaliser has seen no batch")
+        paths = tree.select(statistics, tree.check_keys(keys))
+        spec = tree.map_leaves(lambda path, shape: shape if path in paths else None, core.spec)
+        root = str(keys) if isinstance(keys, str | int) else ""
+        chosen = {path.removeprefix(root).removeprefix("/"): statistics[path] for path in paths}
+        spec, settings = shape_specs.subtree(spec, root), core.settings()
+        settings["keys"] = None if "" in chosen else list(chosen)
+        if "" in chosen and len(spec) < 2:  # in a nest, a vector has no channels
+            settings["channel_axis"] = None
+        selected = Normalizer(**settings)
+        selected._fill((spec, chosen, core.frozen, core.learns_when_called))
+        return selected
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning, altogether or for some features. Several calls add up.

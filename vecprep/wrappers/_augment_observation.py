@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy
+from vecprep._arrays.backend import Array, Batch, is_capturing, is_tensor, to_numpy
 from vecprep._arrays.checks import check_bool, check_choice, check_int
 from vecprep._arrays.layout import Layout
 from vecprep._arrays.out import overwritten
@@ -95,7 +95,7 @@ class AugmentObservation(Wrapper):
         if seed is None and given is not None and given.is_seeded:
             self._generator, self._shares_generator = given, True
         self._follows_reset = not self._generator.is_seeded
-        self._enabled = True
+        self._enabled, self._is_captured = True, False
 
         space = self.single_observation_space
         bound = _bind_space(self._augmenter, space, tree.check_keys(keys))
@@ -123,7 +123,12 @@ class AugmentObservation(Wrapper):
 
     @enabled.setter
     def enabled(self, setting: bool) -> None:
-        self._enabled = check_bool("enabled", setting)
+        if check_bool("enabled", setting) != self._enabled and self._is_captured:
+            raise RuntimeError(
+                "a captured CUDA graph could not follow a change of AugmentObservation.enabled: "
+                "evaluate on a stack of its own, or set update_running_mean to stop only learning"
+            )
+        self._enabled = bool(setting)
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         envs = reset.returned_envs(observations)
@@ -219,6 +224,8 @@ class AugmentObservation(Wrapper):
         return self._apply(bound, batch, drawn)
 
     def _apply(self, bound: BoundPlans, batch: Batch, drawn: DrawnByKey) -> Batch:
+        if bound.device is not None and is_capturing():
+            self._is_captured = True
         if self._enabled:
             return bound.apply(batch, drawn)
         return self._composed.center(batch, keys=self._keys)

@@ -1,5 +1,7 @@
 """Envs that cost nothing, so that a benchmark times the wrapper alone."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -7,6 +9,8 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import same_kind, to_numpy
+
+ACTIONS = 12
 
 
 def _space_of(observations) -> gym.Space:
@@ -48,3 +52,15 @@ class FreeEnv(VectorEnv):
 
     def step(self, actions):
         return self.result
+
+
+def free_simulator(observations, finals: bool = False) -> FreeEnv:
+    """Return an env that resets within its step, and may give a batch of final observations."""
+    env = FreeEnv(observations, ending=1)
+    env.single_action_space = gym.spaces.Box(-1, 1, (ACTIONS,))
+    env.action_space = batch_space(env.single_action_space, env.num_envs)
+    _, rewards, terminated, truncated, _ = env.result
+    info = {"final_observation": copy.deepcopy(observations), "_final_observation": terminated}
+    rewards = same_kind(to_numpy(rewards).astype(np.float32), rewards)
+    env.result = observations, rewards, terminated, truncated, info if finals else {}
+    return env

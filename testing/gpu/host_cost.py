@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import gymnasium as gym
 import torch
-from gymnasium.vector.utils import batch_space
 
 import vecprep
-from testing.free_env import FreeEnv
+from testing.free_env import FreeEnv, free_simulator
 from testing.gpu.agreement import no_fallback
 from testing.gpu.watching import is_launch, name_of, torch_operations
 from testing.timing import Call
@@ -94,14 +92,7 @@ def observations(nested: bool = False) -> Any:
 
 
 def simulator(nested: bool = False, finals: bool = False) -> FreeEnv:
-    """Return an env that resets within its step, and may give a batch of final observations."""
-    env = FreeEnv(observations(nested), ending=1)
-    env.single_action_space = gym.spaces.Box(-1, 1, (FEATURES,))
-    env.action_space = batch_space(env.single_action_space, ENVS)
-    obs, rewards, terminated, truncated, _ = env.result
-    info = {"final_observation": observations(nested), "_final_observation": terminated}
-    env.result = obs, rewards.float(), terminated, truncated, info if finals else {}
-    return env
+    return free_simulator(observations(nested), finals)
 
 
 def _stepping(envs: Any) -> Call:

@@ -13,7 +13,7 @@ from testing.transforms import TRANSFORMS, kornia_peers
 from vecprep import augment
 
 
-def _noise(device: str, *shape: int) -> Tensor:
+def noise(device: str, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(256, shape, generator=generator, dtype=torch.uint8).to(device)
 
@@ -30,7 +30,7 @@ def _drq_shift(images: Tensor, pad: int) -> Tensor:
 
 
 def _drq(device: str, tiny: bool) -> Contest:
-    images = _noise(device, *((3, 9, 12, 12) if tiny else (256, 9, 84, 84)))
+    images = noise(device, *((3, 9, 12, 12) if tiny else (256, 9, 84, 84)))
     crop = augment.Crop(4, fill="edge", seed=0)
     # It needs floats, and is handed them ready-made.
     peers = {"DrQ-v2's shift": partial(_drq_shift, images.float(), 4)}
@@ -38,7 +38,7 @@ def _drq(device: str, tiny: bool) -> Contest:
 
 
 def _frames(name: str, count: int, device: str, tiny: bool, *, planar: bool = False) -> Contest:
-    frames = _noise(device, *((2, 32, 32, 3) if tiny else (count, 64, 64, 3)))
+    frames = noise(device, *((2, 32, 32, 3) if tiny else (count, 64, 64, 3)))
     images = frames.movedim(-1, 1).contiguous() if planar else frames
     transform, peers = TRANSFORMS[name](seed=0), {}
     if device != "cpu" and not tiny and importlib.util.find_spec("kornia"):
@@ -49,7 +49,7 @@ def _frames(name: str, count: int, device: str, tiny: bool, *, planar: bool = Fa
 def _of(
     make: Callable[[], augment.Transform], dtype: torch.dtype, device: str, tiny: bool
 ) -> Contest:
-    images = _noise(device, *((3, 3, 12, 12) if tiny else (512, 3, 64, 64)))
+    images = noise(device, *((3, 3, 12, 12) if tiny else (512, 3, 64, 64)))
     images = images if dtype is torch.uint8 else (images / 255).to(dtype)
     return Contest(partial(make(), images), floor=images.clone)
 
@@ -73,10 +73,10 @@ def _shift_by_index(images: Tensor, pad: int) -> Tensor:
     return images[samples, planes, rows[..., None], columns[:, :, None]]
 
 
-def _to_floats(shape: tuple[int, ...], dtype: torch.dtype, device: str, tiny: bool) -> Contest:
+def to_floats(shape: tuple[int, ...], dtype: torch.dtype, device: str, tiny: bool) -> Contest:
     """DrQ's shift, from frames as they are stored to a network's inputs."""
     sizes = (3, *(12 if size > 12 else size for size in shape[1:])) if tiny else shape
-    images = _noise(device, *sizes)
+    images = noise(device, *sizes)
     planar = images if shape[1] < shape[3] else images.movedim(-1, 1)
     to_float = augment.ToFloat(shift=-0.5, dtype=dtype, channels_first=True)
     transform = augment.Compose(augment.Crop(4, fill="edge"), to_float, seed=0)
@@ -93,7 +93,7 @@ _planar = partial(_large, planar=True)
 CASES = [
     _lean("Crop, edge, 256 x 9 x 84 x 84", _drq, 2, at_least=3),
     *[
-        _lean(f"Crop and ToFloat, {name}", partial(_to_floats, *kind), 2, at_least=3, within=1.5)
+        _lean(f"Crop and ToFloat, {name}", partial(to_floats, *kind), 2, at_least=3, within=1.5)
         for name, kind in {
             "256 x 9 x 84 x 84": ((256, 9, 84, 84), torch.float32),
             "256 x 9 x 84 x 84 to float16": ((256, 9, 84, 84), torch.float16),

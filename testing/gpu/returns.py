@@ -19,7 +19,7 @@ def _step_data(device: str, envs: int, shape: tuple[int, ...]) -> list[torch.Ten
     return [x.to(device, copy=True) for x in (rewards, terminated, truncated)]
 
 
-def _like_rsl_rl(rewards: torch.Tensor) -> Call:
+def like_rsl_rl(rewards: torch.Tensor) -> Call:
     """Its formula, less its wait for the device. It knows no episodes, and does not clip."""
     returns = torch.zeros_like(rewards)
     mean, var, std = (rewards.new_ones(rewards.shape[1:]) for _ in range(3))
@@ -53,7 +53,7 @@ def _wrapped(
     wrapper = NormalizeReward(env, autoreset_mode=mode, **options)
     if decay:
         wrapper.return_rms = vecprep.RunningMeanStd(decay=decay, decay_per="sample")
-    return Contest(partial(wrapper.step, None), {"rsl_rl": _like_rsl_rl(rewards)}, rewards.clone)
+    return Contest(partial(wrapper.step, None), {"rsl_rl": like_rsl_rl(rewards)}, rewards.clone)
 
 
 def _masked(device: str, tiny: bool) -> Contest:

@@ -122,6 +122,7 @@ def captured(call: Callable[[], object], device: str) -> Callable[[], Any]:
             result = call()
         steps = [graph.replay]
 
+    @torch.no_grad()  # a graph knows nothing of autograd
     def replay() -> object:
         for step in steps:
             step()

@@ -11,7 +11,6 @@ import torch
 import tyro
 from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformAction
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from tqdm import trange
@@ -20,7 +19,13 @@ import vecprep
 from vecprep.nn import Normalize
 from vecprep.replay import RolloutBuffer
 from vecprep.schedules import Linear
-from vecprep.wrappers import NormalizeObservation, NormalizeReward, RecordTransitions
+from vecprep.wrappers import (
+    ClipAction,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    RecordTransitions,
+)
 
 NUM_ENVS, STEPS, EPOCHS, MINIBATCHES, EVALUATION_ENVS = 32, 64, 5, 8, 16
 LEARNING_RATE, LAMBDA, CLIP, VALUE_WEIGHT, MAX_GRAD_NORM = 1e-3, 0.95, 0.2, 0.5, 0.5
@@ -43,8 +48,7 @@ def make_envs(name: str, num_envs: int, seed: int) -> VectorEnv:
     space, sample = envs.single_action_space, envs.single_observation_space.shape
     if not isinstance(space, Box) or len(sample or ()) != 1:
         sys.exit(f"error: --env needs continuous actions and flat observations, which {name} lacks")
-    envs = TransformAction(envs, lambda x: x.clip(space.low, space.high), single_action_space=space)
-    return RecordEpisodeStatistics(envs)  # inside the normalisers, so its returns are raw
+    return RecordEpisodeStatistics(ClipAction(envs))
 
 
 def network(inputs: int, outputs: int, gain: float) -> nn.Sequential:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from torch import Tensor
 
 from common.networks import Agent
@@ -16,7 +15,7 @@ from vecprep.envs import make_procgen
 from vecprep.nn import log_prob, sample_actions
 from vecprep.replay import RolloutBuffer
 from vecprep.schedules import AdaptiveDiscount, Linear
-from vecprep.wrappers import NormalizeReward, RecordTransitions
+from vecprep.wrappers import NormalizeReward, RecordEpisodeStatistics, RecordTransitions
 
 HORIZON_EPISODES = 100
 HORIZON_QUANTILE = 0.8
@@ -56,7 +55,7 @@ class Training:
             difficulty=options.difficulty,
             num_levels=options.num_levels,
         )
-        self.env = RecordEpisodeStatistics(games)  # beneath the scaling, so its returns are raw
+        self.env = RecordEpisodeStatistics(games)
         if options.scale_rewards:
             self.env = NormalizeReward(self.env, options.gamma)
 

@@ -7,13 +7,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from torch.testing import assert_close
 
 from common.evaluation import episode_returns
 from common.networks import Agent
 from common.options import Options
 from procgen_ppo import consistency_loss, ppo_loss
+from vecprep.wrappers import RecordEpisodeStatistics
 
 
 class Counting(gym.Env):

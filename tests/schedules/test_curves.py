@@ -51,7 +51,7 @@ def test_a_ramp_stays_in_its_range_and_holds_both_ends(ramp, start, end, steps, 
     schedule = ramp(start, end, steps, begin=begin)
     assert schedule(-1) == schedule(begin) == start
     assert schedule(begin + steps) == schedule(10**12) == end
-    assert min(start, end) <= schedule(begin + progress * steps) <= max(start, end)
+    assert min(start, end) <= schedule(max(begin + progress * steps, 1)) <= max(start, end)
 
 
 @given(
@@ -64,6 +64,35 @@ def test_piecewise_matches_interp_and_a_plain_search(points, step):
     assert Piecewise(points)(step) == pytest.approx(expected, abs=1e-9)
     reached = [points[0][1]] + [value for at, value in points if at <= step]
     assert Piecewise(dict(points), interpolate=False)(step) == reached[-1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(lambda last, ramp=ramp: ramp(1, 0.1, last) for ramp in RAMPS),
+        lambda last: Linear(1, 0.1, 10, begin=last - 10),
+        lambda last: Piecewise([(0, 1), (last, 0.1)]),
+    ],
+)
+def test_a_long_schedule_refuses_a_progress_in_place_of_a_step(make):
+    assert make(1000)(0.5) > 0.99
+    assert min(make(1001)(step) for step in (0, 1, 1.5)) > 0.99
+    with pytest.raises(ValueError, match=r"up to 1,001, but got the fraction 0\.5.*for_sb3"):
+        make(1001)(0.5)
+
+
+@pytest.mark.parametrize("total", [30, 3000])
+def test_for_sb3_takes_the_progress_that_remains(total):
+    jumps = Piecewise([(step, step) for step in range(total + 1)], interpolate=False)
+    for schedule in jumps, Cosine(1, 0, total // 2), Constant(2):
+        data = pickle.dumps(schedule.for_sb3(total))
+        assert b"._" not in data
+        by_progress, steps = pickle.loads(data), range(total + 9)  # a last rollout may overshoot
+        assert [by_progress(1 - step / total) for step in steps] == [*map(schedule, steps)]
+    assert Linear(0, 1, 1).for_sb3(1)(0.75) == 0.25
+    assert Linear(1, 0, 2000).for_sb3(2000)(0.9999) == 1
+    with pytest.raises(ValueError, match="total_steps must be finite and above 0"):
+        jumps.for_sb3(0)
 
 
 def test_piecewise_keeps_its_own_points():

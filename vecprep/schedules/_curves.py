@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any, SupportsFloat
@@ -11,9 +11,7 @@ from typing import Any, SupportsFloat
 from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
 from vecprep._persistence.pickling import reduce_by_name
 
-
-def _check_step(step: Any) -> float:
-    return check_float("step", unwrap_scalar(step))
+_LONG = 1000  # a schedule with more steps than this has no use for a part of its first
 
 
 def _lerp(start: float, end: float, fraction: float) -> float:
@@ -31,8 +29,46 @@ def _set_fields(schedule: object, **values: Any) -> None:
 
 
 class _Schedule:
+    _last_step: Any = 0  # from which on the value stays
+
+    def for_sb3(self, total_steps: float) -> Callable[[float], float]:
+        """Return this schedule as Stable-Baselines3 calls one: with the progress that remains.
+
+        Args:
+            total_steps: The step at which none remains: the `total_timesteps` of `learn`.
+
+        Examples:
+            >>> learning_rate = Linear(1e-3, 0, 2000).for_sb3(4000)
+            >>> [learning_rate(remaining) for remaining in (1, 0.75, 0.5, 0)]
+            [0.001, 0.0005, 0.0, 0.0]
+        """
+        return _ByProgress(self, check_float("total_steps", total_steps, 0, above=True))
+
+    def _check_step(self, step: Any) -> float:
+        at = check_float("step", unwrap_scalar(step))
+        if 0 < at < 1 and self._last_step > _LONG:
+            raise ValueError(
+                f"this schedule takes a step up to {self._last_step:,.0f}, but got the fraction "
+                f"{at}. Give Stable-Baselines3 schedule.for_sb3(total_timesteps)"
+            )
+        return at
+
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_by_name(self, self.__getstate__())
+
+
+@dataclass(frozen=True)
+class _ByProgress:
+    schedule: Any
+    total_steps: float
+
+    def __call__(self, remaining: float) -> float:
+        # Rounded, or the step at which a value jumps could be missed by a float's last digit.
+        digits = 0 if self.schedule._last_step > _LONG else 6  # noqa: SLF001
+        return self.schedule(round((1 - remaining) * self.total_steps, digits))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.schedule.for_sb3, (self.total_steps,)  # a saved model names nothing private
 
 
 @dataclass(frozen=True)
@@ -50,9 +86,13 @@ class _Ramp(_Schedule, ABC):
         check_float("begin", self.begin, 0)
         _set_fields(self, start=check_float("start", self.start), end=check_float("end", self.end))
 
+    @property
+    def _last_step(self) -> float:
+        return float(self.begin + self.steps)
+
     def __call__(self, step: SupportsFloat) -> float:
         """Return the value at a step."""
-        progress = (_check_step(step) - float(self.begin)) / float(self.steps)
+        progress = (self._check_step(step) - float(self.begin)) / float(self.steps)
         if progress <= 0:
             return self.start
         return self.end if progress >= 1 else self._between(progress)
@@ -171,9 +211,13 @@ class Piecewise(_Schedule):
                 raise ValueError(f"the points' steps must rise, got {earlier} and then {later}")
         _set_fields(self, points=checked, interpolate=check_bool("interpolate", interpolate))
 
+    @property
+    def _last_step(self) -> float:
+        return self.points[-1][0]
+
     def __call__(self, step: SupportsFloat) -> float:
         """Return the value at a step."""
-        at = _check_step(step)
+        at = self._check_step(step)
         passed = bisect_right(self.points, (at, math.inf))
         left_step, left = self.points[max(passed - 1, 0)]
         if not self.interpolate or passed in (0, len(self.points)):
@@ -201,5 +245,5 @@ class Constant(_Schedule):
 
     def __call__(self, step: SupportsFloat) -> float:
         """Return the value at a step."""
-        _check_step(step)
+        self._check_step(step)
         return self.value

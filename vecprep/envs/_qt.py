@@ -1,4 +1,4 @@
-"""Importing EnvPool's Procgen, which on Linux links against a Qt 5 that it does not bring."""
+"""Importing EnvPool's Procgen, which before 1.2.6 links against a Qt 5 that it does not bring."""
 
 import ctypes
 import importlib
@@ -28,8 +28,8 @@ def load_qt(folders: list[Path]) -> None:
     folder = next((folder for folder in folders if any(folder.glob("libQt5Gui.so*"))), None)
     if folder is None:
         raise ImportError(
-            "Procgen needs Qt 5, which comes with the extra vecprep[procgen]; run "
-            "`pip install PyQt5-Qt5`, or `apt install libqt5gui5`"
+            "This EnvPool's Procgen needs Qt 5. On Python 3.11, run `pip install PyQt5-Qt5` or "
+            "`apt install libqt5gui5`; on a later one, `pip install -U envpool`, which brings Qt"
         )
     for name in _QT_LIBRARIES:
         for library in sorted(folder.glob(f"lib{name}.so*"))[:1]:

@@ -70,6 +70,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             given_or_new(Normalizer, normalizer, options={**normalizer_options}, epsilon=epsilon)
         )
         self._raw_space = self.single_observation_space
+        self._last: Any = None  # unless None, it becomes the next batch, its info and the result
         self._fit_space()
         self._check_stack()
 
@@ -116,22 +117,28 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         self._fit_space()
         mask = reset.mask if reset.returned_envs(observations) is None else None
-        return self._core.run(observations, self._learning, mask)
+        result = self._core.run(observations, self._learning, mask)
+        if self._last is not None:
+            self._last = observations, {}, result
+        return result
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
         if not self._core.has_statistics and (self._core.frozen or not self._learning):
             self._require_statistics()
         with self._step_lock:
-            observations, rewards, terminated, truncated, info = self.env.step(actions)
+            raw, rewards, terminated, truncated, raw_info = self.env.step(actions)
+            info = raw_info
             has_finals = info and self._episodes.resets_same_step
             if has_finals and (finals := find_finals(info, terminated, truncated)):
                 observations, last = self._core.run_with_finals(
-                    observations, self._learning, finals.batch, finals.mask
+                    raw, self._learning, finals.batch, finals.mask
                 )
                 info = finals.replaced(info, last)
             else:
-                observations = self._core.run(observations, self._learning)
+                observations = self._core.run(raw, self._learning)
+        if self._last is not None:
+            self._last = raw, raw_info, observations
         if self._copies:
             observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info

@@ -57,7 +57,7 @@ def check_callers(env: Any) -> None:
     frame, outermost = cast(Any, sys._getframe(2)), env  # noqa: SLF001
     while frame is not None and frame.f_code.co_name == "reset":
         caller, frame = frame.f_locals.get("self"), frame.f_back
-        outermost = caller if any(x is outermost for x in layers_of(caller)) else outermost
+        outermost = caller if any(x is env for x in layers_of(caller)) else outermost
     if not is_stateful(outermost):
         check_guards(check_order(outermost))
 
@@ -164,7 +164,7 @@ def _name(layer: Any) -> str:
 def _names(layer: Any) -> set[str]:
     """Return the names of all that a layer is, in vecprep's words."""
     names = {_name(layer), *(cls.__name__ for cls in type(layer).__mro__)}
-    if "VecNormalize" in names:
+    if "VecNormalize" in names and "StackVecNormalize" not in names:  # which only shows the stack's
         names.update(itertools.compress(_NORMALIZERS, (layer.norm_obs, layer.norm_reward)))
     return {_SYNONYMS.get(name, name) for name in names}
 

@@ -179,12 +179,14 @@ def test_gradients_and_meta_tensors_pass():
 
 
 @pytest.mark.slow
-def test_apply_compiles_as_one_graph():
+def test_it_compiles_as_one_graph():
     images, convert = torch.from_numpy(frames()), ToFloat(dtype="float16", channels_first=True)
     transform = Compose(Crop(2), convert, Cutout(1, 3))
     compiled = torch.compile(transform.apply, fullgraph=True, backend="aot_eager")
     params = transform.sample(images)
     assert_same(compiled(images, params), transform.apply(images, params))
+    for call in (convert, transform.center):  # which draw nothing
+        assert_same(torch.compile(call, fullgraph=True, backend="aot_eager")(images), call(images))
     torch.compiler.reset()
 
 

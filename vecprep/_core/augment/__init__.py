@@ -63,8 +63,11 @@ class BoundPlans:
 
     def draw(self, batch: Batch, generator: Generator) -> DrawnByKey:
         """Draw the parameters of each sample, once for each image size."""
-        if type(batch) is not np.ndarray and is_compiling():  # a graph would repeat one draw
-            return sys.modules["torch"].compiler.disable(BoundPlans.draw)(self, batch, generator)
+        if type(batch) is not np.ndarray and is_compiling():
+            torch, plans = sys.modules["torch"], self.plans.values()
+            if any([plan.fields for plan in plans]):  # noqa: C419 - a graph would repeat one draw
+                return torch.compiler.disable(BoundPlans.draw)(self, batch, generator)
+            return {plan.key: torch.empty(self.count, 0, device=self.device) for plan in plans}
         if self._draw is None:
             self._draw = self._bind_draw(batch)
         return self._draw(generator.array())

@@ -144,6 +144,30 @@ def module(shape: tuple[int, int], device: str) -> Contest:
     return Contest(partial(Normalize(shape[1]).to(device), batch), torch_peers(batch), batch.clone)
 
 
+def in_trainer(trainer: str, device: str) -> Contest:
+    """Learn from a batch and normalise it, by the calls that the trainer makes."""
+    from rl_games.algos_torch.running_mean_std import RunningMeanStd
+    from rsl_rl.modules import EmpiricalNormalization
+    from skrl.resources.preprocessors.torch import RunningStandardScaler
+
+    from vecprep.nn import SkrlScaler, replace_normalizers
+
+    batch = torch.from_numpy(floats(4096, 235)).to(device)
+    if trainer == "skrl":
+        ours, theirs = SkrlScaler(235, device), RunningStandardScaler(235, device=device)
+    else:
+        is_rsl_rl = trainer == "rsl_rl"
+        own = EmpiricalNormalization(235) if is_rsl_rl else torch.jit.script(RunningMeanStd((235,)))
+        replace_normalizers(model := torch.nn.Sequential(theirs := own.to(device)))
+        ours = model[0]
+    call = {
+        "rsl_rl": lambda module: (module.update(batch), module(batch)),
+        "rl_games": lambda module: module(batch),
+        "skrl": lambda module: module(batch, train=True),
+    }[trainer]
+    return Contest(partial(call, ours), {trainer: partial(call, theirs)}, batch.clone)
+
+
 def rows(device: str) -> list[Row]:
     on_tensors = [
         Row(f"{name}, {shape[0]} x {shape[1]}", partial(build, shape, device))
@@ -152,6 +176,10 @@ def rows(device: str) -> list[Row]:
             ("nn.Normalize", module),
         ]
         for shape in [(64, 376), (4096, 235)]
+    ]
+    on_tensors += [
+        Row(f"inside {trainer}, 4096 x 235", partial(in_trainer, trainer, device))
+        for trainer in ("rsl_rl", "rl_games", "skrl")
     ]
     if device != "cpu":
         return on_tensors

@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from numpy.testing import assert_allclose
+from rl_games.algos_torch.running_mean_std import RunningMeanStd as RlGamesMeanStd
+from rsl_rl.modules import EmpiricalNormalization
 
 import vecprep
 from testing.scripted_env import run, scripted
 from tests.stats.test_running import weighted_moments
 from vecprep import Normalizer, RunningMeanStd, sync
-from vecprep.nn import Normalize, PopArt
+from vecprep.nn import Normalize, PopArt, SkrlScaler, replace_normalizers
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
 RANKS = 3
@@ -180,6 +182,35 @@ def accelerate(rank):
     assert_holds(accelerator.unwrap_model(model)[0].normalizer.stats, pooled([1, 3]))
 
 
+def inside_trainers(rank):
+    """rsl_rl's merge in each update, after its broadcast of rank 0's state; the others in sync."""
+    model = torch.nn.Sequential(
+        EmpiricalNormalization(3), RlGamesMeanStd((3,)), SkrlScaler(3, "cpu")
+    )
+    replace_normalizers(model)
+    rsl_rl, rl_games, skrl = model
+    if rank == 0:
+        rsl_rl.load_state_dict(rsl_rl.state_dict() | {"count": torch.tensor(1)})
+    for tensor in rsl_rl.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        torch.nn.Sequential(rl_games, torch.nn.Linear(3, 1))
+    )
+    for turn in range(3):
+        batch = torch.from_numpy(data(rank, turn))
+        rsl_rl.update(batch), skrl(batch, train=True)
+        for part in batch.tensor_split(2):
+            parallel(part).sum().backward()
+        values = np.concatenate([pooled(range(turn + 1)), [[-1] * 3, [1] * 3]])
+        weights = np.append(np.ones(len(values) - 2), [0.5, 0.5])  # the sample that they start with
+        _, mean, var = weighted_moments(values, weights)
+        assert_allclose([rsl_rl.mean, rsl_rl.std**2], [mean, var], rtol=1e-6)
+        sync(model)
+        assert_allclose([rl_games.running_mean, rl_games.running_var], [mean, var], rtol=1e-9)
+        assert_allclose([skrl.running_mean, skrl.running_variance], [mean, var], rtol=1e-9)
+        assert rsl_rl.count == rl_games.count == skrl.current_count == weights.sum()
+
+
 SCENARIOS = [
     zeros_and_tens,
     drifting_with_an_idle_rank_that_has_no_shape,
@@ -189,6 +220,7 @@ SCENARIOS = [
     wrapper_stacks_with_shared_statistics,
     distributed_data_parallel,
     mismatches_are_errors_on_every_rank,
+    inside_trainers,
     subgroups,
     accelerate,
 ]

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import vector
 from gymnasium.wrappers.utils import RunningMeanStd as GymnasiumMoments
 from rl_games.algos_torch.running_mean_std import RunningMeanStd, RunningMeanStdObs
+from rl_games.torch_runner import Runner
 from rsl_rl.modules import EmpiricalDiscountedVariationNormalization, EmpiricalNormalization
 from rsl_rl.runners import OnPolicyRunner
 from skrl.resources.preprocessors.torch import RunningStandardScaler
@@ -20,6 +21,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 import vecprep
+from tests.state.rl_games_config import rl_games_config
 from tests.state.rsl_rl_env import Task
 from vecprep.state import import_normalizer
 
@@ -190,51 +192,8 @@ def test_arrays_keep_their_memory_order(axes, protocol, tmp_path):
 
 @pytest.fixture(scope="module")
 def rl_games_agent(tmp_path_factory):
-    from rl_games.common import env_configurations, vecenv
-    from rl_games.torch_runner import Runner
-
-    torch.set_printoptions(profile="default")  # that import changes them for the whole process
-
-    class Vectorised(vecenv.IVecEnv):
-        def __init__(self, count):
-            self.env = DummyVecEnv([Noise] * count)
-
-        def reset(self):
-            return self.env.reset()
-
-        def step(self, actions):
-            return *self.env.step(actions)[:3], {}
-
-        def get_env_info(self):
-            return {
-                "observation_space": Noise().observation_space,
-                "action_space": Noise.action_space,
-            }
-
-    vecenv.register("noise", lambda name, count, **_: Vectorised(count))
-    env_configurations.register("noise", {"vecenv_type": "noise"})
-    space = {"mu_activation": "None", "sigma_activation": "None", "fixed_sigma": True}
-    space |= {"mu_init": {"name": "default"}, "sigma_init": {"name": "const_initializer", "val": 0}}
-    mlp = {"units": [4], "activation": "elu", "initializer": {"name": "default"}}
-    folder = tmp_path_factory.mktemp("rl_games")
-    config = {
-        **{"name": "noise", "env_name": "noise", "train_dir": str(folder), "device": "cpu"},
-        **{"normalize_input": True, "normalize_value": True, "normalize_advantage": True},
-        **{"num_actors": 4, "horizon_length": 16, "minibatch_size": 64, "mini_epochs": 1},
-        **{"gamma": 0.9, "tau": 0.9, "learning_rate": 1e-3, "lr_schedule": None, "grad_norm": 1},
-        **{"entropy_coef": 0, "e_clip": 0.2, "clip_value": True, "critic_coef": 1},
-        **{"bounds_loss_coef": 0.0},
-        **{"max_epochs": 2, "save_best_after": 1, "reward_shaper": {}, "torch_compile": False},
-    }
-    runner = Runner()
-    network = {
-        "name": "actor_critic",
-        "separate": False,
-        "space": {"continuous": space},
-        "mlp": mlp,
-    }
-    params = {"algo": {"name": "a2c_continuous"}, "model": {"name": "continuous_a2c_logstd"}}
-    runner.load({"params": {**params, "network": network, "config": config, "seed": 1}})
+    folder, runner = tmp_path_factory.mktemp("rl_games"), Runner()
+    runner.load(rl_games_config(Noise, folder))
     agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
     agent.train()
     agent.model.eval()

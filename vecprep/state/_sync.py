@@ -42,8 +42,8 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     lone process nothing happens.
 
     Args:
-        obj: A normaliser, a model that holds `nn.Normalize` or `nn.PopArt`, a wrapper stack, or a
-            dict of those.
+        obj: A normaliser, a model that holds modules of `vecprep.nn`, a wrapper stack, or a dict
+            of those.
         group: A process group; None is the world.
     """
     objects = find_objects(obj, inside_models=True)
@@ -76,7 +76,9 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
         for each in (*(objects[name] for name in reversed(cores)), *statistics):
             lock(each)
         heads = [core for core in cores.values() if isinstance(core, PopArtCore)]
-        run_atomically(*commits, *[head.prepare_rescaling() for head in heads])
+        # The trainers' modules apply a copy of their statistics.
+        publishing = [x._publish for x in objects.values() if hasattr(x, "_publish")]  # noqa: SLF001
+        run_atomically(*commits, *[head.prepare_rescaling() for head in heads], *publishing)
 
     with_locks(adopt, writes=True)
 

@@ -1,15 +1,44 @@
-"""Procgen as a well-behaved Gymnasium vector env, and a stack as Stable-Baselines3's."""
+"""Procgen as a well-behaved Gymnasium vector env, and adapters for rsl_rl and Stable-Baselines3."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from gymnasium.vector import VectorEnv
 
 from vecprep._arrays.checks import check_bool, require
+from vecprep.envs._from_rsl_rl import FromRslRl
 from vecprep.envs._procgen import make_procgen
 from vecprep.wrappers._simulators import AnyEnv
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
-__all__ = ["make_procgen", "to_sb3"]
+__all__ = ["from_rsl_rl", "make_procgen", "to_rsl_rl", "to_sb3"]
+
+
+def to_rsl_rl(envs: AnyEnv) -> Any:
+    """Reset a stack, and return it as a `VecEnv` for rsl_rl's runners to train on.
+
+    The keys of a dict are the observation groups, and a plain array is the group `"policy"`. Time
+    limits and final observations are in the extras. Under NEXT_STEP or DISABLED it resets the envs
+    that end. `save`, `normalizer_of` and `set_training` take the result as they take the stack.
+
+    Examples:
+        >>> import gymnasium as gym
+        >>> to_rsl_rl(gym.make_vec("Pendulum-v1", 4)).get_observations()["policy"].shape
+        torch.Size([4, 3])
+    """
+    from vecprep.envs._to_rsl_rl import RslRlEnv
+
+    return RslRlEnv(envs)
+
+
+def from_rsl_rl(env: Any) -> VectorEnv:
+    """Return an env with rsl_rl's interface as a SAME_STEP vector env, which takes the wrappers.
+
+    Observations are dicts of tensors, and `extras["time_outs"]` tells truncation from termination.
+    It has no partial reset, and a seed has an effect only if the env has a method `seed`.
+    """
+    return FromRslRl(env)
 
 
 def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":

@@ -63,9 +63,15 @@ def _as_gymnasium(space: Any) -> gym.Space:
         return space
     if hasattr(space, "spaces"):
         return gym.spaces.Dict([(key, _as_gymnasium(s)) for key, s in space.spaces.items()])
-    shape, dtype = tuple(space.shape), np.dtype(space.dtype)
     low, high = getattr(space, "low", -np.inf), getattr(space, "high", np.inf)
-    if dtype.kind != "f":  # mjlab leaves integers unbounded too
+    return open_box(tuple(space.shape), np.dtype(space.dtype), low, high)
+
+
+def open_box(shape: Any, dtype: np.dtype, low: Any = -np.inf, high: Any = np.inf) -> gym.Space:
+    """Return a `Box` whose bounds may be infinite, whatever its dtype."""
+    if dtype.kind == "b":
+        low, high = 0, 1
+    elif dtype.kind != "f":
         largest = min(np.iinfo(dtype).max, 2**62)  # 2**63 - 1 would overflow as a float
         low, high = np.maximum(low, np.iinfo(dtype).min), np.minimum(high, largest)
     return gym.spaces.Box(
@@ -140,6 +146,9 @@ _KINDS = {
         is_async=lambda core: core.batch_size != core.num_envs,
         frames=lambda core: core.single_observation_space.shape[0],
     ),
+    "from_rsl_rl": EnvKind(
+        lambda layers: _is_named(layers[0], "FromRslRl"), None, reuses_memory=lambda core: True
+    ),
     "mjlab, and Isaac Lab's manager-based envs": EnvKind(
         lambda layers: not _is_vector_env(layers) and _takes_env_ids(layers),
         "env_ids",
@@ -165,6 +174,27 @@ def identify(env: Any) -> EnvKind:
     """Return the kind of the env that is beneath all wrappers."""
     layers = beneath(env)
     return next(kind for kind in _KINDS.values() if kind.matches(layers))
+
+
+# Adapters of mjlab and Isaac Lab: the method that takes observations from `unwrapped`, and advice.
+_BYPASSING = {
+    "RslRlVecEnvWrapper": ("get_observations", "Use vecprep.envs.to_rsl_rl(envs) in its place"),
+    "IsaacLabTorchRLWrapper": ("_reset", "Give it the bare env, and put nn.Normalize in the model"),
+}
+
+
+def check_adapter(frame: Any) -> None:
+    """Refuse the caller of `unwrapped` if it is known to read observations from the simulator."""
+    while frame is not None:
+        classes = type(frame.f_locals.get("self")).__mro__
+        frame = frame.f_back if frame.f_code.co_name == "unwrapped" else None
+        for depth, cls in enumerate(classes):
+            method, advice = _BYPASSING.get(cls.__name__, ("", ""))
+            if method and not any(method in vars(subclass) for subclass in classes[:depth]):
+                raise ValueError(
+                    f"{cls.__name__}.{method} reads observations from the simulator, behind the "
+                    f"wrappers that change them. {advice}"
+                )
 
 
 def autoreset_mode_of(env: Any) -> Any:

@@ -9,6 +9,7 @@ nav:
   - tutorial.md
   - wrappers.md
   - simulators.md
+  - trainers.md
   - statistics.md
   - rewards.md
   - augmentation.md

@@ -153,6 +153,8 @@ def test_a_damaged_checkpoint_changes_nothing(trainer):
     next(iter(damaged.values()))[..., 0] = np.nan
     with pytest.raises(RuntimeError, match="mean must be finite"):
         ours.load_state_dict(damaged)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        ours.load_state_dict(damaged | {next(iter(damaged)): torch.zeros(7)})
     assert_holds(ours, DATA[0])
 
 

@@ -109,7 +109,7 @@ class RslRlEnv(VecEnv):
         observations, info = reset()
         if "log" in info:  # mjlab sums an episode up as it resets
             extras["log"] = {**extras.get("log", {}), **info["log"]}
-        first = self._groups(Reset(mask, None).with_all_envs(observations))
+        first: Any = self._groups(Reset(mask, None).with_all_envs(observations))
         return first.apply(lambda new, old: pick_rows(dones, new, old), groups)
 
     def _own(self, values: Any) -> Tensor:

@@ -154,8 +154,8 @@ def _keep_statistics_local(parent: torch.nn.Module, _: str, model: torch.nn.Modu
     """Stop DistributedDataParallel from overwriting each rank's statistics with rank 0's."""
     if isinstance(parent, DistributedDataParallel) and model is not None:
         for prefix, module in model.named_modules():
+            names = dict(module.named_buffers(prefix, recurse=False))
             if isinstance(module, HasCore):  # all buffers of a trainer's module are statistics
-                names = dict(module.named_buffers(prefix, recurse=False))
                 mark = MOMENTS if isinstance(module, StatisticsModule) else ""
                 parent.parameters_to_ignore.update(name for name in names if mark in name)
 

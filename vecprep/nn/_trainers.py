@@ -48,7 +48,7 @@ class TrainerModule(Module, HasCore[Any]):
         return core_of(self._normalizer).entries[""].moments
 
     @property
-    def _core(self) -> MomentsCore:  # type: ignore[override]
+    def _core(self) -> MomentsCore:
         self._take_edits()
         return self._moments
 
@@ -80,13 +80,16 @@ class TrainerModule(Module, HasCore[Any]):
         self._moments.prepare_assign({WEIGHT: count, MEAN: mean, VAR: var})()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        errors, earlier = args[-1], len(args[-1])
         self._take_edits()
         super()._load_from_state_dict(state_dict, prefix, *args)
         try:
-            self._load_buffers()
+            if len(errors) == earlier and any(prefix + name in state_dict for name in self._names):
+                self._load_buffers()
         except ValueError as error:
-            self._publish()
-            args[-1].append(f"the statistics{where(prefix[:-1])}: {error}")
+            errors.append(f"the statistics{where(prefix[:-1])}: {error}")
+        if len(errors) > earlier:
+            self._publish()  # undoes the load
 
     @torch.jit.unused
     def _learn(self, x: Tensor, mask: Tensor | None = None) -> None:

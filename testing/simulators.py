@@ -19,6 +19,7 @@ STATE, ACTION = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
 
 class Physics:
     device, render_mode, max_episode_length = "cpu", None, 99
+    compute_final_obs = False
 
     def __init__(self, lengths=(2, 3, 99), auto_reset=True):
         self.lengths, self.resets_itself = torch.tensor(lengths), auto_reset
@@ -45,6 +46,8 @@ class Physics:
         self.actions = action.to(self.device)
         self.time += 1
         self.rewards[:], self.timed_out[:] = self.time, self.time >= self.lengths
+        if self.compute_final_obs and self.timed_out.any():  # it stays there in later steps
+            self.extras["final_obs"] = {key: x.clone() for key, x in self.observe().items()}
         if self.resets_itself:
             self.time[self.timed_out] = 0
         return self.observe(), self.rewards, self.terminated, self.timed_out, self.extras
@@ -54,25 +57,41 @@ class Physics:
 
 
 class IsaacLab(Physics, gym.Env):
-    is_vector_env, metadata = True, {"render_modes": [None]}
+    is_vector_env, metadata = True, {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
 
-    def __init__(self, **options):
+    def __init__(self, compute_final_obs=False, **options):
         super().__init__(**options)
-        self.cfg = SimpleNamespace(is_finite_horizon=False)
+        self.compute_final_obs = compute_final_obs
+        self.cfg = SimpleNamespace(is_finite_horizon=False, compute_final_obs=compute_final_obs)
         self.single_observation_space, self.single_action_space = Dict(policy=STATE), ACTION
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(ACTION, self.num_envs)
 
 
 class ManagerBased(IsaacLab):
+    def reset(self, env_ids=slice(None), *, seed=None, options=None):
+        return self.restart(env_ids)
+
+
+class ManagerBased2(IsaacLab):
+    """Isaac Lab 2.3, which names no autoreset mode, and takes `seed` first."""
+
+    is_vector_env, metadata = True, {"render_modes": [None]}
+
     def reset(self, seed=None, env_ids=None, options=None):
         return self.restart(env_ids)
 
 
 class Direct(IsaacLab):
-    def __init__(self, **options):
+    """Its spaces come from numbers in its config, whatever its observations are."""
+
+    def __init__(self, observation_space=1, state_space=0, **options):
         super().__init__(**options)
-        self.observation_space = batch_space(STATE, self.num_envs)
+        self.cfg.observation_space, self.cfg.state_space = observation_space, state_space
+        for key, size in ("policy", observation_space), ("critic", state_space):
+            if size:
+                self.single_observation_space[key] = Box(-np.inf, np.inf, (size,))
+        self.observation_space = batch_space(self.single_observation_space["policy"], self.num_envs)
 
     def reset(self, seed=None, options=None):
         return self.restart(None)

@@ -37,6 +37,7 @@ from vecprep.wrappers._simulators import (
     attribute,
     autoreset_mode_of,
     beneath,
+    check_declared_spaces,
     check_env,
     count_envs,
     identify,
@@ -167,9 +168,9 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
 
     def reset(
         self,
+        env_ids: Sequence[int] | AnyArray | slice | None = None,
         *,
         seed: int | list[int] | None = None,
-        env_ids: Sequence[int] | AnyArray | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
@@ -186,7 +187,12 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             observations, info = reset_envs()
             with self._lock:
                 episodes.reset(reset)
-                observations, episodes.lost = self._after_reset(observations, reset), lost
+                try:
+                    observations, episodes.lost = self._after_reset(observations, reset), lost
+                except Exception:  # wrong spaces do no harm to a wrapper that ignores them
+                    spaces = nest_of(single_spaces(self.env)[0])
+                    check_declared_spaces(self.env, observations, spaces)
+                    raise
             return self._copied(observations, info) if self._copies else (observations, info)
 
     def _copied(self, observations: Batch, info: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:

@@ -41,7 +41,7 @@ class NumpyToTorch(FunctionWrapper):
         self._func = self._to_tensors
         self._check_stack()
 
-    def reset(self, *, seed: Any = None, env_ids: Any = None, options: Any = None) -> Any:
+    def reset(self, env_ids: Any = None, *, seed: Any = None, options: Any = None) -> Any:
         """Reset all envs, or those in `env_ids` or in the option "reset_mask" or "env_idx"."""
         env_ids, options = _to_arrays((env_ids, options))
         return self._to_tensors(super().reset(seed=seed, env_ids=env_ids, options=options))

@@ -41,6 +41,8 @@ def prepare_reset(
 ) -> tuple[Array | None, Callable[[], Any]]:
     """Return the mask of the envs that are named, or None for all, and the call that resets."""
     options = options if options is None else dict(options)  # the env may remove the mask
+    if isinstance(env_ids, slice) and env_ids == slice(None):  # Isaac Lab's default
+        env_ids = None
     mask, indices = _named_envs(kind, num_envs, env_ids, options or {})
     if mask is None:
         return None, partial(env.reset, seed=seed, options=options)
@@ -122,6 +124,7 @@ def _reset_with_env_ids(env: Any) -> Callable[..., Any]:
 
 
 def _check_indices(name: str, given: Any, count: int) -> np.ndarray:
+    given = np.arange(count)[given] if isinstance(given, slice) else given
     indices = to_numpy(check_numbers(name, given))
     if indices.dtype == np.bool_:
         return np.flatnonzero(check_flags(name, indices, (count,)))

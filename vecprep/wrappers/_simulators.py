@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from vecprep._arrays import tree
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful
 
@@ -208,6 +209,29 @@ def autoreset_mode_of(env: Any) -> Any:
         return AutoresetMode.DISABLED
     own = getattr(beneath(env)[-1], "autoreset_mode", None)
     return own or declared or identify(env).default_mode
+
+
+def check_declared_spaces(env: Any, observations: Any, spaces: Any) -> None:
+    """Name the setting at fault if a direct env of Isaac Lab declares shapes that it lacks.
+
+    Args:
+        env: Any env. Only one that takes its spaces from its config is checked.
+        observations: A batch from it.
+        spaces: Its spaces, nested as a batch is.
+    """
+    if not hasattr(attribute(env, "cfg", None), "observation_space"):
+        return
+    declared, found = tree.flatten(spaces), tree.flatten(observations)
+    settings = {"policy": "cfg.observation_space", "critic": "cfg.state_space"}
+    for path in declared | found:
+        promised = f"shape {declared[path].shape}" if path in declared else "nothing"
+        given = f"shape {tuple(found[path].shape[1:])}" if path in found else "nothing"
+        if given != promised and not isinstance(declared.get(path), gym.spaces.Discrete):
+            setting = settings.get(path.partition("/")[0], "single_observation_space")
+            raise ValueError(
+                f"under {path!r} each env gives {given}, but its {setting} declares {promised}. "
+                "Isaac Lab builds a direct env's spaces from its config: mend that setting"
+            )
 
 
 def check_env(env: Any, name: str) -> None:

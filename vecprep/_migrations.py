@@ -67,8 +67,8 @@ def _find_old_name(module: str, name: str) -> Any:
     """Return what stands today for a name that an old module no longer has."""
     if name in _PRIVATE_CLASSES.split():
         return _Record
-    if name == "StackVecEnv":
-        return pkgutil.resolve_name("vecprep.wrappers._sb3:StackVecEnv")
+    if name in ("StackVecEnv", "StackVecNormalize", "SavedVecNormalize"):
+        return pkgutil.resolve_name(f"vecprep.wrappers._sb3_normalize:{name}")
     for package in (".".join(module.split(".")[:2]), "vecprep"):
         if callable(exported := vars(sys.modules[package]).get(name)):
             return exported

@@ -142,9 +142,107 @@ def test_the_single_envs_are_reached(kind):
     envs.set_attr("length", 5)
     assert envs.get_attr("length") == [5, 5]
     assert len(envs.env_method("observe")) == 2
+    envs.set_attr("length", 7, [1])
+    assert envs.get_attr("length", [1, 0]) == [7, 5]
+    assert len(envs.env_method("observe", indices=0)) == 1
+    assert [len(seen) for seen in envs.get_attr("observations")] == [2, 1]
+    with pytest.raises(AttributeError, match="absent"):
+        envs.env_method("absent")
+    with pytest.raises(IndexError):
+        envs.set_attr("length", 9, [0, 2])
+    assert envs.get_attr("length") == [5, 7]  # and no worker has ended
     assert envs.env_is_wrapped(NormalizeReward) == [True, True]
     assert envs.env_is_wrapped(FrameStack, 0) == [False]
     envs.close()
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_each_single_envs_wrappers_are_seen(kind):
+    makers = [lambda: Scripted(2), lambda: gym.wrappers.TimeLimit(Scripted(2), 9)]
+    envs = to_sb3(kind(makers, autoreset_mode=SAME_STEP))
+    assert envs.env_is_wrapped(gym.wrappers.TimeLimit) == [False, True]
+    envs.close()
+
+
+def test_a_simulator_gives_each_env_its_share():
+    class Masked(Mjlab):
+        render_mode, metadata = "rgb_array", {"render_fps": 50}
+
+        def action_masks(self):
+            return self.lengths[:, None] > torch.tensor([2, 3])
+
+        def compute_reward(self, achieved, desired, info):
+            return achieved - desired
+
+        def render(self):
+            return np.ones((4, 6, 3), np.uint8)
+
+    envs = to_sb3(NormalizeObservation(simulator := Masked()))
+    assert envs.has_attr("action_masks")
+    assert np.stack(envs.env_method("action_masks")).tolist() == [[0, 0], [1, 0], [1, 1]]
+    assert_equal(envs.env_method("action_masks", indices=1), [[True, False]])
+    assert_equal(envs.env_method("compute_reward", np.ones(3), 0, {}, indices=[0]), [np.ones(3)])
+    envs.set_attr("lengths", 7, [2, 0])
+    assert (envs.get_attr("lengths", [0, 1]), simulator.lengths.tolist()) == ([7, 3], [7, 3, 7])
+    envs.set_attr("max_episode_length", 5)
+    for part in lambda: envs.env_method("close", indices=0), lambda: envs.set_attr("cfg", 1, 0):
+        with pytest.raises(ValueError, match="leave out indices"):
+            part()
+    assert (simulator.max_episode_length, hasattr(simulator, "was_closed")) == (5, False)
+    assert envs.get_attr("action_space", 0) == [envs.action_space]
+    assert (envs.render().shape, envs.metadata["render_fps"]) == ((4, 6, 3), 50)
+
+
+class Talking(Scripted):
+    render_mode, metadata = "rgb_array", {"render_modes": ["rgb_array"], "render_fps": 5}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()[0], {"level": self.episodes, "time": 0, **(options or {})}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"time": self.time, "nested": {"length": self.length}}
+
+    def render(self):
+        return np.full((2, 2, 3), self.time, np.uint8)
+
+
+class Counting(gym.vector.VectorWrapper):
+    def step(self, actions):
+        *result, info = self.env.step(actions)
+        return *result, {**info, "raw_reward": result[1], "_raw_reward": np.ones(2, bool)}
+
+
+@pytest.mark.parametrize("wrap", [NormalizeReward, Counting])
+def test_infos_options_and_pictures_are_those_of_its_own_envs(wrap):
+    makers = [lambda: Talking(2), lambda: Talking(3)]
+    ours, theirs = (
+        to_sb3(wrap(SyncVectorEnv(makers, autoreset_mode=SAME_STEP))),
+        DummyVecEnv(makers),
+    )
+    for envs in ours, theirs:
+        envs.set_options([{"hard": True}, {}])
+        envs.reset()
+    for _ in range(7):
+        assert_equal(ours.reset_infos, theirs.reset_infos)
+        assert_equal(ours.render(), theirs.render())
+        infos, (_, rewards, _, expected) = (e.step(np.zeros(2, int)) for e in (ours, theirs))
+        assert [info.pop("raw_reward") for info in infos[3]] == rewards.tolist()
+        assert_equal([{k: x for k, x in i.items() if k != "episode"} for i in infos[3]], expected)
+    assert ours.metadata["render_fps"] == 5
+
+
+def test_logged_returns_are_whole_over_gymnasiums_episode_statistics():
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(scripted([3], SAME_STEP))
+    envs = to_sb3(NormalizeReward(envs))
+    envs.reset()
+    infos = [envs.step(np.zeros(1, int))[3][0] for _ in range(9)]
+    assert [(info["episode"]["r"], info["episode"]["l"]) for info in infos[2::3]] == [(15, 3)] * 3
+
+
+def test_stacked_colour_frames_are_an_image():
+    envs = FrameStack(scripted([2], SAME_STEP, Box(0, 255, (36, 36, 3), np.uint8)), 4, axis=-1)
+    model = PPO("CnnPolicy", to_sb3(envs), n_steps=2, batch_size=2)
+    assert model.observation_space.shape == (12, 36, 36)
 
 
 def test_seeds_are_those_of_its_own_envs():

@@ -48,6 +48,9 @@ def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":
     returns are raw. Tensors become arrays, and actions go to the envs' device. `save`,
     `normalizer_of` and `set_training` take the result as they take the stack.
 
+    Over normalising wrappers it is a `VecNormalize`: replay holds raw data, `EvalCallback` copies
+    the statistics, and `CheckpointCallback` saves them.
+
     Args:
         envs: The stack.
         bootstrap_from_previous: Where a time limit has no final observation, approximate that by
@@ -61,6 +64,6 @@ def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":
         (4, 4)
     """
     require("stable_baselines3", "sb3")
-    from vecprep.wrappers._sb3 import StackVecEnv
+    from vecprep.wrappers._sb3_normalize import adapt
 
-    return StackVecEnv(envs, check_bool("bootstrap_from_previous", bootstrap_from_previous))
+    return adapt(envs, check_bool("bootstrap_from_previous", bootstrap_from_previous))

@@ -1,28 +1,32 @@
 """A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._core.layers import layers_of
+from vecprep._ops.frame_ring import cast_like
 from vecprep._persistence import pickling
 from vecprep._persistence.stateful import is_stateful
 from vecprep.pickles import blank
+from vecprep.wrappers._base import nest_of
 from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
+from vecprep.wrappers._normalize_observation import NormalizeObservation
 from vecprep.wrappers._order import check_guards, check_order
 from vecprep.wrappers._simulators import (
     AnyEnv,
-    attribute,
     beneath,
+    check_declared_spaces,
     check_env,
     count_envs,
     identify,
@@ -30,13 +34,24 @@ from vecprep.wrappers._simulators import (
 )
 
 Infos = list[dict[str, Any]]
+PICKLED_AS = "vecprep.wrappers.sb3"  # which `_migrations.py` keeps loadable
 _STATS_KEY = "vecprep_episode"  # the env may have an "episode" of its own
+
+
+class _WithOptions(gym.Wrapper):
+    def __init__(self, env: gym.Env, options: dict[str, Any]) -> None:
+        super().__init__(env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed, options=self._options or None)
 
 
 class StackVecEnv(VecEnv):
     """Returns a stack's steps as new arrays, with one info dict for each env."""
 
     _bootstraps_from_previous = False
+    _reset_keys: frozenset[str] = frozenset()  # of the info that `reset` gave
 
     def __init__(self, env: AnyEnv, bootstrap_from_previous: bool = False) -> None:
         check_env(env, "to_sb3")
@@ -51,17 +66,20 @@ class StackVecEnv(VecEnv):
         self.env: Any = env
         self._base = beneath(env)[0]
         super().__init__(count_envs(env), *single_spaces(env))
+        self.metadata = {**(getattr(env, "metadata", None) or {}), **self.metadata}
         self._actions: Any = None
         self._observations: Batch = None
         self._device: Any = None  # where the envs' tensors are, if they give any
         self._bootstraps_from_previous = bootstrap_from_previous
         # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
-        is_logged = self._has_single_envs and self.has_attr("episode_returns")
-        is_logged |= any(getattr(x, "_stats_key", None) == "episode" for x in layers_of(env))
-        self._logged = env if is_logged else RecordEpisodeStatistics(env, 1, _STATS_KEY)
+        # Gymnasium's vector wrapper is not, since some versions lose a step of each episode.
+        is_logged = self._singles_have("episode_returns", None)
+        ours = filter(is_stateful, layers_of(env))
+        is_logged |= any(getattr(layer, "_stats_key", None) == "episode" for layer in ours)
+        self._logged: Any = env if is_logged else RecordEpisodeStatistics(env, 1, _STATS_KEY)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        name = "vecprep.wrappers.sb3:StackVecEnv"  # which `_migrations.py` keeps loadable
+        name = f"{PICKLED_AS}:StackVecEnv"
         return blank, (name if type(self) is StackVecEnv else type(self),), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -75,17 +93,32 @@ class StackVecEnv(VecEnv):
 
     def reset(self) -> Any:
         """Reset all envs, with what `seed` and `set_options` were given."""
-        options = self._options[0]
-        if any(repr(own) != repr(options) for own in self._options):
-            raise ValueError("the envs are reset together: give set_options one dict for all")
-        self._observations = None  # until the reset is through
-        observations, info = self._logged.reset(seed=self._seeds[0], options=options or None)
+        with self._with_options() as options:
+            self._observations = None  # until the reset is through
+            observations, info = self._logged.reset(seed=self._seeds[0], options=options or None)
+        check_declared_spaces(self.env, observations, nest_of(self.observation_space))
         self._reset_seeds()
         self._reset_options()
         tensors = filter(is_tensor, tree.flatten(observations).values())
         self._device = next((tensor.device for tensor in tensors), None)
-        self._observations, self.reset_infos = _arrays(observations), _split(info, self.num_envs)
+        self._observations, self.reset_infos = copied(observations), _split(info, self.num_envs)
+        self._reset_keys = frozenset(info)
         return self._observations
+
+    @contextlib.contextmanager
+    def _with_options(self) -> Iterator[Any]:
+        """Yield the options of a reset. If they differ, each single env gets its own meanwhile."""
+        if len({repr(own) for own in self._options}) == 1:
+            yield self._options[0]
+            return
+        if not isinstance(base := self._base, SyncVectorEnv):
+            raise ValueError("the envs are reset together: give set_options one dict for all")
+        singles = base.envs
+        base.envs = [_WithOptions(*pair) for pair in zip(singles, self._options, strict=True)]
+        try:
+            yield None
+        finally:
+            base.envs = singles
 
     def step_async(self, actions: Any) -> None:
         self._actions = actions
@@ -110,91 +143,164 @@ class StackVecEnv(VecEnv):
             own["TimeLimit.truncated"] = timed_out
             if "episode" in own and not _has_summary(own):  # ManiSkill's would fail in the logger
                 del own["episode"]
-        self._observations = _arrays(observations)
+        self._observations = copied(observations)
         return self._observations, to_numpy(rewards).astype(np.float32), dones, infos
 
     def _finals(
         self, info: Any, terminated: np.ndarray, truncated: np.ndarray, previous: Batch
     ) -> dict[int, Batch]:
         """Return the final observation of each env that ended, or else its previous one."""
-        known = {}
-        if finals := find_finals(info, terminated, truncated):
-            batch = _arrays(finals.batch)
-            if finals.envs is None:
-                envs = np.flatnonzero(to_numpy(finals.mask)).tolist()
-                known = {env: _row(batch, env) for env in envs}
-            else:
-                known = {env: _row(batch, row) for row, env in enumerate(finals.envs.tolist())}
+        known = finals_by_env(info, terminated, truncated)
         is_missing = set(np.flatnonzero(truncated & ~terminated)) - known.keys()
         if is_missing and not self._bootstraps_from_previous:
             raise ValueError(
                 "the envs gave no final observation to bootstrap a time limit from. Let them put "
-                'it in info["final_obs"], or approximate it by the observation before, as rsl_rl '
-                "does: to_sb3(envs, bootstrap_from_previous=True)"
+                'it in info["final_obs"], as Isaac Lab does with cfg.compute_final_obs = True, or '
+                "take the observation before: to_sb3(envs, bootstrap_from_previous=True)"
             )
         ended = np.flatnonzero(terminated | truncated).tolist()
         return {env: known[env] if env in known else _row(previous, env) for env in ended}
 
     def _end_episodes(self, infos: Infos, finals: dict[int, Batch]) -> None:
         for env, final in finals.items():
-            last = infos[env].pop("final_info", None) or {}
-            summary = infos[env].pop(_STATS_KEY, None) or infos[env].get("episode")
-            self.reset_infos[env] = infos[env]
-            own = infos[env] = {**infos[env], **last, "terminal_observation": final}
+            own = infos[env]
+            summary: Any = own.pop(_STATS_KEY, None) or own.get("episode")
+            own.pop("episode", None)
+            self.reset_infos[env] = {}
+            if (last := own.pop("final_info", None)) is not None:  # then the rest is the reset's
+                self.reset_infos[env] = {key: own.pop(key) for key in self._keys_of_reset(own)}
+            own.update(last or {}, terminal_observation=final)
             if not _has_summary(own) and _has_summary({"episode": summary}):
                 own["episode"] = {key: summary[key].item() for key in "rlt"}
+
+    def _keys_of_reset(self, info: dict[str, Any]) -> list[str]:
+        """Tell a reset's keys from those that the stack's wrappers add to each step."""
+        wrappers = [layer for layer in layers_of(self.env) if isinstance(layer, VectorWrapper)]
+        if not all(map(is_stateful, wrappers)):  # these may add anything
+            return [key for key in info if key in self._reset_keys]
+        added = ["raw_reward", *(getattr(wrapper, "_stats_key", None) for wrapper in wrappers)]
+        return [key for key in info if key not in added]
 
     def close(self) -> None:
         self.env.close()
 
     def get_images(self) -> Any:
-        return self.env.render()
+        images = self.env.render() if self.render_mode == "rgb_array" else [None] * self.num_envs
+        if getattr(images, "ndim", None) == 3:  # a simulator's one view of all its envs
+            images = [images]
+        return [to_numpy(image) if is_tensor(image) else image for image in images]
+
+    def normalize_by(self, normalizer: Any) -> None:
+        """Add a `NormalizeObservation` that does not learn, outermost."""
+        outer = NormalizeObservation(self._logged, normalizer=normalizer, update_running_mean=False)
+        self.env = self._logged = outer
+        self.observation_space = outer.single_observation_space
+
+    def has_attr(self, attr_name: str) -> bool:
+        return self._singles_have(attr_name, None) or hasattr(self._owner(attr_name), attr_name)
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        """Read an attribute of each single env, or of the simulator once for each."""
-        if not self._has_single_envs:
-            values = [attribute(self.env, attr_name)] * self.num_envs
-        elif all(self._base.call("has_wrapper_attr", attr_name)):  # a failure would end a worker
-            values = self._base.call("get_wrapper_attr", attr_name)
-        else:
-            raise AttributeError(f"the envs have no attribute {attr_name!r}")
-        return [values[env] for env in self._get_indices(indices)]
+        """Read an attribute of each single env, or each env's share of the simulator's."""
+        if self._singles_have(attr_name, indices):
+            return self._call_singles(indices, "get_wrapper_attr", attr_name)
+        if attr_name in ("observation_space", "action_space"):  # the simulator's are batched
+            return [getattr(self, attr_name) for _ in self._envs(indices)]
+        return self._shares(getattr(self._owner(attr_name), attr_name), indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        """Set an attribute of each single env, or of the simulator."""
+        """Set an attribute of each single env, or of the simulator, where a batch gets rows."""
         if self._has_single_envs:
-            self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
+            self._call_singles(indices, "set_wrapper_attr", attr_name, value)
+            return
+        owner = self._owner(attr_name)
+        rows: Any = getattr(owner, attr_name, None)
+        if self._is_batch(rows) and np.ndim(value) < rows.ndim:
+            rows[self._envs(indices)] = cast_like(
+                value if is_tensor(value) else np.array(value), rows
+            )
         else:
             self._check_all(indices)
-            setattr(beneath(self.env)[-1], attr_name, value)
+            setattr(owner, attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
         """Call a method of each single env, or once of the simulator."""
-        if isinstance(self._base, SyncVectorEnv):
-            envs = [self._base.envs[env] for env in self._get_indices(indices)]
-            return [env.get_wrapper_attr(method_name)(*args, **kwargs) for env in envs]
-        self._check_all(indices)
-        if self._has_single_envs:
-            return list(self._base.call(method_name, *args, **kwargs))
-        return [attribute(self.env, method_name)(*args, **kwargs)] * self.num_envs
+        if self._singles_have(method_name, indices):
+            return self._call_singles(indices, method_name, *args, **kwargs)
+        method = getattr(self._owner(method_name), method_name)
+        if method_name.startswith("compute_"):  # of a goal env: its rows are those of the arguments
+            return [method(*args, **kwargs)] * len(self._envs(indices))
+        if method_name != "action_masks" and not method_name.startswith("get_"):
+            self._check_all(indices)  # it may change every env
+        return self._shares(method(*args, **kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         """Return whether a wrapper is in the stack. It always does the work of a `Monitor`."""
-        singles = self._base.envs[:1] if isinstance(self._base, SyncVectorEnv) else []
-        layers = [layer for env in (self.env, *singles) for layer in layers_of(env)]
-        found = wrapper_class is Monitor or any(isinstance(x, wrapper_class) for x in layers)
-        return [found for _ in self._get_indices(indices)]
+
+        def has_it(env: Any) -> bool:
+            return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
+
+        envs, found = self._envs(indices), wrapper_class is Monitor or has_it(self.env)
+        if found or not self._has_single_envs:
+            return [found] * len(envs)
+        if isinstance(self._base, SyncVectorEnv):
+            return [has_it(self._base.envs[env]) for env in envs]
+        return [f"<{wrapper_class.__name__}<" in x for x in self._call_singles(envs, "__str__")]
+
+    def _envs(self, indices: Any) -> list[int]:
+        return [range(self.num_envs)[env] for env in self._get_indices(indices)]
+
+    def _singles_have(self, name: str, indices: Any) -> bool:
+        """Ask first, since an error in a worker would end it."""
+        return self._has_single_envs and all(self._call_singles(indices, "has_wrapper_attr", name))
+
+    def _call_singles(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        base, envs = self._base, self._envs(indices)
+        if isinstance(base, SyncVectorEnv):
+            return [base.envs[env].get_wrapper_attr(name)(*args, **kwargs) for env in envs]
+        if envs == self._envs(None):
+            return list(base.call(name, *args, **kwargs))
+        results = []
+        for env in envs:  # Gymnasium has no call for some of its workers
+            base.parent_pipes[env].send(("_call", (name, args, kwargs)))
+            result, succeeded = base.parent_pipes[env].recv()
+            base._raise_if_errors([succeeded] + [True] * (self.num_envs - 1))  # noqa: SLF001
+            results.append(result)
+        return results
+
+    def _owner(self, name: str) -> Any:
+        """Return the outermost layer that has an attribute, vecprep's wrappers apart."""
+        layers = [x for x in (*layers_of(self.env), beneath(self.env)[-1]) if not is_stateful(x)]
+        return next((layer for layer in layers if name in dir(layer)), layers[-1])
+
+    def _is_batch(self, value: Any) -> bool:
+        return tuple(getattr(value, "shape", ())[:1]) == (self.num_envs,)
+
+    def _shares(self, value: Any, indices: Any) -> list[Any]:
+        """Return each env's row of a batch, or else the whole value for each."""
+        is_batch = self._is_batch(value)
+        value = copied(value) if is_batch else [value] * self.num_envs
+        return [value[env] for env in self._envs(indices)]
 
     def _check_all(self, indices: Any) -> None:
-        if list(self._get_indices(indices)) != list(range(self.num_envs)):
+        if sorted(self._envs(indices)) != self._envs(None):
             raise ValueError(f"{self._base} takes a call for all its envs: leave out indices")
+
+
+def finals_by_env(info: Any, terminated: np.ndarray, truncated: np.ndarray) -> dict[int, Batch]:
+    """Return a copy of each final observation that a step's `info` holds."""
+    if not (finals := find_finals(info, terminated, truncated)):
+        return {}
+    batch = tree.map_leaves(lambda _, leaf: to_numpy(leaf), finals.batch)
+    if finals.envs is None:
+        return {env: _row(batch, env) for env in np.flatnonzero(to_numpy(finals.mask)).tolist()}
+    return {env: _row(batch, row) for row, env in enumerate(finals.envs.tolist())}
 
 
 def _has_summary(info: dict[str, Any]) -> bool:
     return isinstance(info.get("episode"), dict) and "r" in info["episode"]
 
 
-def _arrays(batch: Batch) -> Batch:
+def copied(batch: Batch) -> Batch:
     """Copy a batch to arrays, since the algorithms keep it while the env reuses its own."""
     return tree.map_leaves(lambda _, leaf: np.array(to_numpy(leaf)), batch)
 

@@ -19,6 +19,7 @@ from testing.scripted_env import scripted
 from testing.simulators import (
     Direct,
     ManagerBased,
+    ManagerBased2,
     ManiSkill,
     ManiSkillTask,
     Mjlab,
@@ -27,10 +28,12 @@ from testing.simulators import (
     play,
 )
 from vecprep.augment import Flip
+from vecprep.envs import to_sb3
 from vecprep.envs._qt import import_envpool
 from vecprep.replay import ReplayBuffer
 from vecprep.wrappers import (
     AugmentObservation,
+    FlattenObservation,
     FrameStack,
     NormalizeObservation,
     NormalizeReward,
@@ -49,6 +52,7 @@ def path(request):
 
 PARTIAL = {
     "manager-based": ManagerBased,
+    "manager-based 2.3": ManagerBased2,
     "made": partial(made, ManagerBased),
     "mjlab": Mjlab,
     "maniskill": ManiSkill,
@@ -57,6 +61,7 @@ ALL = {**PARTIAL, "direct": Direct, "made direct": partial(made, Direct)}
 SPELLINGS = {
     "env_ids": lambda ids: {"env_ids": torch.tensor(ids)},
     "list": lambda ids: {"env_ids": ids},
+    "slice": lambda ids: {"env_ids": slice(ids[0], ids[-1] + 1)},
     "env_idx": lambda ids: {"options": {"env_idx": torch.tensor(ids)}},
     "reset_mask": lambda ids: {"options": {"reset_mask": np.isin(range(3), ids)}},
     "tensor mask": lambda ids: {"options": {"reset_mask": torch.tensor(np.isin(range(3), ids))}},
@@ -312,6 +317,57 @@ def test_a_stack_on_a_simulator_is_saved_and_pickled(tmp_path):
 
 def test_the_batched_space_of_isaac_labs_direct_envs_is_mended():
     assert NormalizeReward(Direct()).observation_space == Dict(policy=Box(-np.inf, np.inf, (3, 1)))
+
+
+@pytest.mark.parametrize(
+    ("env_ids", "times"),
+    [
+        (torch.tensor([2], dtype=torch.int32), [1, 1, 0]),
+        (slice(0, None, 2), [0, 1, 0]),
+        (slice(-1), [0, 0, 1]),
+        (slice(None), [0, 0, 0]),
+        (None, [0, 0, 0]),
+    ],
+)
+def test_env_ids_come_first_as_in_isaac_lab(env_ids, times):
+    envs = stack(made(ManagerBased))[0]
+    envs.reset()
+    play(envs, 1)
+    envs.reset(env_ids, seed=0)
+    assert envs.unwrapped.time.tolist() == np.asarray(envs.normalizer.returns).tolist() == times
+    with pytest.raises(ValueError, match="env_ids must list integers"):
+        envs.reset(0)  # meant as a seed
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("kind", [ManagerBased, Direct])
+def test_isaac_labs_final_observations_count_once_though_they_stay_in_its_extras(kind):
+    envs, buffer = stack(made(kind, lengths=(3, 99, 99), compute_final_obs=True))
+    envs.reset()
+    assert raw(envs, play(envs, 3)[4]["final_obs"])[0] == [2, 3]
+    play(envs, 2)
+    assert envs.env.obs_rms["policy"].count == 6 * 3 + 1
+    assert (len(buffer), transitions(buffer)[:4]) == (15, [(0, 1), (1, 2), (2, 3), (100, 101)])
+    assert envs.unwrapped.extras["final_obs"]["policy"].tolist() == [[3], [103], [203]]
+
+
+@pytest.mark.parametrize(
+    "wrap", [NormalizeObservation, partial(FrameStack, size=2), FlattenObservation, to_sb3]
+)
+def test_a_direct_env_that_declares_wrong_spaces_is_told_which_setting(wrap):
+    with pytest.raises(ValueError, match=r"'policy'.* \(1,\).* cfg.observation_space .*\(4,\)"):
+        wrap(NormalizeReward(made(Direct, observation_space=4))).reset()
+    with pytest.raises(ValueError, match=r"'critic'.* cfg.state_space "):
+        wrap(Direct(state_space=2)).reset()
+
+
+def test_wrong_spaces_matter_only_where_they_are_used():
+    simulator = Direct()
+    simulator.obs_buf["critic"] = torch.zeros(3, 2)
+    with pytest.raises(ValueError, match=r"'critic'.* \(2,\).* cfg.state_space "):
+        NormalizeObservation(simulator).reset()
+    NormalizeObservation(simulator, keys="policy").reset()
+    NormalizeReward(Direct(observation_space=4)).reset()
 
 
 def test_a_wrapper_that_is_dropped_leaves_its_env_open():

@@ -14,6 +14,7 @@ from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 # Envs, the shape and dtype of an observation, and the samples in a batch: full size, and tiny.
 STATES = (4096, (235,), torch.float32, 4096), (5, (7,), torch.float32, 9)
 STACKS = (64, (4, 84, 84), torch.uint8, 256), (3, (4, 5, 5), torch.uint8, 5)
+STACKS_LAST = (64, (84, 84, 4), torch.uint8, 256), (3, (5, 5, 4), torch.uint8, 5)
 CAPACITY = 64, 4
 
 
@@ -21,7 +22,7 @@ def _step(sizes: tuple, device: str) -> tuple[torch.Tensor, ...]:
     """Make a step that follows itself, since a graph replays it. Some envs terminate."""
     num_envs, shape, dtype, _ = sizes
     rand = partial(torch.rand, generator=torch.Generator().manual_seed(0))
-    frame = 255 * rand(num_envs, *((1, *shape[1:]) if len(shape) > 1 else shape))
+    frame = 255 * rand(num_envs, *(1 if size == 4 else size for size in shape))  # 4 are a stack
     obs, terminated = frame.expand(num_envs, *shape).to(dtype), torch.arange(num_envs) % 200 == 1
     step = (
         obs.contiguous(),
@@ -36,8 +37,8 @@ def _step(sizes: tuple, device: str) -> tuple[torch.Tensor, ...]:
 
 def _filled(task: tuple, device: str, tiny: bool, kind: type = ReplayBuffer) -> tuple:
     sizes, capacity = task[tiny], CAPACITY[tiny]
-    frames = 4 if task is STACKS else None
-    buffer = kind(sizes[0], capacity, n_step=3, frame_stack=frames, device=device, seed=0)
+    stacks = {} if task is STATES else {"frame_stack": 4, "stack_axis": sizes[1].index(4) + 1}
+    buffer = kind(sizes[0], capacity, n_step=3, device=device, seed=0, **stacks)
     step = _step(sizes, device)
     for time in range(capacity - 1 if tiny or device != "cpu" else 1):
         buffer.add(step[0], step[1] + time, step[2] * time, *step[3:])
@@ -82,24 +83,32 @@ def _whole_step(device: str, tiny: bool) -> Contest:
 
 
 _PLAIN, _BY_PRIORITY, _SAMPLE = ReplayBuffer, PrioritizedReplayBuffer, ReplayBuffer.sample
+_SAMPLED = {
+    "4096 x 235": STATES,
+    "256 Atari stacks": STACKS,
+    "256 stacks, frames last": STACKS_LAST,
+}
+_ADDED = {"4096 x 235": STATES, "64 Atari stacks": STACKS, "64 stacks, frames last": STACKS_LAST}
 CASES = [
-    Case("replay: add 4096 x 235", partial(_adding, STATES, _PLAIN), 4, shows=_added),
-    Case("replay: add 64 Atari stacks", partial(_adding, STACKS, _PLAIN), 4, shows=_added),
-    Case("replay: sample 4096 x 235", partial(_sampling, STATES, _PLAIN, _SAMPLE), 4, lean=True),
-    Case(
-        "replay: sample 256 Atari stacks", partial(_sampling, STACKS, _PLAIN, _SAMPLE), 4, lean=True
+    *(
+        Case(f"replay: add {name}", partial(_adding, task, _PLAIN), 1, shows=_added)
+        for name, task in _ADDED.items()
     ),
-    Case("replay: sequences, 256 x 16 x 235", partial(_sampling, STATES, _PLAIN, _sequences), 4),
+    *(
+        Case(f"replay: sample {name}", partial(_sampling, task, _PLAIN, _SAMPLE), 2, lean=True)
+        for name, task in _SAMPLED.items()
+    ),
+    Case("replay: sequences, 256 x 16 x 235", partial(_sampling, STATES, _PLAIN, _sequences), 3),
     Case(
         "replay: prioritised add 4096 x 235",
         partial(_adding, STATES, _BY_PRIORITY),
-        6,
+        3,
         shows=_added,
     ),
     Case(
         "replay: prioritised sample and update 4096 x 235",
         partial(_sampling, STATES, _BY_PRIORITY, _sample_and_update),
-        10,
+        7,
     ),
-    Case("a whole step: normalise, add, sample and crop", _whole_step, 3 + 4 + 4 + 2),
+    Case("a whole step: normalise, add, sample and crop", _whole_step, 1 + 2 + 2 + 2),
 ]

@@ -15,6 +15,7 @@ HELD = [
     "FrameStack",
     "FrameStack, two entries",
     "Crop",
+    *(name for name in BUDGETS if name.startswith(("RecordTransitions", "ReplayBuffer"))),
     "nn.Normalize, learning",
     "ValueNormalizer, update and use",
 ]

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
 from testing.paths import FUSED, PATHS
 from tests.ops.splitmix import splitmix
 from tests.replay.reference import Episode, held
-from vecprep._ops import implementation_for, sum_tree
+from vecprep._ops import faults, implementation_for, sum_tree
 from vecprep._ops import ring as at
 from vecprep._ops.columns import Column, Columns, Stack
+from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.generator import Generator
 from vecprep._ops.numba import rows as host_rows
 from vecprep._ops.replay_state import ReplayState
@@ -37,11 +39,14 @@ def empty_state(path, num_envs, capacity, frames, width, action):
         tree=None,
         generator=Generator(0, counts_draws=True),
         gamma=path.put([0.5]),
+        n_step=path.put([1]),
+        fixed_n_steps=set(),
+        faults=path.device and DeviceFaults(faults.KINDS, torch.device(path.device)),
     )
 
 
 def sample(state, draw, count, n_step=1, length=None, beta=None):
-    state.generator.state = draw
+    state.generator.state, state.n_step[:] = draw, n_step
     step = implementation_for(state.cursors).buffers.bind_sample(state)
     batch = step(count, n_step, length, beta)
     assert state.generator.state == draw + count
@@ -54,9 +59,8 @@ class Filled:
     def __init__(self, path, num_envs, capacity, frames, width, steps):
         self.path, self.frames, self.width = path, frames, width
         levels, first, size = sum_tree.tree_size(num_envs * capacity)
-        floats, counts = (np.zeros(size, "f4"), np.zeros(1, "f4")), np.zeros(num_envs + 2, "i8")
-        memory = map(path.put, (*floats, counts[2:], counts[:2]))
-        tree = sum_tree.SumTree(*memory, levels, first, 1.0, 0.0, 1.0)
+        memory = map(path.put, (np.zeros(size, "f4"), np.zeros(1, "f4"), np.zeros(num_envs, "i8")))
+        tree = sum_tree.MassTree(*memory, levels, first, 1.0, 0.0, 1.0)
         action = np.zeros((num_envs * capacity, 1), np.uint8)
         self.state = empty_state(path, num_envs, capacity, frames, width, action)._replace(
             tree=tree
@@ -91,7 +95,7 @@ class Filled:
         obs, action, next_obs = map(self.bits, (obs, action, next_obs))
         reward, *flags = map(self.path.put, (np.float64(reward), terminated, truncated, mask))
         step = obs, action, reward, next_obs, *flags, None
-        assert self.ops.buffers.bind_add(self.state, *step)(*step) == at.STORED
+        assert self.ops.buffers.bind_add(self.state, *step)(*step) is True
 
     def steps_in(self, batch):
         """List a sample's steps as tuples, with observations and actions as bytes."""

@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
@@ -77,18 +76,20 @@ def test_the_comparison_is_bitwise(path):
     assert {(w.action, w.steps) for w in sampled_windows(buffer)} == {(0, 2), (1, 1), (2, 1)}
 
 
-def test_steady_mismatches_warn_once_and_rare_resets_never(path):
-    buffer = ReplayBuffer(1, 100, n_step=3, device=path.device)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for t in range(60):
-            add(buffer, path, t + t // 3)
-        len(buffer)
-        assert not caught
-        for t in range(30):
-            add(buffer, path, 2 * t)
-            len(buffer)
-    assert ["keeps differing" in str(warning.message) for warning in caught] == [True]
+def test_steady_mismatches_are_refused_and_rare_resets_never(any_path):
+    buffer = ReplayBuffer(1, 100, n_step=3, device=any_path.device)
+    for t in range(18):
+        add(buffer, any_path, t + t // 2)
+    for t in range(9):
+        add(buffer, any_path, 2 * t, first=[True])
+    for t in range(7):
+        add(buffer, any_path, 2 * t)
+    with pytest.raises(ValueError, match=r"differing from the previous next_obs.*reuses.*first="):  # noqa: PT012
+        add(buffer, any_path, 50)
+        len(buffer)  # a device tells of it later
+    assert len(buffer) == 18 + 9 + 7
+    add(buffer, any_path, 60), add(buffer, any_path, 61)
+    assert len(buffer) == 18 + 9 + 7 + 2
 
 
 def test_an_empty_buffer_cannot_be_sampled(path):
@@ -232,8 +233,10 @@ def test_a_device_leaves_out_the_rewards_that_it_cannot_refuse():
     with vecprep.use_device_path():
         for t, reward in enumerate([1.0, np.inf, 2.0]):
             buffer.add([t], [t], torch.tensor([reward]), [t + 1], [0], [0], first=[False])
-        with pytest.warns(RuntimeWarning, match="non-finite reward"):
-            assert len(buffer) == 2
+            if t == 1:
+                with pytest.raises(ValueError, match=r"earlier call.*reward must be finite"):
+                    len(buffer)
+        assert len(buffer) == 2
         assert {(w.obs, w.reward) for w in sampled_windows(buffer)} == {(0, 1), (2, 2)}
 
 
@@ -328,6 +331,7 @@ def test_states_that_do_not_fit_change_nothing():
 
 BOUNDS_CHECKED = """
 import sys
+from contextlib import suppress
 import numpy as np
 from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 from vecprep._ops.numba.rows import gather
@@ -337,15 +341,19 @@ for num_envs, capacity in [(1, 1), (4, 2), (5, 7)]:
     buffer = ReplayBuffer(num_envs, capacity, n_step=4)
     for _ in range(200):
         obs, flags = random.integers(2, size=(2, num_envs)), random.random((3, num_envs)) < 0.2
-        buffer.add(tuple(obs), tuple(obs), obs[0], tuple(obs), *flags[:2], mask=~flags[2])
+        with suppress(ValueError):  # for obs that keep differing
+            buffer.add(tuple(obs), tuple(obs), obs[0], tuple(obs), *flags[:2], mask=~flags[2])
         if len(buffer):
             buffer.sample(40)
+    assert len(buffer)
     buffer = PrioritizedReplayBuffer(num_envs, capacity, n_step=4, frame_stack=3)
     for _ in range(200):
         frames, flags = random.integers(2, size=(num_envs, 4)), random.random((3, num_envs)) < 0.2
-        buffer.add(frames[:, :3], flags[0], frames, frames[:, 1:], *flags[:2], mask=~flags[2])
+        with suppress(ValueError):
+            buffer.add(frames[:, :3], flags[0], frames, frames[:, 1:], *flags[:2], mask=~flags[2])
         if len(buffer):
             buffer.update_priorities(buffer.sample_sequences(9, 9)["index"], random.random(9))
+    assert len(buffer)
 assert "torch" not in sys.modules
 try:
     gather(np.empty(4, np.uint8), np.zeros((2, 4), np.uint8), np.array([2]), 0, 1)

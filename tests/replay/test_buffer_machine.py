@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -206,10 +205,8 @@ def machine(path, file):
 
 
 def run(path, file, examples, steps):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "obs keeps differing")
-        limits = settings(max_examples=examples, stateful_step_count=steps)
-        run_state_machine_as_test(machine(path, file), settings=limits)
+    limits = settings(max_examples=examples, stateful_step_count=steps)
+    run_state_machine_as_test(machine(path, file), settings=limits)
 
 
 @pytest.mark.slow

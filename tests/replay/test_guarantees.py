@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -154,20 +155,29 @@ def test_a_graph_draws_anew_and_follows_gamma_and_loads():
             for launch in graph:
                 launch()
             torch.testing.assert_close(batch, eager.sample(20), rtol=0, atol=0)
-    with pytest.warns(RuntimeWarning, match="goes on with n_step=3"):
-        captured.n_step = 2
+    eager.n_step = captured.n_step = 3
+    eager.n_step = 2
+    for change in (
+        partial(setattr, captured, "n_step", 2),
+        partial(captured.load_state_dict, eager.state_dict()),
+    ):
+        with pytest.raises(RuntimeError, match="could not follow a change of n_step"):
+            change()
+    assert captured.n_step == 3
 
 
 def test_what_cannot_be_captured_raises():
     on_host, unsampled = (fill(PrioritizedReplayBuffer(2, 9, device="cpu"), 3) for _ in range(2))
     new, step = ReplayBuffer(2, 9, device="cpu"), [torch.zeros(2)] * 6
     on_host.sample(1)
-    envs = vecprep.wrappers.RecordTransitions(gym.make_vec("CartPole-v1", 2), new)
-    envs.reset()
+    envs = vecprep.wrappers.RecordTransitions(gym.make_vec("CartPole-v1", 2), ReplayBuffer(2, 9))
+    envs.reset(), envs.step(np.zeros(2, int))
     with recording([]):
-        with pytest.raises(RuntimeError, match="the buffer's own add"):
-            envs.step(np.zeros(2, int))
-        for call in (lambda: on_host.sample(1), lambda: on_host.update_priorities([0], [1])):
+        for call in (
+            lambda: envs.step(np.zeros(2, int)),
+            lambda: on_host.sample(1),
+            lambda: on_host.update_priorities([0], [1]),
+        ):
             with pytest.raises(
                 RuntimeError, match=r"on the host cannot be captured.*device='cuda'"
             ):
@@ -208,8 +218,9 @@ def test_a_bound_step_follows_the_implementation(kind):
             buffer.add(*step)
         with vecprep.use_device_path():
             buffer.add(*step)  # is left out, since a device cannot raise
-    with pytest.warns(RuntimeWarning, match="2 steps had a non-finite reward"):
-        assert len(buffer) == 2
+        with pytest.raises(ValueError, match="earlier call"):
+            len(buffer)
+    assert len(buffer) == 2
 
 
 @pytest.mark.parametrize(

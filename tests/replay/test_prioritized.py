@@ -112,7 +112,7 @@ def test_a_refused_update_changes_nothing(path, index, priorities, error, messag
     before = buffer.state_dict()
     if path.name in ("device", "cuda") and message.startswith(("index 3", "its own")):
         buffer.update_priorities(index[1:], priorities[1:])
-        with pytest.warns(RuntimeWarning, match="never gave"):
+        with pytest.raises(ValueError, match=r"earlier call.*own sample"):
             len(buffer)
     else:
         with pytest.raises(error, match=message):
@@ -129,7 +129,7 @@ def test_a_device_leaves_out_the_priorities_that_it_cannot_refuse(fused):
         buffer = filled(path, 2)
         given = torch.tensor([3, np.nan, np.inf], device=path.device, requires_grad=True)
         buffer.update_priorities(path.put([1, 1, 0]), given)
-        with pytest.warns(RuntimeWarning, match="2 priorities were not finite"):
+        with pytest.raises(ValueError, match=r"priorities must be finite \(2 left out"):
             len(buffer)
         batch = path.get(buffer.sample(40, beta=path.put(1.0, np.float32)))
     np.testing.assert_allclose(batch["weight"], np.where(batch["obs"], 1 / 3, 1), rtol=1e-6)

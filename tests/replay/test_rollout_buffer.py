@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 from collections import namedtuple
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
@@ -196,9 +197,22 @@ def test_add_finds_outside_resets_as_replay_does(path, start, first, expected):
     assert path.get(rollout.advantages)[0].tolist() == [expected] * 2
 
 
-def test_observations_that_never_match_get_a_warning(path):
+def test_observations_that_keep_differing_are_refused(path):
     rollout = add_steps(RolloutBuffer(2, 5, device=path.device), path, *[(0, 1)] * 5)
-    with pytest.warns(RuntimeWarning, match="obs keeps differing"):
+    with pytest.raises(ValueError, match="obs keeps differing"):
+        rollout.finish(lambda obs: obs)
+    rollout.clear()
+    add_steps(rollout, path, *[(0, 1)] * 5, first=YES).finish(lambda obs: obs)
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_one_env_that_reuses_its_array_is_refused_and_its_resets_are_not(path, reused):
+    rollout, no = RolloutBuffer(3, 10, device=path.device), np.zeros(3, bool)
+    for t in range(10):
+        obs, next_obs = np.full((2, 3), [[t], [t + 1.0]])
+        obs[0] += reused or t % 3 == 0
+        rollout.add(*path.put((obs, no, no, next_obs, no, no)))
+    with pytest.raises(ValueError, match="reuses its array") if reused else nullcontext():
         rollout.finish(lambda obs: obs)
 
 
@@ -283,11 +297,11 @@ def test_a_reward_that_is_not_finite_is_refused_or_on_a_device_left_out(path):
         with pytest.raises(ValueError, match="reward must be finite in float32, got nan for env 1"):
             rollout.add(*step)
         rollout.add(*step, mask=[True, False])
-        rollout.finish(lambda obs: obs, **HALVES)
     else:
         rollout.add(*step)
-        with pytest.warns(RuntimeWarning, match="1 steps had a non-finite reward"):
+        with pytest.raises(ValueError, match=r"reward must be finite in float32 \(1 left out"):
             rollout.finish(lambda obs: obs, **HALVES)
+    rollout.finish(lambda obs: obs, **HALVES)
     assert path.get(rollout.advantages).tolist() == [[1, 1], [0, 0]]
     assert path.get(rollout.mask).tolist() == [[True, True], [True, False]]
 

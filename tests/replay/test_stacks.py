@@ -94,8 +94,10 @@ def test_a_device_leaves_out_a_stack_that_it_cannot_refuse(fused):
         for t, jump in enumerate([1, 2, 1]):
             obs = torch.tensor([[t, t + 1]], device=device)
             buffer.add(obs, [t], [1.0], obs + jump, NO, NO)
-        with pytest.warns(RuntimeWarning, match="not moved on by one frame"):
-            assert len(buffer) == 2
+            if jump == 2:
+                with pytest.raises(ValueError, match=r"earlier call.*moved on by one frame"):
+                    len(buffer)
+        assert len(buffer) == 2
         batch = {key: value.cpu() for key, value in buffer.sample(50).items()}
     assert {(w.obs, w.steps) for w in windows_in(batch)} == {(0, 1), (2, 1)}
 

@@ -1,9 +1,12 @@
 """All arithmetic, in three implementations that no caller tells apart. Start at `contract.py`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from vecprep._arrays.backend import dtype_name, is_tensor
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Array, Batch, dtype_name, is_tensor
 from vecprep._ops import numba
+from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.contract import Implementation
 from vecprep._ops.dispatch import implementation_name
 
@@ -23,6 +26,19 @@ def implementation_for(*values: Any, keeps_dtype: bool = False) -> Implementatio
     from vecprep._ops import torch
 
     return torch
+
+
+def row_reader(steps: StepCache, batches: Sequence[Batch]) -> Callable[[Array], Sequence[Batch]]:
+    """Return a function that copies rows out of contiguous batches, all leaves at once."""
+    nesting, leaves = tree.nesting_of(batches), tree.flatten(batches)
+    fetch = steps.last(*leaves.values()) or steps.bind(_bind_fetch, *leaves.values())
+    if nesting == (None,) * len(batches):
+        return fetch
+    return lambda rows: tree.replace_leaves(nesting, dict(zip(leaves, fetch(rows), strict=True)))
+
+
+def _bind_fetch(*leaves: Array) -> BoundStep:
+    return implementation_for(*leaves).buffers.bind_fetch(*leaves)
 
 
 def _is_bfloat16(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -77,20 +78,21 @@ class Columns:
     def __init__(self, nesting: Batch, columns: dict[str, Column]) -> None:
         self.nesting, self.columns = nesting, columns
 
+    def leaves(self, batch: Batch) -> tuple[Array, ...]:
+        """List a batch's leaves in the order of the columns."""
+        if self.nesting is None:
+            return (batch,)
+        return tuple(map(tree.flatten(batch).__getitem__, self.columns))
+
+    def nested(self, leaves: Sequence[Array]) -> Batch:
+        """Make a batch of as many leaves as there are columns, in their order."""
+        if self.nesting is None:
+            return leaves[0]
+        return self.nest(dict(zip(self.columns, leaves, strict=False)))
+
     def nest(self, leaves: dict[str, Array]) -> Batch:
         """Put leaves into the nesting that batches came in."""
         return leaves[""] if self.nesting is None else tree.replace_leaves(self.nesting, leaves)
-
-
-def shapes_of(value: Any) -> object:
-    """Describe arguments for a step that converts them, and so minds no strides or devices."""
-    if type(value) is tuple:
-        return [*map(shapes_of, value)]
-    if type(value) is dict:
-        return *value, *map(shapes_of, value.values())
-    if type(value) is np.ndarray or is_tensor(value):
-        return type(value), value.shape, value.dtype
-    return signature(value)
 
 
 def while_current(state: Array, step: BoundStep) -> BoundStep:
@@ -103,4 +105,4 @@ def while_current(state: Array, step: BoundStep) -> BoundStep:
     if not takes_device_path(state):
         return lambda *args: None if takes_device_path(state) else step(*args)
     expected = signature(state)
-    return lambda *args: step(*args) if signature(state) == expected else None
+    return lambda *args: None if is_compiling() or signature(state) != expected else step(*args)

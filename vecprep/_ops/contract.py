@@ -7,13 +7,12 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, Batch
 from vecprep._ops.binding import BoundStep
-from vecprep._ops.columns import Columns, Shape
 from vecprep._ops.frame_ring import FrameState, FrameSteps
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import Normalization
 from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.scaler import ScalerState
-from vecprep._ops.slots import SlotsSteps
+from vecprep._ops.slots import RolloutState
 from vecprep._ops.stage import Apply, Stage
 
 
@@ -151,15 +150,23 @@ class Advantages(Protocol):
 class Buffers(Protocol):
     """Writing to buffers, and reading from them."""
 
-    def bind_add(self, state: ReplayState, *example: Any) -> BoundStep:
+    def bind_add(self, state: ReplayState | RolloutState, *example: Any) -> BoundStep:
         """Bind `step(obs, action, reward, next_obs, terminated, truncated, mask, first)`.
 
-        It stores the transition of each env in `mask`, and drops those that this overwrites. With
-        a tree, new transitions get the largest mass so far, and dropped ones none. It returns
-        `ring.STORED`, or `ring.STORED_BUT_MISMATCHING` if it can tell without waiting for a device.
+        Replay stores the transition of each env in `mask`, and drops those that this overwrites.
+        With a tree, new transitions get the largest mass so far, and dropped ones none. A rollout
+        stores all arguments at its cursors; on the host, its caller knows that there is room.
 
-        For a reward that is not finite, or a stack that has not shifted by one frame, it raises
-        and stores nothing. If those values are on a device, it leaves that env out and counts it.
+        With a `Recorder` as `obs`, the step is an env's raw one: `next_obs` is what the envs show,
+        `first` their final observations or None, and `mask` None or the envs that have one. Then
+
+        - an env that `needs_reset` makes no transition;
+        - under SAME_STEP, an episode's last `next_obs` is its final observation. Without one, a
+          termination has `obs`, shifted if a stack, and a truncation moves to the step before;
+        - the recorder takes the new observation and `needs_reset`, even if the step is refused.
+
+        It returns True. For the values in `faults.py` it raises, and stores nothing. If they are on
+        a device, it leaves those envs out and counts them.
         """
 
     def bind_sample(self, state: ReplayState) -> BoundStep:
@@ -172,7 +179,7 @@ class Buffers(Protocol):
         If `length` is None, each transition is followed for k = `n_step` steps, or as far as it is
         continued: reward = r[0] + gamma r[1] + ... + gamma^(k - 1) r[k - 1], and discount =
         gamma^k, or 0 after a termination. Otherwise the sample has each transition and those that
-        continue it, padded with zeros to `length`.
+        continue it, padded with zeros to `length`. `state.n_step` holds `n_step` too.
         """
 
     def bind_update(self, state: ReplayState, *example: Any) -> BoundStep:
@@ -183,11 +190,8 @@ class Buffers(Protocol):
         raises and changes nothing. On a device, it leaves those out and counts them.
         """
 
-    def bind_slots(self, stores: Mapping[str, Columns], shape: Shape, *example: Any) -> SlotsSteps:
-        """Bind the steps of a rollout or a phase, whose rows lie as `shape`: [slot, ..., env].
+    def bind_fetch(self, *example: Array) -> BoundStep:
+        """Bind `step(*leaves)`, which returns `fetch(rows)`: a copy of those rows of each leaf.
 
-        `add(slot, *batches)` copies one batch to each store, and returns True. For a rollout, the
-        batches are those of `bind_add`, and a reward on the host that is not finite raises.
-
-        `fetch(name, rows)` returns a copy of those rows of a store. It needs no example.
+        The leaves are contiguous, and all arrays or all tensors on one device. So are the rows.
         """

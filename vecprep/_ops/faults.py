@@ -1,7 +1,8 @@
 """The errors for values that a buffer refuses.
 
 Shapes and dtypes are checked once, before a step is bound. Values differ from call to call, so the
-steps check those themselves, wherever reading them does not wait for a device.
+steps check those themselves, wherever reading them does not wait for a device. A device leaves such
+values out and counts them, and `check_device` raises for them later.
 """
 
 from typing import Any, NoReturn
@@ -13,7 +14,38 @@ from vecprep._arrays.backend import Array, Batch, is_tensor, takes_device_path, 
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.rows import with_axes
 from vecprep._ops.columns import Columns
+from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.ring import non_finite_rewards
+
+MISMATCH_ADVICE = (
+    "obs keeps differing from the previous next_obs, so no step continues the one before it. If "
+    "the env reuses its array, copy obs before the step. If you normalise or augment, do it once "
+    "for each observation. If the steps are unrelated, say so with first="
+)
+_STACK_ADVICE = (
+    "Check frame_stack and stack_axis, give an episode's final observation and not the reset one, "
+    "and record before any normalisation or augmentation"
+)
+_ON_DEVICE = (
+    "reward must be finite in float32",
+    f"next_obs must be obs moved on by one frame, oldest first. {_STACK_ADVICE}",
+    MISMATCH_ADVICE,
+    "the rollout was full: call clear() before replaying more steps than it holds",
+    "priorities must be finite",
+    "index must be what this buffer's own sample() gave",
+    "beta must be at least 0 and at most 1",
+)
+KINDS = len(_ON_DEVICE)
+BAD_REWARD, BAD_STACK, MISMATCH, OVERFULL, BAD_PRIORITY, BAD_INDEX, BAD_BETA = range(KINDS)
+
+
+def check_device(faults: DeviceFaults | None) -> None:
+    """Raise, once, for what a device is known by now to have left out. This never waits for it."""
+    if faults is not None and (counts := faults.poll()) is not None:
+        found = (f"{why} ({n} left out)" for why, n in zip(_ON_DEVICE, counts, strict=True) if n)
+        raise ValueError(
+            f"in an earlier call on the device, {'; and '.join(found)}. This call changed nothing"
+        )
 
 
 def check_rewards(rewards: Array, mask: Array | None) -> Array:
@@ -35,18 +67,17 @@ def check_rewards(rewards: Array, mask: Array | None) -> Array:
 
 def check_stacks(store: Columns, obs: Batch, next_obs: Batch, mask: Array | None) -> None:
     """Require that each stack in `next_obs` is the one in `obs`, shifted by one frame."""
-    before, after = tree.flatten(obs), tree.flatten(next_obs)
     for path, (_, stack) in store.columns.items():
-        old, new = before[path], after[path]
-        if stack.frames == 1 or any(map(takes_device_path, (old, new, mask))):
+        if stack.frames == 1:
+            continue
+        old, new = tree.flatten(obs)[path], tree.flatten(next_obs)[path]
+        if any(map(takes_device_path, (old, new, mask))):
             continue
         bad = ~stack.is_shifted(to_numpy(old), to_numpy(new))
         if (bad := bad if mask is None else bad & to_numpy(mask)).any():
             raise ValueError(
                 f"next_obs{tree.where(path)} must be obs moved on by one frame, oldest first, and "
-                f"is not for env {bad.argmax()}; nothing was stored. Check frame_stack and "
-                "stack_axis, give an episode's final observation and not the reset one, and "
-                "record before any normalisation or augmentation"
+                f"is not for env {bad.argmax()}; nothing was stored. {_STACK_ADVICE}"
             )
 
 

@@ -8,7 +8,7 @@ from vecprep._arrays.backend import Array, Batch
 from vecprep._ops.columns import Column, Columns, Shape
 from vecprep._ops.generator import Generator
 from vecprep._ops.ring import Ring, Sequences, Windows
-from vecprep._ops.sum_tree import SumTree
+from vecprep._ops.sum_tree import MassTree
 
 
 class ReplayState(NamedTuple):
@@ -21,9 +21,12 @@ class ReplayState(NamedTuple):
     observations: Columns
     actions: Columns
     reward_shape: Shape
-    tree: SumTree | None
+    tree: MassTree | None
     generator: Generator
     gamma: Array  # one element, so that a captured graph sees it change
+    n_step: Array  # likewise, in int64
+    fixed_n_steps: set[int]  # those that were captured where a graph cannot see the change
+    faults: Any  # `DeviceFaults`, with tensors
 
 
 def _same(array: Array) -> Array:
@@ -59,7 +62,7 @@ class ReplayViews:
             [column.bits for column in self.actions.values()],
             [column.stack.frames for column in state.observations.columns.values()],
         )
-        self.tree: Any = sums and SumTree._make((*map(view, sums[:4]), *sums[4:]))
+        self.tree: Any = sums and MassTree._make((*map(view, sums[:3]), *sums[3:]))
 
     def fetch(
         self, found: Windows | Sequences, leading: Shape, returned: Callable[[Array], Array] = _same

@@ -33,21 +33,19 @@ NEXT = 1  # the position that the next transition takes
 HELD = 2  # how many transitions, up to NEXT, are held
 USED = 3  # how many slots have ever been written
 OPEN = 4  # 1 if the newest transition can be continued
-MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; stays at the limit
-LEFT_OUT = 6  # invalid steps that a device dropped, since it cannot raise
+MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; saved as 0
+SPARE = 6
 ADDED = 7  # how many transitions have ever been written; only a prioritised buffer saves it
 CURSORS = 8
 
-# Scratch space, in which one kernel leaves a value per env for the next.
+# Scratch space, in which one of the host's kernels leaves a value per env for the next.
 OBS_ROW, NEXT_ROW, ACTION_ROW = range(3)  # the rows that a step is written to, or -1
 DIFFERS = 3  # 1 where `obs` is not the previous `next_obs`, which starts an episode
 UNSHIFTED = 4  # 1 where a stack has not shifted by one frame, which makes the step invalid
 HELD_SO_FAR = 5  # the cumulative sum of HELD
-SCRATCH_ROWS = 6
+SCRATCH_ROWS = 64  # on a GPU, each program that draws takes a row for that sum
 
-STORED, STORED_BUT_MISMATCHING, REFUSED = range(3)  # the outcomes of a write
-
-MISMATCH_LIMIT = 8
+MISMATCH_LIMIT = 8  # the mismatch that is refused, after which the count starts again
 MAX_CAPACITY = 2**31 - 2
 MAX_REWARD = float(np.finfo(np.float32).max)
 

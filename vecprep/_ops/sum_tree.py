@@ -21,17 +21,14 @@ FAN = 16
 LEAST_MASS, MOST_MASS = 1e-30, 1e28  # all that is held can be drawn, and no sum overflows
 LEVEL_STRIDE = 1 << 56  # between the draws that the levels of one descent take
 FRACTION_BITS = 23  # of a draw, for the fraction (bits + 0.5) / 2^23
-NOT_FINITE, FOREIGN = range(2)  # the faults of an update
-FAULTS = 2
 
 
-class SumTree(NamedTuple):
+class MassTree(NamedTuple):
     """The memory of a tree, as arrays or as tensors, and its settings."""
 
     sums: Array  # float32 [entry]
     largest: Array  # float32 [1]: the largest mass given so far, or 0
     admitted: Array  # int64 [env]: the cursor ADDED, as the last `admit` saw it
-    faults: Array  # int64 [fault]: the invalid updates that a device has dropped
     levels: int
     first: int
     alpha: float

@@ -6,25 +6,64 @@ from functools import partial
 from typing import Any
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, has_float64, is_tensor, refuse_in_capture, to_kind
+from vecprep._arrays.backend import (
+    Array,
+    Batch,
+    has_float64,
+    is_capturing,
+    is_tensor,
+    refuse_in_capture,
+    to_kind,
+)
 from vecprep._arrays.checks import check_mask, check_numbers
 from vecprep._arrays.rows import pick_rows, with_axes
-from vecprep._ops import implementation_for, ring
+from vecprep._ops import faults, implementation_for, ring
 from vecprep._ops.binding import BoundStep
-from vecprep._ops.columns import Columns, Shape
+from vecprep._ops.columns import Columns, Shape, Stack
+from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.generator import Generator
+from vecprep._ops.recorder import Recorder
 from vecprep._ops.replay_state import ReplayState
-from vecprep._ops.sum_tree import SumTree
+from vecprep._ops.slots import ROLLOUT, RolloutState
+from vecprep._ops.streams import StreamOrder
+from vecprep._ops.sum_tree import MassTree
 from vecprep._persistence.interrupts import run_atomically, run_or_repair
-from vecprep._persistence.stateful import locked
 from vecprep.pickles import Lock
 from vecprep.replay._storage.memory import zeros
 from vecprep.replay._storage.rings import Rings
 from vecprep.replay._storage.slots import Slots
-from vecprep.replay._storage.store import Schema, Store
+from vecprep.replay._storage.store import Schema, Spec, Store
 
 
-class ReplayEngine:
+class _Engine:
+    """What both engines have. Callers hold the buffer's lock, unless a method takes it.
+
+    Attributes:
+        loads: How many states the buffer has loaded.
+    """
+
+    def __init__(self, lock: Lock, device: Any) -> None:
+        self.lock, self._device, self.order, self.loads = lock, device, StreamOrder(), 0
+        self.faults = None if device is None else DeviceFaults(faults.KINDS, device)
+        self._anchor = zeros((0,), "bool", device)
+
+    def join(self) -> None:
+        """Let what follows on a GPU come after the last call's work, on whichever stream."""
+        if self._device is not None:
+            self.order.join(self._anchor)
+
+    def join_host(self) -> None:
+        """Likewise, before a copy to or from the host."""
+        if self._device is not None:
+            self.order.join_host(self._anchor)
+
+    def check_reuse(self, keeps_memory: bool) -> None:
+        """Refuse a load that would take away the memory that a CUDA graph uses."""
+        if not keeps_memory:
+            self.order.refuse_change("a state with other shapes", "load it into a new buffer")
+
+
+class ReplayEngine(_Engine):
     """Binds steps to the memory of a buffer of transitions.
 
     Attributes:
@@ -36,53 +75,60 @@ class ReplayEngine:
     rings: Rings
 
     def __init__(self, lock: Lock, device: Any, generator: Generator) -> None:
-        self._lock, self._device, self._generator = lock, device, generator
+        super().__init__(lock, device)
+        self._generator = generator
         precise = "float64" if device is None or has_float64(device) else "float32"
-        self.gamma = zeros((1,), precise, device)
-        self.tree: SumTree | None = None
+        self.gamma, self.n_step = zeros((1,), precise, device), zeros((1,), "int64", device)
+        self.fixed_n_steps: set[int] = set()
+        self.tree: MassTree | None = None
 
     def _state(self) -> ReplayState:
         rings = self.rings
         observations, actions = rings.stores or (Columns(None, {}),) * 2
         return ReplayState(
             rings.cursors, rings.records, rings.scratch, rings.slots, observations, actions,
-            rings.reward_shape, self.tree, self._generator, self.gamma,
+            rings.reward_shape, self.tree, self._generator, self.gamma, self.n_step,
+            self.fixed_n_steps, self.faults,
         )  # fmt: skip
 
-    def bind_sample(self, *example: Any) -> BoundStep:
+    def bind_sample(self, count: int, n_step: int, *example: Any) -> BoundStep:
+        if not is_capturing():  # the constructor cannot know the longest window yet
+            self.n_step[:] = n_step
         return implementation_for(self.gamma).buffers.bind_sample(self._state())
 
     def bind_update(self, *example: Any) -> BoundStep:
         return implementation_for(self.gamma).buffers.bind_update(self._state(), *example)
 
-    def _bind_add(self, *example: Any) -> BoundStep:
-        return implementation_for(self.gamma).buffers.bind_add(self._state(), *example)
+    def add(self, *step: Any) -> None:
+        """Take a step as `Buffers.bind_add` has it. The first one allocates the stores."""
+        self.join()
+        steps, empty = self.rings.add_steps, self.rings
+        if steps.last(*step) or steps.lookup(*step):
+            return
+        if empty.stores:
+            self._check_and_add(*step)
+            return
+        allocated = self._allocate(*_first_batches(step)[:3])
 
-    def check_and_add(self, *step: Any) -> int:
-        """Add a step that no bound step has accepted. The first one allocates the stores."""
-        if (empty := self.rings).stores:
-            return self._check_and_add(*step)
-        allocated = self._allocate(*step[:3])
-
-        def add_first() -> int:
+        def add_first() -> None:
             self.rings = allocated
-            return self._check_and_add(*step)
+            self._check_and_add(*step)
 
         def undo() -> None:
             self.rings = empty
             if self.tree is not None:
                 self.tree.sums[:], self.tree.admitted[:] = 0, 0
 
-        return run_or_repair(add_first, undo)
+        run_or_repair(add_first, undo)
 
-    def _check_and_add(self, *step: Any) -> int:
+    def _check_and_add(self, *step: Any) -> None:
         rings = self.rings
         envs = (len(rings.records),)
         shapes = envs + rings.reward_shape, envs, envs
-        return rings.add_steps.bind(self._bind_add, *check_step(rings.stores, shapes, step))
+        checked = check_step(rings.stores, shapes, step)
+        rings.add_steps.bind(partial(_bind_add, self._state()), *checked)
 
     def _allocate(self, obs: Batch, action: Batch, reward: Array) -> Rings:
-        refuse_in_capture("a buffer's first add", "run the same step once before the capture")
         num_envs, device = len(self.rings.records), self._device
         schemas = (
             Schema.of("obs", obs, (num_envs,), device),
@@ -104,74 +150,167 @@ class ReplayEngine:
         return rings.stores
 
     def check_room(self) -> None:
-        """Do nothing, since a ring always has room."""
+        """Raise for an earlier call's fault. A ring always has room."""
+        faults.check_device(self.faults)
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Let no later step continue these envs' episodes, and perhaps flag their last step."""
-        with self._lock:
+        with self.lock:
+            self.join()
             arrays = self.rings.cursors, self.rings.records, to_kind(mask, self._device)
             run_atomically(partial(ring.end_episodes, *arrays, truncated=truncated))
 
-    def placeholder_next_obs(self, obs: Mapping[str, Array]) -> dict[str, Array]:
-        """Return leaves that are a valid `next_obs` for a termination with no final observation."""
-        stacks = self.rings.stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
-        return {**obs, **{path: stack.shifted(obs[path]) for path, stack in stacks.items()}}
+    def stacks_in(self, obs: Mapping[str, Array]) -> dict[str, Stack]:
+        """Return the leaves that are stacks of frames."""
+        return self.rings.stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
 
 
-class RolloutEngine:
-    """The steps that a rollout holds so far."""
+class RolloutEngine(_Engine):
+    """The steps that a rollout holds so far. They are counted where they are, for a CUDA graph."""
 
     holds_raw_data = False
 
-    def __init__(self, lock: Lock, steps: int) -> None:
-        self._lock, self._steps, self.held = lock, steps, 0
+    def __init__(self, lock: Lock, shape: tuple[int, int], device: Any) -> None:
+        super().__init__(lock, device)
+        self._shape, self._cursors = shape, zeros(shape[1:], "int64", device)
+        self._held: int | None = 0  # the host's own count, unless only the device knows
         self.slots: Slots | None = None
 
+    @property
+    def held(self) -> int:
+        """How many steps are held. Once a graph has been captured, this waits for the device."""
+        if (held := self._held) is not None:
+            return held
+        refuse_in_capture("counting a rollout's steps", "loop over range(rollout.steps)")
+        with self.lock:
+            self.join_host()
+            held = int(self._cursors[0])
+            self._held = None if self.order.is_captured else held
+        return held
+
+    def hold(self, steps: int) -> None:
+        """Set the number of steps held. Safe to repeat."""
+        self.join()
+        self._cursors[:] = steps
+        self._held = None if self.order.is_captured else steps
+
     def check_room(self) -> None:
-        """Raise if the rollout is full."""
-        if self.held == self._steps:
+        """Raise for an earlier call's fault, or if the rollout is full."""
+        faults.check_device(self.faults)
+        steps = self._shape[0]
+        if self._held in (None, steps) and not is_capturing() and self.held == steps:
             raise ValueError(
-                f"the rollout is full with {self.held} steps: call finish(critic), learn from "
+                f"the rollout is full with {steps} steps: call finish(critic), learn from "
                 "minibatches(), and call clear() before the next step"
             )
 
+    def add(self, *step: Any) -> None:
+        """Take a step as `Buffers.bind_add` has it. The first one allocates the stores."""
+        self.join()
+        held, slots = self._held, self.slots
+        self._held = None  # in case the step is cut short
+        if slots is None:
+            run_or_repair(partial(self._add_first, *step), self._release)
+        elif not (slots.add_steps.last(*step) or slots.add_steps.lookup(*step)):
+            self._check_and_add(slots, *step)
+        if held is not None and not self.order.is_captured:
+            self._held = held + 1
+
+    def _add_first(self, *step: Any) -> None:
+        obs, action, *numbers = _first_batches(step)
+        (steps, num_envs), device = self._shape, self._device
+        axes = _check_axes(num_envs, *numbers)
+        schema = partial(Schema.of, leading=(num_envs,), device=device)
+        schemas = rollout_schemas(schema("obs", obs), schema("action", action), *axes)
+        what = f"a rollout of {steps:,} steps in {num_envs:,} envs"
+        self.slots = Slots.empty(schemas, self._shape, device, what, "lower steps")
+        self._check_and_add(self.slots, *step)
+
+    def _release(self) -> None:
+        self.slots = None
+        self.hold(0)
+
+    def _check_and_add(self, slots: Slots, *step: Any) -> None:
+        obs, action, next_obs, *numbers = (slots.stores[name] for name in ROLLOUT)
+        _check_axes(self._shape[1], step[2], *step[4:6])
+        shapes = [self._shape[1:] + store.specs[""].shape for store in numbers[:3]]
+        checked = check_step((obs, action), shapes, step)
+        state = RolloutState(
+            self._cursors, self._shape[0], obs, action, next_obs, [*numbers], self.faults
+        )
+        slots.add_steps.bind(partial(_bind_add, state), *checked)
+
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Flag these envs' newest step as truncated, which to the advantages any reset is."""
-        if self.slots is not None and self.held:
-            newest = self.slots.view("truncated", self.held)[-1]
-            ended = with_axes(to_kind(mask, self.slots.device), newest.ndim)
-            with locked(self._lock):
-                newest |= ended
+        with self.lock:
+            if self.slots is not None and (held := self.held):
+                self.join()
+                newest = self.slots.view("truncated", held)[-1]
+                newest |= with_axes(to_kind(mask, self._device), newest.ndim)
 
     def replace_next_obs(
         self, mask: Array, old: Mapping[str, Array], new: Mapping[str, Array]
     ) -> None:
         """Where these envs' newest step led to `old`, let it lead to `new`, which then follows."""
         if self.slots is not None and self.held:
-            with locked(self._lock):
+            with self.lock:
                 for path, leaf in tree.flatten(self.slots.view("next_obs", self.held)).items():
                     newest = leaf[-1]
                     same = ((newest == old[path]) | (newest != newest)).reshape(len(mask), -1)
                     newest[...] = pick_rows(mask & same.all(1), new[path], newest)
 
-    def placeholder_next_obs(self, obs: Mapping[str, Array]) -> dict[str, Array]:
-        """Return `obs`: the critic never sees what follows a termination."""
-        return dict(obs)
+    def stacks_in(self, obs: Mapping[str, Array]) -> dict[str, Stack]:
+        """Return none, since a rollout stores stacks whole."""
+        return {}
+
+
+def _bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
+    return implementation_for(state.cursors).buffers.bind_add(state, *example)
+
+
+def _first_batches(step: Sequence[Any]) -> tuple[Any, ...]:
+    """Return what the stores are modelled on: `obs`, `action`, `reward` and both flags."""
+    refuse_in_capture("a buffer's first add", "run the same step once before the capture")
+    return step[3] if isinstance(step[0], Recorder) else step[0], *step[1:3], *step[4:6]
+
+
+def rollout_schemas(
+    obs: Schema, action: Schema, reward: Shape, terminated: Shape, truncated: Shape
+) -> dict[str, Schema]:
+    """Return each store's schema, given the axes that rewards and flags have after the env's."""
+    specs = Spec(reward, "float32"), Spec(terminated, "bool"), Spec(truncated, "bool")
+    numbers = (Schema(None, {"": spec}) for spec in (*specs, Spec((), "bool"), Spec((), "int8")))
+    return dict(zip(ROLLOUT, (obs, action, obs, *numbers), strict=True))
+
+
+def _check_axes(num_envs: int, reward: Any, terminated: Any, truncated: Any) -> list[Shape]:
+    """Require rewards for each env and flags with their first axes; return the axes after that."""
+    shapes = [shape := tuple(check_numbers("reward", reward).shape)]
+    if shape[:1] != (num_envs,):
+        raise ValueError(f"reward must have shape ({num_envs}, ...), got {shape}")
+    for name, flags in (("terminated", terminated), ("truncated", truncated)):
+        flags = check_numbers(name, flags)
+        shapes.append(check_shaped(name, flags, shape[: max(flags.ndim, 1)]).shape)
+    return [tuple(each[1:]) for each in shapes]
 
 
 def check_step(stores: Sequence[Store], shapes: Sequence[Shape], step: Any) -> list[Batch]:
     """Check the arguments of `add`. `shapes` are those of its reward, terminated and truncated."""
     obs, action, reward, next_obs, terminated, truncated, mask, first = step
     (observations, actions), envs = stores, shapes[0][:1]
+    if is_raw := isinstance(obs, Recorder):  # whose wrapper has checked the final observations
+        observations.check("obs", obs.obs, envs)
+        check_shaped("terminated", terminated, envs)
+        check_shaped("truncated", truncated, envs)
     return [
-        observations.check("obs", obs, envs),
+        obs if is_raw else observations.check("obs", obs, envs),
         actions.check("action", action, envs, converts=True),
         check_shaped("reward", reward, shapes[0]),
         observations.check("next_obs", next_obs, envs),
         check_shaped("terminated", terminated, shapes[1]),
         check_shaped("truncated", truncated, shapes[2]),
         None if mask is None else check_mask("mask", mask, envs),
-        None if first is None else check_mask("first", first, envs),
+        first if first is None or is_raw else check_mask("first", first, envs),
     ]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ import numpy as np
 from vecprep._arrays.backend import Array, is_tensor, to_kind, to_numpy
 from vecprep._arrays.checks import check_numbers
 from vecprep._arrays.rows import with_axes
+from vecprep._ops.faults import MISMATCH_ADVICE
+from vecprep._ops.ring import MISMATCH_LIMIT
 from vecprep._ops.slots import UNKNOWN
 from vecprep.replay._gae import gae
 from vecprep.replay._storage.memory import numpy_if_host, zeros
@@ -26,20 +27,20 @@ _CRITIC_BYTES, _CRITIC_ROWS = 1 << 24, 1 << 16
 class Finished(NamedTuple):
     """What a finished rollout holds beside its steps."""
 
+    steps: int
     rows: np.ndarray
     """The rows of the transitions, with time and env as one axis."""
     estimates: dict[str, Array]
 
 
 def estimate(
-    slots: Slots, held: int, critic: Callable[[Any], Any], gamma: float, lambda_: float
+    slots: Slots, mask: np.ndarray, critic: Callable[[Any], Any], gamma: float, lambda_: float
 ) -> tuple[Finished, Array]:
-    """Return the estimates of the first `held` steps, and the mask of the valid ones."""
-    rewards, terminated, truncated, mask = (
-        slots.view(name, held) for name in ("reward", "terminated", "truncated", "mask")
-    )
+    """Return the estimates of the steps that `mask` covers, and the mask of the valid ones."""
+    held, names = len(mask), ("reward", "terminated", "truncated")
+    rewards, terminated, truncated = (slots.view(name, held) for name in names)
     on_device = partial(to_kind, device=slots.device)
-    valid = _valid_steps(to_numpy(mask), rewards)
+    valid = mask & _by_agent(abs(rewards) < math.inf).all(-1)  # as a file may hold NaN
     all_terminated, by_agent = _by_agent(terminated).all(-1), _by_agent(truncated)
     follows = _follows(slots, held, valid, all_terminated | by_agent.all(-1))
     has_value = follows & ~by_agent.any(-1)  # the episode goes on, so the next step's value serves
@@ -52,7 +53,7 @@ def estimate(
         rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
     estimates = dict(zip(ESTIMATES, map(_writable, (values, *found)), strict=True))
-    return Finished(np.flatnonzero(valid), estimates), mask
+    return Finished(held, np.flatnonzero(valid), estimates), mask
 
 
 def _writable(values: Array) -> Array:
@@ -63,19 +64,6 @@ def _writable(values: Array) -> Array:
         return values.clone()
 
 
-def _valid_steps(mask: np.ndarray, rewards: Array) -> np.ndarray:
-    """Return the mask without the non-finite rewards, which `add` cannot refuse on a device."""
-    valid = mask & _by_agent(abs(rewards) < math.inf).all(-1)
-    if (left_out := mask & ~valid).any():
-        warnings.warn(
-            f"{left_out.sum()} steps had a non-finite reward (env {left_out.sum(0).argmax()} "
-            "most often) and were left out of the rollout",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-    return valid
-
-
 def _follows(slots: Slots, held: int, valid: np.ndarray, ended: Array) -> np.ndarray:
     """Return for each step whether the next is a transition that starts at its `next_obs`."""
     first, follows = to_numpy(slots.view("first", held)), np.zeros_like(valid)
@@ -84,14 +72,10 @@ def _follows(slots: Slots, held: int, valid: np.ndarray, ended: Array) -> np.nda
     if to_compare.any():
         differs = to_compare & _mismatches(slots, held)
         follows[:-1] &= ~differs
-        if differs.sum() > max(to_compare.sum() / 2, 2 * slots.shape[1]):
-            warnings.warn(
-                "obs keeps differing from the previous next_obs, so each step counts as an "
-                "outside reset and advantages become 1-step ones. Normalise each observation "
-                "once, copy it if the env reuses its array, or pass first=",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        counts, compared = differs.sum(0), to_compare.sum(0)
+        is_usual = counts.sum() > max(compared.sum() / 2, 2 * len(counts))
+        if is_usual or ((counts == compared) & (counts >= MISMATCH_LIMIT)).any():
+            raise ValueError(MISMATCH_ADVICE)
     return follows
 
 
@@ -124,11 +108,11 @@ def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: 
     """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
     rows, size = np.flatnonzero(chosen), _rows_at_once(slots)
     flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
-    on_device = to_kind(rows, slots.device)
+    on_device, read = to_kind(rows, slots.device), slots.reader(slots.rows_of(name))
     for start in range(0, len(rows), size):
         part = on_device[start : start + size]
         with contextlib.nullcontext() if torch is None else torch.no_grad():
-            found = critic(slots.fetch(name, part))
+            found = critic(*read(part))
         if isinstance(found, tuple):
             raise TypeError("the critic gave a tuple: pass a function that gives the values alone")
         found, shape = check_numbers("the critic's values", found), (len(part), *flat.shape[1:])

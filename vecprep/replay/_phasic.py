@@ -116,7 +116,7 @@ class PhasicBuffer(Buffer):
                 _check_rollout(slots, *batches)
                 self._slots, self._waiting = slots, self._waiting - 1
                 return False
-            slots.add(self._held, batches, _check_rollout)
+            slots.put(self._held, _check_rollout(slots, *batches))
             self._slots, self._held = slots, self._held + 1
         return self._held == self._size
 

@@ -11,8 +11,9 @@ from vecprep._arrays.backend import CACHE_LINE, Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
 from vecprep._ops import sum_tree
+from vecprep._ops.faults import check_device
 from vecprep._ops.ring import ADDED, HELD
-from vecprep._ops.sum_tree import FAN, FAULTS, FOREIGN, LEAST_MASS, MOST_MASS, NOT_FINITE, SumTree
+from vecprep._ops.sum_tree import FAN, LEAST_MASS, MOST_MASS, MassTree
 from vecprep._persistence.blocks import copy_saved
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
@@ -27,10 +28,6 @@ from vecprep.replay._storage.memory import (
     zeros,
 )
 
-_FAULTS = {
-    NOT_FINITE: "were not finite",
-    FOREIGN: "had an index that this buffer's sample() never gave",
-}
 _DAMAGED = "the saved priorities are damaged: they do not fit the transitions"
 
 
@@ -83,7 +80,6 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
         tree = _empty_tree(self._num_envs, self._capacity, alpha, epsilon, self._device)
         self._tree = self._core.tree = tree
-        self._faults = numpy_if_host(tree.faults, self._device)
 
     @property
     def alpha(self) -> float:
@@ -129,16 +125,11 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
             priorities: One finite number for each index, such as its TD error. Its sign is ignored.
         """
         with self._lock:
+            check_device(self._core.faults)
+            self._core.join()
             steps = self._core.rings.update_steps
             if steps.last(index, priorities) is None and steps.lookup(index, priorities) is None:
                 steps.bind(self._core.bind_update, *_check_update(index, priorities))
-
-    def _report(self) -> None:
-        super()._report()
-        faults = to_numpy(self._faults)
-        for fault, what in _FAULTS.items():
-            if (count := faults[fault]) and what not in self._warned:
-                self._warn(what, f"{count} priorities {what}, and were left out of their update")
 
     def _masses(self, sums: Array, used: int) -> Array:
         """View the masses of each env's first `used` positions. The sums follow from them."""
@@ -178,7 +169,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
             if not is_host(self._device):
                 copy_saved(tree.sums, sums)
             copy_saved(tree.admitted, added)
-            tree.largest[:], tree.faults[:] = largest, 0
+            tree.largest[:] = largest
             self._core.rings.cursors[ADDED] = tree.admitted
 
         return commit
@@ -187,7 +178,9 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         return {**super()._settings(), "alpha": self._tree.alpha, "epsilon": self._tree.epsilon}
 
 
-def _empty_tree(num_envs: int, capacity: int, alpha: float, epsilon: float, device: Any) -> SumTree:
+def _empty_tree(
+    num_envs: int, capacity: int, alpha: float, epsilon: float, device: Any
+) -> MassTree:
     levels, first, size = sum_tree.tree_size(num_envs * capacity)
     with claiming("holding the priorities", 4 * size, device, "lower capacity"):
         if is_host(device):  # aligned, so that each node is one cache line
@@ -196,11 +189,10 @@ def _empty_tree(num_envs: int, capacity: int, alpha: float, epsilon: float, devi
             sums = adopt(array[start : start + size], "float32", device)
         else:
             sums = zeros((size,), "float32", device)
-    counts = (zeros((length,), "int64", device) for length in (num_envs, FAULTS))
-    memory = sums, zeros((1,), "float32", device), *counts
+    memory = sums, zeros((1,), "float32", device), zeros((num_envs,), "int64", device)
     with np.errstate(over="ignore"):
         first_mass = float(min(np.float64(1 + epsilon) ** alpha, MOST_MASS))
-    return SumTree._make((*memory, levels, first, alpha, epsilon, first_mass))
+    return MassTree._make((*memory, levels, first, alpha, epsilon, first_mass))
 
 
 def _check_masses(held: int, blocks: Iterable[np.ndarray]) -> None:

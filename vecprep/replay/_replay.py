@@ -1,15 +1,13 @@
 """The replay buffer."""
 
-import warnings
 from typing import Any, TypedDict, Unpack, overload
 
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import to_numpy
 from vecprep._arrays.checks import check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor
 from vecprep._core.settings import FixedSetting
-from vecprep._ops.ring import LEFT_OUT, MISMATCH_LIMIT, MISMATCHES, STORED_BUT_MISMATCHING
+from vecprep._ops.faults import check_device
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep.replay._samples import KindT
@@ -86,7 +84,6 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         self._longest = self._capacity
         self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
         self._core.rings = Rings.empty(self._num_envs, self._stacking, self._device)
-        self._warned: set[object] = set()
 
     @property
     def num_envs(self) -> int:
@@ -97,12 +94,6 @@ class ReplayBuffer(TransitionBuffer[KindT]):
     def capacity(self) -> int:
         """Steps per env."""
         return self._capacity
-
-    def __len__(self) -> int:
-        """Count the transitions held. On a GPU this waits for the device."""
-        count = super().__len__()
-        self._report()
-        return count
 
     def add(
         self,
@@ -127,41 +118,14 @@ class ReplayBuffer(TransitionBuffer[KindT]):
             truncated: [env].
             mask: [env]; False where the step is no transition. All of such a row is ignored.
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
-                previous `next_obs`. Without it, the two are compared bit by bit.
+                previous `next_obs`. Without it, the two are compared bit by bit, and eight
+                differences in a row are an error.
         """
-        step = obs, action, reward, next_obs, terminated, truncated, mask, first
         with self._lock:
-            steps = self._core.rings.add_steps
-            if (status := steps.last(*step)) is None and (status := steps.lookup(*step)) is None:
-                status = self._core.check_and_add(*step)
-        if status == STORED_BUT_MISMATCHING and MISMATCHES not in self._warned:
-            self._report()
-
-    def _report(self) -> None:
-        """Warn once of each fault that the kernels have counted."""
-        cursors = to_numpy(self._core.rings.counts)
-        if MISMATCHES not in self._warned and cursors[MISMATCHES].max() >= MISMATCH_LIMIT:
-            self._warn(
-                MISMATCHES,
-                f"obs keeps differing from the previous next_obs (env "
-                f"{cursors[MISMATCHES].argmax()}), so each step counts as an outside reset: n-step "
-                "returns become 1-step ones and half the capacity is lost. Store raw observations, "
-                "copy them if the env reuses its array, or pass first=",
-            )
-        if LEFT_OUT not in self._warned and cursors[LEFT_OUT].any():
-            stacks = " or a stack that had not moved on by one frame" * (self._stacking.depth > 1)
-            self._warn(
-                LEFT_OUT,
-                f"{cursors[LEFT_OUT].sum()} steps had a non-finite reward{stacks} (env "
-                f"{cursors[LEFT_OUT].argmax()} most often) and were left out of the buffer",
-            )
-
-    def _warn(self, fault: object, message: str) -> None:
-        self._warned.add(fault)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+            check_device(self._core.faults)
+            self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def _get_state(self) -> State:
-        self._report()
         sizes = {"num_envs": self._num_envs, "capacity": self._capacity}
         return {**super()._get_state(), **sizes, **self._core.rings.get_state()}
 
@@ -169,9 +133,10 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
         load_sampling = super()._prepare_load(state)
         rings, fill = self._core.rings.prepare_load(state)
+        self._core.check_reuse(rings is self._core.rings)
 
         def commit() -> None:
-            self._core.rings = rings
+            self._core.rings, self._core.loads = rings, self._core.loads + 1
             fill()
             load_sampling()
 

@@ -1,26 +1,27 @@
 """One rollout of an on-policy learner: its steps, their advantages, and minibatches of them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Batch, to_kind, to_numpy
-from vecprep._arrays.checks import check_float, check_int, check_numbers
+from vecprep._arrays.backend import refuse_in_capture, to_kind, to_numpy
+from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._core import HasCore
 from vecprep._ops.columns import Shape
+from vecprep._ops.faults import check_device
 from vecprep._ops.slots import ROLLOUT
-from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
-from vecprep._persistence.stateful import locked
 from vecprep.replay._base import Buffer, check_saved_count
-from vecprep.replay._engines import RolloutEngine, check_shaped, check_step
+from vecprep.replay._engines import RolloutEngine, rollout_schemas
 from vecprep.replay._estimates import ESTIMATES, Finished, estimate
 from vecprep.replay._samples import KindT
 from vecprep.replay._storage.slots import Slots, shuffled
-from vecprep.replay._storage.store import Schema, Spec
+from vecprep.replay._storage.store import Schema
 
 _IN_MINIBATCHES = ("obs", "action")
 
@@ -68,7 +69,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     ) -> None:
         self._shape = check_int("steps", steps, 1), check_int("num_envs", num_envs, 1)
         super().__init__(device, seed)
-        self._core = RolloutEngine(self._lock, self._shape[0])
+        self._core = RolloutEngine(self._lock, self._shape, self._device)
         self._finished: Finished | None = None
 
     @property
@@ -123,12 +124,21 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         return self._core.slots
 
     def _view(self, name: str) -> Any:
-        return self._filled_slots(name).view(name, self._core.held)
+        with self._lock:
+            self._core.join()
+            return self._filled_slots(name).view(name, self._core.held)
 
     def _results(self, wanted: str) -> Finished:
-        if self._finished is None:
+        if (finished := self._current()) is None:
             raise ValueError(f"call finish(critic) after the last step, before asking for {wanted}")
-        return self._finished
+        return finished
+
+    def _current(self) -> Finished | None:
+        """Return the estimates, unless a step has come since."""
+        with self._lock:
+            self._core.join()
+            finished = self._finished
+            return finished if finished and finished.steps == self._core.held else None
 
     def add(
         self,
@@ -153,22 +163,12 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             truncated: Likewise.
             mask: [env]; False where the step is no transition. All of such a row is ignored.
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
-                previous `next_obs`. Without it, the two are compared bit by bit.
+                previous `next_obs`. Without it, `finish` compares the two bit by bit, and raises
+                if they keep differing.
         """
-        core, step = self._core, (obs, action, reward, next_obs, terminated, truncated, mask, first)
-        core.check_room()
-        slots = core.slots or self._allocate(obs, action, reward, terminated, truncated)
-        with locked(self._lock):
-            slots.add(core.held, step, _check_step)
-            core.slots, core.held, self._finished = slots, core.held + 1, None
-
-    def _allocate(self, obs: Batch, action: Batch, *numbers: Any) -> Slots:
-        envs = self._shape[1:]
-        axes = _check_axes(self.num_envs, *numbers)
-        obs_schema = Schema.of("obs", obs, envs, self._device)
-        schemas = _schemas(obs_schema, Schema.of("action", action, envs, self._device), *axes)
-        what = f"a rollout of {self.steps:,} steps in {self.num_envs:,} envs"
-        return Slots.empty(schemas, self._shape, self._device, what, "lower steps")
+        with self._lock:
+            self._core.check_room()
+            self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def finish(
         self, critic: Callable[[Any], ArrayLike], *, gamma: float = 0.99, lambda_: float = 0.95
@@ -188,10 +188,11 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
                 f"critic must be a function of a batch of observations, got {type(critic).__name__}"
                 "; with values at hand, use vecprep.gae"
             )
-        slots = self._filled_slots("finish()")
-        finished, mask = estimate(slots, self._core.held, critic, gamma, lambda_)
-        held_mask = self._view("mask")
-        with locked(self._lock):
+        slots, held_mask = self._filled_slots("finish()"), self._view("mask")
+        on_host = to_numpy(held_mask)  # which waits, so that every fault has arrived
+        check_device(self._core.faults)
+        finished, mask = estimate(slots, on_host, critic, gamma, lambda_)
+        with self._lock:
             held_mask[...], self._finished = mask, finished
 
     def minibatches(
@@ -215,12 +216,12 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             )
 
         def check_current() -> None:
-            if self._finished is not finished:
+            if self._current() is not finished:
                 raise ValueError("the rollout has changed since minibatches() was called")
 
         slots, taken = self._filled_slots("minibatches"), (*_IN_MINIBATCHES, *ESTIMATES)
         extras = finished.estimates | slots.check_extras(extras, taken, self._core.held)
-        with locked(self._lock):
+        with self._lock:
             order = shuffled(finished.rows, self._generator)
         size, larger = divmod(len(order), count)
         sizes = [size + (i < larger) for i in range(min(count, len(order)))]
@@ -228,19 +229,25 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
 
     def clear(self) -> None:
         """Make room for the next rollout, whose steps will overwrite the views of this one."""
-        with locked(self._lock):
-            self._core.held, self._finished = 0, None
+        refuse_in_capture("clear", "call it between replays")
+        with self._lock:
+            run_atomically(partial(self._hold, 0, None))
+
+    def _hold(self, steps: int, finished: Finished | None) -> None:
+        self._core.hold(steps)
+        self._finished = finished
 
     def _get_state(self) -> State:
+        self._core.join_host()
+        finished = self._current()
         return {
             "num_envs": self.num_envs,
             "steps": self.steps,
             "draw": self._generator.state,
             "held": self._core.held,
             "stores": self._core.slots.get_state(self._core.held) if self._core.slots else {},
-            "estimates": self._finished
-            and {name: to_numpy(x) for name, x in self._finished.estimates.items()},
-            "real": self._finished and self._finished.rows,
+            "estimates": finished and {name: to_numpy(x) for name, x in finished.estimates.items()},
+            "real": finished and finished.rows,
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -248,12 +255,14 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         held = check_saved_count("number of steps", state["held"], self.steps)
         draw, slots, finished = check_saved_count("draw", state["draw"]), None, None
         fill = all_of()
+        self._core.join_host()
         if held or state["stores"]:
             own, is_empty = self._core.slots, not self._core.held
             slots, fill = Slots.prepare_load(
                 state["stores"], ROLLOUT, self._shape, held, self._device, own, is_empty
             )
             reward_axes = _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
+        self._core.check_reuse(slots is self._core.slots)
         if held and state["estimates"] is not None:
             rows = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
             if ((rows < 0) | (rows >= held * self.num_envs)).any():
@@ -261,11 +270,12 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
             estimates = {name: to_kind(x.copy(), self._device) for name, x in arrays.items()}
-            finished = Finished(rows.copy(), estimates)
+            finished = Finished(held, rows.copy(), estimates)
 
         def commit() -> None:
             fill()
-            self._core.slots, self._core.held, self._finished = slots, held, finished
+            self._core.slots, self._core.loads = slots, self._core.loads + 1
+            self._hold(held, finished)
             self._generator.state = draw
 
         return commit
@@ -274,38 +284,11 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         return {**super()._settings(), "num_envs": self.num_envs, "steps": self.steps}
 
 
-def _schemas(
-    obs: Schema, action: Schema, reward: Shape, terminated: Shape, truncated: Shape
-) -> dict[str, Schema]:
-    """Return each store's schema, given the axes that rewards and flags have after the env's."""
-    specs = Spec(reward, "float32"), Spec(terminated, "bool"), Spec(truncated, "bool")
-    numbers = (Schema(None, {"": spec}) for spec in (*specs, Spec((), "bool"), Spec((), "int8")))
-    return dict(zip(ROLLOUT, (obs, action, obs, *numbers), strict=True))
-
-
-def _check_axes(num_envs: int, reward: Any, terminated: Any, truncated: Any) -> list[Shape]:
-    """Require rewards for each env and flags with their first axes; return the axes after that."""
-    shapes = [shape := tuple(check_numbers("reward", reward).shape)]
-    if shape[:1] != (num_envs,):
-        raise ValueError(f"reward must have shape ({num_envs}, ...), got {shape}")
-    for name, flags in (("terminated", terminated), ("truncated", truncated)):
-        flags = check_numbers(name, flags)
-        shapes.append(check_shaped(name, flags, shape[: max(flags.ndim, 1)]).shape)
-    return [tuple(each[1:]) for each in shapes]
-
-
-def _check_step(slots: Slots, *step: Any) -> list[Batch]:
-    stores, envs = slots.stores, slots.shape[1:]
-    _, _, reward, _, terminated, truncated, _, _ = step
-    _check_axes(envs[0], reward, terminated, truncated)
-    shapes = [envs + stores[name].specs[""].shape for name in ROLLOUT[3:6]]
-    return check_step((stores["obs"], stores["action"]), shapes, step)
-
-
 def _check_saved_schemas(schemas: dict[str, Schema]) -> Shape:
     """Require what `add` would have allocated, and return the rewards' further axes."""
     axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[3:6])
-    expected = _schemas(schemas["obs"], schemas["action"], axes, *(axes[: len(x)] for x in flags))
+    flag_axes = (axes[: len(x)] for x in flags)
+    expected = rollout_schemas(schemas["obs"], schemas["action"], axes, *flag_axes)
     if any(schemas[name].specs != schema.specs for name, schema in expected.items()):
         raise ValueError("the saved rollout is damaged: its arrays do not fit together")
     return axes

@@ -1,14 +1,14 @@
 """What live replay and demonstrations share: transitions in rings, and drawing from them."""
 
-import warnings
 from typing import Any, Generic
 
-from vecprep._arrays.backend import is_capturing, refuse_in_capture
+from vecprep._arrays.backend import refuse_in_capture
 from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.types import Device, TorchDevice
 from vecprep._core import HasCore
+from vecprep._ops.faults import check_device
 from vecprep._ops.ring import HELD
-from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.replay._base import Buffer, check_saved_count
 from vecprep.replay._engines import ReplayEngine
@@ -23,7 +23,6 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
 
     def __init__(self, n_step: int, gamma: float, device: Device | None, seed: int | None) -> None:
         self._n_step, self._n_step_was_set = check_int("n_step", n_step, 1), False
-        self._captured_n_step: int | None = None
         super().__init__(device, seed)
         self._core = ReplayEngine(self._lock, self._device, self._generator)
         self.gamma = gamma
@@ -37,6 +36,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
     def gamma(self, gamma: float) -> None:
         gamma = check_float("gamma", gamma, 0.0, 1.0)
         with self._lock:
+            self._core.join_host()
             self._gamma = self._core.gamma[:] = gamma
 
     @property
@@ -46,16 +46,20 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
 
     @n_step.setter
     def n_step(self, n_step: int) -> None:
-        n_step = check_int("n_step", n_step, 1)
-        if (captured := self._captured_n_step) not in (None, n_step):
-            self._captured_n_step = None
-            warnings.warn(
-                f"a CUDA graph of sample() goes on with n_step={captured}: capture it again",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         with self._lock:
-            self._n_step, self._n_step_was_set = n_step, True
+            self._prepare_n_step(check_int("n_step", n_step, 1))()
+
+    def _prepare_n_step(self, n_step: int) -> Commit:
+        core, window = self._core, min(n_step, self._longest)
+        if core.fixed_n_steps - {window}:
+            what = "a change of n_step where torch's operations serve"
+            core.order.refuse_change(what, "set it on a copy of the buffer, and capture that")
+
+        def commit() -> None:
+            core.join_host()
+            self._n_step, self._n_step_was_set, core.n_step[:] = n_step, True, window
+
+        return commit
 
     @property
     def device(self) -> TorchDevice | None:
@@ -70,7 +74,11 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
     def __len__(self) -> int:
         """Count the transitions held. On a GPU this waits for the device."""
         refuse_in_capture("counting a buffer's transitions", "sample once before the capture")
-        return int(self._core.rings.counts[HELD].sum())
+        with self._lock:
+            self._core.join_host()
+            count = int(self._core.rings.counts[HELD].sum())
+            check_device(self._core.faults)
+        return count
 
     def sample(self, batch_size: int) -> Sample[KindT]:
         """Draw transitions uniformly, with replacement, each with its n-step return.
@@ -114,20 +122,21 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             count = check_int("batch_size", count, 1)
         with self._lock:
             core = self._core
+            check_device(core.faults)
+            core.join()
             if not core.rings.seen_filled:
                 core.filled_stores(self.__len__)
             steps = core.rings.sample_steps
             args = count, min(self._n_step, self._longest), length, beta
             if (batch := steps.last(*args)) is None and (batch := steps.lookup(*args)) is None:
                 batch = steps.bind(core.bind_sample, *args)
-            if self._device is not None and is_capturing():
-                self._captured_n_step = self._n_step
             return batch
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "n_step": self._n_step, "gamma": self._gamma}
 
     def _get_state(self) -> State:
+        self._core.join_host()
         # n_step is state only once it has been assigned. Until then, the constructor's value holds.
         changed = {"n_step": self._n_step} if self._n_step_was_set else {}
         return {"gamma": self._gamma, "draw": self._generator.state, **changed}
@@ -135,11 +144,13 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
     def _prepare_load(self, state: State) -> Commit:
         gamma = check_float("the saved gamma", state["gamma"], 0.0, 1.0)
         draw = check_saved_count("random state", state["draw"])
-        n_step = check_int("the saved n_step", state["n_step"], 1) if "n_step" in state else None
+        self._core.join_host()
+        load_n_step = all_of()
+        if "n_step" in state:
+            load_n_step = self._prepare_n_step(check_int("the saved n_step", state["n_step"], 1))
 
         def commit() -> None:
             self.gamma, self._generator.state = gamma, draw
-            if n_step is not None:
-                self._n_step, self._n_step_was_set = n_step, True
+            load_n_step()
 
         return commit

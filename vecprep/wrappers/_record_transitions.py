@@ -1,27 +1,40 @@
 """Recording the steps of a vector env in a replay buffer."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, is_tensor, refuse_in_capture, to_kind, to_numpy
-from vecprep._arrays.checks import check_numbers, leaves_of
-from vecprep._arrays.rows import copy_of, pick_rows
+from vecprep._arrays.backend import (
+    Array,
+    Batch,
+    is_capturing,
+    is_tensor,
+    refuse_in_capture,
+    to_kind,
+    to_numpy,
+)
+from vecprep._arrays.checks import check_flags, check_numbers, leaves_of
+from vecprep._arrays.rows import copy_of
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
 from vecprep._core.settings import FixedSetting
-from vecprep._persistence.interrupts import Commit, run_or_repair
+from vecprep._ops import row_reader
+from vecprep._ops.binding import BoundStep, StepCache, guarded, signature
+from vecprep._ops.recorder import Leaves, Recorder, nest, own_copy, record, where
+from vecprep._persistence.interrupts import Commit, run_atomically
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, nest_of
 from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
-from vecprep.wrappers._finals import FinalObservations, find_finals
+from vecprep.wrappers._finals import FINAL_KEYS, find_finals
+from vecprep.wrappers._order import check_guards
 
-Leaves = dict[str, Array]
+_OWN_ADDS = ReplayBuffer.add, RolloutBuffer.add
 BufferT = TypeVar("BufferT", bound=ReplayBuffer[Any] | RolloutBuffer[Any])
 
 
@@ -73,10 +86,12 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             self.single_action_space, gym.spaces.Dict | gym.spaces.Tuple
         )
         self._sent: Batch = None  # during a step, the policy's actions if a wrapper changed them
-        # These are arrays or tensors as the buffer's are. They are replaced, never written to.
         self._all_envs = to_kind(np.ones(self._shape, np.bool_), buffer.device)
-        self._obs: Leaves | None = None
-        self._restarted: Array | None = None  # the envs that were reset since the last step
+        self._env_rows = to_kind(np.arange(self._num_envs), buffer.device)
+        self._recorder: Recorder | None = None
+        self._copy_steps = StepCache()
+        # The envs that were reset since the last step, and the buffer's loads before that.
+        self._restarted: tuple[Array, int] | None = None
         if self._keys is not None:
             tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
         self._check_stack()
@@ -90,101 +105,145 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         device = self._buffer.device
         mask = self._all_envs if reset.mask is None else to_kind(reset.mask, device)
         self._engine.end_episodes(mask, truncated=False)
-        self._restarted = mask if self._restarted is None else mask | self._restarted
+        earlier, loads = self._restarted or (mask, self._engine.loads)
+        self._restarted = mask | earlier, loads
         chosen = _chosen(observations, self._keys)
         try:
             fresh = self._copy("the observation", reset.with_all_envs(chosen))
         except TypeError as error:
             raise TypeError(f"{error}: name the entries to record with keys=") from None
-        if self._obs is not None and reset.mask is not None:
-            if (held := _shapes(self._obs)) != (given := _shapes(fresh)):
+        if self._recorder is not None and reset.mask is not None:
+            if (held := _shapes(last := self._recorder.obs)) != (given := _shapes(fresh)):
                 raise ValueError(
                     f"the last observation has shape {held}, but the env gives {given}, as when "
                     "the loaded state is another env's: reset all envs"
                 )
             if self._engine.holds_raw_data or reset.returned_envs(chosen) is not None:
-                fresh = _where(mask, fresh, self._obs)
+                fresh = where(mask, fresh, last)
             else:  # the other envs' rows are normalised anew, and the policy acts on those
-                self._engine.replace_next_obs(~mask, self._obs, fresh)
-        self._obs = fresh
+                self._engine.replace_next_obs(~mask, last, fresh)
+        self._keep(fresh)
         return observations
+
+    def _keep(self, obs: Leaves) -> None:
+        """Take over the last observation, into the same memory if a CUDA graph may use that."""
+        if self._recorder is not None:
+            if _formats(self._recorder.obs) == _formats(obs):
+                run_atomically(partial(self._recorder.show, obs))
+                return
+            self._engine.order.refuse_change("other observations", "record them in a new buffer")
+        episodes = self._episodes
+        modes = episodes.resets_next_step, episodes.resets_same_step
+        self._recorder = Recorder(obs, self._buffer.device, episodes.needs_reset, *modes)
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and record what happened."""
-        if self._obs is None:
+        if self._guards:
+            check_guards(self._guards)
+        if (recorder := self._recorder) is None:
             raise gym.error.ResetNeeded("call reset() on RecordTransitions before step()")
         if self._episodes.lost is not None:
             raise self._episodes.reset_needed("RecordTransitions")
         with self._step_lock:
             try:
-                refuse_in_capture("a step of RecordTransitions", "capture the buffer's own add")
-                given = actions if self._nests_actions else check_numbers("actions", actions)
-                given = given if self._sent is None else self._sent
-                action = _nest(given, self._copy("actions", given))  # an env may clip them in place
                 self._engine.check_room()
+                given, steps = actions if self._sent is None else self._sent, self._copy_steps
+                if (action := steps.last(given)) is None:  # a copy: an env may clip it in place
+                    action = steps.bind(self._bind_copy, self._check_actions(given))
             except Exception as error:
                 error.add_note(UNMOVED)
                 raise
-            obs, has_moved = self._obs, True
-
-            def step_and_record() -> StepResult:
-                nonlocal has_moved
+            is_missed, updates = True, recorder.updates
+            try:
                 try:
                     result = self.env.step(actions)
                 except Exception as error:  # only a reset can follow, unless no env has moved
-                    has_moved = False
+                    is_missed = False
                     self._episodes.failed(error, None)
                     raise
-                with self._lock:
-                    self._record(obs, action, *result)
-                return result
+                with self._lock, self._engine.lock:
+                    self._record(recorder, action, *result)
+                is_missed = False
+            finally:
+                if is_missed and not is_capturing():
+                    run_atomically(partial(self._skip_step, recorder.updates != updates))
+        if self._copies:
+            obs, info = self._copied(result[0], result[4])
+            result = obs, *result[1:4], info
+        return result
 
-            def skip_step() -> None:
-                if has_moved:  # so no transition or n-step window may span this step
-                    self._engine.end_episodes(self._all_envs, truncated=False)
-                if has_moved and self._obs is obs:
-                    self._episodes.skip_next_step()
+    def _skip_step(self, has_obs: bool) -> None:
+        """Let no transition or n-step window span a step that was not stored."""
+        self._engine.end_episodes(self._all_envs, truncated=False)
+        if not has_obs:
+            self._episodes.skip_next_step()
 
-            return run_or_repair(step_and_record, skip_step)
+    def _check_actions(self, actions: Any) -> Batch:
+        if self._sent is None and not self._nests_actions:
+            actions = check_numbers("actions", actions)
+        return nest(actions, leaves_of("actions", actions, self._shape))
 
-    def _record(self, obs: Leaves, action: Batch, *result: Any) -> None:
-        observations, rewards, terminated, truncated, info = result
-        flags = self._episodes.advance(
-            terminated, truncated, self._buffer.device, waits_for_reset=True
-        )
-        ended, mask, dropped = flags.ended, cast(Any, flags.valid), None
-        observations = _chosen(observations, self._keys)
-        self._obs = next_obs = self._copy("the observation", observations)
-        if self._restarted is not None:  # again, since the buffer may have been loaded meanwhile
-            self._engine.end_episodes(self._restarted, truncated=False)
+    def _bind_copy(self, example: Batch) -> BoundStep:
+        leaves, device = tree.flatten(example), self._buffer.device
+        if "" in leaves:
+            return guarded(copy_of, example)
+        if all(is_tensor(x) and x.device == device and x.is_contiguous() for x in leaves.values()):
+            read, rows = partial(row_reader, StepCache()), self._env_rows
+            return guarded(lambda actions: read((actions,))(rows)[0], example)
+        return guarded(partial(tree.map_leaves, lambda _, leaf: copy_of(leaf)), example)
+
+    def _record(self, recorder: Recorder, action: Batch, *result: Any) -> None:
+        obs, rewards, terminated, truncated, info = result
+        engine, has_final, finals = self._engine, None, None
+        if self._keys is not None:
+            obs = _chosen(obs, self._keys)
+        if self._restarted is not None:
+            if self._restarted[1] != engine.loads:  # its loaded episodes end at the reset too
+                refuse_in_capture("the step after a load", "take one before the capture")
+                engine.end_episodes(self._restarted[0], truncated=False)
             self._restarted = None
-        if self._episodes.resets_same_step and (is_tensor(ended) or ended.any()):
-            # A termination needs no final observation. A truncation without one is dropped.
-            next_obs = _where(ended, self._engine.placeholder_next_obs(obs), next_obs)
-            dropped = flags.truncated & ~flags.terminated
-            if finals := find_finals(info, terminated, truncated):
-                known, last = self._spread(finals, next_obs)
-                next_obs, dropped = _where(known & ended, last, next_obs), dropped & ~known
-            mask = mask & ~dropped
-        batches = _nest(observations, obs), action, rewards, _nest(observations, next_obs)
-        self._buffer.add(*batches, flags.terminated, flags.truncated, mask=mask)
-        if dropped is not None:
-            self._engine.end_episodes(dropped, truncated=True)
+        if info and recorder.resets_same_step:
+            has_final, finals = self._finals(obs, recorder.obs, info, terminated, truncated)
+        step = recorder, action, rewards, obs, terminated, truncated, has_final, finals
+        if getattr(self._buffer.add, "__func__", None) in _OWN_ADDS:
+            engine.add(*step)
+        else:
+            self._record_by_add(*step)
+
+    def _record_by_add(self, recorder: Recorder, action: Batch, rewards: Any, *rest: Any) -> None:
+        """Hand a subclass's `add` the transitions, as arrays that it may keep."""
+        obs, terminated, truncated, *finals = rest
+        device, last = recorder.device, recorder.obs
+
+        def add(obs: Batch, action: Batch, reward: Any, next_obs: Batch, *flags: Any) -> None:
+            obs, action, next_obs = (nest(x, self._copy("it", x)) for x in (obs, action, next_obs))
+            self._buffer.add(obs, action, reward, next_obs, *flags[:2], mask=flags[2])
+
+        record(
+            add, partial(self._engine.end_episodes, truncated=True), self._engine.stacks_in(last),
+            last, device, recorder, action, rewards, obs,
+            check_flags("terminated", terminated, self._shape),
+            check_flags("truncated", truncated, self._shape), *finals,
+        )  # fmt: skip
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
         """Copy a batch's leaves to the buffer's device, since an env may reuse its arrays."""
         leaves, device = leaves_of(name, batch, self._shape), self._buffer.device
-        return {path: copy_of(to_kind(leaf, device)) for path, leaf in leaves.items()}
+        return {path: own_copy(to_kind(leaf, device)) for path, leaf in leaves.items()}
 
-    def _spread(self, finals: FinalObservations, like: Leaves) -> tuple[Array, Leaves]:
-        """Return which envs have a final observation, and a full batch that holds those."""
-        device, known, rows = self._buffer.device, finals.mask, slice(None)
+    def _finals(self, obs: Batch, like: Leaves, info: Any, *flags: Array) -> tuple[Any, Batch]:
+        """Return which envs have a final observation, and a batch of all envs that holds those."""
+        for key in FINAL_KEYS:  # a simulator's whole batch serves as it is
+            if key in info and signature(batch := _chosen(info[key], self._keys)) == signature(obs):
+                return info.get(f"_{key}"), batch
+        if (finals := find_finals(info, *flags)) is None:
+            return None, None
+        batch, known, rows = _chosen(finals.batch, self._keys), finals.mask, slice(None)
         count = self._num_envs
         if finals.envs is not None:
             known, count = np.zeros(self._shape, np.bool_), len(finals.envs)
             known[finals.envs] = True
             rows = known.cumsum() - 1
-        batch = _chosen(finals.batch, self._keys)
         leaves, spread = leaves_of(f"info[{finals.key!r}]", batch, (count,)), {}
         for path, own in like.items():
             if path not in leaves or leaves[path].shape[1:] != own.shape[1:]:
@@ -192,24 +251,27 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                     f"info[{finals.key!r}] must hold observations of shape "
                     f"{tuple(own.shape[1:])}{tree.where(path)}, as the env's others are"
                 )
-            leaf = to_kind(leaves[path], device)[rows]
+            leaf = to_kind(leaves[path], self._buffer.device)[rows]
             # Gymnasium casts a batch to the space's dtype, and not the final observations.
             spread[path] = leaf.to(own.dtype) if is_tensor(leaf) else leaf.astype(own.dtype)
-        return to_kind(known, device), spread
+        return known, nest(obs, spread)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "buffer": self._buffer, "keys": self._keys}
 
     def _contents(self) -> Any:
-        return self._obs
+        self._engine.join_host()
+        return self._recorder and self._copy("the observation", self._recorder.obs)
 
     def _fill(self, contents: Any) -> None:
-        self._obs = contents
+        if contents is not None:
+            self._keep(self._copy("the saved observation", contents))
 
     def _get_state(self) -> State:
-        obs = self._obs and {path: to_numpy(leaf) for path, leaf in self._obs.items()}
+        buffer, recorder = get_state(self._buffer), self._recorder
+        obs = recorder and {path: to_numpy(leaf) for path, leaf in recorder.obs.items()}
         running = ~self._episodes.needs_reset.read()
-        return {"buffer": get_state(self._buffer), "obs": obs, "running": running}
+        return {"buffer": buffer, "obs": obs, "running": running}
 
     def _prepare_load(self, state: State) -> Commit:
         load_buffer = prepare_load(self._buffer, state["buffer"])
@@ -218,9 +280,10 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
         def commit() -> None:
             load_buffer()
-            if self._obs is None:  # after a reset, the saved observation is out of date
-                self._obs = obs
+            if self._recorder is None:  # after a reset, the saved observation is out of date
                 self._episodes.resume(flags == 0)
+                if obs is not None:
+                    self._keep(obs)
 
         return commit
 
@@ -240,14 +303,10 @@ def _chosen(batch: Batch, keys: tuple[str, ...] | None, path: str = "") -> Batch
     return tree.tuple_like(batch, children) if len(kept) == len(batch) else tuple(children)
 
 
-def _nest(batch: Batch, leaves: Leaves) -> Batch:
-    return leaves[""] if "" in leaves else tree.replace_leaves(tree.nesting_of(batch), leaves)
+def _formats(leaves: Leaves) -> Any:
+    return {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()}
 
 
 def _shapes(leaves: Leaves) -> Any:
     shapes = {path: tuple(leaf.shape) for path, leaf in leaves.items()}
     return shapes.get("", shapes)
-
-
-def _where(mask: Array, chosen: Leaves, other: Leaves) -> Leaves:
-    return {path: pick_rows(mask, leaf, other[path]) for path, leaf in chosen.items()}

@@ -17,18 +17,19 @@ from vecprep._arrays.backend import (
     refuse_in_capture,
     to_numpy,
 )
-from vecprep._ops import threads
+from vecprep._ops import faults, threads
 from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import Column, Shape, shapes_of, while_current
+from vecprep._ops.columns import Column, Shape, while_current
 from vecprep._ops.faults import check_beta, check_rewards, check_stacks, refuse_update
 from vecprep._ops.numba import priorities, replay, writing
 from vecprep._ops.numba.rows import fetch, regroup
+from vecprep._ops.recorder import Recorder, bind_record
 from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
-from vecprep._ops.ring import REFUSED
-from vecprep._ops.slots import bind_views
+from vecprep._ops.slots import UNKNOWN, RolloutState
 from vecprep._persistence.interrupts import run_atomically
 
 _ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
+_MISMATCH = f"{faults.MISMATCH_ADVICE}. This step was not stored"
 _BOOL, _BYTE, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "u1", "i8", "f4", "f8"))
 
 
@@ -40,13 +41,13 @@ class HostColumn:
         self._slots, self._shape = slots, column.shape
         self._frames, self._runs = stack.frames, stack.runs(self._shape)
         self._torch: Any = sys.modules["torch"] if is_tensor(values) else None
-        self._is_bfloat16 = is_tensor(values) and dtype_name(values.dtype) == "bfloat16"
-        self.values = to_numpy(column.bits() if self._is_bfloat16 else values).reshape(values.shape)
+        self.is_bfloat16 = is_tensor(values) and dtype_name(values.dtype) == "bfloat16"
+        self.values = to_numpy(column.bits() if self.is_bfloat16 else values).reshape(values.shape)
         self._dtype, (rows, *shape) = self.values.dtype, self.values.shape
         self.bits = np.ndarray((rows, math.prod(shape) * self._dtype.itemsize), _BYTE, self.values)
 
     def convert(self, leaf: Array) -> np.ndarray:
-        if self._is_bfloat16:
+        if self.is_bfloat16:
             array = to_numpy(leaf).astype(np.float32)
             return self._torch.from_numpy(array).bfloat16().view(self._torch.int16).numpy()
         return leaf if type(leaf) is np.ndarray else to_numpy(leaf)
@@ -77,43 +78,84 @@ class HostColumn:
         if self._torch is None:
             return array
         tensor = self._torch.from_numpy(array)
-        return tensor.view(self._torch.bfloat16) if self._is_bfloat16 else tensor
+        return tensor.view(self._torch.bfloat16) if self.is_bfloat16 else tensor
 
 
-bind_slots = partial(bind_views, HostColumn)
+def bind_fetch(*example: Array) -> BoundStep:
+    def view(*leaves: Array) -> Callable[[Array], list[Array]]:
+        columns = [HostColumn(Column(leaf)) for leaf in leaves]
+
+        def fetch_rows(rows: Array) -> list[Array]:
+            rows = to_numpy(rows)
+            return [column.fetch(rows, rows.shape) for column in columns]
+
+        return fetch_rows
+
+    return guarded(view, *example)
 
 
-def bind_add(state: ReplayState, *example: Any) -> BoundStep:
+def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
+    if isinstance(example[0], Recorder):
+        return bind_record(bind_add, state, *example)
+    if isinstance(state, RolloutState):
+        return _bind_rollout(state, *example)
     views = ReplayViews(state, HostColumn, to_numpy)
     cursors, records, scratch, slots, *leaves = views.ring
     fixed = scratch, cursors, records, slots, *map(tuple, leaves)
     observations, actions = views.observations, views.actions
     write = _with_priorities(views, writing.write)
 
-    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> int:
+    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
         _refuse_capture("adding to")
         bits = encode(observations, obs), encode(actions, action), encode(observations, next_obs)
         rewards = to_numpy(reward).astype(_FLOAT64).ravel()
         status = write(*fixed, *bits, rewards, *map(_as_flags, flags))
-        if status == REFUSED:
+        if status != writing.STORED:
             mask = None if flags[2] is None else to_numpy(flags[2])
             check_rewards(to_numpy(reward), mask)
             obs, next_obs = tree.map_leaves(lambda _, leaf: to_numpy(leaf), (obs, next_obs))
             check_stacks(state.observations, obs, next_obs, mask)
-        return status
+            raise ValueError(_MISMATCH)
+        return True
 
     arrays = _host_views(example)
     is_contiguous = all(x.flags.c_contiguous for x in arrays if type(x) is np.ndarray)
     if not (is_contiguous and _is_flat(state)):
-        return while_current(state.cursors, guarded(add, *example, describe=shapes_of))
-    add_arrays = _bind_flat(views, guarded(add, *arrays, describe=shapes_of))
+        return while_current(state.cursors, guarded(add, *example))
+    add_arrays = _bind_flat(views, guarded(add, *arrays))
 
-    def add_tensors(*step: Any) -> int | None:
+    def add_tensors(*step: Any) -> bool | None:
         _refuse_capture("adding to")
         return add_arrays(*_host_views(step))
 
     has_tensors = any(map(is_tensor, (state.cursors, *example)))
     return while_current(state.cursors, add_tensors if has_tensors else add_arrays)
+
+
+def _bind_rollout(state: RolloutState, *example: Any) -> BoundStep:
+    cursors, columns = to_numpy(state.cursors), list(map(HostColumn, state.columns()))
+    targets = [x.values.reshape(state.steps, len(cursors), *x.values.shape[1:]) for x in columns]
+    has_tensors = any(map(is_tensor, tree.flatten(example).values()))
+    converts = has_tensors or any(column.is_bfloat16 for column in columns)
+
+    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
+        leaves, slot = state.leaves(obs, action, next_obs), cursors.item(0)
+        if converts:
+            _refuse_capture("adding to")
+            leaves, reward = tuple(map(HostColumn.convert, columns, leaves)), to_numpy(reward)
+            flags = tuple([x if x is None else to_numpy(x) for x in flags])
+        terminated, truncated, mask, first = flags
+        is_plain = reward.dtype is _FLOAT32 or reward.dtype is _FLOAT64
+        if not (is_plain and reward.flags.carray and writing.are_finite(reward)):
+            reward = check_rewards(reward, mask)
+        mask, first = True if mask is None else mask, UNKNOWN if first is None else first
+        leaves += reward, terminated, truncated, mask, first
+        for target, leaf in zip(targets, leaves):  # noqa: B905
+            target[slot] = leaf
+        cursors.fill(slot + 1)  # last, so that Ctrl-C leaves the whole step or none
+        return True
+
+    return while_current(state.cursors, guarded(add, *example))
 
 
 def _as_flags(flags: Any) -> np.ndarray:
@@ -146,7 +188,7 @@ def _bind_flat(views: ReplayViews, fallback: BoundStep) -> BoundStep:
     def add(
         obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
         mask: Any, first: Any,
-    ) -> int | None:  # fmt: skip
+    ) -> bool | None:  # fmt: skip
         if not (
             type(obs) is type(next_obs) is type(action) is type(reward) is array
             and type(terminated) is type(truncated) is array
@@ -166,9 +208,10 @@ def _bind_flat(views: ReplayViews, fallback: BoundStep) -> BoundStep:
             reward, terminated, truncated,
             _ABSENT if mask is None else mask, _ABSENT if first is None else first,
         )  # fmt: skip
-        if status == REFUSED:
+        if status:
             check_rewards(reward, mask)
-        return status
+            raise ValueError(_MISMATCH)
+        return None if status is None else True
 
     return add
 
@@ -224,7 +267,7 @@ def bind_update(state: ReplayState, *example: Any) -> BoundStep:
         dtype = _FLOAT32 if given.dtype is _FLOAT32 else _FLOAT64
         return update(index.astype(_INT64), given.astype(dtype))
 
-    converting = guarded(convert_and_update, *example, describe=shapes_of)
+    converting = guarded(convert_and_update, *example)
     return while_current(state.cursors, update if _suit_kernel(*example) else converting)
 
 

@@ -15,29 +15,29 @@ from vecprep._ops.numba.rows import back, env_of
 from vecprep._ops.numba.simd import prefetch, shuffle
 from vecprep._ops.numba.splitmix import STEP, mix
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
-from vecprep._ops.sum_tree import FAN, SumTree
+from vecprep._ops.sum_tree import FAN, MassTree
 from vecprep._persistence.interrupts import Commit
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NODE = ir.VectorType(ir.FloatType(), FAN)
 
 
-def updater(tree: SumTree, ring: Ring) -> Callable[..., int]:
+def updater(tree: MassTree, ring: Ring) -> Callable[..., int]:
     """Return `_update` as a function of its last three arguments."""
-    sums, largest, _, _, levels, first, alpha, epsilon, _ = tree
+    sums, largest, _, levels, first, alpha, epsilon, _ = tree
     settings = levels, first, alpha, epsilon
     return partial(_update, sums, largest, *settings, ring.cursors, ring.records.shape[1])
 
 
-def admission(tree: SumTree, ring: Ring) -> Commit:
+def admission(tree: MassTree, ring: Ring) -> Commit:
     """Return the commit that gives new transitions the largest mass, and dropped ones none."""
-    sums, largest, admitted, _, _, first, _, _, first_mass = tree
+    sums, largest, admitted, _, first, _, _, first_mass = tree
     sizes = ring.records.shape[1], ring.slots
     return partial(_admit, sums, largest, admitted, first, first_mass, ring.cursors, *sizes)
 
 
 def pick(
-    tree: SumTree, ring: Ring, counter: np.ndarray, count: int, beta: float
+    tree: MassTree, ring: Ring, counter: np.ndarray, count: int, beta: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draw by mass, and advance `counter`. Return rows, indices and importance weights."""
     drawn = np.empty(count, _INT64), np.empty(count, _INT64), np.empty(count, _FLOAT32)

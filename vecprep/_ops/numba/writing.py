@@ -15,6 +15,7 @@ from vecprep._ops.numba.rows import (
 )
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT
 
+STORED, INVALID, MISMATCHING = range(3)  # the outcomes of a write
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
 
 
@@ -86,13 +87,19 @@ def _place(
 ) -> int:  # fmt: skip
     """Write the records, advance the cursors, and leave the rows to scatter to in `scratch`."""
     num_envs, capacity, fields = records.shape
-    depth, (first_reward, rewards), status = slots - capacity, reward_fields(fields), at.STORED
+    depth, (first_reward, rewards), status = slots - capacity, reward_fields(fields), STORED
     for env in range(num_envs):
+        if len(mask) and not mask[env]:
+            continue
         is_valid = scratch[at.UNSHIFTED, env] < 0
         for which in range(rewards):
             is_valid &= abs(reward[env * rewards + which]) <= at.MAX_REWARD
-        if not is_valid and (not len(mask) or mask[env]):
-            return at.REFUSED
+        if not is_valid:
+            return INVALID
+        if scratch[at.DIFFERS, env] > 0 and cursors[MISMATCHES, env] >= at.MISMATCH_LIMIT - 1:
+            cursors[MISMATCHES, env], status = 0, MISMATCHING
+    if status != STORED:
+        return status
 
     for env in range(num_envs):
         later = env + _ENVS_AHEAD
@@ -103,11 +110,9 @@ def _place(
         head, position, held = cursors[HEAD, env], cursors[NEXT, env], cursors[HELD, env]
         is_open = cursors[at.OPEN, env] != 0
         continues = is_open and not (first[env] if len(first) else scratch[at.DIFFERS, env] > 0)
-        if is_open and not len(first):
-            if cursors[MISMATCHES, env] < at.MISMATCH_LIMIT:
-                cursors[MISMATCHES, env] = 0 if continues else cursors[MISMATCHES, env] + 1
-            if cursors[MISMATCHES, env] >= at.MISMATCH_LIMIT:
-                status = at.STORED_BUT_MISMATCHING
+        if is_open:
+            differs = scratch[at.DIFFERS, env] > 0
+            cursors[MISMATCHES, env] = cursors[MISMATCHES, env] + 1 if differs else 0
 
         slot = head if continues else back(head, capacity, slots)  # which is `depth` slots on
         next_slot, new_slots = after(slot, slots), 1 if continues else depth + 1
@@ -134,7 +139,16 @@ def _place(
         cursors[at.USED, env] = min(cursors[at.USED, env] + new_slots, slots)
         cursors[at.OPEN, env] = flags == 0
         cursors[at.ADDED, env] += 1
-    return status
+    return STORED
+
+
+@lean_kernel
+def are_finite(rewards: np.ndarray) -> bool:
+    """Return whether all rewards are finite in float32."""
+    finite = True
+    for reward in rewards.flat:
+        finite &= abs(reward) <= at.MAX_REWARD
+    return finite
 
 
 @lean_kernel

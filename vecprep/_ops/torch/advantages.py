@@ -1,6 +1,5 @@
 """Advantages in torch operations, as a scan of log(time) steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,12 +32,11 @@ def estimate(
     return advantages, advantages + values
 
 
-def bind(axis: int, *example: Any, estimate: Callable[..., Any] = estimate) -> BoundStep:
-    """Triton passes its own `estimate`."""
+def bind(axis: int, *example: Any) -> BoundStep:
     device = next((x.device for x in example if is_tensor(x) and not x.is_cpu), "cpu")
 
     def step(*args: Any) -> tuple[Tensor, Tensor]:
-        tensors = [None if x is None else to_tensor(x, device) for x in args[:6]]
-        return estimate(*tensors, *args[6:], axis)
+        tensors: Any = [None if x is None else to_tensor(x, device) for x in args[:6]]
+        return estimate(*tensors, *args[6:], axis=axis)  # type: ignore[misc]
 
     return guarded(step, *example)

@@ -1,34 +1,40 @@
-"""The steps of buffers of tensors, made of torch's operations or of Triton's kernels."""
+"""The steps of buffers of tensors, in torch's operations."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vecprep._arrays.backend import Array, takes_device_path, to_kind, to_numpy, to_tensor
+from vecprep._arrays.backend import (
+    Array,
+    is_capturing,
+    takes_device_path,
+    to_kind,
+    to_numpy,
+    to_tensor,
+)
+from vecprep._ops import faults
 from vecprep._ops.binding import BoundStep, guarded
-from vecprep._ops.columns import Column, Shape, shapes_of, while_current
-from vecprep._ops.faults import check_beta, check_rewards, check_stacks, refuse_update
+from vecprep._ops.columns import Column, Shape, while_current
+from vecprep._ops.recorder import Recorder, bind_record
 from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
-from vecprep._ops.ring import STORED, StepBits
-from vecprep._ops.slots import SlotsSteps, bind_views
+from vecprep._ops.ring import StepBits
+from vecprep._ops.slots import UNKNOWN, RolloutState
 from vecprep._ops.torch import priorities, replay, writing
 from vecprep._persistence.interrupts import all_of, run_or_repair
 
 
-class Modules(NamedTuple):
-    """The modules that do the work. Triton has its own, with the same functions."""
-
-    writing: Any
-    replay: Any
-    priorities: Any
-
-
-_TORCH = Modules(writing, replay, priorities)
+def convert(leaf: Array, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a leaf as a tensor without a gradient."""
+    if isinstance(leaf, Tensor):
+        leaf = leaf.detach()
+    elif not leaf.dtype.isnative:
+        leaf = leaf.astype(leaf.dtype.name)
+    return to_tensor(leaf, device, dtype)
 
 
 def regroup(bits: Tensor, frames: int, runs: int, run: int, apart: bool) -> Tensor:
@@ -38,31 +44,24 @@ def regroup(bits: Tensor, frames: int, runs: int, run: int, apart: bool) -> Tens
 
 
 class TensorColumn:
-    """Copies batches to and from a column, by torch's operations or with Triton's `fetch`."""
+    """Copies batches to and from a column."""
 
-    def __init__(self, fetch: Callable[..., Tensor], column: Column, slots: int = 0) -> None:
-        self._slots, self._shape, self._fetch = slots, column.shape, fetch
+    def __init__(self, column: Column, slots: int) -> None:
+        self._slots, self._shape = slots, column.shape
         self._frames, self._runs = column.stack.frames, column.stack.runs(self._shape)
         # A view that is made in inference mode could never be written outside it.
         with torch.inference_mode(False):
             self.values, self.bits = column.values, column.bits()
 
-    def convert(self, leaf: Array) -> Tensor:
-        """Return a leaf with the column's dtype and device, and without a gradient."""
-        if isinstance(leaf, Tensor):
-            leaf = leaf.detach()
-        elif not leaf.dtype.isnative:
-            leaf = leaf.astype(leaf.dtype.name)
-        return to_tensor(leaf, self.values.device, self.values.dtype)
-
     def encode(self, leaf: Array) -> Tensor:
         """Return the bits of a leaf, those of a stack frame by frame."""
-        rows = self.convert(leaf).reshape(len(leaf), math.prod(self._shape))
+        leaf = convert(leaf, self.values.device, self.values.dtype)
+        rows = leaf.reshape(len(leaf), math.prod(self._shape))
         return self._regroup(rows.view(self.bits.dtype), apart=True)
 
     def fetch(self, rows: Tensor, leading: Shape, padded: bool = False) -> Tensor:
         """Copy rows out, shaped `[*leading, ...]`. If `padded`, a row of -1 gives zeros."""
-        bits = self._fetch(self.bits, rows, self._frames, self._slots, padded)
+        bits = replay.fetch(self.bits, rows, self._frames, self._slots, padded)
         return self._regroup(bits, apart=False).view(self.values.dtype).view(leading + self._shape)
 
     def fetch_pair(self, rows: Tensor, leading: Shape, padded: bool) -> tuple[Tensor, ...]:
@@ -75,64 +74,114 @@ class TensorColumn:
         return regroup(bits, self._frames, self._runs, self.bits.shape[1] // self._runs, apart)
 
 
-def bind_slots(*args: Any, ops: Modules = _TORCH) -> SlotsSteps:
-    with torch.inference_mode(False):  # or its views could never be written outside that mode
-        return bind_views(partial(TensorColumn, ops.replay.fetch), *args)
+def bind_fetch(*example: Tensor) -> BoundStep:
+    def view(*leaves: Tensor) -> Callable[[Tensor], list[Tensor]]:
+        return lambda rows: [leaf.index_select(0, rows) for leaf in leaves]
+
+    return guarded(view, *example)
 
 
-def bind_add(state: ReplayState, *example: Any, ops: Modules = _TORCH) -> BoundStep:
-    views = ReplayViews(state, partial(TensorColumn, ops.replay.fetch))
-    ring, device, has_stacks = views.ring, state.cursors.device, max(views.ring.frames) > 1
-    admit = all_of() if views.tree is None else partial(ops.priorities.admit, views.tree, ring)
+def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
+    if isinstance(example[0], Recorder):
+        return bind_record(bind_add, state, *example)
+    if isinstance(state, RolloutState):
+        return _bind_rollout(state, *example)
+    views = ReplayViews(state, TensorColumn)
+    ring, device = views.ring, state.cursors.device
+    admit = all_of() if views.tree is None else partial(priorities.admit, views.tree, ring)
 
-    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> int:
-        check_rewards(reward, mask := flags[2])
-        if has_stacks:
-            check_stacks(state.observations, obs, next_obs, mask)
+    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
+        faults.check_rewards(reward, mask := flags[2])
+        faults.check_stacks(state.observations, obs, next_obs, mask)
         obs, next_obs = encode(views.observations, obs), encode(views.observations, next_obs)
-        action, reward = encode(views.actions, action), to_kind(reward, device)
-        on_device: Any = [x if x is None else to_kind(x, device).bool() for x in flags]
+        action, reward = encode(views.actions, action), convert(reward, device)
+        on_device: Any = [x if x is None else convert(x, device).bool() for x in flags]
         step = StepBits(obs, action, reward, next_obs, *on_device)
-        run_or_repair(lambda: (ops.writing.write(ring, step), admit()), admit)
-        return STORED
+        run_or_repair(all_of(partial(writing.write, ring, step, state.faults), admit), admit)
+        return True
 
-    return while_current(state.cursors, guarded(add, *example, describe=shapes_of))
+    return while_current(state.cursors, guarded(add, *example))
 
 
-def bind_sample(state: ReplayState, ops: Modules = _TORCH) -> BoundStep:
-    views = ReplayViews(state, partial(TensorColumn, ops.replay.fetch))
+def _bind_rollout(state: RolloutState, *example: Any) -> BoundStep:
+    cursors, num_envs, device = state.cursors, len(state.cursors), state.cursors.device
+    columns = state.columns()
+
+    def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
+        faults.check_rewards(reward, flags[2])
+        mask, first = (
+            torch.full((num_envs,), default, device=device) if x is None else convert(x, device)
+            for x, default in zip(flags[2:], (True, UNKNOWN), strict=True)
+        )
+        reward, has_room = convert(reward, device, torch.float32), cursors < state.steps
+        refused = mask & ~reward.isfinite().reshape(num_envs, -1).all(1)
+        numbers = reward.nan_to_num(0, 0, 0), *flags[:2], mask ^ refused, first.char()
+        rows = cursors.clamp(max=state.steps - 1) * num_envs + torch.arange(num_envs, device=device)
+        leaves = state.leaves(obs, action, next_obs) + numbers
+        for column, leaf in zip(columns, leaves, strict=True):
+            bits, new = column.bits(), Column(convert(leaf, device, column.values.dtype)).bits()
+            bits.index_copy_(0, rows, new.where(has_room[:, None], bits[rows]))
+        cursors.add_(has_room)  # after the rows, so that Ctrl-C leaves the whole step or none
+        state.faults.report(faults.BAD_REWARD, refused)
+        state.faults.report(faults.OVERFULL, ~has_room[:1])
+        return True
+
+    return while_current(cursors, guarded(add, *example))
+
+
+def check_beta(state: ReplayState, beta: Any) -> float | Tensor:
+    """Return `beta` as a number, or as a tensor on the device. There, a bad one counts as 1."""
+    if not (takes_device_path(beta) and beta.numel() == 1):
+        return faults.check_beta(beta)
+    beta = to_kind(beta, state.cursors.device).reshape(())
+    is_valid = beta.clamp(0, 1) == beta
+    state.faults.report(faults.BAD_BETA, ~is_valid)
+    return beta.where(is_valid, 1)
+
+
+def weigh(masses: Tensor, beta: float | Tensor) -> Tensor:
+    """Return the importance weights of a batch, the largest of which is 1."""
+    return (masses.min() / masses) ** beta
+
+
+def bind_sample(state: ReplayState) -> BoundStep:
+    views = ReplayViews(state, TensorColumn)
     ring, tree, device = views.ring, views.tree, state.cursors.device
 
     def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
-        if tree is not None:
-            is_on_device = takes_device_path(beta) and beta.numel() == 1
-            beta = to_kind(beta, device).reshape(()) if is_on_device else check_beta(beta)
+        beta = tree and check_beta(state, beta)
         counter = state.generator.array().on(device, write=True)
         if tree is None:
-            rows, weighting = ops.replay.pick(ring, counter, count), {}
+            rows, weighting = replay.pick(ring, counter, count), {}
         else:
-            rows, index, weight = ops.priorities.pick(tree, ring, counter, count, beta)
-            weighting = {"index": index, "weight": weight}
+            rows, index, masses = priorities.pick(tree, ring, counter, count)
+            weighting = {"index": index, "weight": weigh(masses, beta)}
         if length is not None:
-            return views.fetch(ops.replay.unroll(ring, rows, length), (count, length)) | weighting
-        return views.fetch(ops.replay.expand(ring, rows, n_step, state.gamma), (count,)) | weighting
+            return views.fetch(replay.unroll(ring, rows, length), (count, length)) | weighting
+        if is_capturing():
+            state.fixed_n_steps.add(n_step)
+        return views.fetch(replay.expand(ring, rows, n_step, state.gamma), (count,)) | weighting
 
     return while_current(state.cursors, sample)
 
 
-def bind_update(state: ReplayState, *example: Any, ops: Modules = _TORCH) -> BoundStep:
-    views = ReplayViews(state, partial(TensorColumn, ops.replay.fetch))
-    device = state.cursors.device
+def convert_update(device: torch.device, index: Array, given: Array) -> tuple[Tensor, Tensor]:
+    """Return an update's arguments as flat tensors. Priorities on the host are checked."""
+    index, given = index.reshape(-1), given.reshape(-1)
+    if not takes_device_path(given):
+        values = to_numpy(given)
+        if not (finite := np.isfinite(values)).all():
+            faults.refuse_update(index, values, int(finite.argmin()))
+    return convert(index, device, torch.int64).contiguous(), convert(given, device).contiguous()
 
-    def update(index: Any, given: Any) -> bool:
-        index, given = index.reshape(-1), given.reshape(-1)
-        if not takes_device_path(given):
-            values = to_numpy(given)
-            if not (finite := np.isfinite(values)).all():
-                refuse_update(index, values, int(finite.argmin()))
+
+def bind_update(state: ReplayState, *example: Any) -> BoundStep:
+    views = ReplayViews(state, TensorColumn)
+
+    def update(*given: Any) -> bool:
+        index, values = convert_update(state.cursors.device, *given)
         if len(index):
-            index, given = to_kind(index, device).long(), to_kind(given, device)
-            ops.priorities.update(views.tree, views.ring, index, given)
+            priorities.update(views.tree, views.ring, index, values, state.faults)
         return True
 
-    return while_current(state.cursors, guarded(update, *example, describe=shapes_of))
+    return while_current(state.cursors, guarded(update, *example))

@@ -1,23 +1,26 @@
 """Priorities in batched operations that never read a value back."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vecprep._arrays.backend import has_float64
 from vecprep._ops import sum_tree
+from vecprep._ops.faults import BAD_INDEX, BAD_PRIORITY
 from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
-from vecprep._ops.sum_tree import FAN, SumTree
+from vecprep._ops.sum_tree import FAN, MassTree
 from vecprep._ops.torch.replay import random_bits
 from vecprep._persistence.interrupts import run_atomically
 
 
-def _entries(tree: SumTree, ring: Ring, envs: Tensor, ages: Tensor) -> Tensor:
+def _entries(tree: MassTree, ring: Ring, envs: Tensor, ages: Tensor) -> Tensor:
     """Find the masses of transitions; the newest of an env has age 1."""
     capacity = ring.records.shape[1]
     return tree.first + envs * capacity + (ring.cursors[NEXT][envs] - ages) % capacity
 
 
-def _set_masses(tree: SumTree, entries: Tensor, masses: Tensor) -> None:
+def _set_masses(tree: MassTree, entries: Tensor, masses: Tensor) -> None:
     """Write masses and the sums above them. An entry that repeats must repeat its mass."""
     precise = torch.float64 if has_float64(entries.device) else torch.float32
     tree.sums[entries] = masses
@@ -27,7 +30,7 @@ def _set_masses(tree: SumTree, entries: Tensor, masses: Tensor) -> None:
         tree.sums[entries] = tree.sums.view(-1, FAN)[nodes].sum(1, dtype=precise).float()
 
 
-def admit(tree: SumTree, ring: Ring) -> None:
+def admit(tree: MassTree, ring: Ring) -> None:
     """Give the newest transitions the largest mass, and dropped ones none. Safe to repeat."""
     (num_envs, capacity, _), held, device = ring.records.shape, ring.cursors[HELD], tree.sums.device
     offsets = torch.arange(ring.slots - capacity + 2, device=device)[:, None]
@@ -40,10 +43,8 @@ def admit(tree: SumTree, ring: Ring) -> None:
     tree.admitted.copy_(ring.cursors[ADDED])
 
 
-def pick(
-    tree: SumTree, ring: Ring, counter: Tensor, count: int, beta: float | Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw by mass, and advance `counter`. Return rows, indices and importance weights."""
+def pick(tree: MassTree, ring: Ring, counter: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw by mass, and advance `counter`. Return rows, indices and masses."""
     (num_envs, capacity, _), device = ring.records.shape, counter.device
     levels = torch.arange(tree.levels, device=device)[:, None]
     draws = counter + levels * sum_tree.LEVEL_STRIDE + torch.arange(count, device=device)
@@ -58,15 +59,10 @@ def pick(
     envs = rows // capacity
     serials = ring.cursors[ADDED][envs] - 1 - (ring.cursors[NEXT][envs] - 1 - rows) % capacity
     counter += count
-    return rows, serials * num_envs + envs, weigh(tree.sums[nodes - 1], beta)
+    return rows, serials * num_envs + envs, tree.sums[nodes - 1]
 
 
-def weigh(masses: Tensor, beta: float | Tensor) -> Tensor:
-    """Return the importance weights of a batch, the largest of which is 1."""
-    return (masses.min() / masses) ** beta
-
-
-def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None:
+def update(tree: MassTree, ring: Ring, index: Tensor, priorities: Tensor, faults: Any) -> None:
     """Set the masses of held transitions, and count the invalid indices and priorities."""
     num_envs = len(ring.records)
     envs = index % num_envs
@@ -81,11 +77,11 @@ def update(tree: SumTree, ring: Ring, index: Tensor, priorities: Tensor) -> None
     last = order[torch.searchsorted(keys, 2 * entries + 1, right=True) - 1]
     masses = torch.where(counts, given, tree.sums[entries])[last]
     largest = torch.maximum(tree.largest, torch.where(counts, given, 0).max())
-    faults = tree.faults + torch.stack([not_finite, foreign & ~not_finite]).sum(1)
 
     def commit() -> None:
         _set_masses(tree, entries, masses)
         tree.largest.copy_(largest)
-        tree.faults.copy_(faults)
 
     run_atomically(commit)
+    faults.report(BAD_PRIORITY, not_finite)
+    faults.report(BAD_INDEX, foreign & ~not_finite)

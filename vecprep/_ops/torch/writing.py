@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from vecprep._ops import ring as at
+from vecprep._ops.faults import BAD_REWARD, BAD_STACK, MISMATCH
 from vecprep._ops.ring import CONTINUED, FLAGS, SLOT, Ring, StepBits
 from vecprep._ops.torch.replay import stack_rows
 from vecprep._persistence.interrupts import run_atomically
 
 
-def write(ring: Ring, step: StepBits) -> None:
+def write(ring: Ring, step: StepBits, faults: Any) -> None:
     """Store the transition of each env in the mask, and drop those that it overwrites."""
     num_envs, capacity, fields = ring.records.shape
     slots, records, device = ring.slots, ring.records.view(-1, fields), ring.records.device
-    head, position, held, used, is_open, mismatches, left_out, added = ring.cursors
+    head, position, held, used, is_open, mismatches, spare, added = ring.cursors
     envs, depth = torch.arange(num_envs, device=device), slots - capacity
     first_slot, first_position = envs * slots, envs * capacity
     leaves: list[Any] = [
@@ -29,7 +30,8 @@ def write(ring: Ring, step: StepBits) -> None:
 
     reward = step.reward.float().reshape(num_envs, -1)
     offered = torch.ones_like(step.terminated) if step.mask is None else step.mask
-    mask, continues = offered & reward.isfinite().all(1), is_open != 0
+    mask = finite = offered & reward.isfinite().all(1)
+    continues = was_open = is_open != 0
     stacks = [stack_rows(first_slot + head, frames, slots) for frames in ring.frames]
     newest = [store[rows] for store, rows in zip(ring.observations, stacks, strict=True)]
     for stored, (_, obs, next_obs, frames) in zip(newest, leaves, strict=True):
@@ -37,10 +39,12 @@ def write(ring: Ring, step: StepBits) -> None:
             mask = mask & (obs[:, 1:] == next_obs[:, :-1]).flatten(1).all(1)
         if step.first is None:
             continues = continues & (stored == obs).flatten(1).all(1)
-    if step.first is None:
-        counts = mask & (is_open != 0) & (mismatches < at.MISMATCH_LIMIT)
-        mismatches = torch.where(counts, (mismatches + 1) * ~continues, mismatches)
-    else:
+    compared = mask & was_open
+    mismatches = torch.where(compared, (mismatches + 1) * ~continues, mismatches)
+    at_limit = mismatches >= at.MISMATCH_LIMIT
+    found = {BAD_REWARD: offered ^ finite, BAD_STACK: finite ^ mask, MISMATCH: at_limit}
+    mask, mismatches = mask & ~at_limit, mismatches * ~at_limit
+    if step.first is not None:
         continues = continues & ~step.first
     continues = continues & mask
     restarts, refused = mask & ~continues, offered ^ mask
@@ -72,7 +76,7 @@ def write(ring: Ring, step: StepBits) -> None:
         (used + new_slots).clamp(max=slots),
         torch.where(mask, flags == 0, is_open * ~refused),
         mismatches,
-        left_out + refused,
+        spare,
         added + mask,
     )
     cursors = torch.stack(moved)
@@ -83,3 +87,5 @@ def write(ring: Ring, step: StepBits) -> None:
         ring.cursors.copy_(cursors)
 
     run_atomically(commit)
+    for kind, envs in found.items():
+        faults.report(kind, envs)

@@ -1,8 +1,9 @@
 """Advantages in one launch. A program takes some envs through time, a tile at a time."""
 
 import math
+import operator
 import struct
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vecprep._ops.binding import BoundStep
+from vecprep._arrays.backend import is_tensor, to_tensor
+from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.torch import advantages as reference
+from vecprep._ops.triton.buffer_trials import try_advantages
 from vecprep._ops.triton.launch import Launcher, trusted
-from vecprep._ops.triton.trials import try_advantages
 
 _TILE, _LANES = 1024, 32
 
@@ -28,7 +30,7 @@ def _number(bits, dtype: tl.constexpr):  # type: ignore[no-untyped-def]
     return bits.to(tl.int64).to(tl.float64, bitcast=True).to(dtype)
 
 
-@triton.jit(do_not_specialize=["steps", "gamma_bits", "decay_bits"])
+@triton.jit(do_not_specialize=["steps", "stride", "lanes", "gamma_bits", "decay_bits"])
 def _scan(  # type: ignore[no-untyped-def]
     advantages, returns, rewards, values, next_values, terminated, truncated, mask,
     per_terminated, per_truncated, per_mask, steps, stride, lanes, gamma_bits, decay_bits,
@@ -66,33 +68,36 @@ def _bits(number: float) -> int:
 
 
 def bind(axis: int, *example: Any) -> BoundStep:
-    return reference.bind(axis, *example, estimate=estimate)
+    device = next((x.device for x in example if is_tensor(x) and not x.is_cpu), torch.device("cpu"))
 
+    def converted(given: Any) -> list[Any]:
+        return [x if x is None else to_tensor(x, device).contiguous() for x in given]
 
-def estimate(
-    rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor,
-    truncated: Tensor, mask: Tensor | None, gamma: float, lambda_: float, axis: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Return advantages and returns for tensors on one device."""
-    given = rewards, values, next_values, terminated, truncated, mask
-    size, steps, device = values.numel(), values.shape[axis], values.device
+    given = converted(example[:6])
+    converts, values = any(map(operator.is_not, given, example)), given[1]
+    shape, size, steps = values.shape, values.numel(), values.shape[axis]
     if not size:
-        return reference.estimate(*given, gamma, lambda_, axis)
+        return reference.bind(axis, *example)
     lanes = size // steps
     width = min(_LANES, 1 << (lanes - 1).bit_length())
     height = min(_TILE // width, 1 << (max(steps, 2) - 1).bit_length())
     dtypes = tuple(None if x is None else x.dtype for x in given)
-    trial = partial(try_advantages, estimate, dtypes, height + (steps > height), width, device)
+    trial = partial(try_advantages, bind, dtypes, height + (steps > height), width, device)
     if not trusted("gae", device, (dtypes, height, width), trial):
-        return reference.estimate(*given, gamma, lambda_, axis)
+        return reference.bind(axis, *example)
     dtype = torch.float64 if values.dtype is torch.float64 else torch.float32
-    advantages = torch.empty(values.shape, dtype=dtype, device=device)
-    returns = torch.empty_like(advantages)
-    fixed = (
-        *(1 if flags is None else size // flags.numel() for flags in given[3:]),
-        steps, math.prod(values.shape[axis + 1 :]), lanes, _bits(gamma), _bits(gamma * lambda_),
-        height, width,
-    )  # fmt: skip
-    launch = Launcher(_scan, -(-lanes // width), fixed)
-    launch(advantages, returns, *(x if x is None else x.contiguous() for x in given))
-    return advantages, returns
+    spans = [1 if flags is None else size // flags.numel() for flags in given[3:]]
+    sizes = *spans, steps, math.prod(shape[axis + 1 :]), lanes
+
+    @lru_cache(1)
+    def launcher(gamma: float, lambda_: float) -> Launcher:
+        fixed = *sizes, _bits(gamma), _bits(gamma * lambda_), height, width
+        return Launcher(_scan, -(-lanes // width), fixed)
+
+    def estimate(*args: Any) -> tuple[Tensor, Tensor]:
+        advantages = torch.empty(shape, dtype=dtype, device=device)
+        returns = torch.empty_like(advantages)
+        launcher(*args[6:])(advantages, returns, *(converted(args[:6]) if converts else args[:6]))
+        return advantages, returns
+
+    return guarded(estimate, *example)

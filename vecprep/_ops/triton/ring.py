@@ -2,17 +2,45 @@
 
 # mypy: allow-untyped-defs
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-_TILE_BYTES, _MAX_LANES, _MAX_ROWS = 4096, 1024, 128
+from vecprep._ops.columns import Column
+
+_TILE_BYTES, _SCATTERED_TILE, _MAX_ROWS = 4096, 512, 128
 
 
-def tile(store: Tensor) -> tuple[int, int]:
-    """Return the rows and the elements of each that a program moves at a time."""
-    lanes = min(1 << (max(store.shape[1], 1) - 1).bit_length(), _MAX_LANES)
-    return min(max(_TILE_BYTES // (lanes * store.itemsize), 1), _MAX_ROWS), lanes
+def tiling(*groups: Sequence[Column]) -> tuple[Any, ...]:
+    """Return the rows that a program takes, and each group's widths, lanes, frames and runs.
+
+    Those have an entry for each column: the elements in a frame, how many of them a program moves
+    at a time, the frames in a stack, and the elements that lie together between other frames.
+    """
+
+    def measure(values: Any, stack: Any) -> tuple[int, int, int, int, int]:
+        width, runs = math.prod(values.shape[1:]), stack.runs(values.shape[1:])
+        tile = _TILE_BYTES // max(values.itemsize, 2) if runs == 1 else _SCATTERED_TILE
+        lanes = min(1 << (max(width, 1) - 1).bit_length(), tile)
+        return width, lanes, stack.frames, width // runs, tile
+
+    measured = [[measure(*column) for column in group] for group in groups]
+    rows = min(_MAX_ROWS, *(tile // lanes for group in measured for _, lanes, *_, tile in group))
+    by_group = (list(zip(*group, strict=True))[:4] for group in measured)
+    return rows, *(tuple(map(tl.constexpr, sizes)) for group in by_group for sizes in group)
+
+
+@triton.jit
+def in_stack(row, frame, lane, WIDTH: tl.constexpr, FRAMES: tl.constexpr, RUN: tl.constexpr):
+    """Return where some elements of one frame lie in a batch of stacks, as [row, lane]."""
+    if RUN == WIDTH:
+        within = frame * WIDTH + lane
+    else:
+        within = (lane // RUN * FRAMES + frame) * RUN + lane % RUN
+    return row[:, None] * (FRAMES * WIDTH) + within
 
 
 @triton.jit

@@ -1,115 +1,204 @@
-"""Adding to replay on a GPU: one launch, two for each leaf of `obs`, one per action leaf."""
+"""Adding a step to a replay buffer or a rollout, in one launch for all leaves.
+
+A program takes some envs and does all that concerns them, so it reads nothing that another writes.
+With `needs_reset` the step is a raw one, and `obs` is the recorder's. The stores of observations
+and actions come as bits, and the batches in the dtypes that those stand for.
+"""
 
 # mypy: allow-untyped-defs
-
-from functools import partial
 
 import triton
 import triton.language as tl
 
+from vecprep._ops import faults, slots
 from vecprep._ops import ring as at
-from vecprep._ops.ring import Ring, StepBits
-from vecprep._ops.torch import writing as reference
-from vecprep._ops.triton.launch import Launcher, trusted
-from vecprep._ops.triton.ring import back, block_of, tile
-from vecprep._ops.triton.trials import try_write
-from vecprep._persistence.interrupts import run_or_repair
+from vecprep._ops.triton.device_faults import report
+from vecprep._ops.triton.ring import back, block_of, in_stack
 
 SLOT, FLAGS, TERMINATED, TRUNCATED, CONTINUED = map(
     tl.constexpr, (at.SLOT, at.FLAGS, at.TERMINATED, at.TRUNCATED, at.CONTINUED)
 )
-HEAD, NEXT, HELD, USED, OPEN, MISMATCHES, LEFT_OUT, ADDED = map(tl.constexpr, range(at.CURSORS))
-OBS_ROW, NEXT_ROW, ACTION_ROW, DIFFERS, UNSHIFTED, HELD_SO_FAR = map(
-    tl.constexpr, range(at.SCRATCH_ROWS)
-)
+HEAD, NEXT, HELD, USED, OPEN, MISMATCHES, _, ADDED = map(tl.constexpr, range(at.CURSORS))
+_BAD_REWARD, _BAD_STACK, _MISMATCH, _OVERFULL = map(tl.constexpr, range(faults.OVERFULL + 1))
 _MISMATCH_LIMIT, _MAX_REWARD = tl.constexpr(at.MISMATCH_LIMIT), tl.constexpr(at.MAX_REWARD)
-
-_ENVS = 128  # in one program
-
-
-def write(ring: Ring, step: StepBits) -> None:
-    """Store the transition of each env in the mask, and drop those that it overwrites."""
-    cursors, records, scratch, slots, observations, actions, frames = ring
-    shapes = [(store.dtype, store.shape[1]) for store in observations + actions]
-    variant = *shapes, *frames, step.reward.dtype, step.mask is None, step.first is None
-    trial = partial(try_write, write, ring, step)
-    if not trusted("adding to a replay buffer", cursors.device, variant, trial):
-        reference.write(ring, step)
-        return
-
-    num_envs, capacity, fields = records.shape
-    batches = step.obs, step.next_obs, step.action
-    obs, next_obs, action = ([x.contiguous() for x in batch] for batch in batches)
-    given = step.reward, step.terminated, step.truncated, step.mask, step.first
-    per_env = [None if x is None else x.contiguous() for x in given]
-    for leaf, store in enumerate(observations):
-        rows, lanes = tile(store)
-        if store.shape[1] >= rows * lanes:  # a program compares whole rows, so give it only one
-            rows, lanes = 1, rows * lanes
-        fixed = num_envs, slots, store.shape[1], frames[leaf], step.first is None, leaf == 0
-        compare = Launcher(_compare, -(-num_envs // rows), (*fixed, rows, lanes))
-        compare(scratch, cursors, store, obs[leaf], next_obs[leaf])
-
-    def scatter() -> None:
-        leaves = zip(observations, obs, next_obs, frames, strict=True)
-        others = ((store, None, x, 1) for store, x in zip(actions, action, strict=True))
-        for store, old, new, count in (*leaves, *others):
-            (rows, lanes), width = tile(store), store.shape[1]
-            programs = -(-num_envs // rows) * -(-width // lanes)
-            fixed = num_envs, slots, width, count, rows, lanes
-            Launcher(_scatter, programs, fixed)(scratch, store, old, new)
-
-    def place_and_scatter() -> None:
-        fixed = num_envs, capacity, slots, fields, *at.reward_fields(fields), _ENVS
-        Launcher(_place, -(-num_envs // _ENVS), fixed)(scratch, cursors, records, *per_env)
-        scatter()
-
-    run_or_repair(place_and_scatter, scatter)  # scatter writes nothing unless the step was placed
+_UNKNOWN = tl.constexpr(slots.UNKNOWN)
 
 
-@triton.jit(do_not_specialize=["num_envs", "slots"])
-def _compare(
-    scratch, cursors, store, obs, next_obs, num_envs, slots, width,
-    FRAMES: tl.constexpr, WITH_NEWEST: tl.constexpr, CLEARS: tl.constexpr,
-    ROWS: tl.constexpr, LANES: tl.constexpr,
+@triton.jit
+def _flags(flags, env, valid):
+    return tl.load(flags + env, valid, other=0) != 0
+
+
+@triton.jit
+def _outcome(
+    env, valid, finals, terminated, truncated, mask, needs_reset,
+    NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr,
 ):  # fmt: skip
-    """Flag the envs whose `obs` is not their newest stored one, or whose stack has not shifted."""
-    env = block_of(tl.program_id(0), ROWS)
+    """Flag the envs that offer a transition, have a final observation, lack one, or are dropped."""
+    offered, is_final = valid, tl.zeros_like(valid)
+    lacks_final, dropped = is_final, is_final
+    if needs_reset is None:
+        if mask is not None:
+            offered = _flags(mask, env, valid)
+    else:
+        is_terminal, waits = _flags(terminated, env, valid), _flags(needs_reset, env, valid)
+        ended = is_terminal | _flags(truncated, env, valid)
+        if SAME_STEP:
+            if finals is not None:
+                is_final = ended if mask is None else _flags(mask, env, ended)
+            lacks_final = ended != is_final
+            dropped = lacks_final & (is_terminal == 0)
+        offered = valid & (waits == 0) & (dropped == 0)
+        tl.debug_barrier()
+        if SAME_STEP:
+            tl.store(needs_reset + env, tl.zeros_like(valid), valid)
+        else:
+            tl.store(needs_reset + env, ended if NEXT_STEP else ended | waits, valid)
+    return offered, is_final, lacks_final, dropped
+
+
+@triton.jit
+def _next_frame(like, obs, next_obs, finals, place, standing, inside, is_final, lacks_final):
+    """Load bits of `next_obs`. Where it lacks a final observation, `obs` at `standing` serves."""
+    bits = tl.load(next_obs.to(like.dtype) + place, inside, other=0)
+    if finals is not None:
+        final = tl.load(finals.to(like.dtype) + place, inside & is_final[:, None], other=0)
+        bits = tl.where(is_final[:, None], final, bits)
+    own = tl.load(obs.to(like.dtype) + standing, inside & lacks_final[:, None], other=0)
+    return tl.where(lacks_final[:, None], own, bits)
+
+
+@triton.jit
+def _copy(target, to, source, env, chosen, WIDTH: tl.constexpr, LANES: tl.constexpr):
+    """Copy the chosen envs' rows, which must have the target's dtype or its bits, or be flags."""
+    for start in range(0, WIDTH, LANES):
+        lane = start + tl.arange(0, LANES)[None, :]
+        inside = chosen[:, None] & (lane < WIDTH)
+        values = tl.load(source + env[:, None] * WIDTH + lane, inside)
+        if target.dtype.element_ty == tl.int1:
+            values = values != 0
+        tl.store(target + to[:, None] * WIDTH + lane, values, inside)
+
+
+@triton.jit
+def _keep(stores, obs, next_obs, env, valid, WIDTHS, LANES, FRAMES):
+    """Make the observation that the envs show the recorder's."""
+    tl.debug_barrier()
+    for i in tl.static_range(len(WIDTHS)):
+        target, source = obs[i].to(stores[i].dtype), next_obs[i].to(stores[i].dtype)
+        _copy(target, env, source, env, valid, WIDTHS[i] * FRAMES[i], LANES[i])
+
+
+@triton.jit(do_not_specialize=["num_envs", "steps"])
+def add_to_rollout(
+    obs, action, next_obs, finals, reward, terminated, truncated, mask, first, needs_reset,
+    cursors, faults, obs_stores, action_stores, next_stores, numbers, num_envs, steps,
+    NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr, ENVS: tl.constexpr,
+    WIDTHS, LANES, FRAMES, RUNS, ACTION_WIDTHS, ACTION_LANES, NUMBER_WIDTHS, NUMBER_LANES,
+):  # fmt: skip
+    """`numbers` are the stores of the reward, both flags, the mask and `first`."""
+    env = block_of(tl.program_id(0), ENVS)
     valid = env < num_envs
-    head = tl.load(cursors + HEAD * num_envs + env, valid, other=0)
-    differs, unshifted = tl.zeros([ROWS, LANES], tl.int1), tl.zeros([ROWS, LANES], tl.int1)
-    if WITH_NEWEST or FRAMES > 1:
-        for start in range(0, width, LANES):
-            lane = start + tl.arange(0, LANES)[None, :]
-            inside = valid[:, None] & (lane < width)
-            for frame in tl.static_range(FRAMES):
-                place = (env * FRAMES + frame)[:, None] * width + lane
-                given = tl.load(obs + place, inside, other=0)
-                if WITH_NEWEST:
-                    row = env * slots + back(head, FRAMES - 1 - frame, slots)
-                    stored = tl.load(store + row[:, None] * width + lane, inside, other=0)
-                    differs |= given != stored
-                if frame > 0:
-                    unshifted |= given != tl.load(next_obs + place - width, inside, other=0)
-    is_new, is_unshifted = tl.max(differs.to(tl.int32), 1), tl.max(unshifted.to(tl.int32), 1)
-    own = scratch + env
-    tl.store(own + DIFFERS * num_envs, is_new, valid if CLEARS else valid & (is_new > 0))
-    tl.store(
-        own + UNSHIFTED * num_envs, is_unshifted, valid if CLEARS else valid & (is_unshifted > 0)
+    held = tl.load(cursors + env, valid, other=0)
+    offered, is_final, lacks_final, _ = _outcome(
+        env, valid, finals[0], terminated, truncated, mask, needs_reset, NEXT_STEP, SAME_STEP
     )
-    if CLEARS:
-        for row in tl.static_range(DIFFERS):
-            tl.store(own + row * num_envs, -1, valid)
+    stores, row = valid & (held < steps), held * num_envs + env
+    for i in tl.static_range(len(WIDTHS)):
+        _copy(obs_stores[i], row, obs[i].to(obs_stores[i].dtype), env, stores, WIDTHS[i], LANES[i])
+        for start in range(0, WIDTHS[i], LANES[i]):
+            lane = start + tl.arange(0, LANES[i])[None, :]
+            inside, place = stores[:, None] & (lane < WIDTHS[i]), env[:, None] * WIDTHS[i] + lane
+            bits = _next_frame(
+                next_stores[i], obs[i], next_obs[i], finals[i], place, place, inside,
+                is_final, lacks_final,
+            )  # fmt: skip
+            tl.store(next_stores[i] + row[:, None] * WIDTHS[i] + lane, bits, inside)
+    for i in tl.static_range(len(ACTION_WIDTHS)):
+        store = action_stores[i]
+        _copy(store, row, action[i].to(store.dtype), env, stores, ACTION_WIDTHS[i], ACTION_LANES[i])
+    _copy(numbers[1], row, terminated, env, stores, NUMBER_WIDTHS[1], NUMBER_LANES[1])
+    _copy(numbers[2], row, truncated, env, stores, NUMBER_WIDTHS[2], NUMBER_LANES[2])
+
+    is_transition = offered
+    for which in range(NUMBER_WIDTHS[0]):
+        number = tl.load(reward + env * NUMBER_WIDTHS[0] + which, valid, other=0).to(tl.float32)
+        is_finite = tl.abs(number) <= _MAX_REWARD
+        to = numbers[0] + row * NUMBER_WIDTHS[0] + which
+        tl.store(to, tl.where(is_finite, number, 0), stores)
+        is_transition &= is_finite
+    tl.store(numbers[3] + row, is_transition, stores)
+    if first is None:
+        tl.store(numbers[4] + row, _UNKNOWN, stores)
+    else:
+        tl.store(numbers[4] + row, _flags(first, env, valid).to(tl.int8), stores)
+    report(faults, _BAD_REWARD, offered != is_transition)
+    report(faults, _OVERFULL, (env == 0) & (held >= steps))
+    tl.debug_barrier()
+    tl.store(cursors + env, held + 1, stores)
+    if needs_reset is not None:
+        _keep(obs_stores, obs, next_obs, env, valid, WIDTHS, LANES, FRAMES)
+
+
+@triton.jit
+def _compare(
+    store, obs, next_obs, finals, env, offered, compared, is_final, lacks_final, head, slots,
+    WIDTH: tl.constexpr, LANES: tl.constexpr, FRAMES: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """Flag the envs whose `obs` is not their newest stored one, and those whose stack is stuck."""
+    differs = tl.zeros([env.shape[0], LANES], tl.int1)
+    unshifted = differs
+    for start in range(0, WIDTH, LANES):
+        lane = start + tl.arange(0, LANES)[None, :]
+        inside = offered[:, None] & (lane < WIDTH)
+        for frame in range(FRAMES):
+            place = in_stack(env, frame, lane, WIDTH, FRAMES, RUN)
+            given = tl.load(obs.to(store.dtype) + place, inside, other=0)
+            row = env * slots + back(head, FRAMES - 1 - frame, slots)
+            is_compared = inside & compared[:, None]
+            stored = tl.load(store + row[:, None] * WIDTH + lane, is_compared, other=0)
+            differs |= is_compared & (given != stored)
+            if FRAMES > 1:
+                is_kept = inside & (frame > 0)
+                moved = _next_frame(
+                    store, obs, next_obs, finals, place - RUN, place, is_kept, is_final, lacks_final
+                )
+                unshifted |= is_kept & (given != moved)
+    return tl.max(differs.to(tl.int32), 1) > 0, tl.max(unshifted.to(tl.int32), 1) > 0
+
+
+@triton.jit
+def _scatter(
+    store, obs, next_obs, finals, env, stores, restarts, is_final, lacks_final, slot, slots,
+    WIDTH: tl.constexpr, LANES: tl.constexpr, FRAMES: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    """Write the newest frame after `slot`. Where an episode starts, `obs` ends in that slot."""
+    for start in range(0, WIDTH, LANES):
+        lane = start + tl.arange(0, LANES)[None, :]
+        starts, inside = restarts[:, None] & (lane < WIDTH), stores[:, None] & (lane < WIDTH)
+        for frame in range(FRAMES):
+            row = env * slots + back(slot, FRAMES - 1 - frame, slots)
+            place = in_stack(env, frame, lane, WIDTH, FRAMES, RUN)
+            given = tl.load(obs.to(store.dtype) + place, starts)
+            tl.store(store + row[:, None] * WIDTH + lane, given, starts)
+        newest = in_stack(env, FRAMES - 1, lane, WIDTH, FRAMES, RUN)
+        bits = _next_frame(
+            store, obs, next_obs, finals, newest, newest, inside, is_final, lacks_final
+        )
+        next_row = env * slots + back(slot, slots - 1, slots)
+        tl.store(store + next_row[:, None] * WIDTH + lane, bits, inside)
 
 
 @triton.jit(
     do_not_specialize=["num_envs", "capacity", "slots", "fields", "first_reward", "rewards"]
 )
-def _place(
-    scratch, cursors, records, reward, terminated, truncated, mask, first,
-    num_envs, capacity, slots, fields, first_reward, rewards, ENVS: tl.constexpr,
+def add_to_rings(
+    obs, action, next_obs, finals, reward, terminated, truncated, mask, first, needs_reset,
+    cursors, faults, obs_stores, action_stores, records,
+    num_envs, capacity, slots, fields, first_reward, rewards,
+    NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr, ENVS: tl.constexpr,
+    WIDTHS, LANES, FRAMES, RUNS, ACTION_WIDTHS, ACTION_LANES,
 ):  # fmt: skip
-    """Write the records, advance the cursors, and leave the rows to scatter to in `scratch`."""
     env = block_of(tl.program_id(0), ENVS)
     valid, own, depth = env < num_envs, cursors + env, slots - capacity
     head = tl.load(own + HEAD * num_envs, valid, other=0)
@@ -118,27 +207,34 @@ def _place(
     used = tl.load(own + USED * num_envs, valid, other=0)
     is_open = tl.load(own + OPEN * num_envs, valid, other=0) != 0
     mismatches = tl.load(own + MISMATCHES * num_envs, valid, other=0)
-    left_out = tl.load(own + LEFT_OUT * num_envs, valid, other=0)
     added = tl.load(own + ADDED * num_envs, valid, other=0)
-    flags = tl.where(tl.load(terminated + env, valid, other=0) != 0, TERMINATED, 0)
-    flags += tl.where(tl.load(truncated + env, valid, other=0) != 0, TRUNCATED, 0)
+    flags = tl.where(_flags(terminated, env, valid), TERMINATED, 0)
+    flags += tl.where(_flags(truncated, env, valid), TRUNCATED, 0)
+    offered, is_final, lacks_final, dropped = _outcome(
+        env, valid, finals[0], terminated, truncated, mask, needs_reset, NEXT_STEP, SAME_STEP
+    )
 
-    offered = valid
-    if mask is not None:
-        offered &= tl.load(mask + env, valid, other=0) != 0
-    stores = offered & (tl.load(scratch + UNSHIFTED * num_envs + env, valid, other=0) <= 0)
+    finite, differs, unshifted = offered, tl.zeros_like(valid), tl.zeros_like(valid)
     for which in range(rewards):
         number = tl.load(reward + env * rewards + which, valid, other=0).to(tl.float32)
-        stores &= tl.abs(number) <= _MAX_REWARD
-    if first is None:
-        continues = stores & is_open
-        continues &= tl.load(scratch + DIFFERS * num_envs + env, valid, other=0) <= 0
-        counts = stores & is_open & (mismatches < _MISMATCH_LIMIT)
-        mismatches = tl.where(counts, tl.where(continues, 0, mismatches + 1), mismatches)
-    else:
-        continues = stores & is_open & (tl.load(first + env, valid, other=0) == 0)
+        finite &= tl.abs(number) <= _MAX_REWARD
+    compared = is_open if first is None else tl.zeros_like(valid)
+    for i in tl.static_range(len(WIDTHS)):
+        is_new, is_stuck = _compare(
+            obs_stores[i], obs[i], next_obs[i], finals[i], env, finite, compared, is_final,
+            lacks_final, head, slots, WIDTHS[i], LANES[i], FRAMES[i], RUNS[i],
+        )  # fmt: skip
+        differs, unshifted = differs | is_new, unshifted | is_stuck
+    is_counted = finite & (unshifted == 0) & is_open
+    mismatches = tl.where(differs, mismatches + 1, 0)
+    at_limit = is_counted & (mismatches >= _MISMATCH_LIMIT)
+    stores = finite & (unshifted == 0) & (at_limit == 0)
+    report(faults, _BAD_REWARD, offered != finite)
+    report(faults, _BAD_STACK, unshifted)
+    report(faults, _MISMATCH, at_limit)
+    continues = stores & is_open & ((differs if first is None else _flags(first, env, valid)) == 0)
     slot = tl.where(continues, head, back(head, capacity, slots))  # which is `depth` slots on
-    next_slot, new_slots = back(slot, slots - 1, slots), tl.where(continues, 1, depth + 1)
+    new_slots = tl.where(continues, 1, depth + 1)
 
     ring, kept = records + env * capacity * fields, held
     for older in range(depth + 1):  # drop those whose oldest frame is about to be overwritten
@@ -149,46 +245,29 @@ def _place(
 
     # An open episode's last step has no other flag. With one position, the new step replaces it.
     last = back(position, 1, capacity)
-    tl.store(ring + last * fields + FLAGS, CONTINUED, continues & (last != position))
+    is_flagged = (continues & (last != position)) | (dropped & is_open)
+    tl.store(ring + last * fields + FLAGS, tl.where(dropped, TRUNCATED, CONTINUED), is_flagged)
     record = ring + position * fields
     tl.store(record + SLOT, slot, stores)
     tl.store(record + FLAGS, flags, stores)
     for which in range(rewards):
         number = tl.load(reward + env * rewards + which, valid, other=0).to(tl.float32)
         tl.store(record + first_reward + which, number.to(tl.int32, bitcast=True), stores)
-    tl.store(scratch + OBS_ROW * num_envs + env, env * slots + slot, stores != continues)
-    tl.store(scratch + NEXT_ROW * num_envs + env, env * slots + next_slot, stores)
-    tl.store(scratch + ACTION_ROW * num_envs + env, env * capacity + position, stores)
-    tl.store(own + HEAD * num_envs, next_slot, stores)
+    tl.store(own + HEAD * num_envs, back(slot, slots - 1, slots), stores)
     tl.store(own + NEXT * num_envs, back(position, capacity - 1, capacity), stores)
     tl.store(own + HELD * num_envs, tl.minimum(kept + 1, capacity), stores)
     tl.store(own + USED * num_envs, tl.minimum(used + new_slots, slots), stores)
-    tl.store(own + OPEN * num_envs, (stores & (flags == 0)).to(tl.int64), offered)
-    tl.store(own + MISMATCHES * num_envs, mismatches, stores)
-    tl.store(own + LEFT_OUT * num_envs, left_out + 1, offered != stores)
+    tl.store(own + OPEN * num_envs, (stores & (flags == 0)).to(tl.int64), offered | dropped)
+    tl.store(own + MISMATCHES * num_envs, tl.where(at_limit, 0, mismatches), is_counted)
     tl.store(own + ADDED * num_envs, added + 1, stores)
 
-
-@triton.jit(do_not_specialize=["num_envs", "slots"])
-def _scatter(
-    scratch, store, obs, newest, num_envs, slots, width,
-    FRAMES: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
-    """Write an action, or the newest frame and, where an episode starts, all those of `obs`."""
-    across = tl.cdiv(width, LANES)
-    env = block_of(tl.program_id(0) // across, ROWS)
-    lane = (tl.program_id(0) % across * LANES + tl.arange(0, LANES))[None, :]
-    valid = env < num_envs
-    if obs is None:
-        row = tl.load(scratch + ACTION_ROW * num_envs + env, valid, other=-1)
-    else:
-        row = tl.load(scratch + NEXT_ROW * num_envs + env, valid, other=-1)
-        start = tl.load(scratch + OBS_ROW * num_envs + env, valid, other=-1)
-        starts = (start >= 0)[:, None] & (lane < width)
-        for frame in tl.static_range(FRAMES):
-            to = env * slots + back(start - env * slots, FRAMES - 1 - frame, slots)
-            given = tl.load(obs + (env * FRAMES + frame)[:, None] * width + lane, starts)
-            tl.store(store + to[:, None] * width + lane, given, starts)
-    writes = (row >= 0)[:, None] & (lane < width)
-    bits = tl.load(newest + (env * FRAMES + FRAMES - 1)[:, None] * width + lane, writes)
-    tl.store(store + row[:, None] * width + lane, bits, writes)
+    for i in tl.static_range(len(WIDTHS)):
+        _scatter(
+            obs_stores[i], obs[i], next_obs[i], finals[i], env, stores, stores != continues,
+            is_final, lacks_final, slot, slots, WIDTHS[i], LANES[i], FRAMES[i], RUNS[i],
+        )  # fmt: skip
+    for i in tl.static_range(len(ACTION_WIDTHS)):
+        store, row = action_stores[i], env * capacity + position
+        _copy(store, row, action[i].to(store.dtype), env, stores, ACTION_WIDTHS[i], ACTION_LANES[i])
+    if needs_reset is not None:
+        _keep(obs_stores, obs, next_obs, env, valid, WIDTHS, LANES, FRAMES)

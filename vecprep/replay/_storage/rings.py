@@ -93,7 +93,8 @@ class Rings:
 
     def get_state(self) -> State:
         """View the used part of the rings."""
-        cursors = to_numpy(self.cursors)[: at.ADDED]
+        cursors = to_numpy(self.cursors)[: at.ADDED].copy()
+        cursors[at.MISMATCHES] = 0
         extents = self._extents(cursors)
         saved = [s.get_state(*extent) for s, extent in zip(self.stores, extents, strict=False)]
         obs, action = saved or (None, None)
@@ -148,7 +149,7 @@ class Rings:
             for _, fill_store in loads:
                 fill_store()
             fill_records()
-            copy_saved(rings.cursors[: at.ADDED], cursors)
+            copy_saved(rings.cursors[: at.MISMATCHES], cursors[: at.MISMATCHES])
 
         return rings, fill
 

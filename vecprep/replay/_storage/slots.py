@@ -10,10 +10,10 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_tensor, refuse_in_capture, to_kind
 from vecprep._arrays.checks import leaves_of
-from vecprep._ops import implementation_for
+from vecprep._ops import row_reader
 from vecprep._ops.binding import StepCache
 from vecprep._ops.generator import Generator
-from vecprep._ops.slots import SlotsSteps
+from vecprep._ops.streams import StreamOrder
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.replay._storage.memory import claiming, is_host
@@ -25,7 +25,8 @@ class Slots:
 
     def __init__(self, stores: dict[str, Store], shape: tuple[int, ...], device: Any) -> None:
         self.stores, self.shape, self.device = stores, shape, device
-        self._add_steps, self._fetch_steps = StepCache(), StepCache()
+        self.add_steps, self._fetch_steps = StepCache(), StepCache()
+        self._order = StreamOrder()
 
     @classmethod
     def empty(
@@ -36,28 +37,32 @@ class Slots:
             stores = {name: Store.empty(each, rows, device) for name, each in schemas.items()}
         return cls(stores, shape, device)
 
-    def _bind(self, *example: Any) -> SlotsSteps:
-        values, _ = next(iter(self.stores["obs"].columns.values()))
-        return implementation_for(values).buffers.bind_slots(self.stores, self.shape, *example)
+    def join(self) -> None:
+        """Let what follows on a GPU come after the last use, on whichever stream that was."""
+        if self.device is not None:
+            self._order.join(next(iter(self.stores["obs"].columns.values())).values)
 
-    def add(
-        self, slot: int, batches: Sequence[Batch], check: Callable[..., Sequence[Batch]]
-    ) -> None:
-        """Copy one batch to each store. `check(slots, *batches)` runs unless a step knows them."""
+    def put(self, slot: int, batches: Sequence[Batch]) -> None:
+        """Copy a checked batch to each store."""
         if not is_host(self.device):
             refuse_in_capture("add", "its place in the buffer is counted on the host")
-        steps = self._add_steps
-        if steps.last(slot, *batches) is None and steps.lookup(slot, *batches) is None:
-            steps.bind(lambda *example: self._bind(*example).add, slot, *check(self, *batches))
+        for (name, store), batch in zip(self.stores.items(), batches, strict=True):
+            views = store.leaves(self.view(name, slot + 1))
+            for view, leaf in zip(views, store.leaves(batch), strict=True):
+                native = leaf if is_tensor(leaf) else leaf.astype(leaf.dtype.name, copy=False)
+                view[slot] = to_kind(native, self.device)
 
-    def fetch(self, name: str, rows: Array) -> Batch:
-        """Copy rows out of a store, counted through all slots and envs."""
-        steps = self._fetch_steps
-        if (batch := steps.last(name, rows)) is None:
-            batch = steps.bind(lambda *_: self._bind().fetch, name, rows)
-        return batch
+    def rows_of(self, name: str) -> Batch:
+        """View a store as [row, ...], with rows counted through all slots and envs."""
+        store = self.stores[name]
+        return store.nest({path: values for path, (values, _) in store.columns.items()})
+
+    def reader(self, *batches: Batch) -> Callable[[Array], Sequence[Batch]]:
+        """Return a function that copies rows out of batches, all leaves at once."""
+        return row_reader(self._fetch_steps, batches)
 
     def view(self, name: str, held: int) -> Batch:
+        self.join()
         store = self.stores[name]
         leaves = {p: x.reshape(self.shape + x.shape[1:]) for p, (x, _) in store.columns.items()}
         return store.nest({path: leaf[:held] for path, leaf in leaves.items()})
@@ -85,24 +90,37 @@ class Slots:
         check_current: Callable[[], None],
     ) -> Iterator[dict[str, Any]]:
         """Copy out the rows in `order`, so many at a time, each time after `check_current`."""
-        readers = tree.map_leaves(lambda _, leaf: self._row_reader(leaf), extras)
+        batches, apart = {name: self.rows_of(name) for name in names}, {}
+        for name, extra in extras.items():
+            if all(map(self._is_beside, tree.flatten(extra).values())):
+                batches[name] = tree.map_leaves(lambda _, leaf: self._merged(leaf), extra)
+            else:
+                apart[name] = tree.map_leaves(lambda _, leaf: self._row_reader(leaf), extra)
+        read, on_device = self.reader(*batches.values()), to_kind(order, self.device)
 
-        def minibatch(rows: np.ndarray, on_device: Array) -> dict[str, Any]:
-            stored = {name: self.fetch(name, on_device) for name in names}
-            return stored | tree.map_leaves(lambda _, read: read(rows, on_device), readers)
-
-        on_device = to_kind(order, self.device)
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             check_current()
-            yield minibatch(order[start:stop], on_device[start:stop])
+            self.join()
+            rows, batch = on_device[start:stop], dict.fromkeys((*names, *extras))
+            batch.update(zip(batches, read(rows), strict=True))
+            yield batch | _call_each(apart, order[start:stop], rows) if apart else batch
+
+    def _is_beside(self, leaf: Array) -> bool:
+        """Return whether an extra lies in memory as a store does."""
+        if is_tensor(leaf):
+            return leaf.device == self.device and leaf.is_contiguous()
+        return self.device is None and leaf.flags.c_contiguous
+
+    def _merged(self, leaf: Array) -> Array:
+        axes, leaf = len(self.shape), leaf.detach() if is_tensor(leaf) else leaf
+        return leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:])
 
     def _row_reader(self, leaf: Array) -> Callable[[np.ndarray, Array], Array]:
         """Return a function that copies rows of an extra, given on the host and on the device."""
         leading, device = tuple(leaf.shape[: len(self.shape)]), self.device
-        if is_tensor(leaf):
-            leaf = leaf.detach()
         if leaf.is_contiguous() if is_tensor(leaf) else leaf.flags.c_contiguous:
-            leaf, leading = leaf.reshape(math.prod(leading), *leaf.shape[len(leading) :]), ()
+            leaf, leading = self._merged(leaf), ()
+        leaf = leaf.detach() if is_tensor(leaf) else leaf
 
         def read(rows: Array, on_device: Array) -> Array:
             if is_tensor(leaf):
@@ -117,6 +135,7 @@ class Slots:
         return read
 
     def get_state(self, held: int) -> State:
+        self.join()
         return {name: each.get_state((1, *self.shape), held) for name, each in self.stores.items()}
 
     @classmethod
@@ -126,13 +145,20 @@ class Slots:
     ) -> tuple["Slots", Commit]:  # fmt: skip
         """Return slots, in the memory of `own` where that fits, and the commit that fills them."""
         groups, stores, fills = (1, *shape), {}, []
+        if own is not None:
+            own.join()
         for name in names:
             old = None if own is None else own.stores[name]
             stores[name], fill = Store.prepare_load(
                 name, state[name], groups, held, device, old, is_empty=is_empty
             )
             fills.append(fill)
-        return cls(stores, shape, device), all_of(*fills)
+        is_same = own is not None and (own.stores, own.shape) == (stores, shape)
+        return own if own and is_same else cls(stores, shape, device), all_of(*fills)
+
+
+def _call_each(readers: Batch, *rows: Array) -> Batch:
+    return tree.map_leaves(lambda _, read: read(*rows), readers)
 
 
 def shuffled(rows: np.ndarray, generator: Generator) -> np.ndarray:

@@ -19,6 +19,7 @@ from vecprep.wrappers import (
     NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
+    TransformObservation,
 )
 
 ACTIONS = torch.zeros(3, 1)
@@ -162,3 +163,30 @@ def test_from_rsl_rl_on_an_env_without_reset():
         envs.reset()
     with pytest.raises(TypeError, match=r"lacks \['num_actions', 'get_observations'\]"):
         from_rsl_rl(Mjlab())
+
+
+class Adapter:
+    """What the adapters of mjlab and Isaac Lab do when they are made."""
+
+    def __init__(self, env):
+        self.env = env
+        self.num_envs = self.unwrapped.num_envs
+
+    @property
+    def unwrapped(self):
+        return self.env.unwrapped
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("RslRlVecEnvWrapper", "get_observations"), ("IsaacLabTorchRLWrapper", "_reset")],
+)
+def test_adapters_that_read_the_simulator_are_refused(name, method):
+    adapter = type(name, (Adapter,), {})
+    transform = partial(TransformObservation, func=lambda x: x)
+    for wrapper in NormalizeObservation, partial(FrameStack, size=2), transform:
+        envs = NormalizeReward(wrapper(Mjlab()))
+        with pytest.raises(ValueError, match=f"{name}.{method} reads observations"):
+            adapter(envs)
+        assert type("Mended", (adapter,), {method: None})(envs).num_envs == 3
+    assert adapter(NormalizeReward(Mjlab())).num_envs == 3

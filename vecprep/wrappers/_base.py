@@ -1,6 +1,7 @@
 """What all wrappers share: the env's spaces and attributes, `reset`, and pickling."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ from vecprep.wrappers._simulators import (
     attribute,
     autoreset_mode_of,
     beneath,
+    check_adapter,
     check_declared_spaces,
     check_env,
     count_envs,
@@ -156,6 +158,8 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
     @property
     def unwrapped(self) -> Any:
         """The env or simulator beneath all wrappers."""
+        if self._paths or kind_of(self).endswith("Observation"):
+            check_adapter(sys._getframe(1))  # noqa: SLF001
         return getattr(self.env, "unwrapped", self.env)
 
     @property

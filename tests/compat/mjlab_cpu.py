@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import vecprep
 from vecprep.augment import Flip
+from vecprep.envs import to_rsl_rl
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers import (
     AugmentObservation,
@@ -26,7 +28,7 @@ from vecprep.wrappers import (
 )
 
 COUNT, LENGTH, STEPS, GAMMA = 8, 5, 13, 0.5
-PAGE = Path(__file__).parents[2] / "docs" / "simulators.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def picture(env):
@@ -152,11 +154,51 @@ def test_returns_are_logged_raw(auto_reset, on_device_path):
     envs.close()
 
 
-def test_the_manuals_recipe_trains():
-    section = PAGE.read_text().split("\n## mjlab\n")[1].split("\n## ")[0]
-    code = "\n".join(re.findall(r"```py\n(.*?)```", section, re.DOTALL))
+def run_recipe(page, heading):
+    section = (DOCS / page).read_text().split(f"# {heading}\n")[1]
+    code = re.search(r"```py\n(.*?)```", section, re.DOTALL)[1]
     for written, small in ('"cuda"', '"cpu"'), ("4096", str(COUNT)), ("(500)", "(2)"):
         code = code.replace(written, small)
     exec(code, namespace := {})
-    # A reset by the recipe, one by mjlab's adapter, and two iterations of 32 steps.
-    assert_equal(vecprep.normalizer_of(namespace["envs"]).stats["actor"].count, COUNT * 66)
+    return namespace
+
+
+def test_the_manuals_recipe_trains_and_exports(tmp_path, monkeypatch):
+    from onnx.reference import ReferenceEvaluator
+
+    monkeypatch.chdir(tmp_path)
+    names = run_recipe("trainers.md", "mjlab and Isaac Lab")
+    ours, raw = names["runner"], names["env"].get_observations()
+    normalizer = ours.alg.actor.obs_normalizer
+    assert type(normalizer).__module__.startswith("vecprep")
+    assert_equal(int(normalizer.count), COUNT * 2 * 32)
+    ours.export_policy_to_jit("exported")
+    ours.save("ours.pt")
+    stock = type(ours)(names["env"], asdict(names["agent"]), device="cpu")
+    stock.load("ours.pt")
+    onnx = ReferenceEvaluator("exported/policy.onnx")
+    with torch.no_grad():
+        for served in (
+            torch.jit.load("exported/policy.pt")(raw["actor"]),
+            np.concatenate([onnx.run(None, {"obs": x[None].numpy()})[0] for x in raw["actor"]]),
+            stock.get_inference_policy()(raw),
+        ):
+            assert_allclose(served, ours.get_inference_policy()(raw), rtol=0, atol=1e-5)
+    stock.learn(1)
+    stock.save("stock.pt")
+    ours.load("stock.pt")
+    ours.learn(1)
+    assert_equal(int(normalizer.count), COUNT * 4 * 32)
+
+
+def test_a_stack_trains_through_to_rsl_rl_and_not_through_mjlabs_adapter():
+    from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
+    from mjlab.tasks.registry import load_rl_cfg
+
+    envs = run_recipe("simulators.md", "mjlab")["envs"]
+    with pytest.raises(ValueError, match="to_rsl_rl"):
+        RslRlVecEnvWrapper(envs)
+    settings = asdict(load_rl_cfg("Mjlab-Cartpole-Balance"))
+    MjlabOnPolicyRunner(to_rsl_rl(envs), settings).learn(1, init_at_random_ep_len=True)
+    # A reset by the recipe, one by the adapter, and 32 steps.
+    assert_equal(vecprep.normalizer_of(envs).stats["actor"].count, COUNT * 34)

@@ -23,7 +23,7 @@ from tests.state.rsl_rl_env import Task
 from vecprep.nn import SkrlScaler, replace_normalizers
 from vecprep.state import import_normalizer
 
-PAGE = Path(__file__).parents[2] / "docs" / "trainers.md"
+PAGE = Path(__file__).parents[1] / "docs" / "trainers.md"
 DATA = 3 + 2 * torch.randn(4, 50, 3, generator=torch.Generator().manual_seed(0))
 PROBE = torch.logspace(-2, 3, 50)[:, None] * (DATA[0] - 3)  # also beyond every clip
 STOCK = {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from vecprep._arrays.backend import Array, Batch
+from vecprep._arrays.formulas import Constants
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.frame_ring import FrameState, FrameSteps
 from vecprep._ops.mirrored import MirroredArray
@@ -27,6 +28,8 @@ class Implementation(Protocol):
     def advantages(self) -> "Advantages": ...
     @property
     def images(self) -> "Images": ...
+    @property
+    def resizing(self) -> "Resizing": ...
     @property
     def frames(self) -> "Frames": ...
     @property
@@ -120,6 +123,16 @@ class Images(Protocol):
 
         There is a stage for each leaf, or none at all if the caller only draws. Leaves may share
         their parameters, so there can be fewer arrays of rules.
+        """
+
+
+class Resizing(Protocol):
+    """Resizing uint8 images, each given as [height, width x channels]."""
+
+    def resize(self, images: Array, taps: Constants) -> Array:
+        """Blend rows and then columns, and round. The caller has checked the images' shape.
+
+        `taps` has the rows to blend, their weights, and the same for columns, as [tap, new index].
         """
 
 

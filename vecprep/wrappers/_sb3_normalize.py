@@ -227,7 +227,7 @@ class StackVecNormalize(VecNormalize):
         raw = {} if self._stores_raw is False else self._raw
         return copied(tree.replace_leaves(observations, raw))
 
-    old_obs = property(get_original_obs)  # type: ignore[assignment]
+    old_obs = property(get_original_obs)
 
     def _check_replay(self, observations: Batch, buffer: Any) -> None:
         """Let replay hold raw data, or else what the policy saw, while the statistics are fixed."""

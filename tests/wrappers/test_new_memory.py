@@ -12,6 +12,7 @@ from testing.scripted_env import BOX, scripted
 from vecprep import wrappers
 from vecprep._arrays import tree
 from vecprep.augment import Flip
+from vecprep.replay import ReplayBuffer
 
 SPACE = Dict(image=Box(0, 255, (6, 6, 3), np.uint8), state=BOX, action_mask=Box(0, 1, (4,)))
 CHANGING = {
@@ -26,6 +27,7 @@ PASSING = {
     "clipped": partial(wrappers.ClipReward, max_reward=1),
     "actions": partial(wrappers.TransformAction, func=np.abs),
     "statistics": wrappers.RecordEpisodeStatistics,
+    "record": lambda envs: wrappers.RecordTransitions(envs, ReplayBuffer(2, 9)),
 }
 
 

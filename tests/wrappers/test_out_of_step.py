@@ -13,7 +13,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 import vecprep
 from testing.scripted_env import MODES
 from vecprep.augment import Translate
-from vecprep.replay import ReplayBuffer, RolloutBuffer
+from vecprep.replay import PhasicBuffer, ReplayBuffer, RolloutBuffer
 from vecprep.wrappers import (
     AugmentObservation,
     FrameStack,
@@ -227,13 +227,24 @@ def test_a_load_after_a_reset_leaves_the_episodes_draws():
     np.testing.assert_array_equal(step(envs)[0], first)
 
 
-def test_estimates_from_inference_mode_can_be_changed_in_place(path):
+@pytest.mark.parametrize("loaded", [False, True])
+def test_estimates_from_inference_mode_can_be_changed_in_place(path, loaded):
     envs = RecordTransitions(counters(), rollout := RolloutBuffer(2, 2, device=path.device))
     envs.reset(), step(envs, 2)
     with torch.inference_mode():
         advantages(rollout)
-    rollout.advantages[...] -= 1
-    rollout.returns[...] *= 10
+        if loaded:
+            rollout.load_state_dict(rollout.state_dict())
+    rollout.advantages -= 1
+    rollout.returns = rollout.returns * 10
+    with pytest.raises(ValueError, match=r"returns must have shape \(2, 2\), got \(2,\)"):
+        rollout.returns = np.zeros(2)
     batch = next(rollout.minibatches(1))
     found = zip(batch["advantage"].tolist(), batch["return"].tolist(), strict=True)
     assert set(found) == {(1, 20), (0, 10)}
+
+
+def test_a_phases_value_targets_can_be_changed_in_place():
+    (phasic := PhasicBuffer(1)).add(np.zeros((2, 2, 1)), np.ones((2, 2)))
+    phasic.value_targets *= 3
+    assert next(phasic.minibatches(2))["value_targets"].tolist() == [3] * 4

@@ -153,6 +153,8 @@ MISTAKES = {
     "Gymnasium's last": ([REWARDS, vector.NormalizeReward, VectorWrapper], "twice"),
     "scaled returns, last": ([REWARDS, OBSERVATIONS, EPISODES], "reports scaled returns"),
     "rollout of unclipped rewards": ([rollout, partial(vector.ClipReward, max_reward=1)], "outerm"),
+    "replay of Gymnasium's": ([vector.NormalizeReward, replay], "go stale"),
+    "replay of scaled rewards": ([REWARDS, VectorWrapper, replay], "go stale"),
     "rollout of raw observations": ([rollout, OBSERVATIONS], "outermost"),
     "rollout of single frames": ([rollout, FRAMES], "outermost"),
     "one buffer twice": ([ONE_BUFFER, ONE_BUFFER], "every step twice"),
@@ -210,6 +212,28 @@ def test_a_mistaken_stack_is_refused_before_its_first_step(wrappers, message):
     with pytest.raises(ValueError, match=message):
         run(build(watch, *wrappers), 1)
     assert [env.time for env in singles] == [0, 0]
+
+
+SWITCHES = {
+    "freeze": lambda envs, on: getattr(envs.env.normalizer, "unfreeze" if on else "freeze")(),
+    "set_training": vecprep.set_training,
+}
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("switch", SWITCHES.values(), ids=SWITCHES)
+@pytest.mark.parametrize("normalize", [OBSERVATIONS, REWARDS])
+def test_replay_may_be_outside_a_normalizer_while_that_does_not_learn(normalize, switch, copied):
+    run(envs := build(normalize), 3)
+    envs = copy.deepcopy(replay(envs)) if copied else replay(envs)
+    switch(envs, False)
+    run(envs, 1)
+    switch(envs, True)
+    with pytest.raises(ValueError, match="go stale"):
+        envs.step(np.zeros(2, int))
+    switch(envs, False)
+    envs.step(np.zeros(2, int))
+    assert len(envs.buffer) == 4
 
 
 def test_frames_may_be_stacked_outside_a_crop_that_is_switched_off():

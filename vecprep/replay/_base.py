@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from vecprep._arrays import tree
+from vecprep._arrays.backend import Batch, to_kind
+from vecprep._arrays.checks import leaves_of
 from vecprep._core.settings import refused
 from vecprep._ops.generator import Generator, check_seed
 from vecprep._persistence.pickling import Pickled
@@ -54,6 +57,17 @@ class _Unchanged:
                 "vecprep.state_dict, which make other threads wait"
             )
         return tuple, ()
+
+
+def assign(name: str, view: Batch, values: Batch, device: Any) -> None:
+    """Write values into a buffer's view, so that `-=` and `=` work on its property."""
+    held, given = tree.flatten(view), leaves_of(name, values, ())
+    shapes = [{path: tuple(x.shape) for path, x in each.items()} for each in (held, given)]
+    if shapes[0] != shapes[1]:
+        expected, found = (each.get("", each) for each in shapes)
+        raise ValueError(f"{name} must have shape {expected}, got {found}")
+    for path, leaf in held.items():
+        leaf[...] = to_kind(given[path], device)
 
 
 def check_saved_count(name: str, value: Any, high: int = 3 << 61) -> int:

@@ -52,11 +52,11 @@ def estimate(
     found = gae(
         rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
-    estimates = dict(zip(ESTIMATES, map(_writable, (values, *found)), strict=True))
+    estimates = dict(zip(ESTIMATES, map(writable, (values, *found)), strict=True))
     return Finished(held, np.flatnonzero(valid), estimates), mask
 
 
-def _writable(values: Array) -> Array:
+def writable(values: Array) -> Array:
     """Return values that can be changed in place, also outside torch's inference mode."""
     if not (is_tensor(values) and values.is_inference()):
         return values

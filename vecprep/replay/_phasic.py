@@ -13,7 +13,7 @@ from vecprep._core.settings import FixedSetting
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked
-from vecprep.replay._base import Buffer, check_saved_count
+from vecprep.replay._base import Buffer, assign, check_saved_count
 from vecprep.replay._flatten import rollout_shape
 from vecprep.replay._storage.slots import Slots, shuffled
 from vecprep.replay._storage.store import Schema
@@ -83,6 +83,10 @@ class PhasicBuffer(Buffer):
     def value_targets(self) -> Any:
         """A view of the value targets held, [rollout, time, env, ...]."""
         return self._view("value_targets")
+
+    @value_targets.setter
+    def value_targets(self, values: Any) -> None:
+        assign("value_targets", self.value_targets, values, self._device)
 
     def _view(self, name: str) -> Batch:
         if self._slots is None:

@@ -16,9 +16,9 @@ from vecprep._ops.faults import check_device
 from vecprep._ops.slots import ROLLOUT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
-from vecprep.replay._base import Buffer, check_saved_count
+from vecprep.replay._base import Buffer, assign, check_saved_count
 from vecprep.replay._engines import RolloutEngine, rollout_schemas
-from vecprep.replay._estimates import ESTIMATES, Finished, estimate
+from vecprep.replay._estimates import ESTIMATES, Finished, estimate, writable
 from vecprep.replay._samples import KindT
 from vecprep.replay._storage.slots import Slots, shuffled
 from vecprep.replay._storage.store import Schema
@@ -112,10 +112,18 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         """What `finish` estimated, [time, env, ...], and 0 where `mask` is False."""
         return self._results("advantages").estimates["advantage"]
 
+    @advantages.setter
+    def advantages(self, values: ArrayLike) -> None:
+        assign("advantages", self.advantages, values, self._device)
+
     @property
     def returns(self) -> KindT:
         """The advantages plus the values, [time, env, ...], and 0 where `mask` is False."""
         return self._results("returns").estimates["return"]
+
+    @returns.setter
+    def returns(self, values: ArrayLike) -> None:
+        assign("returns", self.returns, values, self._device)
 
     def _filled_slots(self, wanted: str) -> Slots:
         is_view = wanted in ROLLOUT  # which may be empty
@@ -269,7 +277,9 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
                 raise ValueError("the saved rows of the transitions are damaged")
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
-            estimates = {name: to_kind(x.copy(), self._device) for name, x in arrays.items()}
+            estimates = {
+                name: writable(to_kind(x.copy(), self._device)) for name, x in arrays.items()
+            }
             finished = Finished(held, rows.copy(), estimates)
 
         def commit() -> None:

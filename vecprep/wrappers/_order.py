@@ -11,9 +11,10 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from vecprep._arrays import tree
 from vecprep._core import core_of
+from vecprep._core.augment.ranges import parts_of
 from vecprep._core.layers import layers_of
 from vecprep._persistence.stateful import is_stateful
-from vecprep.augment import Compose, Crop, Flip, OneOf, Rotate90, Translate
+from vecprep.augment import Crop, Flip, Rotate90, Translate
 from vecprep.wrappers._episodes import UNMOVED
 from vecprep.wrappers._simulators import beneath, identify
 
@@ -199,13 +200,6 @@ def _hides_rewards(layer: Any, statistics: Any) -> bool:
     names = _REWARD_CHANGERS if isinstance(layer, VectorEnv) else ["NormalizeReward"]
     first = statistics._first_changer  # noqa: SLF001
     return not _names(layer).isdisjoint(names) and (first is None or first not in layers_of(layer))
-
-
-def parts_of(transform: Any) -> list[Any]:
-    """List the transforms and functions that a transform is made of, in order."""
-    if isinstance(transform, Compose | OneOf):
-        return [part for child in transform.transforms for part in parts_of(child)]
-    return [transform]
 
 
 def _moves(layer: Any) -> bool:

@@ -54,6 +54,11 @@ def play(env):
     return [env.step(np.zeros(2, int))[:2] for _ in range(2)]
 
 
+def logged():
+    env = wrappers.ClipReward(gym.vector.SyncVectorEnv([Counter] * 2), 2, 3)
+    return wrappers.RecordEpisodeStatistics(wrappers.TransformReward(env, np.negative))
+
+
 def nested_batch():
     return {"robot": (SAMPLES, np.array([4.0, 8.0])), "id": np.array([1, 2])}
 
@@ -147,6 +152,7 @@ PIECES = {
     ),
     "transform": Piece(lambda: augment.Crop(2, seed=0), lambda crop: crop(FRAMES)),
     "stack": Piece(stack, play),
+    "logged": Piece(logged, lambda env: (play(env), list(env.return_queue))),
     "replay": Piece(lambda: replay.ReplayBuffer(2, 8, n_step=2, gamma=0.5, seed=0), add_and_sample),
     "stacked": Piece(lambda: replay.ReplayBuffer(2, 8, frame_stack=2, seed=0), add_stacks),
     "prioritised": Piece(

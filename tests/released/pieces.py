@@ -382,7 +382,7 @@ READS = {
     "popart": lambda head: (head(torch.ones(1, 2)), moments(head.stats)),
 }
 # They name their own module's env, or are covered below.
-NOT_STORED = ("stack", "recorder", "frames", "transform")
+NOT_STORED = ("stack", "logged", "recorder", "frames", "transform")
 learn = after(lambda stats: stats.update(SAMPLES), moments)
 TENSOR = torch.from_numpy(SAMPLES)
 STEP = SAMPLES[1], np.array([False, True])

@@ -166,5 +166,8 @@ PIECES = {
     "demos": Piece(demos, lambda buffer: buffer.sample(16)),
     "phasic": Piece(lambda: replay.PhasicBuffer(2, seed=0), fill_phase),
     "module": Piece(lambda: nn.Normalize(2), lambda module: module(torch.from_numpy(SAMPLES))),
+    "scaler": Piece(
+        lambda: nn.SkrlScaler(2, "cpu"), lambda own: own(torch.from_numpy(SAMPLES), train=True)
+    ),
     "popart": Piece(popart, lambda head: head.update(torch.tensor([[0.0], [10.0]]))),
 }

@@ -29,7 +29,7 @@ def objects():
     made = [piece.make() for name, piece in PIECES.items() if not name.startswith("synced")]
     made += [ours(case, acting(case[1])) for case in CASES.values()]
     made.append(wrappers.NumpyToTorch(wrappers.RecordEpisodeStatistics(made[-1])))
-    made.append(augment.ToFloat())
+    made += [augment.ToFloat(), nn.SkrlScaler(2)]
     return {type(x): x for each in made for x in layers_of(each) if type(x) in PUBLIC}
 
 

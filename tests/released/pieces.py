@@ -381,8 +381,8 @@ READS = {
     "discount": lambda discount: discount.gamma,
     "popart": lambda head: (head(torch.ones(1, 2)), moments(head.stats)),
 }
-# They name their own module's env, or are covered below.
-NOT_STORED = ("stack", "logged", "recorder", "frames", "transform")
+# They name their own module's env, are covered below, or are newer than the last release.
+NOT_STORED = ("stack", "logged", "recorder", "frames", "transform", "scaler")
 learn = after(lambda stats: stats.update(SAMPLES), moments)
 TENSOR = torch.from_numpy(SAMPLES)
 STEP = SAMPLES[1], np.array([False, True])

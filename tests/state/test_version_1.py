@@ -41,6 +41,7 @@ def test_statistics():
     assert moments(loaded("moments", vecprep.RunningMeanStd(2))) == expected
     assert moments(loaded("values", vecprep.ValueNormalizer(2)).stats) == expected
     assert moments(loaded("module", nn.Normalize(2)).normalizer.stats) == expected
+    assert loaded("scaler").running_mean.tolist() == pytest.approx([10 / 3, 4 / 3])
 
 
 def test_normalizer():

@@ -14,6 +14,7 @@ from vecprep._arrays.checks import check_float, check_shape
 from vecprep._arrays.tree import where
 from vecprep._core import HasCore, core_of, pooling
 from vecprep._core.moments import MomentsCore
+from vecprep._core.settings import fixed_settings
 from vecprep._ops.table import MEAN, VAR, WEIGHT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.pickling import reduce_by_name
@@ -187,6 +188,7 @@ class RlGamesNormalizer(TrainerModule):
         return input / spread if self.norm_only else (input - mean).div_(spread).clamp_(-5.0, 5.0)
 
 
+@fixed_settings(["size", "device", "epsilon", "clip_threshold"])
 class SkrlScaler(TrainerModule):
     """skrl's `RunningStandardScaler` with vecprep's statistics, for an agent's preprocessors.
 
@@ -219,10 +221,13 @@ class SkrlScaler(TrainerModule):
         size, full = _width(size), partial(torch.full, dtype=torch.float64, device=device)
         count, mean, var = self._names
         super().__init__({mean: full([size], 0), var: full([size], 1), count: full([], 1)}, size)
-        self.device, self.epsilon = torch.device(device), check_float("epsilon", epsilon, 0)
         if clip_threshold != math.inf:
             check_float("clip_threshold", clip_threshold, 0, above=True)
-        self.clip_threshold = clip_threshold
+        self._epsilon, self._limit = check_float("epsilon", epsilon, 0), clip_threshold
+
+    def _settings(self) -> dict[str, Any]:
+        place = {"size": len(self.running_mean), "device": self.running_mean.device}
+        return {**place, "epsilon": self._epsilon, "clip_threshold": self._limit}
 
     def forward(
         self, x: Tensor | None, *, train: bool = False, inverse: bool = False, no_grad: bool = True
@@ -232,11 +237,11 @@ class SkrlScaler(TrainerModule):
             return None
         if train:
             self._learn(x)
-        x, limit = x.detach() if no_grad else x, self.clip_threshold
+        x, limit = x.detach() if no_grad else x, self._limit
         mean, std = self.running_mean.float(), self.running_variance.float().sqrt()
         if inverse:
             return std * x.clamp(-limit, limit) + mean
-        return (x - mean).div_(std + self.epsilon).clamp_(-limit, limit)
+        return (x - mean).div_(std + self._epsilon).clamp_(-limit, limit)
 
 
 def _width(size: Any) -> int:

@@ -32,8 +32,16 @@ def test_every_kind_of_piece_has_a_file_in_the_current_version():
     packages = (vecprep, nn, replay, schedules, wrappers)
     public = [getattr(package, name) for package in packages for name in package.__all__]
     kinds = {cls.__name__ for cls in public if hasattr(cls, "_prepare_load")}
+    kinds -= {cls.__name__ for cls in public if getattr(cls, "_is_stateless", False)}
     assert len(kinds) > 10
     assert kinds <= saved
+
+
+def test_episode_statistics():
+    envs = loaded("logged")
+    assert (list(envs.return_queue), list(envs.length_queue)) == ([2, 2], [2, 2])
+    envs.unwrapped.reset()
+    assert envs.step(np.zeros(2, int))[1].tolist() == [0, 0]  # the step that resets them
 
 
 def test_statistics():

@@ -44,6 +44,7 @@ compat:
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks.host --write
 	PYTHONPATH=$(NEWEST_GYMNASIUM) $(BIN)/python -m benchmarks newest
 
 conformance: .venv/dev.installed

@@ -1,6 +1,6 @@
 """The host's share of a GPU call, which is all that a small batch costs.
 
-CPU tensors go down the fused path with the kernels left out. `python -m benchmarks host` times
+CPU tensors go down the fused path with the kernels left out. `python -m benchmarks.host` times
 the same calls.
 """
 

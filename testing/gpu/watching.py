@@ -37,18 +37,15 @@ def fused_path(device: str) -> Any:
 def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
     """Call `handle(kernel, grid, args, constants)` in place of each launch."""
     from triton.runtime.interpreter import InterpretedFunction
-    from triton.runtime.jit import KernelInterface
+    from triton.runtime.jit import JITFunction
 
-    def launcher(kernel: Any, grid: Any) -> Any:
-        def launch(*args: Any, **constants: Any) -> None:
-            with _disable_current_modes():
-                handle(kernel, grid, args, constants)
-
-        return launch
+    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **constants: Any) -> None:
+        with _disable_current_modes():
+            handle(kernel, grid, args, constants)
 
     with (
-        mock.patch.object(KernelInterface, "__getitem__", launcher),
-        mock.patch.object(InterpretedFunction, "__getitem__", launcher),  # Triton 3.3 has its own
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(InterpretedFunction, "run", launch),
     ):
         yield
 
@@ -136,7 +133,7 @@ def deferred(steps: list[Callable[[], object]]) -> Iterator[None]:
     """List the device's work in place of doing it."""
 
     def note_launch(kernel: Any, grid: Any, args: Any, constants: Any) -> None:
-        steps.append(partial(kernel.run, *args, grid=grid, warmup=False, **constants))
+        steps.append(lambda: kernel.run(*args, grid=grid, warmup=False, **constants))
 
     def note_operation(operation: Any, args: Any, kwargs: Any) -> Any:
         if name_of(operation) in ("_local_scalar_dense", "nonzero", "lift_fresh"):

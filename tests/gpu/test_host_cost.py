@@ -7,21 +7,8 @@ from testing.paths import FUSED
 
 pytestmark = pytest.mark.skipif(not FUSED, reason="Triton's interpreter is off beside a GPU")
 
-HELD = [
-    "nn.Normalize, frozen",
-    "both normalising wrappers",
-    "the same, with final observations",
-    "the same, with two entries",
-    "FrameStack",
-    "FrameStack, two entries",
-    "Crop",
-    *(name for name in BUDGETS if name.startswith(("RecordTransitions", "ReplayBuffer"))),
-    "nn.Normalize, learning",
-    "ValueNormalizer, update and use",
-]
 
-
-@pytest.mark.parametrize("name", HELD)
+@pytest.mark.parametrize("name", BUDGETS)
 def test_python_calls_and_launches(name):
     budget = BUDGETS[name]
     call = warmed(budget.build)

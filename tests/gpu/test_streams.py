@@ -1,14 +1,17 @@
 """A call on one stream sees all that earlier calls on another did."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import vecprep
+from testing.free_env import free_simulator
 from testing.gpu.streams import lagging_stream
 from testing.paths import KERNELS
+from vecprep.wrappers import FrameStack, NormalizeReward
 
 
 @pytest.fixture
@@ -47,6 +50,19 @@ def test_a_write_waits_for_a_read_on_another_stream(aside):
     mean = aside(lambda: normalizer.denormalize(zero))
     normalizer.update(zero)
     assert (normalizer.stats.mean, mean.item()) == (4, 8)
+
+
+@pytest.mark.parametrize("wrap", [NormalizeReward, partial(FrameStack, size=2)])
+def test_a_save_waits_for_a_step_on_another_stream(aside, wrap):
+    env = free_simulator(KERNELS.put(np.zeros((4, 2), np.float32)))
+    stack, twin = wrap(env), wrap(env)
+    for envs in stack, twin:
+        envs.reset()
+        envs.step(None)
+    env.result[0].add_(1)
+    twin.step(None)
+    aside(lambda: stack.step(None))
+    assert stack.state_dict() == twin.state_dict()
 
 
 def test_the_other_stream_does_lag(aside):

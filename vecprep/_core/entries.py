@@ -55,7 +55,7 @@ class Entry:
         if 0 in batch.shape or (is_tensor(batch) and batch.is_meta):
             return
         if dtype_name(batch.dtype).startswith(("float", "bfloat")):
-            refuse_in_capture("on_nonfinite='raise'", "use 'warn', which reads nothing back")
+            refuse_in_capture("on_nonfinite='raise'", "without the fused kernels, use 'warn'")
             values = batch.detach() if is_tensor(batch) else batch
             if float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST:
                 return
@@ -66,6 +66,17 @@ class Entry:
                     f"{self.name} holds NaN or inf{name_features(flags, self.moments.shape)}, "
                     "and on_nonfinite is 'raise'"
                 )
+
+    def report_nonfinite(self, raises: bool) -> None:
+        """Tell of NaN or inf that a device left out in an earlier step, without waiting for it."""
+        if not raises:
+            self.moments.warn_of_skipped("")
+            return
+        self.moments.warns_as = None
+        raise ValueError(
+            f"{self.name} held NaN or inf in an earlier step, and on_nonfinite is 'raise'. Those "
+            "values were left out, and stats.skipped counts them; this step changed nothing"
+        )
 
     def measure(self, batch: Array, mask: Array | None) -> MomentsCore:
         """Return the statistics of a checked batch alone."""

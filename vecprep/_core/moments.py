@@ -49,7 +49,7 @@ def bind_normalization(
     state: Normalization, batch: Batch, mask: Any, out: Any, finals: Any
 ) -> BoundStep:
     """Bind a step to checked arguments, in the implementation that serves them."""
-    given = [tree.flatten(x) for x in (batch, out, finals) if x is not None]
+    given = [tree.flatten(x) for x in (batch, state.output and out, finals) if x is not None]
     arrays = [leaves[path] for leaves in given for path in state.leaves]
     return implementation_for(*arrays).moments.bind(state, batch, mask, out, finals)
 
@@ -148,14 +148,18 @@ class MomentsCore:
         if self.warns_as is None or not table[SKIPPED].any():
             return table
         if (new := table[SKIPPED] > self.baseline()[SKIPPED]).any():
-            key, self.warns_as = self.warns_as, None
-            warnings.warn(
-                f"NaN or inf{tree.where(key)}{name_features(new[:-1], self.shape)} was left out "
-                "of the statistics. This is said once; stats.skipped keeps count.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
+            self.warn_of_skipped(name_features(new[:-1], self.shape))
         return table
+
+    def warn_of_skipped(self, features: str) -> None:
+        key, self.warns_as = self.warns_as, None
+        if key is not None:
+            warnings.warn(
+                f"NaN or inf{tree.where(key)}{features} was left out of the statistics. This is "
+                "said once; stats.skipped keeps count.",
+                RuntimeWarning,
+                stacklevel=6,
+            )
 
     @property
     def count(self) -> float:
@@ -227,6 +231,8 @@ class MomentsCore:
             )
         if given.shape != self.shape:
             raise ValueError(f"the statistics must have shape {self.shape}, got {given.shape}")
+        if given is not self:
+            self.table.order.refuse_change("other statistics", "assign their mean, var and count")
         if self.decay is not None and given.decay is None:
             raise ValueError(
                 f"the wrapper has decay={self.decay.rate}, but the given statistics have none"

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 from vecprep._arrays import nesting, tree
-from vecprep._arrays.backend import Array, Batch
+from vecprep._arrays.backend import Array, Batch, is_capturing
 from vecprep._arrays.checks import check_bool, check_choice, check_int
 from vecprep._arrays.out import check_outs, overlaps
 from vecprep._core import shape_specs
@@ -15,6 +15,7 @@ from vecprep._core.moments import MomentsCore, bind_normalization, check_saved_s
 from vecprep._core.shape_specs import ShapeSpec, is_action_mask
 from vecprep._ops.binding import BoundStep, StepCache
 from vecprep._ops.normalization import Normalization, Output, Scaling
+from vecprep._ops.switches import Switch, send_switches
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked, new_lock
@@ -23,14 +24,27 @@ OnNonfinite: TypeAlias = Literal["warn", "raise", "ignore"]
 
 # Loading statistics under other values of these would change what a trained policy sees.
 _DEFINING_SETTINGS = ("clip", "epsilon", "epsilon_mode", "center", "channel_axis")
+_OUTPUTS: tuple[Output, ...] = "normalized", "normalized", None
 
 
 class _OperationCache(StepCache):
     """The bound steps of one kind of call."""
 
-    def __init__(self, learns: bool, output: Output) -> None:
+    def __init__(self, learns: bool, output: Output, switch: Switch | None = None) -> None:
         super().__init__()
-        self.learns, self.output = learns, output
+        self.learns, self.output, self.switch = learns, output, switch
+
+
+class Learner(Switch):
+    """One user of a normaliser, and its steps: for each kind of call, off and then on."""
+
+    def renew(self, version: int) -> "Learner":
+        self.calls, self.calls_with_finals, self.updates = [
+            (_OperationCache(False, output, self), _OperationCache(True, output, self))
+            for output in _OUTPUTS
+        ]
+        self.version = version
+        return self
 
 
 class NormalizerCore:
@@ -39,7 +53,7 @@ class NormalizerCore:
     Attributes:
         entries: The statistics by path. There are none until a shape is given or a batch comes.
         spec: The nesting and the shapes of a sample; see `shape_specs`.
-        learns_when_called: False for one that was loaded to serve. Wrappers and modules ignore it.
+        caller: The user that a plain call is. It is off in one that was loaded to serve.
         has_statistics: True once `is_empty` has found some, until they are replaced.
     """
 
@@ -59,16 +73,31 @@ class NormalizerCore:
         self._decay: dict[str, Any] = {"decay": decay, "decay_per": decay_per}
         self._update_first = check_bool("update_first", update_first)
         self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
-        self.lock, self.frozen, self.learns_when_called = new_lock(), False, True
+        self.lock, self.frozen, self._version = new_lock(), False, 0
+        self.caller, self._always = Learner(self), Learner(self)
+        self._faults: Any = None if on_nonfinite == "ignore" else {}
         self._use(None, {}, tree.check_keys(keys))
         if shape is not None:
             self.set_shapes(shape_specs.from_shape(shape, self.keys))
 
     # Steps
 
-    def run(self, batch: Batch, learn: bool, mask: Any = None, out: Any = None) -> Batch:
-        """Normalise a batch, and learn from it if `learn` and not frozen."""
-        steps = self._learning if learn and not self.frozen else self._normalizing
+    def new_learner(self, on: bool) -> Learner:
+        return Learner(self, on).renew(self._version)
+
+    def run(
+        self, batch: Batch, learn: bool, mask: Any = None, out: Any = None, user: Any = None
+    ) -> Batch:
+        """Normalise a batch, and learn from it if `learn` and not frozen.
+
+        A CUDA graph follows the `Learner` that is given as `user`, in place of `learn`.
+        """
+        if user is None and not learn:
+            steps = self._normalizing
+        else:
+            if (user := user or self._always).version != self._version:
+                user.renew(self._version)
+            steps = user.calls[1 if learn and not self.frozen else 0]
         if out is not None and overlaps(batch, out, self.entries):
             return self._check_and_bind(steps, batch, mask, out, None)  # which raises
         step = steps.last  # quicker than calling it as a method
@@ -76,19 +105,19 @@ class NormalizerCore:
         return self._run(steps, batch, mask, out, None) if result is None else result
 
     def run_with_finals(
-        self, batch: Batch, learn: bool, finals: Batch, mask: Any
+        self, batch: Batch, learn: bool, finals: Batch, mask: Any, user: Any = None
     ) -> tuple[Batch, Batch]:
         """Learn from a batch and the flagged final observations at once, and normalise both."""
-        if self.frozen or not learn:
-            return self.run(batch, False), self.run(finals, False)
-        steps = self._learning_with_finals
+        if (user := user or self._always).version != self._version:
+            user.renew(self._version)
+        steps = user.calls_with_finals[1 if learn and not self.frozen else 0]
         return steps.last(batch, mask, None, finals) or self._run(steps, batch, mask, None, finals)
 
-    def update(self, batch: Batch, mask: Any) -> None:
-        if self.frozen:
-            (self if self.entries else self._shaped_like(batch)).check(batch, mask)
-        else:
-            self._run(self._updating, batch, mask, None, None)
+    def update(self, batch: Batch, mask: Any, head: Any = None, user: Any = None) -> None:
+        """Learn from a batch. A `head`, a linear layer's weight and bias, keeps its outputs."""
+        if (user := user or self._always).version != self._version:
+            user.renew(self._version)
+        self._run(user.updates[1 if user.on and not self.frozen else 0], batch, mask, head, None)
 
     def denormalize(self, batch: Batch) -> Batch:
         return self._run(self._denormalizing, batch, None, None, None)
@@ -105,25 +134,17 @@ class NormalizerCore:
         """Check a whole call before anything changes, and then run it in a new step."""
         if not self.entries:
             return self._run_first(steps, batch, mask, out, finals)
-        arrays, masks = self.check(batch, mask if finals is None else None, steps.learns)
+        arrays, masks = self.check(batch, mask if finals is None else None)
         final_arrays = None
         if finals is not None:
-            final_arrays, masks = self.check(finals, mask, steps.learns)
-        if out is not None:
+            final_arrays, masks = self.check(finals, mask)
+        if out is not None and steps.output:
             check_outs(out, {p: (x, tuple(x.shape), self.scaling.dtype) for p, x in arrays.items()})
-
-        if steps.learns and steps.output and not self._update_first:
-            result = self.run(batch, False, None, out)
-            result = result if finals is None else (result, self.run(finals, False))
-            self._run(self._updating, batch, mask, None, finals)
-            return result
         first, *others = masks.values()
         has_one_mask = all([other is first for other in others])  # noqa: C419
-        # No step is kept if NaN must be looked for before each, or with `numpy.ma`'s masks.
-        is_kept = has_one_mask and not (steps.learns and self._on_nonfinite == "raise")
         checked = tree.replace_leaves(batch, arrays), first if has_one_mask else masks, out
         checked_finals = final_arrays and tree.replace_leaves(finals, final_arrays)
-        cache = steps if is_kept else StepCache()
+        cache = steps if has_one_mask else StepCache()  # no step is kept for `numpy.ma`'s masks
         result = cache.bind(partial(self._bind, steps), *checked, checked_finals)
         if steps.output is None or out is not None:
             return result
@@ -133,27 +154,44 @@ class NormalizerCore:
 
     def _run_first(self, steps: _OperationCache, batch: Batch, *rest: Any) -> Any:
         """Run a call on a copy with the batch's shapes, and adopt its entries if it learned."""
-        copy = self._shaped_like(batch)
-        result = copy._run(_OperationCache(steps.learns, steps.output), batch, *rest)  # noqa: SLF001
+        copy = NormalizerCore(None, **self.settings())
+        copy.set_shapes(shape_specs.from_batch(batch, self.keys))
+        copy._faults = self._faults
+        once = _OperationCache(steps.learns, steps.output, steps.switch)
+        result = copy._run(once, batch, *rest)
         if steps.learns and any(0 not in x.shape for x in copy.check(batch, None)[0].values()):
             with locked(self.lock):
                 run_atomically(partial(self._use, copy.spec, copy.entries, self.keys))
         return result
 
-    def _shaped_like(self, batch: Batch) -> "NormalizerCore":
-        copy = NormalizerCore(None, **self.settings())
-        copy.set_shapes(shape_specs.from_batch(batch, self.keys))
-        return copy
-
     def _bind(self, steps: _OperationCache, *example: Any) -> BoundStep:
-        leaves = {path: entry.leaf() for path, entry in self.entries.items()}
-        warn = [entry.moments.read for entry in self.entries.values()]  # reading warns of NaN
-        state = Normalization(leaves, self.scaling, steps.learns, steps.output, self.lock, warn)
-        return bind_normalization(state, *example)
+        batch, mask, out, finals = example
+        entries, raises = self.entries, self._on_nonfinite == "raise"
+        leaves = {path: entry.leaf() for path, entry in entries.items()}
+        warn = [entry.moments.read for entry in entries.values()]  # reading warns of NaN
+        check = (lambda path, *part: entries[path].check_finite(*part)) if raises else None
 
-    def check(
-        self, batch: Batch, mask: Any, learn: bool = False
-    ) -> tuple[dict[str, Array], dict[str, Array | None]]:
+        def bind(learns: bool, output: Output, switch: Any, out: Any) -> BoundStep:
+            state = Normalization(
+                leaves, self.scaling, learns, output, self.lock, warn, switch, check, self._faults,
+                lambda path: entries[path].report_nonfinite(raises),
+            )  # fmt: skip
+            return bind_normalization(state, batch, mask, out, finals)
+
+        if self._update_first or not (steps.output and (steps.learns or steps.switch)):
+            return bind(steps.learns, steps.output, steps.switch, out)
+        use = bind(False, steps.output, None, out)
+        learn = bind(steps.learns, None, steps.switch, None)
+
+        def use_then_learn(batch: Batch, mask: Any, out: Any, finals: Any) -> Any:
+            result = use(batch, mask, out, finals)
+            if result is None or not (steps.learns or is_capturing()):
+                return result
+            return learn(batch, mask, None, finals) and result
+
+        return use_then_learn
+
+    def check(self, batch: Batch, mask: Any) -> tuple[dict[str, Array], dict[str, Array | None]]:
         """Require a batch of the entries, and return their arrays and masks by path."""
         leaves, entries = tree.flatten(batch), self.entries
         chosen = self.choose(leaves)
@@ -167,14 +205,15 @@ class NormalizerCore:
                     f"{entry.name} has sample axes {axes}, but earlier entries have {sample_axes}"
                 )
             sample_axes = axes
-        if learn and self._on_nonfinite == "raise":
-            for path, entry in entries.items():
-                entry.check_finite(arrays[path], masks[path])
         return arrays, masks
 
     # Shapes and statistics
 
-    def freeze(self, features: Any) -> None:
+    def freeze(self, features: Any = None) -> None:
+        if features is None:
+            self.frozen = True
+            send_switches()
+            return
         if not self.entries:
             raise ValueError("features can be frozen once the shape is known: pass shape= first")
         picks = pick_features(self.entries, features)
@@ -185,7 +224,8 @@ class NormalizerCore:
         commits = [partial(moments.freeze, flags=None) for moments in self.statistics().values()]
         with self.lock:
             run_atomically(*commits, partial(setattr, self, "frozen", False))
-        self.learns_when_called = True
+        self.caller.on = True
+        send_switches()
 
     def choose(self, paths: Iterable[str]) -> list[str]:
         """Return those of a batch's paths that are to be normalised."""
@@ -239,16 +279,16 @@ class NormalizerCore:
         for path, shape in shape_specs.shapes(spec, keys).items():
             axis = shape_specs.channel_of(path, shape, self._channel_axis)
             entries[path] = Entry(path, shape, axis, self.scaling.dtype, **self._decay)
-            entries[path].moments.warns_as = path if self._on_nonfinite == "warn" else None
+            entries[path].moments.warns_as = None if self._on_nonfinite == "ignore" else path
         return entries
 
     def _use(self, spec: ShapeSpec, entries: Entries, keys: tuple[str, ...] | None) -> None:
         """Take new entries, and drop the steps that were bound to the old."""
         for entry in entries.values():
             entry.moments.use_lock(self.lock)
-        self._learning = _OperationCache(True, "normalized")
-        self._learning_with_finals = _OperationCache(True, "normalized")
-        self._updating = _OperationCache(True, None)
+        self._version += 1
+        self.caller.renew(self._version)
+        self._always.renew(self._version)
         self._normalizing = _OperationCache(False, "normalized")
         self._denormalizing = _OperationCache(False, "denormalized")
         self.spec, self.entries, self.keys, self.has_statistics = spec, entries, keys, False
@@ -307,7 +347,8 @@ class NormalizerCore:
             load_stats()
             use()
             self.has_statistics = False
-            self.frozen = self.frozen or frozen  # an evaluation copy stays frozen
+            if frozen:  # and an evaluation copy stays frozen
+                self.freeze()
 
         return commit
 

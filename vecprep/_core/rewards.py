@@ -25,6 +25,7 @@ from vecprep._ops.exposed import ExposedArray
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.normalization import Scaling
 from vecprep._ops.scaler import ScalerState, pack_settings
+from vecprep._ops.switches import Switch, send_switches
 from vecprep._persistence.interrupts import Commit, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep._persistence.stateful import locked
@@ -59,6 +60,7 @@ class RewardCore:
             returns=ExposedArray(np.zeros((self.num_envs, *axes))),
             settings=MirroredArray(pack_settings(0, 0, 0, False, None)),
             dtype=check_choice("dtype", self._scaling.dtype, ("float32", "float64")),
+            learner=Switch(self),
         )
         self.use(moments)
         self.step_lock, self.is_wrapped, self._steps = Lock(), False, StepCache()
@@ -71,6 +73,15 @@ class RewardCore:
     @property
     def frozen(self) -> bool:
         return self.scaler.switch["frozen"]
+
+    def set_frozen(self, frozen: bool) -> None:
+        self.scaler.switch["frozen"] = frozen
+        send_switches()
+
+    def new_learner(self, on: bool) -> Switch:
+        """Return the switch of the one wrapper that keeps its running returns here."""
+        self.scaler.learner = Switch(self, on)
+        return self.scaler.learner
 
     def use(self, moments: MomentsCore) -> None:
         """Use these statistics, and bring the settings that kernels read up to date."""
@@ -252,7 +263,7 @@ class RewardCore:
             self._set_shape(axes)
             self.moments.prepare_load(stats)()
             self.set_gamma(gamma)
-            self.scaler.switch["frozen"] = self.frozen or frozen
+            self.set_frozen(self.frozen or frozen)
             running = self.returns()
             if not (self.episodes and self.episodes.was_reset):
                 running.assign(returns if envs == self.num_envs else np.zeros(running.shape))

@@ -50,7 +50,8 @@ class Moments(Protocol):
 
         `mask` flags the samples to learn from, or their next axes too; a dict has one for each
         path. `finals` is a second batch: both make one update, the mask is that of `finals`, and
-        the step returns both outputs.
+        the step returns both outputs. With no output, `out` may be a linear head's weight and bias,
+        which are rescaled to keep its denormalised outputs.
         """
 
 

@@ -81,7 +81,7 @@ class Normalization(NamedTuple):
     # `(path, x, mask)` raises for NaN or inf. Fused kernels report to `faults` instead.
     check_finite: Callable[[str, Array, Array | None], None] | None = None
     faults: dict[Any, DeviceFaults] | None = None  # with a kind for each leaf
-    on_faults: Callable[[list[str]], object] = id  # called by a later step, with those paths
+    on_fault: Callable[[str], object] = id  # called by a later step, with the leaf's path
 
 
 Part: TypeAlias = tuple[Array, Array | None]
@@ -107,6 +107,8 @@ def update_then_apply(
 ) -> LeafStep:  # fmt: skip
     """Bind a leaf to an implementation's two general operations, which take any input."""
     inverse = state.output == "denormalized"
+    if state.switch is not None:  # a capture could not make the flag
+        state.switch.gate(False, example[0])
 
     def output(x: Array, out: Any, finals: Any) -> Any:
         result = apply(x, leaf, state.scaling, out, inverse)

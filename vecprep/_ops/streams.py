@@ -24,7 +24,8 @@ class StreamOrder:
         """Call this under the lock, before using a tensor. Return whether a graph is captured."""
         torch = sys.modules["torch"]
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        self.is_capturing, self.is_captured = is_capturing, self.is_captured or is_capturing
+        if is_capturing != self.is_capturing:
+            self.is_capturing, self.is_captured = is_capturing, True
         if not state.is_cuda:
             return is_capturing
         index = state.get_device()

@@ -41,6 +41,7 @@ class Normalize(StatisticsModule):
     """
 
     learn_in_forward = True
+    _learner = None  # by which a CUDA graph follows `training`
     dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
     frozen = refused("frozen", "call freeze() or unfreeze(), and read normalizer.frozen")
     shape = refused("shape", "make a new one for another")
@@ -53,10 +54,10 @@ class Normalize(StatisticsModule):
         **normalizer_options: Unpack[NormalizerOptions],
     ) -> None:
         super().__init__()
-        self.learn_in_forward = check_bool("learn_in_forward", learn_in_forward)
         if shape is None:
             raise ValueError("a module needs its shape: pass that of one sample")
         self.normalizer = Normalizer(shape, **normalizer_options)
+        self.learn_in_forward = learn_in_forward
 
     @classmethod
     def from_normalizer(cls, normalizer: Normalizer, *, learn_in_forward: bool = True) -> Self:
@@ -81,7 +82,7 @@ class Normalize(StatisticsModule):
             """Normalise a batch; in `train()`, learn from it first unless `update` is False."""
             if torch.jit.is_scripting():
                 return self._scripted(x, "", False)
-            return self._run(x, self.training and self.learn_in_forward and update, False)
+            return self._run(x, self.learn_in_forward and update, False)
 
         def denormalize(self, x: Tensor) -> Tensor:
             """Turn normalised values back, with no clipping."""
@@ -91,7 +92,9 @@ class Normalize(StatisticsModule):
 
     def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
         """In `train()`, learn from a batch, or from where `mask` is True."""
-        if self.training:
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+            self._held().update(batch, mask, None, self._learner or self._new_learner())
+        elif self.training:
             self._check_if_exporting(True)
             self._held().update(batch, mask)
 
@@ -108,6 +111,23 @@ class Normalize(StatisticsModule):
         shapes = self._held().shapes()
         return str(shapes.get("", shapes))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learn_in_forward" and check_bool(name, value) != self.learn_in_forward:
+            for moments in self._held().statistics().values():
+                moments.table.order.refuse_change(name, "use train() and eval()")
+        super().__setattr__(name, value)
+        if name == "normalizer":
+            vars(self).pop("_learner", None)
+        elif name == "training" and self._learner is not None:
+            self._learner.set(bool(value))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_learner"}
+
+    def _new_learner(self) -> Any:
+        vars(self)["_learner"] = learner = self._held().new_learner(bool(self.training))
+        return learner
+
     def _held(self) -> NormalizerCore:
         return core_of(self.normalizer)
 
@@ -121,12 +141,15 @@ class Normalize(StatisticsModule):
         own = super()._output_dtype()
         return self._probe.dtype if own is torch.float32 else own
 
-    def _run(self, x: Batch, learn: bool, inverse: bool) -> Batch:
-        normalizer = self._held()
-        self._check_if_exporting(learn)
-        if torch.jit.is_tracing():
-            return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)
-        x = normalizer.denormalize(x) if inverse else normalizer.run(x, learn)
+    def _run(self, x: Batch, may_learn: bool, inverse: bool) -> Batch:
+        core, learn, user = core_of(self.normalizer), may_learn and self.training, None
+        if torch.compiler.is_compiling() or torch._C._is_tracing():  # noqa: SLF001
+            self._check_if_exporting(learn)
+            if torch.jit.is_tracing():
+                return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)
+        elif may_learn:
+            user = self._learner or self._new_learner()
+        x = core.denormalize(x) if inverse else core.run(x, learn, None, None, user)
         if self._probe.dtype is torch.float32:
             return x
         dtype = self._output_dtype()
@@ -154,7 +177,7 @@ class Normalize(StatisticsModule):
 
     def _forward_dict(self, x: dict[str, Tensor], update: bool = True) -> dict[str, Tensor]:
         if not torch.jit.is_scripting():
-            return self._run(x, self.training and self.learn_in_forward and update, False)
+            return self._run(x, self.learn_in_forward and update, False)
         result = x.copy()
         for key in self._terms:
             result[key] = self._scripted(x[key], key, False)

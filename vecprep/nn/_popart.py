@@ -15,9 +15,9 @@ from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import ValueNormalizerOptions
 from vecprep._core.popart import PopArtCore
 from vecprep._core.settings import fixed_settings, refused
-from vecprep._persistence.interrupts import Commit, run_or_repair
+from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_saved_array
-from vecprep._persistence.stateful import get_state, locked, prepare_load
+from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.nn._statistics_module import StatisticsModule
 from vecprep.stats import RunningMeanStd, ValueNormalizer
 
@@ -81,15 +81,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         flag_each = mask is not None and check_numbers("mask", mask).ndim == values.ndim
         if self.out_features == 1 and (flag_each or values.shape[-1:] != (1,)):
             values = values[..., None]
-        with locked(self._held().lock):
-            rescale = self._core.prepare_rescaling()
-
-            def update() -> None:
-                self._values.update(values, mask)
-                rescale()
-
-            # After Ctrl-C, or a warning that is an error, the statistics may have moved.
-            run_or_repair(update, rescale)
+        self._held().update(values, mask, (self.weight, self.bias))
 
     if TYPE_CHECKING:
 

@@ -210,5 +210,5 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
     chosen = choose(_one_if_same(states) if name is None else states, name, str(path))
     with reporting_damage(f"{chosen!r} in {path}"):
         normalizer = rebuild(Normalizer, states[chosen])
-    core_of(normalizer).learns_when_called = False
+    core_of(normalizer).caller.set(False)
     return normalizer

@@ -106,7 +106,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
     def __call__(self, batch: Any, mask: Any = None, out: Any = None) -> Any:
         """Learn from a batch, or from where `mask` is True, and normalise all of it."""
         core = self._core
-        return core.run(batch, core.learns_when_called, mask, out)
+        return core.run(batch, core.caller.on, mask, out, core.caller)
 
     @overload
     def normalize(self, batch: ArrayT, out: ArrayT | None = None) -> ArrayT: ...
@@ -157,7 +157,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
         if "" in chosen and len(spec) < 2:  # in a nest, a vector has no channels
             settings["channel_axis"] = None
         selected = Normalizer(**settings)
-        selected._fill((spec, chosen, core.frozen, core.learns_when_called))
+        selected._fill((spec, chosen, core.frozen, core.caller.on))
         return selected
 
     def freeze(self, features: Any = None) -> None:
@@ -167,10 +167,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
             features: An index, slice or mask into the statistics; for a nested batch, a dict of
                 those by key, where None stands for all features of that key.
         """
-        if features is None:
-            self._core.frozen = True
-        else:
-            self._core.freeze(features)
+        self._core.freeze(features)
 
     def unfreeze(self) -> None:
         """Learn all features again, in calls too if this came from `load_normalizer`."""
@@ -209,10 +206,10 @@ class Normalizer(BackedByCore[NormalizerCore]):
 
     def _contents(self) -> Any:
         core = self._core
-        return core.spec, self._statistics(), core.frozen, core.learns_when_called
+        return core.spec, self._statistics(), core.frozen, core.caller.on
 
     def _fill(self, contents: Any) -> None:
-        spec, statistics, self._core.frozen, self._core.learns_when_called = contents
+        spec, statistics, self._core.frozen, self._core.caller.on = contents
         if statistics:
             self._core.set_shapes(spec)
             self._core.share_statistics({path: core_of(x) for path, x in statistics.items()})

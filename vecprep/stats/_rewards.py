@@ -177,11 +177,11 @@ class RewardNormalizer(BackedByCore[RewardCore]):
 
     def freeze(self) -> None:
         """Stop learning. The running returns go on, ready for `unfreeze`."""
-        self._core.scaler.switch["frozen"] = True
+        self._core.set_frozen(True)
 
     def unfreeze(self) -> None:
         """Learn again."""
-        self._core.scaler.switch["frozen"] = False
+        self._core.set_frozen(False)
 
     def _locks(self) -> tuple[Lock, ...]:
         return self._core.lock, self._core.step_lock

@@ -220,7 +220,11 @@ class FrameStack(Wrapper):
         return {**super()._settings(), **own}
 
     def _contents(self) -> Leaves:
-        return {path: to_numpy(ring.stacks()) for path, ring in self._held.rings.items()}
+        rings, order = self._held.rings, self._episodes.needs_reset.order
+        for ring in rings.values():
+            if is_tensor(ring.rows):
+                order.join_host(ring.rows)
+        return {path: to_numpy(ring.stacks()) for path, ring in rings.items()}
 
     def _fill(self, contents: Leaves) -> None:
         self._held = self._holding(contents)

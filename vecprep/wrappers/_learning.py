@@ -39,7 +39,7 @@ class LearningWrapper(Wrapper, HasCore[Core]):
         super().__init__(env, autoreset_mode, **arguments)
         if arguments["epsilon"] is not None:
             check_bound("epsilon", arguments["epsilon"], 0, above=True)
-        self.update_running_mean = arguments.get("update_running_mean", True)
+        self._learning = check_bool("update_running_mean", arguments["update_running_mean"])
 
     @property
     def update_running_mean(self) -> bool:
@@ -49,9 +49,11 @@ class LearningWrapper(Wrapper, HasCore[Core]):
     @update_running_mean.setter
     def update_running_mean(self, setting: bool) -> None:
         self._learning = check_bool("update_running_mean", setting)
+        self._learner.set(self._learning)
 
     def _use(self, normalizer: Any) -> None:
         self._normalizer, self._core = normalizer, core_of(normalizer)
+        self._learner = core_of(normalizer).new_learner(self._learning)  # which a graph follows
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "normalizer": self._normalizer}

@@ -117,7 +117,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         self._fit_space()
         mask = reset.mask if reset.returned_envs(observations) is None else None
-        result = self._core.run(observations, self._learning, mask)
+        result = self._core.run(observations, self._learning, mask, None, self._learner)
         if self._last is not None:
             self._last = observations, {}, result
         return result
@@ -132,11 +132,11 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             has_finals = info and self._episodes.resets_same_step
             if has_finals and (finals := find_finals(info, terminated, truncated)):
                 observations, last = self._core.run_with_finals(
-                    raw, self._learning, finals.batch, finals.mask
+                    raw, self._learning, finals.batch, finals.mask, self._learner
                 )
                 info = finals.replaced(info, last)
             else:
-                observations = self._core.run(raw, self._learning)
+                observations = self._core.run(raw, self._learning, None, None, self._learner)
         if self._last is not None:
             self._last = raw, raw_info, observations
         if self._copies:
@@ -145,7 +145,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
 
     def observations(self, observations: BatchT) -> BatchT:
         """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
-        return self._core.run(observations, self._learning)
+        return self._core.run(observations, self._learning, None, None, self._learner)
 
 
 def _fit(core: NormalizerCore, space: gym.Space) -> gym.Space:

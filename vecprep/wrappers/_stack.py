@@ -51,13 +51,15 @@ def set_training(envs: object, mode: bool) -> None:
         0.0
     """
     mode = check_bool("mode", mode)
-    for layer in _layers(envs, "set_training"):
+    layers = _layers(envs, "set_training")
+    for layer in layers:  # first, since one in a CUDA graph refuses
+        if isinstance(layer, AugmentObservation):
+            layer.enabled = mode
+    for layer in layers:
         if isinstance(
             layer, LearningWrapper | vector.NormalizeObservation | vector.NormalizeReward
         ):
             layer.update_running_mean = mode
-        elif isinstance(layer, AugmentObservation):
-            layer.enabled = mode
         elif isinstance(layer, RecordEpisodeStatistics):
             layer._set_training(mode)  # noqa: SLF001
 

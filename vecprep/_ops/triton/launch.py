@@ -59,29 +59,35 @@ class Launcher:
         self._kernel, self._fixed = kernel, fixed
         self._grid = (programs, 1, 1) if isinstance(programs, int) else (*programs, 1)
         # Triton's own default for fusion changes with 3.10.
-        self._options = {"num_warps": warps, "enable_fp_fusion": True, **options}
+        self._options = {
+            "grid": self._grid,
+            "num_warps": warps,
+            "enable_fp_fusion": True,
+            **options,
+        }
+        self._is_empty = 0 in self._grid
         self._is_interpreted = not isinstance(kernel, triton.JITFunction)
         self._compiled: dict[Hashable, Any] = {}
 
     def __call__(self, *tensors: Any) -> None:
         """Each argument is a tensor, None, or a tuple of those. The very first names the device."""
-        if 0 in self._grid:
-            return
         device = (tensors[0][0] if type(tensors[0]) is tuple else tensors[0]).get_device()
-        kinds = [device]
+        kinds = [device]  # and each dtype, in a tuple if its memory is not aligned
         for each in tensors:
             for x in each if type(each) is tuple else (each,):
-                kinds += (None,) if x is None else (x.dtype, x.data_ptr() % 16 == 0)
+                kinds.append(None if x is None else (x.dtype,) if x.data_ptr() % 16 else x.dtype)
         code = self._compiled.get(key := tuple(kinds))
+        if self._is_empty:
+            return
         if device < 0 or self._is_interpreted:
-            self._kernel[self._grid](*tensors, *self._fixed, **self._options)
+            self._kernel.run(*tensors, *self._fixed, warmup=False, **self._options)
         elif device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(*tensors)
         else:
             if code is None:
                 code = self._compiled[key] = self._kernel.run(
-                    *tensors, *self._fixed, grid=self._grid, warmup=True, **self._options
+                    *tensors, *self._fixed, warmup=True, **self._options
                 )
             stream = torch._C._cuda_getCurrentRawStream(device)  # noqa: SLF001
             # Asking for `run` loads `function`. The Nones stand for a profiler's data and hooks.

@@ -10,9 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import is_tensor, suits_fused_kernels, to_tensor
+from vecprep._arrays.backend import forced_path, is_tensor, suits_fused_kernels, to_tensor
 from vecprep._ops.binding import BoundStep, signature
 from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.normalization import Normalization
@@ -29,6 +30,7 @@ _ENOUGH_PROGRAMS = 256
 _MOST_VALUES = 2**31 - 2**24  # the kernels count in int32
 _MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
 _CHUNKS = "measured", "written"
+_is_tracing, _is_transformed = torch._C._is_tracing, torch._C._are_functorch_transforms_active  # noqa: SLF001
 _BYTES = torch.bool, torch.uint8, torch.int8
 _DTYPES = {*_BYTES, torch.short, torch.int, torch.long, torch.half, torch.bfloat16}
 _DTYPES |= {torch.float, torch.double}
@@ -105,7 +107,8 @@ def _plan(state: Normalization, sources: Sequence[Tensor], mask: Any, head: Any)
 
     def learn(tables: Any, sources: Any, targets: Any, mask: Any, head: Any) -> None:
         if faults and not order.is_capturing and (new := faults.poll()) is not None:
-            state.on_faults([*itertools.compress(state.leaves, new)])
+            for path in itertools.compress(state.leaves, new):
+                state.on_fault(path)
         scratch, offered = tuple(map(tables[0].new_empty, sizes)), None
         if mask is not None:
             mask = to_tensor(mask, device).contiguous()
@@ -141,7 +144,7 @@ def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> 
         allocate = functools.partial(allocate, dtype=dtype)
 
     def step(batch: Any, mask: Any, out: Any, finals: Any) -> Any:
-        if torch.compiler.is_compiling() or signature((batch, mask, out, finals)) != expected:
+        if is_compiling() or signature((batch, mask, out, finals)) != expected:
             return None
         sources = (batch,) if is_plain and finals is None else leaves_of(batch) + leaves_of(finals)
         if not are_contiguous:
@@ -167,7 +170,28 @@ def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> 
         last = dict(zip(paths, targets[len(paths) :], strict=False))
         return first if finals is None else (first, tree.replace_leaves(finals, last))
 
-    return step
+    if not (use and is_plain and are_contiguous and mask is out is finals is None):
+        return step
+    shape, given, path, array = batch.shape, batch.dtype, forced_path.get(), arrays[0]
+
+    def serve(x: Any, mask: Any, out: Any, finals: Any) -> Any:
+        """Take the shortest of all steps, in which the general one's guard and loops would show."""
+        if (
+            not is_compiling()
+            and type(x) is Tensor
+            and mask is out is finals is None
+            and (x.dtype is given and x.shape == shape and x.device == device)
+            and (x.is_contiguous() and forced_path.get() is path)
+            and not (x.requires_grad or _is_tracing() or _is_transformed())
+        ):
+            with lock:
+                table = array.on(device)
+                if not order.is_capturing:
+                    use((table,), (x,), (result := allocate(x),))
+                    return result
+        return step(x, mask, out, finals)
+
+    return serve
 
 
 def _suit(sources: Sequence[Any], written: Sequence[Any]) -> bool:

@@ -1,0 +1,176 @@
+"""A replayed graph does what the same call would do now, or the change that it misses raises."""
+
+import copy
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import vecprep
+from testing.free_env import free_simulator
+from testing.gpu.watching import captured, tensors_in
+from testing.paths import KERNELS, PATHS
+from vecprep.augment import Flip
+from vecprep.nn import Normalize, PopArt
+from vecprep.wrappers import AugmentObservation, NormalizeObservation, NormalizeReward
+
+DEVICE_PATHS = [KERNELS] if KERNELS.device != "cpu" else [PATHS[2], KERNELS]
+
+
+def data(device):
+    return torch.arange(12.0, device=device).view(4, 3) ** 2
+
+
+def freezing(normalizer):
+    return lambda on: normalizer.unfreeze() if on else normalizer.freeze()
+
+
+def normalizer(x, **options):
+    (own := vecprep.Normalizer(**options))(x)
+    return partial(own, x), [freezing(own)]
+
+
+def module(x, in_forward=True):
+    own = Normalize(3, learn_in_forward=in_forward).to(x.device)
+    call = partial(own, x) if in_forward else lambda: (own.update(x), own(x))
+    return call, [own.train, freezing(own)]
+
+
+def stack(x, nested=False):
+    env = free_simulator({"a": x, "b": x[:, :2]} if nested else x, finals=nested)
+    (envs := NormalizeReward(NormalizeObservation(env))).reset()
+    switches = [freezing(envs.normalizer), freezing(envs.env.normalizer)]
+    switches += [partial(vecprep.set_training, envs), partial(setattr, envs, "update_running_mean")]
+    return lambda: (env.result[1].copy_(x[:, 0]), envs.step(None))[1], switches
+
+
+def rewards(x, whole_rollout):
+    own, ended = vecprep.RewardNormalizer(3), x < 0
+    call = partial(own.rollout, x, ended) if whole_rollout else partial(own, x[1], ended[1])
+    return call, [freezing(own)]
+
+
+SUBJECTS = {
+    "normalizer": normalizer,
+    "update last": partial(normalizer, update_first=False, decay=0.5),
+    "module": module,
+    "module's update": partial(module, in_forward=False),
+    "stack": stack,
+    "nested stack with finals": partial(stack, nested=True),
+    "rewards": partial(rewards, whole_rollout=False),
+    "rewards of a rollout": partial(rewards, whole_rollout=True),
+}
+
+
+@pytest.mark.parametrize("captured_on", [True, False])
+@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("path", DEVICE_PATHS, ids=str)
+def test_a_graph_follows_every_switch(path, name, captured_on):
+    def results(device, prepare):
+        call, switches = SUBJECTS[name](x := data(device))
+        switches[-1](captured_on)
+        call()
+        call, found = prepare(call), []
+        for switch in reversed(switches):
+            for on in not captured_on, captured_on, True:
+                switch(on)
+                x.mul_(1.25).add_(1)
+                found.append([y.to("cpu", copy=True) for y in tensors_in(call())])
+        return found
+
+    on_host = results("cpu", lambda call: call)
+    with vecprep.use_device_path(fused=path is KERNELS):
+        replayed = results(path.device, partial(captured, device=path.device))
+    torch.testing.assert_close(replayed, on_host)
+
+
+@pytest.fixture
+def x():
+    with KERNELS.active():
+        yield data(KERNELS.device)
+
+
+def test_each_user_of_one_normaliser_has_its_own_switch(x):
+    shared = vecprep.Normalizer(3)
+    first, second = (Normalize.from_normalizer(shared).to(x.device) for _ in "ab")
+    calls = [partial(first, x), partial(second, x[:1]), partial(first, x, update=False)]
+    for call in calls:
+        call()
+    replay = captured(lambda: [call() for call in calls], KERNELS.device)
+    with pytest.raises(RuntimeError, match="could not follow learn_in_forward"):
+        first.learn_in_forward = False
+    first.training = False
+    replay()
+    assert shared.stats.count == 5 + 1
+    copy.deepcopy(second).eval()
+    replay()
+    assert shared.stats.count == 5 + 2
+
+
+def test_a_graph_follows_updates_on_the_host_and_they_follow_it(x):
+    normalizer, host = vecprep.Normalizer(), vecprep.Normalizer()
+    ones = np.ones((9, 3), np.float32)
+    for each, batch in (normalizer, x), (host, x.numpy(force=True)):
+        each(ones), each(batch)
+    replay = captured(partial(normalizer, x), KERNELS.device)
+    for _ in range(2):
+        np.testing.assert_allclose(normalizer(ones), host(ones), rtol=1e-6)
+        np.testing.assert_allclose(replay().cpu(), host(x.numpy(force=True)), rtol=1e-6)
+
+
+def test_changes_that_a_graph_could_not_follow_raise_and_change_nothing(x):
+    env = free_simulator(x.view(4, 3, 1, 1).expand(4, 3, 5, 5))
+    inner = NormalizeObservation(AugmentObservation(env, Flip(seed=0)))
+    (envs := NormalizeReward(inner)).reset()
+    envs.step(None)
+    captured(lambda: envs.step(None), KERNELS.device)
+    for change in [
+        lambda: setattr(inner, "obs_rms", copy.deepcopy(inner.obs_rms)),
+        lambda: setattr(envs, "return_rms", vecprep.RunningMeanStd()),
+        lambda: envs.normalizer(np.ones(4), np.zeros(4, bool)),
+        lambda: inner.normalizer(x.view(4, 3, 1, 1).expand(4, 3, 5, 5).to("meta")),
+        lambda: vecprep.set_training(envs, False),
+    ]:
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            change()
+    assert (envs.update_running_mean, inner.obs_rms.count, envs.return_rms.count) == (True, 8, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 1), (700, 3)])
+def test_popart_keeps_its_outputs_in_a_graph(x, inputs, outputs, dtype):
+    head, targets = PopArt(inputs, outputs).to(x.device, dtype), x[:, :outputs]
+    head.update(targets)
+    weight, bias = (y.double().numpy(force=True) for y in (head.weight, head.bias))
+    mean, std = head.stats.mean, head.stats.var**0.5
+    replay = captured(partial(head.update, targets), KERNELS.device)
+    x.mul_(3)
+    replay()
+    new_mean, new_std = head.stats.mean, head.stats.var**0.5
+    assert (new_std > 2 * std).all()
+    expected = weight * (std / new_std)[:, None], (bias * std + mean - new_mean) / new_std
+    for found, values in zip((head.weight, head.bias), expected, strict=True):
+        torch.testing.assert_close(found.cpu(), torch.tensor(values).to(dtype))
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.parametrize("mode", ["raise", "warn", "ignore"])
+def test_a_later_step_tells_of_nan(x, mode, in_graph):
+    normalizer, spoilt = vecprep.Normalizer(on_nonfinite=mode), x.clone()
+    step = partial(normalizer, {"a": x, "b": spoilt})
+    step()
+    first = captured(step, KERNELS.device) if in_graph else step
+    spoilt[0, 1] = torch.nan
+    with warnings.catch_warnings(action="error"):
+        first()
+        spoilt.copy_(x).cpu()  # which waits for a GPU
+        if mode != "ignore":
+            with pytest.raises(ValueError if mode == "raise" else RuntimeWarning, match="key 'b'"):
+                step()
+        step()
+        assert [(each.count, each.skipped) for each in normalizer.stats.values()] == [
+            (12, 0),
+            (12, 1),
+        ]

@@ -68,8 +68,7 @@ def _algorithms(runners: int, agents: int):
     """Build PPO with and without the callbacks. A light update makes their share a large one."""
     from ray.rllib.algorithms.ppo import PPOConfig
 
-    from examples.ray_session import ray_session
-    from vecprep.rllib import NormalizeCallback, ScheduleCallback
+    from vecprep.rllib import NormalizeCallback, ScheduleCallback, ray_session
 
     _running.close()
     _running.enter_context(ray_session(num_cpus=max(2 * runners, 1)))

@@ -65,11 +65,8 @@ subprocess.run([sys.executable, f"{sys.argv[1]}/procgen_ppo.py", "--total-steps"
 assert list(pathlib.Path("run").glob("*.gif"))
 """,
     "rllib": """
-import sys
-sys.path.append(sys.argv[1])
 from ray.rllib.algorithms.ppo import PPOConfig
-from ray_session import ray_session
-from vecprep.rllib import NormalizeCallback, normalizer_of
+from vecprep.rllib import NormalizeCallback, normalizer_of, ray_session
 config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
 config.training(train_batch_size_per_learner=128, num_epochs=1).callbacks([NormalizeCallback.of()])
 with ray_session():

@@ -20,7 +20,6 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from common.folder import CHECKPOINT_FOLDERS, Folder, Row
 from common.options import RunOptions
 from common.signals import StopRequest, exit_if_stopped
-from ray_session import ray_session
 from vecprep.augment import Crop
 from vecprep.envs import make_procgen
 from vecprep.rllib import (
@@ -29,6 +28,7 @@ from vecprep.rllib import (
     NormalizeCallback,
     ScheduleCallback,
     procgen,
+    ray_session,
 )
 from vecprep.schedules import Linear
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from ray_session import ray_session
+from vecprep.rllib import ray_session
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import ray
@@ -15,12 +14,11 @@ from vecprep.rllib import ScheduleCallback
 
 
 def test_training_goes_on_when_the_second_node_is_lost(tmp_path):
-    address, root = ray.get_runtime_context().gcs_address, Path(__file__).parents[2]
+    address = ray.get_runtime_context().gcs_address
     assert address.startswith("127.0.0.1:")
-    paths = os.pathsep.join([str(root / "examples"), os.environ["PYTHONPATH"]])
     done = subprocess.run(
         [sys.executable, "-m", "tests.rllib.two_nodes", tmp_path],
-        env=os.environ | {"RAY_ADDRESS": address, "PYTHONPATH": paths},
+        env=os.environ | {"RAY_ADDRESS": address},
         capture_output=True,
         text=True,
         timeout=PATIENCE,

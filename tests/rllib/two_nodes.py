@@ -10,9 +10,9 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from ray_session import local_guard, ray_session
 from tests.rllib.support import BATCH, PATIENCE, assert_pooled, logged, tiny
-from vecprep.rllib import NormalizeCallback, ScheduleCallback, normalizer_of
+from vecprep.rllib import NormalizeCallback, ScheduleCallback, normalizer_of, ray_session
+from vecprep.rllib._session import local_guard
 from vecprep.schedules import Linear
 
 

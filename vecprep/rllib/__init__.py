@@ -20,6 +20,7 @@ from vecprep.rllib._procgen import (
     procgen,
 )
 from vecprep.rllib._schedule import ScheduleCallback
+from vecprep.rllib._session import ray_session
 
 __all__ = [
     "AdaptiveDiscountCallback",
@@ -29,6 +30,7 @@ __all__ = [
     "normalizer_from_checkpoint",
     "normalizer_of",
     "procgen",
+    "ray_session",
 ]
 
 # Checkpoints name these by this module, so they stay importable from here wherever they live.

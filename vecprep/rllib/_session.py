@@ -17,7 +17,18 @@ from ray._raylet import AuthenticationTokenLoader
 
 @contextmanager
 def ray_session(**local_options: Any) -> Iterator[None]:
-    """Connect to Ray, and disconnect at the end. The options go to a local `ray.init` only."""
+    """Start Ray on this machine alone, and stop it at the end of the `with` block.
+
+    A plain `ray.init`, which building an algorithm calls, sends requests to the cloud providers'
+    metadata addresses. This one sends none, and listens only on the loopback address. It joins
+    the cluster that `RAY_ADDRESS` names, if any, and leaves a Ray that is connected as it is.
+
+    Args:
+        **local_options: For `ray.init`, such as `num_cpus`. Only a Ray that starts here gets them.
+    """
+    if ray.is_initialized():
+        yield
+        return
     if os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
         with ray.init():
             yield
@@ -44,7 +55,7 @@ def local_guard() -> Iterator[dict[str, str]]:
 
 def _start(options: dict[str, Any], retries: int = 2) -> Any:
     try:
-        return ray.init("local", include_dashboard=False, **options)
+        return ray.init("local", **{"include_dashboard": False, **options})
     except Exception as error:
         # Ray gives its agents a fixed 15 seconds to come up, which a busy machine can miss.
         if not (retries and "timed out during startup" in str(error)):

@@ -1,5 +1,6 @@
 """A checkpoint makes no second copy of a buffer, unless a load replaces the buffer's data."""
 
+import copy
 import tracemalloc
 
 import numpy as np
@@ -81,6 +82,32 @@ def test_a_load_is_refused_if_all_that_it_stages_cannot_fit(tmp_path, monkeypatc
     assert vecprep.state_dict(run) == before
     vecprep.load({"a": run["a"]}, file)
     assert vecprep.state_dict(run) == saved
+
+
+@pytest.mark.parametrize("name", ["PrioritizedReplayBuffer", "RolloutBuffer"])
+def test_a_load_adds_little_where_observations_are_small(tmp_path, name):
+    kind, obs, no = getattr(replay, name), np.ones((500, 2), np.float32), np.zeros(500, bool)
+    buffer = kind(500, 3000)
+    for _ in range(3000):
+        buffer.add(obs, no, no, obs, no, no)
+    if kind is replay.RolloutBuffer:
+        buffer.finish(lambda obs: obs[:, 0])
+    vecprep.save(buffer, tmp_path / "state")
+    tracemalloc.start()
+    try:
+        vecprep.load(loaded := kind(500, 3000), tmp_path / "state")
+        kept, most = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert most < 1.1 * kept
+    assert loaded.state_dict() == buffer.state_dict()
+
+
+def test_a_shallow_copy_of_a_rollout_has_its_own_estimates():
+    add(rollout := replay.RolloutBuffer(ENVS, 2), 2)
+    rollout.finish(lambda obs: np.zeros(len(obs)), gamma=1.0, lambda_=1.0)
+    copy.copy(rollout).advantages[:] = 0
+    assert rollout.advantages[:, 0].tolist() == [2, 1]
 
 
 def test_a_normaliser_is_read_without_the_buffer_beside_it(tmp_path):

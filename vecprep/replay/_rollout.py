@@ -254,7 +254,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             "draw": self._generator.state,
             "held": self._core.held,
             "stores": self._core.slots.get_state(self._core.held) if self._core.slots else {},
-            "estimates": finished and {name: to_numpy(x) for name, x in finished.estimates.items()},
+            "estimates": finished and {n: to_numpy(x)[:] for n, x in finished.estimates.items()},
             "real": finished and finished.rows,
         }
 
@@ -277,10 +277,10 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
                 raise ValueError("the saved rows of the transitions are damaged")
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
-            estimates = {
-                name: writable(to_kind(x.copy(), self._device)) for name, x in arrays.items()
-            }
-            finished = Finished(held, rows.copy(), estimates)
+            # Copies only a view, which is what a shallow copy gets from `_get_state`.
+            owned = {name: np.require(x, requirements="OW") for name, x in arrays.items()}
+            estimates = {name: writable(to_kind(x, self._device)) for name, x in owned.items()}
+            finished = Finished(held, np.require(rows, requirements="OW"), estimates)
 
         def commit() -> None:
             fill()

@@ -135,8 +135,10 @@ class Rings:
             ]
         rings, stores = self, tuple(store for store, _ in loads)
         if (stores, reward_shape) != (self.stores, self.reward_shape):
-            rings = Rings.empty(num_envs, stacking, device, reward_shape)
-            rings.stores = stores
+            if not is_empty or reward_shape != self.reward_shape:
+                rings = Rings.empty(num_envs, stacking, device, reward_shape)
+            memory = rings.cursors, rings.records, self.slots, stores
+            rings = Rings(*memory, device, stacking, reward_shape)
         is_vacant, check = is_empty or rings is not self, partial(_check_records, self.slots)
         fill_records = prepare_fill(rings.records[:, :used], records, is_vacant, check)
 

@@ -278,9 +278,9 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
             # Copies only a view, which is what a shallow copy gets from `_get_state`.
-            owned = {name: np.require(x, requirements="OW") for name, x in arrays.items()}
+            owned = {name: np.require(x, requirements=["O", "W"]) for name, x in arrays.items()}
             estimates = {name: writable(to_kind(x, self._device)) for name, x in owned.items()}
-            finished = Finished(held, np.require(rows, requirements="OW"), estimates)
+            finished = Finished(held, np.require(rows, requirements=["O", "W"]), estimates)
 
         def commit() -> None:
             fill()

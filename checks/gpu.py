@@ -28,6 +28,7 @@ from testing.gpu.workers import run_jobs
 
 PAGE = ROOT / "docs" / "gpu.md"
 EXAMPLE = "the PPO example"
+COST_HEAD = ["call", "launches", "allocates, over its output"]
 SPEED_HEAD = ["call", "eager", "fastest peer", "speed-up"]
 SPEED_HEAD += ["in a graph", "fastest peer", "speed-up", "over a copy", "note"]
 
@@ -142,7 +143,7 @@ def main() -> None:
     costs = [[name, *checked[name]] for name in timed if checked.get(name)]
     speeds = [[name, *speed_cells(timed[name], *result)] for name, result in seconds.items()]
     tables = {
-        "cost": report.table(["call", "launches", "allocates, over its output"], costs),
+        "cost": report.table(COST_HEAD, costs),
         "speed": f"{card}\n\n{report.table(SPEED_HEAD, speeds)}",
     }
     if device == "cpu":
@@ -151,8 +152,9 @@ def main() -> None:
     print("", *tables.values(), sep="\n\n")
     if failed:
         sys.exit(f"These failed: {'; '.join(failed)}")
-    if args.write:
-        report.write(PAGE, tables)
+    if args.write:  # the page shows only the costs that it already names
+        named = [row for row in costs if f"| {row[0]} |" in PAGE.read_text()]
+        report.write(PAGE, tables | {"cost": report.table(COST_HEAD, named)})
 
 
 if __name__ == "__main__":

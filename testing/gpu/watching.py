@@ -142,7 +142,7 @@ def deferred(steps: list[Callable[[], object]]) -> Iterator[None]:
             return operation(*args, **kwargs)
         if operation._schema.is_mutable:
             steps.append(partial(operation, *args, **kwargs))
-            return kwargs.get("out", args[0])
+            return kwargs.get("out", args[0]) if operation._schema.returns else None
         result = _shaped_like(operation, args, kwargs)
         copies = [x.zero_() for x in tensors_in(result)]
         steps.append(lambda: torch._foreach_copy_(copies, tensors_in(operation(*args, **kwargs))))

@@ -31,10 +31,18 @@ def test_launches_and_memory_are_in_bounds_and_as_the_manual_says(case):
     with vecprep.use_device_path():
         contest = case.build("cpu", False)
     launches, allocated = count(contest.ours)
-    assert 0 < len(launches) <= case.launches, launches
+    assert len(launches) == case.launches, launches
     assert not case.lean or allocated <= 1.1
     row = f"| {' | '.join([case.name, *cost_cells(launches, allocated)])} |"
-    assert row in PAGE.read_text(), "run make gpu ARGS=--write"
+    page = PAGE.read_text()
+    assert row in page or f"| {case.name} |" not in page, "run make gpu ARGS=--write"
+
+
+def test_the_manual_names_only_cases_that_exist():
+    table = PAGE.read_text().split("<!-- cost -->")[1].split("<!--")[0]
+    named = {row.split(" | ")[0][2:] for row in table.strip().splitlines()[2:]}
+    assert len(named) > 10
+    assert named <= {case.name for case in all_cases()}
 
 
 @pytest.mark.slow

@@ -37,6 +37,9 @@ class MirroredArray:
         order: Joined by every use of the tensor.
     """
 
+    _is_float64: bool
+    _ready: tuple[Any, Any]  # the device on which a read, and a write, need nothing done first
+
     def __init__(self, array: np.ndarray) -> None:
         self.shape, self.order = array.shape, StreamOrder()
         self._tensor: Any = None
@@ -119,7 +122,7 @@ class MirroredArray:
     def _store(self, values: np.ndarray) -> None:
         """Keep a copy of the values as the host's."""
         self.writable = None
-        self._ready: tuple[Any, Any] = _NOWHERE  # where a read, and a write, need nothing done
+        self._ready = _NOWHERE
         torch = None if is_compiling() else sys.modules.get("torch")
         array = values.copy() if is_compiling() else _aligned_copy(values)
         # For torch.compile, whose own view of an array fails in inference mode.

@@ -2,11 +2,11 @@
 
 import sys
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from vecprep._arrays.backend import forced_path, is_capturing, is_compiling, refuse_in_capture
 
-_on_devices: "WeakSet[Switch]" = WeakSet()
+_sent: "WeakKeyDictionary[Switch, bool]" = WeakKeyDictionary()  # what the devices were last told
 
 
 class Switch:
@@ -17,8 +17,10 @@ class Switch:
         self._flags: dict[Any, Any] = {}  # by device
 
     def set(self, on: bool) -> None:
-        self.on = on
-        self.send()
+        self.on, learns = on, on and not self.core.frozen
+        for flag in list(self._flags.values()):
+            flag.fill_(learns)
+            _sent[self] = learns
 
     def flag(self, device: Any) -> Any:
         """Return a boolean tensor that follows the switch."""
@@ -27,7 +29,7 @@ class Switch:
             torch, learns = sys.modules["torch"], self.on and not self.core.frozen
             with torch.inference_mode(False):
                 self._flags[device] = torch.full((), learns, device=device)
-            _on_devices.add(self)
+            _sent[self] = learns
         return self._flags[device]
 
     def gate(self, learns: bool, batch: Any) -> Any:
@@ -37,12 +39,9 @@ class Switch:
         flag = self.flag(batch.device) if batch.is_cuda or forced_path.get() else None
         return flag if flag is not None and is_capturing() else learns
 
-    def send(self) -> None:
-        for flag in list(self._flags.values()):
-            flag.fill_(self.on and not self.core.frozen)
-
 
 def send_switches() -> None:
     """Call this after an engine's `frozen` has changed. It waits for no device."""
-    for switch in list(_on_devices):
-        switch.send()
+    for reference in _sent.keyrefs():  # a list, since another thread may add to them
+        if (switch := reference()) and _sent[switch] != (switch.on and not switch.core.frozen):
+            switch.set(switch.on)

@@ -132,7 +132,7 @@ def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> 
     if len(paths) > _MOST_LEAVES or not _suit(sources, head or leaves_of(out)):
         return reference.bind(state, *example)
     may_learn = state.learns or state.switch is not None  # a graph must be able to start learning
-    learn = may_learn and _plan(state._replace(learns=True), sources, mask, head)
+    learn: Any = may_learn and _plan(state._replace(learns=True), sources, mask, head)
     use = has_output and not state.learns and _plan(state, sources, None, None)
     if learn is None or use is None:
         return reference.bind(state, *example)

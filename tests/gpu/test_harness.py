@@ -1,5 +1,9 @@
 """The checks of kernels, and their first-use trial, catch kernels that are wrong on purpose."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -71,6 +75,13 @@ def test_a_replay_repeats_the_devices_work_and_not_the_hosts():
     for step in steps * 3:
         step()
     assert result.tolist() == [3] * 8
+
+
+@pytest.mark.slow
+def test_a_direct_launch_is_tritons_own():
+    command, env = [sys.executable, "-m", "tests.gpu.direct_launch"], {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def doubled(x, name, kernel):

@@ -158,3 +158,21 @@ def test_one_kernel_does_what_an_update_and_a_normalisation_do(
         assert_allclose(
             core_of(bound).statistics()[path].table.read(), stats.table.read(), 1e-11, 1e-12
         )
+
+
+def test_a_bound_step_leaves_other_memory_to_the_checks(any_path):
+    normalizer, values = Normalizer(4, clip=None), np.arange(49, dtype=np.float32)
+    normalizer.stats.mean, normalizer.stats.var = np.ones(4), np.full(4, 4)
+    x = any_path.put(values)
+    usual = x[:24].reshape(6, 4)
+    others = (
+        x[1:25].reshape(6, 4),
+        x[:8].reshape(2, 4),
+        x[:24].reshape(4, 6).T,
+        x[:48:2].reshape(6, 4),
+    )
+    for other in *others, any_path.put(values[:24].reshape(6, 4), np.float16):
+        normalizer.normalize(usual)
+        assert_allclose(any_path.get(normalizer.normalize(other)), (any_path.get(other) - 1) / 2)
+    with pytest.raises(ValueError, match="samples of shape"):
+        normalizer.normalize(x[:24].reshape(4, 6))

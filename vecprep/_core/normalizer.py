@@ -1,5 +1,6 @@
 """The engine of `Normalizer`: statistics for each entry of a batch, and the steps that use them."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
@@ -38,13 +39,11 @@ class _OperationCache(StepCache):
 class Learner(Switch):
     """One user of a normaliser, and its steps: for each kind of call, off and then on."""
 
-    def renew(self, version: int) -> "Learner":
+    def renew(self) -> None:
         self.calls, self.calls_with_finals, self.updates = [
             (_OperationCache(False, output, self), _OperationCache(True, output, self))
             for output in _OUTPUTS
         ]
-        self.version = version
-        return self
 
 
 class NormalizerCore:
@@ -73,8 +72,9 @@ class NormalizerCore:
         self._decay: dict[str, Any] = {"decay": decay, "decay_per": decay_per}
         self._update_first = check_bool("update_first", update_first)
         self._on_nonfinite = check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
-        self.lock, self.frozen, self._version = new_lock(), False, 0
+        self.lock, self.frozen = new_lock(), False
         self.caller, self._always = Learner(self), Learner(self)
+        self._others: list[weakref.ref[Learner]] = []  # those of wrappers and modules
         self._faults: Any = None if on_nonfinite == "ignore" else {}
         self._use(None, {}, tree.check_keys(keys))
         if shape is not None:
@@ -83,7 +83,9 @@ class NormalizerCore:
     # Steps
 
     def new_learner(self, on: bool) -> Learner:
-        return Learner(self, on).renew(self._version)
+        (learner := Learner(self, on)).renew()
+        self._others = [*(other for other in self._others if other()), weakref.ref(learner)]
+        return learner
 
     def run(
         self, batch: Batch, learn: bool, mask: Any = None, out: Any = None, user: Any = None
@@ -92,12 +94,10 @@ class NormalizerCore:
 
         A CUDA graph follows the `Learner` that is given as `user`, in place of `learn`.
         """
-        if user is None and not learn:
-            steps = self._normalizing
-        else:
-            if (user := user or self._always).version != self._version:
-                user.renew(self._version)
+        if user is not None:
             steps = user.calls[1 if learn and not self.frozen else 0]
+        else:
+            steps = self._always.calls[not self.frozen] if learn else self._normalizing
         if out is not None and overlaps(batch, out, self.entries):
             return self._check_and_bind(steps, batch, mask, out, None)  # which raises
         step = steps.last  # quicker than calling it as a method
@@ -108,15 +108,12 @@ class NormalizerCore:
         self, batch: Batch, learn: bool, finals: Batch, mask: Any, user: Any = None
     ) -> tuple[Batch, Batch]:
         """Learn from a batch and the flagged final observations at once, and normalise both."""
-        if (user := user or self._always).version != self._version:
-            user.renew(self._version)
-        steps = user.calls_with_finals[1 if learn and not self.frozen else 0]
+        steps = (user or self._always).calls_with_finals[1 if learn and not self.frozen else 0]
         return steps.last(batch, mask, None, finals) or self._run(steps, batch, mask, None, finals)
 
     def update(self, batch: Batch, mask: Any, head: Any = None, user: Any = None) -> None:
         """Learn from a batch. A `head`, a linear layer's weight and bias, keeps its outputs."""
-        if (user := user or self._always).version != self._version:
-            user.renew(self._version)
+        user = user or self._always
         self._run(user.updates[1 if user.on and not self.frozen else 0], batch, mask, head, None)
 
     def denormalize(self, batch: Batch) -> Batch:
@@ -286,9 +283,9 @@ class NormalizerCore:
         """Take new entries, and drop the steps that were bound to the old."""
         for entry in entries.values():
             entry.moments.use_lock(self.lock)
-        self._version += 1
-        self.caller.renew(self._version)
-        self._always.renew(self._version)
+        for learner in [self.caller, self._always, *[other() for other in self._others]]:
+            if learner is not None:
+                learner.renew()
         self._normalizing = _OperationCache(False, "normalized")
         self._denormalizing = _OperationCache(False, "denormalized")
         self.spec, self.entries, self.keys, self.has_statistics = spec, entries, keys, False

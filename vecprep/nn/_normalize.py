@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch
@@ -92,7 +94,7 @@ class Normalize(StatisticsModule):
 
     def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
         """In `train()`, learn from a batch, or from where `mask` is True."""
-        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        if not (is_compiling() or _is_tracing()):
             self._held().update(batch, mask, None, self._learner or self._new_learner())
         elif self.training:
             self._check_if_exporting(True)
@@ -142,8 +144,8 @@ class Normalize(StatisticsModule):
         return self._probe.dtype if own is torch.float32 else own
 
     def _run(self, x: Batch, may_learn: bool, inverse: bool) -> Batch:
-        core, learn, user = core_of(self.normalizer), may_learn and self.training, None
-        if torch.compiler.is_compiling() or torch._C._is_tracing():  # noqa: SLF001
+        core, learn, user = self.normalizer._core, may_learn and self.training, None  # noqa: SLF001
+        if is_compiling() or _is_tracing():
             self._check_if_exporting(learn)
             if torch.jit.is_tracing():
                 return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)

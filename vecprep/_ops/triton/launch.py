@@ -17,6 +17,7 @@ from vecprep._arrays.backend import refuse_in_capture
 
 Trial = Callable[[], Sequence[Tensor]]
 
+_NO_HOOKS = None, None, None  # a profiler's data, and its calls before and after a launch
 _verdicts: dict[tuple[str, torch.device, Hashable], bool] = {}
 _reported: set[tuple[torch.device, str]] = set()
 _on_trial: ContextVar[bool | None] = ContextVar("vecprep_trial", default=None)
@@ -58,43 +59,39 @@ class Launcher:
         """`programs` is a count or a pair. `fixed` follows the tensors, constants included."""
         self._kernel, self._fixed = kernel, fixed
         self._grid = (programs, 1, 1) if isinstance(programs, int) else (*programs, 1)
-        # Triton's own default for fusion changes with 3.10.
-        self._options = {
-            "grid": self._grid,
-            "num_warps": warps,
-            "enable_fp_fusion": True,
-            **options,
-        }
+        options.setdefault("enable_fp_fusion", True)  # Triton's own default changes with 3.10
+        self._options = {"grid": self._grid, "warmup": False, "num_warps": warps, **options}
         self._is_empty = 0 in self._grid
         self._is_interpreted = not isinstance(kernel, triton.JITFunction)
         self._compiled: dict[Hashable, Any] = {}
 
-    def __call__(self, *tensors: Any) -> None:
-        """Each argument is a tensor, None, or a tuple of those. The very first names the device."""
+    def __call__(self, *tensors: Any, kind: Hashable = None) -> None:
+        """Each argument is a tensor, None, or a tuple of those. The very first names the device.
+
+        A caller that knows all that may differ between its calls can give that as `kind`.
+        """
         device = (tensors[0][0] if type(tensors[0]) is tuple else tensors[0]).get_device()
-        kinds = [device]  # and each dtype, in a tuple if its memory is not aligned
-        for each in tensors:
-            for x in each if type(each) is tuple else (each,):
-                kinds.append(None if x is None else (x.dtype,) if x.data_ptr() % 16 else x.dtype)
-        code = self._compiled.get(key := tuple(kinds))
+        if kind is None:
+            kinds = [device]  # and each dtype, in a tuple if its memory is not aligned
+            for each in tensors:
+                for x in each if type(each) is tuple else (each,):
+                    kinds.append(x if x is None else (x.dtype,) if x.data_ptr() % 16 else x.dtype)
+            kind = tuple(kinds)
+        code, args = self._compiled.get(kind), tensors + self._fixed
         if self._is_empty:
             return
         if device < 0 or self._is_interpreted:
-            self._kernel.run(*tensors, *self._fixed, warmup=False, **self._options)
+            self._kernel.run(*args, **self._options)
         elif device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                self(*tensors)
+                self(*tensors, kind=kind)
         else:
             if code is None:
-                code = self._compiled[key] = self._kernel.run(
-                    *tensors, *self._fixed, warmup=True, **self._options
-                )
+                options = self._options | {"warmup": True}  # which only compiles
+                code = self._compiled[kind] = self._kernel.run(*args, **options)
             stream = torch._C._cuda_getCurrentRawStream(device)  # noqa: SLF001
-            # Asking for `run` loads `function`. The Nones stand for a profiler's data and hooks.
-            code.run(
-                *self._grid, stream, code.function, code.packed_metadata, None, None, None,
-                *tensors, *self._fixed,
-            )  # fmt: skip
+            # Asking for `run` loads `function`.
+            code.run(*self._grid, stream, code.function, code.packed_metadata, *_NO_HOOKS, *args)
 
 
 @functools.cache  # and never freed, since a captured graph may read it

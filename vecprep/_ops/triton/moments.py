@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.compiler import is_compiling
 
 from vecprep._arrays import tree
@@ -30,7 +31,6 @@ _ENOUGH_PROGRAMS = 256
 _MOST_VALUES = 2**31 - 2**24  # the kernels count in int32
 _MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
 _CHUNKS = "measured", "written"
-_is_tracing, _is_transformed = torch._C._is_tracing, torch._C._are_functorch_transforms_active  # noqa: SLF001
 _BYTES = torch.bool, torch.uint8, torch.int8
 _DTYPES = {*_BYTES, torch.short, torch.int, torch.long, torch.half, torch.bfloat16}
 _DTYPES |= {torch.float, torch.double}
@@ -182,12 +182,12 @@ def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> 
             and mask is out is finals is None
             and (x.dtype is given and x.shape == shape and x.device == device)
             and (x.is_contiguous() and forced_path.get() is path)
-            and not (x.requires_grad or _is_tracing() or _is_transformed())
+            and not (x.requires_grad or _is_tracing() or _are_functorch_transforms_active())
         ):
             with lock:
                 table = array.on(device)
                 if not order.is_capturing:
-                    use((table,), (x,), (result := allocate(x),))
+                    use((table,), (x,), (result := allocate(x),), kind=x.data_ptr() % 16)
                     return result
         return step(x, mask, out, finals)
 

@@ -19,10 +19,12 @@ class DeviceFaults:
         torch = sys.modules["torch"]
         with torch.inference_mode(False):
             pinned = device.type == "cuda"
-            self.counts = torch.zeros(kinds, dtype=torch.int32, device="cpu", pin_memory=pinned)
+            both = torch.zeros(2, kinds, dtype=torch.int32, device="cpu", pin_memory=pinned)
+            # Kernels add to one row. Torch's totals are copied over the other.
+            self.counts, self._copied = both
             # This copy also keeps torch from reusing the pinned memory while kernels are queued.
-            self._on_device = self.counts.to(device, non_blocking=pinned)
-        self._array = self.counts.numpy()
+            self._on_device = self._copied.to(device, non_blocking=pinned)
+        self._array = both.numpy()
         self._seen = self._array.tobytes()
 
     def report(self, kind: int, flags: Any) -> None:
@@ -30,11 +32,12 @@ class DeviceFaults:
         own = self._on_device
         own[kind].add_(flags.sum())
         if not (own.is_cpu or own.is_meta):
-            self.counts.copy_(own, non_blocking=True)
+            self._copied.copy_(own, non_blocking=True)
 
     def poll(self) -> np.ndarray | None:
         """Return the counts that have arrived since the last call, or None."""
         if (now := self._array.tobytes()) == self._seen:
             return None
         before, self._seen = self._seen, now
-        return np.frombuffer(now, np.int32) - np.frombuffer(before, np.int32)
+        new = np.frombuffer(now, np.int32) - np.frombuffer(before, np.int32)
+        return new.reshape(2, -1).sum(0)

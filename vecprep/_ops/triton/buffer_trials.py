@@ -77,11 +77,12 @@ def _comparable(*tensors: Tensor) -> list[Tensor]:
 
 
 def _contents(state: Any) -> list[Tensor]:
+    cursors, counted = state.cursors.cpu(), state.faults.poll()  # in this order, to wait for both
+    stored = [cursors, torch.tensor(0 if counted is None else counted, device="cpu")]
     if isinstance(state, RolloutState):
-        return [state.cursors, *(values for values, _ in state.columns()), state.faults.counts]
+        return [*stored, *(values for values, _ in state.columns())]
     columns = *state.observations.columns.values(), *state.actions.columns.values()
-    stored = state.cursors, state.records, *(values for values, _ in columns)
-    return [*stored, *(state.tree or ())[:3], state.faults.counts]
+    return [*stored, state.records, *(values for values, _ in columns), *(state.tree or ())[:3]]
 
 
 def _noise(seed: int, high: int, like: Tensor, rows: int = _ENVS) -> Tensor:

@@ -25,7 +25,7 @@ from vecprep._ops.triton.ring import tiling
 from vecprep._persistence.interrupts import all_of, run_or_repair
 
 _SIZES_KEPT = 16  # the batch sizes whose launchers a step keeps
-_DRAWS, _DRAWS_BY_MASS = 256, 32  # in a program at a time
+_DRAWS, _DRAWS_BY_MASS = 256, 64  # in a program at a time
 _MAX_PARTS = 16  # the programs that share one wide row
 
 
@@ -59,7 +59,8 @@ def _writer(state: Any, modes: tuple[bool, bool], *groups: list[Column]) -> Call
         fixed = *memory, num_envs, state.steps, *modes, envs, *sizes[:6], *sizes[8:10]
         return Launcher(writing.add_to_rollout, -(-num_envs // envs), fixed)
     envs, *sizes = tiling(*groups)
-    fixed = *memory, state.records, num_envs, *_ring_sizes(state), *modes, envs, *sizes[:6]
+    rings = state.records, num_envs, *_ring_sizes(state), state.slots - state.records.shape[1]
+    fixed = *memory, *rings, *modes, envs, *sizes[:6]
     write = Launcher(writing.add_to_rings, -(-num_envs // envs), fixed)
     if state.tree is None:
         return write

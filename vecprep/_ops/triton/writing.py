@@ -189,18 +189,17 @@ def _scatter(
         tl.store(store + next_row[:, None] * WIDTH + lane, bits, inside)
 
 
-@triton.jit(
-    do_not_specialize=["num_envs", "capacity", "slots", "fields", "first_reward", "rewards"]
-)
+@triton.jit(do_not_specialize=["num_envs", "capacity", "slots"])
 def add_to_rings(
     obs, action, next_obs, finals, reward, terminated, truncated, mask, first, needs_reset,
     cursors, faults, obs_stores, action_stores, records,
-    num_envs, capacity, slots, fields, first_reward, rewards,
+    num_envs, capacity, slots, FIELDS: tl.constexpr, FIRST_REWARD: tl.constexpr,
+    REWARDS: tl.constexpr, DEPTH: tl.constexpr,
     NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr, ENVS: tl.constexpr,
     WIDTHS, LANES, FRAMES, RUNS, ACTION_WIDTHS, ACTION_LANES,
 ):  # fmt: skip
     env = block_of(tl.program_id(0), ENVS)
-    valid, own, depth = env < num_envs, cursors + env, slots - capacity
+    valid, own = env < num_envs, cursors + env
     head = tl.load(own + HEAD * num_envs, valid, other=0)
     position = tl.load(own + NEXT * num_envs, valid, other=0)
     held = tl.load(own + HELD * num_envs, valid, other=0)
@@ -215,8 +214,8 @@ def add_to_rings(
     )
 
     finite, differs, unshifted = offered, tl.zeros_like(valid), tl.zeros_like(valid)
-    for which in range(rewards):
-        number = tl.load(reward + env * rewards + which, valid, other=0).to(tl.float32)
+    for which in range(REWARDS):
+        number = tl.load(reward + env * REWARDS + which, valid, other=0).to(tl.float32)
         finite &= tl.abs(number) <= _MAX_REWARD
     compared = is_open if first is None else tl.zeros_like(valid)
     for i in tl.static_range(len(WIDTHS)):
@@ -233,26 +232,26 @@ def add_to_rings(
     report(faults, _BAD_STACK, unshifted)
     report(faults, _MISMATCH, at_limit)
     continues = stores & is_open & ((differs if first is None else _flags(first, env, valid)) == 0)
-    slot = tl.where(continues, head, back(head, capacity, slots))  # which is `depth` slots on
-    new_slots = tl.where(continues, 1, depth + 1)
+    slot = tl.where(continues, head, back(head, capacity, slots))  # which is `DEPTH` slots on
+    new_slots = tl.where(continues, 1, DEPTH + 1)
 
-    ring, kept = records + env * capacity * fields, held
-    for older in range(depth + 1):  # drop those whose oldest frame is about to be overwritten
+    ring, kept = records + env * capacity * FIELDS, held
+    for older in range(DEPTH + 1):  # drop those whose oldest frame is about to be overwritten
         is_held = stores & (held > older)
-        oldest = tl.load(ring + back(position, held - older, capacity) * fields + SLOT, is_held, 0)
+        oldest = tl.load(ring + back(position, held - older, capacity) * FIELDS + SLOT, is_held, 0)
         kept -= (is_held & (back(head, oldest, slots) + new_slots > capacity)).to(tl.int64)
     tl.debug_barrier()
 
     # An open episode's last step has no other flag. With one position, the new step replaces it.
     last = back(position, 1, capacity)
     is_flagged = (continues & (last != position)) | (dropped & is_open)
-    tl.store(ring + last * fields + FLAGS, tl.where(dropped, TRUNCATED, CONTINUED), is_flagged)
-    record = ring + position * fields
+    tl.store(ring + last * FIELDS + FLAGS, tl.where(dropped, TRUNCATED, CONTINUED), is_flagged)
+    record = ring + position * FIELDS
     tl.store(record + SLOT, slot, stores)
     tl.store(record + FLAGS, flags, stores)
-    for which in range(rewards):
-        number = tl.load(reward + env * rewards + which, valid, other=0).to(tl.float32)
-        tl.store(record + first_reward + which, number.to(tl.int32, bitcast=True), stores)
+    for which in range(REWARDS):
+        number = tl.load(reward + env * REWARDS + which, valid, other=0).to(tl.float32)
+        tl.store(record + FIRST_REWARD + which, number.to(tl.int32, bitcast=True), stores)
     tl.store(own + HEAD * num_envs, back(slot, slots - 1, slots), stores)
     tl.store(own + NEXT * num_envs, back(position, capacity - 1, capacity), stores)
     tl.store(own + HELD * num_envs, tl.minimum(kept + 1, capacity), stores)

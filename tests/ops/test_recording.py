@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_array_equal, assert_equal
 
 from testing.free_env import FreeEnv
+from testing.paths import FUSED, PATHS
 from tests.replay.reference import Episode, expected_windows, windows_in
 from vecprep._core import core_of
 from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer, RolloutBuffer
@@ -20,6 +21,14 @@ KINDS = {
     "all finals": ("SameStep", "all"),
     "some finals": ("SameStep", "some"),
 }
+
+
+@pytest.fixture(
+    params=[*PATHS, *(pytest.param(path, marks=pytest.mark.slow) for path in FUSED)], ids=str
+)
+def any_path(request):
+    with request.param.active():
+        yield request.param
 
 
 def observe(stacks):
@@ -100,8 +109,7 @@ def play(path, kind, buffer, *, checked=False):
 def stacks_in(obs):
     """Return the codes of each observation, and require that its other leaves fit."""
     stacks = obs["pixels"].reshape(-1, 3, 2)[:, 0]
-    flat = {"pixels": obs["pixels"].reshape(-1, 3, 2), "more": obs["more"]}
-    assert_array_equal(flat["pixels"], observe(stacks)["pixels"])
+    assert_array_equal(obs["pixels"].reshape(-1, 3, 2), observe(stacks)["pixels"])
     assert_array_equal(obs["more"][0].ravel(), stacks[:, 1])
     assert_array_equal(obs["more"][1].ravel(), stacks[:, 1] % 2 == 0)
     return [tuple(stack) for stack in stacks.tolist()]
@@ -174,7 +182,7 @@ def test_bound_steps_equal_checked_ones_and_a_subclasss_add(any_path, is_rollout
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, RolloutBuffer])
 def test_a_bound_step_meets_other_memory(any_path, kind):
-    """Strides, alignment, dtypes and sides change from step to step, and so does nothing else."""
+    """Strides, alignment, dtypes and sides change from step to step, and nothing else does."""
     odd, plain = (kind(2, 9, device=device, seed=0) for device in (any_path.device, None))
     obs, no = np.arange(48, dtype=np.float32).reshape(6, 2, 4), np.zeros(2, bool)
     ways = [

@@ -205,6 +205,16 @@ def test_observations_that_keep_differing_are_refused(path):
     add_steps(rollout, path, *[(0, 1)] * 5, first=YES).finish(lambda obs: obs)
 
 
+def test_mismatches_are_counted_across_short_rollouts(path):
+    rollout = RolloutBuffer(2, 2, device=path.device)
+    for start in [0] * 7 + [1] + [0] * 7:
+        add_steps(rollout, path, (0, 1), (start, 2)).finish(lambda obs: obs)
+        rollout.finish(lambda obs: obs)
+        rollout.clear()
+    with pytest.raises(ValueError, match="obs keeps differing"):
+        add_steps(rollout, path, (0, 1), (0, 2)).finish(lambda obs: obs)
+
+
 @pytest.mark.parametrize("reused", [False, True])
 def test_one_env_that_reuses_its_array_is_refused_and_its_resets_are_not(path, reused):
     rollout, no = RolloutBuffer(3, 10, device=path.device), np.zeros(3, bool)

@@ -11,6 +11,15 @@ def copy_of(values: Array) -> Array:
     return values.clone() if is_tensor(values) else values.copy()
 
 
+def own_copy(leaf: Array) -> Array:
+    """Return a contiguous copy that can be written, also outside torch's inference mode."""
+    if not is_tensor(leaf):
+        return leaf.copy()
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
+        return leaf.clone(memory_format=torch.contiguous_format)
+
+
 def with_axes(flags: Array, ndim: int) -> Array:
     """Append axes of length 1, so that flags broadcast over the rows of a batch."""
     return flags.reshape(*flags.shape, *[1] * (ndim - flags.ndim))

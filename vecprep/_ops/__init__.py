@@ -1,6 +1,6 @@
 """All arithmetic, in three implementations that no caller tells apart. Start at `contract.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vecprep._arrays import tree
@@ -30,10 +30,10 @@ def implementation_for(*values: Any, keeps_dtype: bool = False) -> Implementatio
 
 def row_reader(steps: StepCache, batches: Sequence[Batch]) -> Callable[[Array], Sequence[Batch]]:
     """Return a function that copies rows out of contiguous batches, all leaves at once."""
+    if not any(isinstance(batch, (Mapping, tuple)) for batch in batches):
+        return steps.last(*batches) or steps.bind(_bind_fetch, *batches)
     nesting, leaves = tree.nesting_of(batches), tree.flatten(batches)
-    fetch = steps.last(*leaves.values()) or steps.bind(_bind_fetch, *leaves.values())
-    if nesting == (None,) * len(batches):
-        return fetch
+    fetch = row_reader(steps, [*leaves.values()])
     return lambda rows: tree.replace_leaves(nesting, dict(zip(leaves, fetch(rows), strict=True)))
 
 

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, is_compiling, is_tensor, takes_device_path
+from vecprep._arrays.backend import (
+    Array,
+    Batch,
+    forced_path,
+    is_compiling,
+    is_tensor,
+    takes_device_path,
+)
 from vecprep._arrays.rows import copy_of
 from vecprep._ops.binding import BoundStep, signature
 
@@ -103,6 +110,7 @@ def while_current(state: Array, step: BoundStep) -> BoundStep:
     if not is_tensor(state) or is_compiling():
         return step
     if not takes_device_path(state):
-        return lambda *args: None if takes_device_path(state) else step(*args)
+        is_traced = sys.modules["torch"].compiler.is_compiling
+        return lambda *args: None if forced_path.get() or is_traced() else step(*args)
     expected = signature(state)
     return lambda *args: None if is_compiling() or signature(state) != expected else step(*args)

@@ -207,5 +207,6 @@ class Buffers(Protocol):
     def bind_fetch(self, *example: Array) -> BoundStep:
         """Bind `step(*leaves)`, which returns `fetch(rows)`: a copy of those rows of each leaf.
 
-        The leaves are contiguous, and all arrays or all tensors on one device. So are the rows.
+        The leaves are contiguous, and all arrays or all tensors on one device. So are the rows,
+        though an array always serves on the host.
         """

@@ -2,7 +2,7 @@
 
 Shapes and dtypes are checked once, before a step is bound. Values differ from call to call, so the
 steps check those themselves, wherever reading them does not wait for a device. A device leaves such
-values out and counts them, and `check_device` raises for them later.
+values out and counts them, and `check_counted` raises for them later.
 """
 
 from typing import Any, NoReturn
@@ -39,7 +39,7 @@ KINDS = len(_ON_DEVICE)
 BAD_REWARD, BAD_STACK, MISMATCH, OVERFULL, BAD_PRIORITY, BAD_INDEX, BAD_BETA = range(KINDS)
 
 
-def check_device(faults: DeviceFaults | None) -> None:
+def check_counted(faults: DeviceFaults | None) -> None:
     """Raise, once, for what a device is known by now to have left out. This never waits for it."""
     if faults is not None and (counts := faults.poll()) is not None:
         found = (f"{why} ({n} left out)" for why, n in zip(_ON_DEVICE, counts, strict=True) if n)

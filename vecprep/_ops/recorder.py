@@ -1,12 +1,14 @@
 """From an env's raw step to its transitions: which envs made one, and what each led to."""
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, host_view, is_tensor, refuse_in_capture, to_kind
+from vecprep._arrays.checks import check_flags
 from vecprep._arrays.rows import pick_rows
 from vecprep._ops import ring
 from vecprep._ops.binding import BoundStep, StepCache, guarded
@@ -14,7 +16,6 @@ from vecprep._ops.columns import Stack, while_current
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.slots import RolloutState
-from vecprep._persistence.interrupts import run_or_repair
 
 Leaves = dict[str, Array]
 
@@ -53,10 +54,13 @@ def record(
     """
 
     def leaves(batch: Batch) -> Leaves:
+        if type(batch) is np.ndarray and device is None:
+            return {"": batch}
         return {path: to_kind(leaf, device) for path, leaf in tree.flatten(batch).items()}
 
-    terminated, truncated = to_kind(terminated, device) != 0, to_kind(truncated, device) != 0
     flags = recorder.needs_reset
+    terminated = to_kind(check_flags("terminated", terminated, flags.shape), device)
+    truncated = to_kind(check_flags("truncated", truncated, flags.shape), device)
     needs_reset = flags.write() if device is None else flags.on(device, write=True)
     ended, mask, dropped = terminated | truncated, ~needs_reset, None
     shown = next_obs = leaves(obs)
@@ -68,20 +72,15 @@ def record(
             next_obs, dropped = where(is_final, leaves(finals), next_obs), dropped & ~is_final
         mask &= ~dropped
     waiting = ended if recorder.resets_next_step else (ended | ~mask) & (not same_step)
-
-    def keep() -> None:
+    try:
+        add(nest(obs, last), action, reward, nest(obs, next_obs), terminated, truncated, mask, None)
+        if dropped is not None:
+            drop(dropped)
+    finally:  # if Ctrl-C cuts this short, `updates` tells the caller so
         for path, leaf in last.items():
             leaf[...] = shown[path]
         needs_reset[...] = waiting
         recorder.updates += 1
-
-    def store() -> None:
-        add(nest(obs, last), action, reward, nest(obs, next_obs), terminated, truncated, mask, None)
-        if dropped is not None:
-            drop(dropped)
-        keep()
-
-    run_or_repair(store, keep)
     return True
 
 
@@ -109,15 +108,6 @@ def bind_record(
         return record(add, drop, stacks, last, device, given, *raw) if given is recorder else None
 
     return while_current(state.cursors, guarded(step, *example))
-
-
-def own_copy(leaf: Array) -> Array:
-    """Return a contiguous copy that can be written, also outside torch's inference mode."""
-    if not is_tensor(leaf):
-        return leaf.copy()
-    torch = sys.modules["torch"]
-    with torch.inference_mode(False):
-        return leaf.clone(memory_format=torch.contiguous_format)
 
 
 def nest(like: Batch, leaves: Leaves) -> Batch:

@@ -21,6 +21,10 @@ class RolloutState(NamedTuple):
     numbers: list[Columns]  # the last five of `ROLLOUT`
     faults: Any  # `DeviceFaults`, with tensors
 
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return self.numbers[0].columns[""].shape
+
     def columns(self) -> list[Any]:
         """List all columns, in the order of `ROLLOUT`."""
         stores = self.observations, self.actions, self.next_observations, *self.numbers

@@ -151,7 +151,7 @@ class ReplayEngine(_Engine):
 
     def check_room(self) -> None:
         """Raise for an earlier call's fault. A ring always has room."""
-        faults.check_device(self.faults)
+        faults.check_counted(self.faults)
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Let no later step continue these envs' episodes, and perhaps flag their last step."""
@@ -196,7 +196,7 @@ class RolloutEngine(_Engine):
 
     def check_room(self) -> None:
         """Raise for an earlier call's fault, or if the rollout is full."""
-        faults.check_device(self.faults)
+        faults.check_counted(self.faults)
         steps = self._shape[0]
         if self._held in (None, steps) and not is_capturing() and self.held == steps:
             raise ValueError(

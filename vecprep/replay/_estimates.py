@@ -11,12 +11,12 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, is_tensor, to_kind, to_numpy
 from vecprep._arrays.checks import check_numbers
-from vecprep._arrays.rows import with_axes
+from vecprep._arrays.rows import own_copy, with_axes
 from vecprep._ops.faults import MISMATCH_ADVICE
 from vecprep._ops.ring import MISMATCH_LIMIT
-from vecprep._ops.slots import UNKNOWN
+from vecprep._ops.slots import ROLLOUT, UNKNOWN
 from vecprep.replay._gae import gae
-from vecprep.replay._storage.memory import numpy_if_host, zeros
+from vecprep.replay._storage.memory import zeros
 from vecprep.replay._storage.slots import Slots
 
 ESTIMATES = ("value", "advantage", "return")
@@ -31,20 +31,23 @@ class Finished(NamedTuple):
     rows: np.ndarray
     """The rows of the transitions, with time and env as one axis."""
     estimates: dict[str, Array]
+    mismatches: Any = 0
+    """For each env, how often in a row `obs` was not the previous `next_obs`."""
 
 
 def estimate(
-    slots: Slots, mask: np.ndarray, critic: Callable[[Any], Any], gamma: float, lambda_: float
-) -> tuple[Finished, Array]:
+    slots: Slots, mask: np.ndarray, critic: Callable[[Any], Any], gamma: float, lambda_: float,
+    mismatches: Any,
+) -> tuple[Finished, Array]:  # fmt: skip
     """Return the estimates of the steps that `mask` covers, and the mask of the valid ones."""
-    held, names = len(mask), ("reward", "terminated", "truncated")
-    rewards, terminated, truncated = (slots.view(name, held) for name in names)
-    on_device = partial(to_kind, device=slots.device)
+    held, names, device = len(mask), ROLLOUT[3:6], slots.working_device()
+    on_device = partial(to_kind, device=device)
+    rewards, terminated, truncated = (on_device(slots.view(name, held)) for name in names)
     valid = mask & _by_agent(abs(rewards) < math.inf).all(-1)  # as a file may hold NaN
     all_terminated, by_agent = _by_agent(terminated).all(-1), _by_agent(truncated)
-    follows = _follows(slots, held, valid, all_terminated | by_agent.all(-1))
+    follows, mismatches = _follows(slots, valid, all_terminated | by_agent.all(-1), mismatches)
     has_value = follows & ~by_agent.any(-1)  # the episode goes on, so the next step's value serves
-    values, next_values = (zeros(tuple(rewards.shape), "float32", slots.device) for _ in range(2))
+    values, next_values = (zeros(tuple(rewards.shape), "float32", device) for _ in range(2))
     _evaluate(critic, slots, "obs", valid, values)
     next_values[:-1] = values[1:]
     _evaluate(critic, slots, "next_obs", valid & ~has_value & ~all_terminated, next_values)
@@ -52,20 +55,24 @@ def estimate(
     found = gae(
         rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
     )
-    estimates = dict(zip(ESTIMATES, map(writable, (values, *found)), strict=True))
-    return Finished(held, np.flatnonzero(valid), estimates), mask
+    estimates = {
+        name: writable(to_kind(x, slots.device))
+        for name, x in zip(ESTIMATES, (values, *found), strict=True)
+    }
+    return Finished(held, np.flatnonzero(valid), estimates, mismatches), to_kind(mask, slots.device)
 
 
 def writable(values: Array) -> Array:
     """Return values that can be changed in place, also outside torch's inference mode."""
-    if not (is_tensor(values) and values.is_inference()):
-        return values
-    with sys.modules["torch"].inference_mode(False):
-        return values.clone()
+    return own_copy(values) if is_tensor(values) and values.is_inference() else values
 
 
-def _follows(slots: Slots, held: int, valid: np.ndarray, ended: Array) -> np.ndarray:
-    """Return for each step whether the next is a transition that starts at its `next_obs`."""
+def _follows(slots: Slots, valid: np.ndarray, ended: Array, in_a_row: Any) -> tuple[Array, Any]:
+    """Return for each step whether the next is a transition that starts at its `next_obs`.
+
+    `in_a_row` counts on from earlier rollouts, since a short one cannot show a steady mismatch.
+    """
+    held = len(valid)
     first, follows = to_numpy(slots.view("first", held)), np.zeros_like(valid)
     follows[:-1] = valid[1:] & (first[1:] != 1)
     to_compare = (follows & valid & ~ended)[:-1] & (first[1:] == UNKNOWN)
@@ -73,10 +80,11 @@ def _follows(slots: Slots, held: int, valid: np.ndarray, ended: Array) -> np.nda
         differs = to_compare & _mismatches(slots, held)
         follows[:-1] &= ~differs
         counts, compared = differs.sum(0), to_compare.sum(0)
+        in_a_row = (in_a_row + counts) * (counts == compared)
         is_usual = counts.sum() > max(compared.sum() / 2, 2 * len(counts))
-        if is_usual or ((counts == compared) & (counts >= MISMATCH_LIMIT)).any():
+        if is_usual or in_a_row.max() >= MISMATCH_LIMIT:
             raise ValueError(MISMATCH_ADVICE)
-    return follows
+    return follows, in_a_row
 
 
 def _by_agent(flags: Array) -> np.ndarray:
@@ -93,11 +101,10 @@ def _mismatches(slots: Slots, held: int) -> np.ndarray:
     """Return for all steps but the last whether `next_obs` differs from the next step's `obs`."""
     num_envs, size = slots.shape[1], _rows_at_once(slots)
     rows = (held - 1) * num_envs
-    differs = numpy_if_host(zeros((rows,), "bool", slots.device), slots.device)
+    differs = zeros((rows,), "bool", device := slots.working_device())
     for path in slots.stores["obs"].columns:
         obs, next_obs = (
-            numpy_if_host(slots.stores[name].columns[path].bits(), slots.device)
-            for name in ("obs", "next_obs")
+            to_kind(slots.stores[name].columns[path].bits(), device) for name in ("obs", "next_obs")
         )
         for at in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
             differs[at] |= (next_obs[at] != obs[num_envs:][at]).any(1)
@@ -108,7 +115,8 @@ def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: 
     """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
     rows, size = np.flatnonzero(chosen), _rows_at_once(slots)
     flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
-    on_device, read = to_kind(rows, slots.device), slots.reader(slots.rows_of(name))
+    device = slots.working_device()
+    on_device, read = to_kind(rows, device), slots.reader(slots.rows_of(name))
     for start in range(0, len(rows), size):
         part = on_device[start : start + size]
         with contextlib.nullcontext() if torch is None else torch.no_grad():
@@ -122,5 +130,5 @@ def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: 
                 f"the critic must give one value for each reward: shape {shape} for "
                 f"{len(part)} observations. It gave {tuple(found.shape)}{squeeze}"
             )
-        found = to_kind(found, slots.device)
-        flat[part] = found if slots.device is None else found.float()
+        found = to_kind(found, device)
+        flat[part] = found if device is None else found.float()

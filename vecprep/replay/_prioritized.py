@@ -11,7 +11,7 @@ from vecprep._arrays.backend import CACHE_LINE, Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
 from vecprep._ops import sum_tree
-from vecprep._ops.faults import check_device
+from vecprep._ops.faults import check_counted
 from vecprep._ops.ring import ADDED, HELD
 from vecprep._ops.sum_tree import FAN, LEAST_MASS, MOST_MASS, MassTree
 from vecprep._persistence.blocks import copy_saved
@@ -125,7 +125,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
             priorities: One finite number for each index, such as its TD error. Its sign is ignored.
         """
         with self._lock:
-            check_device(self._core.faults)
+            check_counted(self._core.faults)
             self._core.join()
             steps = self._core.rings.update_steps
             if steps.last(index, priorities) is None and steps.lookup(index, priorities) is None:

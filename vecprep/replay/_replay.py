@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from vecprep._arrays.checks import check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor
 from vecprep._core.settings import FixedSetting
-from vecprep._ops.faults import check_device
+from vecprep._ops.faults import check_counted
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep.replay._samples import KindT
@@ -122,7 +122,7 @@ class ReplayBuffer(TransitionBuffer[KindT]):
                 differences in a row are an error.
         """
         with self._lock:
-            check_device(self._core.faults)
+            check_counted(self._core.faults)
             self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def _get_state(self) -> State:

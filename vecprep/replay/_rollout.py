@@ -12,7 +12,7 @@ from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._core import HasCore
 from vecprep._ops.columns import Shape
-from vecprep._ops.faults import check_device
+from vecprep._ops.faults import check_counted
 from vecprep._ops.slots import ROLLOUT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
@@ -71,6 +71,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         super().__init__(device, seed)
         self._core = RolloutEngine(self._lock, self._shape, self._device)
         self._finished: Finished | None = None
+        self._mismatches: Any = 0  # those of the last rollout that was cleared
 
     @property
     def num_envs(self) -> int:
@@ -198,8 +199,8 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             )
         slots, held_mask = self._filled_slots("finish()"), self._view("mask")
         on_host = to_numpy(held_mask)  # which waits, so that every fault has arrived
-        check_device(self._core.faults)
-        finished, mask = estimate(slots, on_host, critic, gamma, lambda_)
+        check_counted(self._core.faults)
+        finished, mask = estimate(slots, on_host, critic, gamma, lambda_, self._mismatches)
         with self._lock:
             held_mask[...], self._finished = mask, finished
 
@@ -239,6 +240,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         """Make room for the next rollout, whose steps will overwrite the views of this one."""
         refuse_in_capture("clear", "call it between replays")
         with self._lock:
+            self._mismatches = self._finished.mismatches if self._finished else 0
             run_atomically(partial(self._hold, 0, None))
 
     def _hold(self, steps: int, finished: Finished | None) -> None:

@@ -6,7 +6,7 @@ from vecprep._arrays.backend import refuse_in_capture
 from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.types import Device, TorchDevice
 from vecprep._core import HasCore
-from vecprep._ops.faults import check_device
+from vecprep._ops.faults import check_counted
 from vecprep._ops.ring import HELD
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
@@ -77,7 +77,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
         with self._lock:
             self._core.join_host()
             count = int(self._core.rings.counts[HELD].sum())
-            check_device(self._core.faults)
+            check_counted(self._core.faults)
         return count
 
     def sample(self, batch_size: int) -> Sample[KindT]:
@@ -122,7 +122,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             count = check_int("batch_size", count, 1)
         with self._lock:
             core = self._core
-            check_device(core.faults)
+            check_counted(core.faults)
             core.join()
             if not core.rings.seen_filled:
                 core.filled_stores(self.__len__)

@@ -17,14 +17,14 @@ from vecprep._arrays.backend import (
     to_kind,
     to_numpy,
 )
-from vecprep._arrays.checks import check_flags, check_numbers, leaves_of
-from vecprep._arrays.rows import copy_of
+from vecprep._arrays.checks import check_numbers, leaves_of
+from vecprep._arrays.rows import copy_of, own_copy
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
 from vecprep._core.settings import FixedSetting
 from vecprep._ops import row_reader
 from vecprep._ops.binding import BoundStep, StepCache, guarded, signature
-from vecprep._ops.recorder import Leaves, Recorder, nest, own_copy, record, where
+from vecprep._ops.recorder import Leaves, Recorder, nest, record, where
 from vecprep._persistence.interrupts import Commit, run_atomically
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, prepare_load
@@ -210,21 +210,16 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         else:
             self._record_by_add(*step)
 
-    def _record_by_add(self, recorder: Recorder, action: Batch, rewards: Any, *rest: Any) -> None:
+    def _record_by_add(self, recorder: Recorder, *raw: Any) -> None:
         """Hand a subclass's `add` the transitions, as arrays that it may keep."""
-        obs, terminated, truncated, *finals = rest
-        device, last = recorder.device, recorder.obs
 
         def add(obs: Batch, action: Batch, reward: Any, next_obs: Batch, *flags: Any) -> None:
-            obs, action, next_obs = (nest(x, self._copy("it", x)) for x in (obs, action, next_obs))
+            batches = obs, action, next_obs
+            obs, action, next_obs = (nest(x, self._copy("a step", x)) for x in batches)
             self._buffer.add(obs, action, reward, next_obs, *flags[:2], mask=flags[2])
 
-        record(
-            add, partial(self._engine.end_episodes, truncated=True), self._engine.stacks_in(last),
-            last, device, recorder, action, rewards, obs,
-            check_flags("terminated", terminated, self._shape),
-            check_flags("truncated", truncated, self._shape), *finals,
-        )  # fmt: skip
+        drop, last = partial(self._engine.end_episodes, truncated=True), recorder.obs
+        record(add, drop, self._engine.stacks_in(last), last, recorder.device, recorder, *raw)
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
         """Copy a batch's leaves to the buffer's device, since an env may reuse its arrays."""

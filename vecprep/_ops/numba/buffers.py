@@ -30,6 +30,7 @@ from vecprep._persistence.interrupts import run_atomically
 
 _ABSENT = np.empty(0, np.bool_)  # flags that were not given; None would compile the kernels again
 _MISMATCH = f"{faults.MISMATCH_ADVICE}. This step was not stored"
+_CACHED_BYTES = 1 << 17  # below this, prefetching saves less than a kernel's call costs
 _BOOL, _BYTE, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "u1", "i8", "f4", "f8"))
 
 
@@ -82,12 +83,18 @@ class HostColumn:
 
 
 def bind_fetch(*example: Array) -> BoundStep:
+    row_bytes = sum(x.nbytes for x in example) // max(len(example[0]), 1)
+    has_bfloat16 = any(dtype_name(x.dtype) == "bfloat16" for x in example)
+    returned = sys.modules["torch"].from_numpy if is_tensor(example[0]) else np.asarray
+
     def view(*leaves: Array) -> Callable[[Array], list[Array]]:
-        columns = [HostColumn(Column(leaf)) for leaf in leaves]
+        arrays = [] if has_bfloat16 else list(map(to_numpy, leaves))
 
         def fetch_rows(rows: Array) -> list[Array]:
             rows = to_numpy(rows)
-            return [column.fetch(rows, rows.shape) for column in columns]
+            if arrays and len(rows) * row_bytes < _CACHED_BYTES:
+                return [returned(x.take(rows, 0)) for x in arrays]
+            return [HostColumn(Column(leaf)).fetch(rows, rows.shape) for leaf in leaves]
 
         return fetch_rows
 
@@ -97,8 +104,22 @@ def bind_fetch(*example: Array) -> BoundStep:
 def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     if isinstance(example[0], Recorder):
         return bind_record(bind_add, state, *example)
-    if isinstance(state, RolloutState):
-        return _bind_rollout(state, *example)
+    add, write_flat = (_ring_writers if isinstance(state, ReplayState) else _rollout_writers)(state)
+    arrays = _host_views(example)
+    is_contiguous = all(x.flags.c_contiguous for x in arrays if type(x) is np.ndarray)
+    if not (is_contiguous and write_flat):
+        return while_current(state.cursors, guarded(add, *example))
+    add_arrays = _bind_flat(state, write_flat, guarded(add, *arrays))
+
+    def add_tensors(*step: Any) -> bool | None:
+        _refuse_capture("adding to")
+        return add_arrays(*_host_views(step))
+
+    return while_current(state.cursors, add_tensors if any(map(is_tensor, example)) else add_arrays)
+
+
+def _ring_writers(state: Any) -> tuple[Callable[..., bool], Any]:
+    """Return a function that adds any step, and for `_bind_flat` a kernel or None."""
     views = ReplayViews(state, HostColumn, to_numpy)
     cursors, records, scratch, slots, *leaves = views.ring
     fixed = scratch, cursors, records, slots, *map(tuple, leaves)
@@ -118,44 +139,31 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
             raise ValueError(_MISMATCH)
         return True
 
-    arrays = _host_views(example)
-    is_contiguous = all(x.flags.c_contiguous for x in arrays if type(x) is np.ndarray)
-    if not (is_contiguous and _is_flat(state)):
-        return while_current(state.cursors, guarded(add, *example))
-    add_arrays = _bind_flat(views, guarded(add, *arrays))
-
-    def add_tensors(*step: Any) -> bool | None:
-        _refuse_capture("adding to")
-        return add_arrays(*_host_views(step))
-
-    has_tensors = any(map(is_tensor, (state.cursors, *example)))
-    return while_current(state.cursors, add_tensors if has_tensors else add_arrays)
+    if not _is_flat(state):
+        return add, None
+    flat = _with_priorities(views, writing.write_flat)
+    return add, partial(flat, scratch, cursors, records, leaves[0][0], leaves[1][0])
 
 
-def _bind_rollout(state: RolloutState, *example: Any) -> BoundStep:
+def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Any]:
     cursors, columns = to_numpy(state.cursors), list(map(HostColumn, state.columns()))
     targets = [x.values.reshape(state.steps, len(cursors), *x.values.shape[1:]) for x in columns]
-    has_tensors = any(map(is_tensor, tree.flatten(example).values()))
-    converts = has_tensors or any(column.is_bfloat16 for column in columns)
 
     def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
-        leaves, slot = state.leaves(obs, action, next_obs), cursors.item(0)
-        if converts:
-            _refuse_capture("adding to")
-            leaves, reward = tuple(map(HostColumn.convert, columns, leaves)), to_numpy(reward)
-            flags = tuple([x if x is None else to_numpy(x) for x in flags])
-        terminated, truncated, mask, first = flags
-        is_plain = reward.dtype is _FLOAT32 or reward.dtype is _FLOAT64
-        if not (is_plain and reward.flags.carray and writing.are_finite(reward)):
-            reward = check_rewards(reward, mask)
-        mask, first = True if mask is None else mask, UNKNOWN if first is None else first
-        leaves += reward, terminated, truncated, mask, first
-        for target, leaf in zip(targets, leaves):  # noqa: B905
-            target[slot] = leaf
-        cursors.fill(slot + 1)  # last, so that Ctrl-C leaves the whole step or none
+        _refuse_capture("adding to")
+        terminated, truncated, mask, first = (x if x is None else to_numpy(x) for x in flags)
+        numbers: Any = check_rewards(to_numpy(reward), mask), terminated, truncated
+        numbers += True if mask is None else mask, UNKNOWN if first is None else first
+        leaves = map(HostColumn.convert, columns, state.leaves(obs, action, next_obs))
+        for target, leaf in zip(targets, (*leaves, *numbers), strict=True):
+            target[cursors[0]] = leaf
+        cursors.fill(cursors[0] + 1)  # last, so that Ctrl-C leaves the whole step or none
         return True
 
-    return while_current(state.cursors, guarded(add, *example))
+    if not _is_flat(state):
+        return add, None
+    stores = *(x.bits for x in columns[:3]), *(x.values for x in columns[3:])
+    return add, partial(writing.write_slot, cursors, *stores)
 
 
 def _as_flags(flags: Any) -> np.ndarray:
@@ -170,17 +178,16 @@ def _with_priorities(views: ReplayViews, write: Callable[..., Any]) -> Callable[
     return lambda *step: run_atomically(partial(write, *step), admit)[0]
 
 
-def _bind_flat(views: ReplayViews, fallback: BoundStep) -> BoundStep:
+def _bind_flat(state: Any, write: Callable[..., Any], fallback: BoundStep) -> BoundStep:
     """Bind a step that hands its arguments to the kernel as they are, wherever they allow that.
 
     With few envs, converting the arguments would take several times as long as the kernel.
     """
-    cursors, records, scratch, _, (obs_bits,), (action_bits,), _ = views.ring
-    obs_rows, action_rows = views.observations[""].values, views.actions[""].values
-    envs, array = (len(records),), np.ndarray
+    stores = state.observations, state.actions
+    obs_rows, action_rows = (to_numpy(store.columns[""].values) for store in stores)
+    envs, array = (state.cursors.shape[-1],), np.ndarray
     obs_shape, obs_dtype = envs + obs_rows.shape[1:], obs_rows.dtype
     action_shape, action_dtype = envs + action_rows.shape[1:], action_rows.dtype
-    write = _with_priorities(views, writing.write_flat)
 
     def are_flags(value: Any) -> bool:
         return type(value) is array and value.dtype is _BOOL and value.shape == envs
@@ -204,8 +211,7 @@ def _bind_flat(views: ReplayViews, fallback: BoundStep) -> BoundStep:
         ):
             return fallback(obs, action, reward, next_obs, terminated, truncated, mask, first)
         status = write(
-            scratch, cursors, records, obs_bits, action_bits, obs, action, next_obs,
-            reward, terminated, truncated,
+            obs, action, next_obs, reward, terminated, truncated,
             _ABSENT if mask is None else mask, _ABSENT if first is None else first,
         )  # fmt: skip
         if status:
@@ -282,7 +288,7 @@ def _suit_kernel(index: Any, given: Any) -> bool:
     )
 
 
-def _is_flat(state: ReplayState) -> bool:
+def _is_flat(state: ReplayState | RolloutState) -> bool:
     """Return whether there is no nesting, no stack, one reward, and no dtype that Numba lacks."""
     return not state.reward_shape and all(
         store.nesting is None and stack.frames == 1 and "float16" not in dtype_name(values.dtype)

@@ -1,4 +1,4 @@
-"""Adding to a replay buffer on the host, in one kernel: compare, place, scatter."""
+"""Adding to a buffer on the host, in one kernel. For replay: compare, place, scatter."""
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from vecprep._ops.numba.rows import (
     rows_differ,
 )
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT
+from vecprep._ops.slots import UNKNOWN
 
 STORED, INVALID, MISMATCHING = range(3)  # the outcomes of a write
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
@@ -57,6 +58,35 @@ def write_flat(
         scratch, cursors, records, records.shape[1] + 1, (obs_store,), (action_store,),
         (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated, mask, first,
     )  # fmt: skip
+
+
+@lean_kernel
+def write_slot(
+    cursors: np.ndarray, obs_store: np.ndarray, action_store: np.ndarray, next_store: np.ndarray,
+    rewards: np.ndarray, terminations: np.ndarray, truncations: np.ndarray, masks: np.ndarray,
+    firsts: np.ndarray, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray,
+    reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray,
+    first: np.ndarray,
+) -> int | None:  # fmt: skip
+    """Do for a rollout what `write_flat` does for rings. A full one declines the step."""
+    bits, slot = (as_bytes(obs), as_bytes(action), as_bytes(next_obs)), cursors[0]
+    num_envs = len(cursors)
+    is_whole = len(bits[0]) + len(bits[1]) + len(bits[2]) == 2 * obs.nbytes + action.nbytes
+    if not is_whole or (slot + 1) * num_envs > len(masks):
+        return None
+    for env in range(num_envs):
+        row, is_finite = slot * num_envs + env, abs(reward[env]) <= at.MAX_REWARD
+        masks[row], firsts[row] = not len(mask) or mask[env], first[env] if len(first) else UNKNOWN
+        if masks[row] and not is_finite:
+            return INVALID
+        rewards[row] = reward[env] if is_finite else 0
+        terminations[row], truncations[row] = terminated[env], truncated[env]
+    copy_row(obs_store, slot, bits[0], 0, obs.nbytes)
+    copy_row(action_store, slot, bits[1], 0, action.nbytes)
+    copy_row(next_store, slot, bits[2], 0, obs.nbytes)
+    for env in range(num_envs):
+        cursors[env] = slot + 1
+    return STORED
 
 
 @lean_kernel
@@ -140,15 +170,6 @@ def _place(
         cursors[at.OPEN, env] = flags == 0
         cursors[at.ADDED, env] += 1
     return STORED
-
-
-@lean_kernel
-def are_finite(rewards: np.ndarray) -> bool:
-    """Return whether all rewards are finite in float32."""
-    finite = True
-    for reward in rewards.flat:
-        finite &= abs(reward) <= at.MAX_REWARD
-    return finite
 
 
 @lean_kernel

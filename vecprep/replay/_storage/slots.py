@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, is_tensor, refuse_in_capture, to_kind
+from vecprep._arrays.backend import Array, Batch, host_view, is_tensor, refuse_in_capture, to_kind
 from vecprep._arrays.checks import leaves_of
 from vecprep._ops import row_reader
 from vecprep._ops.binding import StepCache
@@ -26,7 +26,7 @@ class Slots:
     def __init__(self, stores: dict[str, Store], shape: tuple[int, ...], device: Any) -> None:
         self.stores, self.shape, self.device = stores, shape, device
         self.add_steps, self._fetch_steps = StepCache(), StepCache()
-        self._order = StreamOrder()
+        self._order, self._anchor = StreamOrder(), next(iter(stores["obs"].columns.values())).values
 
     @classmethod
     def empty(
@@ -40,7 +40,11 @@ class Slots:
     def join(self) -> None:
         """Let what follows on a GPU come after the last use, on whichever stream that was."""
         if self.device is not None:
-            self._order.join(next(iter(self.stores["obs"].columns.values())).values)
+            self._order.join(self._anchor)
+
+    def working_device(self) -> Any:
+        """Return the device, or None where arrays can serve: they are quicker than CPU tensors."""
+        return self.device if host_view(self._anchor) is None else None
 
     def put(self, slot: int, batches: Sequence[Batch]) -> None:
         """Copy a checked batch to each store."""
@@ -55,7 +59,7 @@ class Slots:
     def rows_of(self, name: str) -> Batch:
         """View a store as [row, ...], with rows counted through all slots and envs."""
         store = self.stores[name]
-        return store.nest({path: values for path, (values, _) in store.columns.items()})
+        return store.nested([values for values, _ in store.columns.values()])
 
     def reader(self, *batches: Batch) -> Callable[[Array], Sequence[Batch]]:
         """Return a function that copies rows out of batches, all leaves at once."""
@@ -64,8 +68,8 @@ class Slots:
     def view(self, name: str, held: int) -> Batch:
         self.join()
         store = self.stores[name]
-        leaves = {p: x.reshape(self.shape + x.shape[1:]) for p, (x, _) in store.columns.items()}
-        return store.nest({path: leaf[:held] for path, leaf in leaves.items()})
+        leaves = (x.reshape(self.shape + x.shape[1:]) for x, _ in store.columns.values())
+        return store.nested([leaf[:held] for leaf in leaves])
 
     def check_extras(self, extras: Any, taken: Collection[str], held: int) -> dict[str, Batch]:
         """Require None or a dict of batches for `held` slots, under names that are not `taken`."""
@@ -92,12 +96,13 @@ class Slots:
         """Copy out the rows in `order`, so many at a time, each time after `check_current`."""
         batches, apart = {name: self.rows_of(name) for name in names}, {}
         for name, extra in extras.items():
-            if all(map(self._is_beside, tree.flatten(extra).values())):
+            if self._is_beside(extra):
+                batches[name] = self._merged(extra)
+            elif all(map(self._is_beside, tree.flatten(extra).values())):
                 batches[name] = tree.map_leaves(lambda _, leaf: self._merged(leaf), extra)
             else:
                 apart[name] = tree.map_leaves(lambda _, leaf: self._row_reader(leaf), extra)
-        read, on_device = self.reader(*batches.values()), to_kind(order, self.device)
-
+        read, on_device = self.reader(*batches.values()), to_kind(order, self.working_device())
         for start, stop in pairwise(accumulate(sizes, initial=0)):
             check_current()
             self.join()
@@ -109,10 +114,12 @@ class Slots:
         """Return whether an extra lies in memory as a store does."""
         if is_tensor(leaf):
             return leaf.device == self.device and leaf.is_contiguous()
-        return self.device is None and leaf.flags.c_contiguous
+        return self.device is None and type(leaf) is np.ndarray and leaf.flags.c_contiguous
 
     def _merged(self, leaf: Array) -> Array:
-        axes, leaf = len(self.shape), leaf.detach() if is_tensor(leaf) else leaf
+        axes = len(self.shape)
+        if is_tensor(leaf):
+            return (leaf.detach() if leaf.requires_grad else leaf).flatten(0, axes - 1)
         return leaf.reshape(math.prod(leaf.shape[:axes]), *leaf.shape[axes:])
 
     def _row_reader(self, leaf: Array) -> Callable[[np.ndarray, Array], Array]:
@@ -124,13 +131,13 @@ class Slots:
 
         def read(rows: Array, on_device: Array) -> Array:
             if is_tensor(leaf):
-                rows = on_device if leaf.device == device else to_kind(rows, leaf.device)
+                rows = to_kind(on_device if leaf.device == device else rows, leaf.device)
             if leading:  # merging the axes would have copied the whole leaf
                 index = (rows // math.prod(leading[i + 1 :]) % n for i, n in enumerate(leading))
                 picked = leaf[tuple(index)]
             else:
                 picked = leaf.index_select(0, rows) if is_tensor(leaf) else leaf.take(rows, 0)
-            return picked if rows is on_device else to_kind(picked, device)
+            return to_kind(picked, device)
 
         return read
 

@@ -31,6 +31,23 @@ def written_out(rewards, values, next_values, terminated, truncated, mask, gamma
     return advantages
 
 
+def by_lists(rewards, values, next_values, terminated, truncated, mask, gamma, lambda_, episodic):
+    """Each lane as a plain list, from which a sum that is not episodic drops masked steps."""
+    advantages, gamma = np.zeros(rewards.shape), np.broadcast_to(gamma, rewards.shape)
+    for lane in np.ndindex(rewards.shape[1:]):
+        steps = [(t, *lane) for t in range(len(rewards)) if episodic or mask[t, *lane]]
+        for at, after in reversed(list(zip(steps, [*steps[1:], None], strict=False))):
+            ended, next_value = terminated[at] or truncated[at], next_values[at]
+            later = advantages[after] if after and not (episodic and ended) else 0
+            if episodic and terminated[at]:
+                next_value = 0
+            elif ended and after and not episodic:
+                next_value = values[after]
+            total = rewards[at] + gamma[at] * (next_value + lambda_ * later) - values[at]
+            advantages[at] = total if mask[at] else 0
+    return advantages
+
+
 def random_rollout(shape, seed=0, dtype="float32"):
     random = np.random.default_rng(seed)
     return (*random.normal(size=(3, *shape)).astype(dtype), *(random.random((3, *shape)) < 0.1))
@@ -60,6 +77,53 @@ def test_the_worked_cases(any_path, changes, expected, envs):
     advantages, returns = any_path.get(gae(**any_path.put(case), **HALVES))
     assert_array_equal(advantages.T, np.broadcast_to(expected, (*envs, 3)))
     assert_array_equal(returns, advantages + case["values"])
+
+
+def test_a_gamma_for_each_step(any_path):
+    ones, zeros, no, gamma = any_path.put(
+        (np.ones(3), np.zeros(3), np.array(NO), np.array([0.5, 0.125, 0.25]))
+    )
+    advantages, _ = gae(ones, zeros, zeros, no, no, gamma=gamma, lambda_=1)
+    assert advantages.tolist() == [1.5625, 1.125, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "next_values", "expected"),
+    [
+        ([0, 0, NAN, 0], [0, 0, NAN, 0], [1.75, 1.5, 0, 1]),
+        ([2, 4, NAN, 8], [4, 100, NAN, 6], [0.5, -1, 0, -4]),
+    ],
+)
+def test_a_sum_that_is_not_episodic(any_path, values, next_values, expected):
+    steps = np.arange(4)
+    given = *np.array([[1, 1, NAN, 1], values, next_values]), steps == 1, steps < 0, steps != 2
+    *given, mask = any_path.put(given)
+    advantages, _ = gae(*given, mask=mask, gamma=0.5, lambda_=1, episodic=False)
+    assert advantages.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "gamma_shape", "episodic", "masks"),
+    [
+        ((35, 3, 6), 0, (6,), False, 2),  # two tiles, with masked steps across their border
+        ((3, 5, 2), 1, (5, 1), True, 3),
+        ((3, 5, 2), 1, (), False, 0),
+        ((6, 2), 0, (6, 2), True, 0),
+    ],
+)
+def test_gammas_and_ends_against_lists(any_path, shape, axis, gamma_shape, episodic, masks):
+    random = np.random.default_rng(1)
+    *numbers, _, _, _ = random_rollout(shape, dtype="d")
+    flags, gamma = random.random((2, *shape)) < 0.3, random.random(gamma_shape)
+    mask = random.random(shape[:masks]) < 0.5 if masks else None
+    spread = np.ones(shape, bool) if mask is None else (mask.T & np.ones(shape, bool).T).T
+    *given, own_gamma = any_path.put((*numbers, *flags, np.array(gamma)))
+    options = {"mask": mask, "time_axis": axis, "episodic": episodic, "lambda_": 0.9}
+    advantages, returns = any_path.get(gae(*given, gamma=own_gamma, **options))
+    arrays = *numbers, *flags, spread, np.broadcast_to(gamma, shape)
+    expected = by_lists(*(np.moveaxis(x, axis, 0) for x in arrays), 0.9, episodic)
+    assert_allclose(advantages, np.moveaxis(expected, 0, axis), atol=1e-13)
+    assert_array_equal(returns, advantages + numbers[1])
 
 
 @settings(max_examples=20)
@@ -160,6 +224,11 @@ def test_it_compiles_as_one_graph():
         ({"truncated": None}, TypeError, "truncated must hold real numbers"),
         ({"rewards": np.zeros((4, 2), complex)}, TypeError, "rewards must hold real numbers"),
         ({"gamma": 1.5}, ValueError, "gamma must be"),
+        ({"gamma": [0.5, 1.5]}, ValueError, "gamma must be.*at most 1, got 1.5"),
+        ({"gamma": [0.5, NAN]}, ValueError, "gamma must be finite"),
+        ({"gamma": [0.5] * 4}, ValueError, r"gamma must broadcast.*\(4, 2\), got \(4,\)"),
+        ({"gamma": np.ones((4, 2, 1))}, ValueError, "gamma must broadcast"),
+        ({"episodic": 0}, TypeError, "episodic must be True or False"),
         ({"lambda_": NAN}, ValueError, "lambda_ must be"),
         ({"time_axis": 2}, ValueError, "time_axis=2 is no axis"),
         ({"time_axis": 0.0}, TypeError, "time_axis must be an integer"),

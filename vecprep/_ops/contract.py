@@ -147,7 +147,7 @@ class Frames(Protocol):
 class Advantages(Protocol):
     """Generalised advantage estimation."""
 
-    def bind(self, axis: int, *example: Any) -> BoundStep:
+    def bind(self, episodic: bool, axis: int, *example: Any) -> BoundStep:
         """Bind `step(rewards, values, next_values, terminated, truncated, mask, gamma, lambda_)`.
 
             error[t]     = reward[t] + gamma next_value[t] (not terminated[t]) - value[t]
@@ -157,7 +157,10 @@ class Advantages(Protocol):
         It returns advantages and returns along `axis`: tensors if any argument is one, in float64
         if `values` are and else in float32. Where `mask` is 0, so is the advantage. A term that is
         left out may be NaN. The flags are any numbers, and have the first axes of `rewards`, as far
-        as `axis` at least.
+        as `axis` at least. `gamma` is a float, or broadcasts against `rewards`.
+
+        Unless `episodic`, no flag cuts anything, t + 1 stands for the next unmasked step, and that
+        step's value replaces the next value of an end. With no such step, the sum stops.
         """
 
 

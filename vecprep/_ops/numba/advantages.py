@@ -72,6 +72,33 @@ def _scan_few_lanes(  # type: ignore[no-untyped-def]
         carry[i] = sums[i] + value[i]
 
 
+@lean_kernel
+def _scan_any(  # type: ignore[no-untyped-def]
+    advantages, returns, rewards, values, next_values, terminated, truncated, mask,
+    gammas, lambda_, steps, episodic, following,
+):  # fmt: skip
+    """Do as `_scan` does, with a gamma for each reward. `following` is each lane's next step."""
+    lambda_, zero = advantages.dtype.type(lambda_), advantages.dtype.type(0)
+    for row in range(len(rewards) - 1, -1, -1):
+        is_last = (row + 1) % steps == 0
+        for lane in range(rewards.shape[1]):
+            at, later, advantage = (row, lane), -1 if is_last else following[lane], zero
+            if mask is None or mask[at]:
+                gamma, next_value = gammas[at], next_values[at]
+                if later >= 0 and (terminated[at] or truncated[at]):
+                    next_value, later = (
+                        (next_value, -1) if episodic else (values[later, lane], later)
+                    )
+                is_terminal = episodic and terminated[at]
+                advantage = _error(rewards[at], values[at], next_value, is_terminal, gamma, zero)
+                if later >= 0 and gamma * lambda_:
+                    advantage += gamma * lambda_ * advantages[later, lane]
+                later = row
+            elif episodic:
+                later = -1
+            advantages[at], returns[at], following[lane] = advantage, advantage + values[at], later
+
+
 def _prepared(x: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return a contiguous array of a shape and dtype. Flags are repeated along further axes."""
     if x.dtype is dtype and x.shape == shape and x.flags.carray:
@@ -88,18 +115,18 @@ def _as_array(x: Any) -> Any:
     return to_numpy(x) if is_tensor(x) and not takes_device_path(x) else x  # bfloat16 is copied
 
 
-def bind(axis: int, *example: Any) -> BoundStep:
-    *numbers, terminated, truncated, mask = map(_as_array, example[:6])
+def bind(episodic: bool, axis: int, *example: Any) -> BoundStep:
+    *numbers, terminated, truncated, mask, gamma = map(_as_array, example[:7])
     shape, dtypes, array = numbers[0].shape, tuple(x.dtype for x in numbers), np.ndarray
     flag_shapes = terminated.shape, truncated.shape
     flag_dtypes, mask_signature = (terminated.dtype, truncated.dtype), signature(mask)
     dtype = _FLOAT64 if dtypes[1].char in "dg" else _FLOAT32
     size, steps, lanes = math.prod(shape), shape[axis], math.prod(shape[axis + 1 :])
-    scan = _scan if lanes >= _FEW_LANES else _scan_few_lanes
+    scan, gamma_signature = _scan if lanes >= _FEW_LANES else _scan_few_lanes, signature(gamma)
 
     def estimate(
         rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, mask: Any,
-        gamma: float, lambda_: float,
+        gamma: Any, lambda_: float,
     ) -> tuple[np.ndarray, np.ndarray] | None:  # fmt: skip
         if not (  # `guarded` would take as long as a small rollout's scan
             type(rewards) is type(values) is type(next_values) is array
@@ -109,6 +136,7 @@ def bind(axis: int, *example: Any) -> BoundStep:
             and (rewards.dtype, values.dtype, next_values.dtype) == dtypes
             and (terminated.dtype, truncated.dtype) == flag_dtypes
             and (mask is None or signature(mask) == mask_signature)
+            and (type(gamma) is float or signature(gamma) == gamma_signature)
         ):
             return None
         advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
@@ -125,13 +153,17 @@ def bind(axis: int, *example: Any) -> BoundStep:
         if size:
             if axis or len(shape) != 2:
                 arrays = [x if x is None else x.reshape(-1, lanes) for x in arrays]
-            scan(*arrays, gamma, gamma * lambda_, steps)
+            if episodic and type(gamma) is float:
+                scan(*arrays, gamma, gamma * lambda_, steps)
+            else:
+                gammas = np.full(shape, gamma, dtype).reshape(-1, lanes)
+                _scan_any(*arrays, gammas, lambda_, steps, episodic, np.empty(lanes, np.int64))
         return advantages, returns
 
     def estimate_tensors(*args: Any) -> tuple[Array, Array] | None:
         like = args[first_tensor]
-        arrays = [_as_array(x) for x in args[:6]]
-        if not is_tensor(like) or (found := estimate(*arrays, *args[6:])) is None:
+        arrays = [_as_array(x) for x in args[:7]]
+        if not is_tensor(like) or (found := estimate(*arrays, args[7])) is None:
             return None
         return same_kind(found[0], like), same_kind(found[1], like)
 

@@ -67,7 +67,8 @@ def try_fetch(bind: Bind, like: Sequence[Tensor]) -> list[Tensor]:
 def try_advantages(bind: Bind, dtypes: Any, steps: int, envs: int, device: Any) -> list[Tensor]:
     count = torch.arange(steps * envs, device=device).view(steps, envs)
     data = count % 5, count % 3, count % 4, count % 11 == 0, count % 7 == 0, count % 13 > 0
-    args = *(dtype and x.to(dtype) for x, dtype in zip(data, dtypes, strict=True)), 0.5, 0.5
+    *given, gamma = (d and x.to(d) for x, d in zip((*data, count % 3 / 2), dtypes, strict=True))
+    args = *given, 0.5 if gamma is None else gamma, 0.5
     return bind(0, *args)(*args)
 
 

@@ -97,7 +97,7 @@ def test_other_dtypes_and_strides(change):
     assert odd.env.info == {}
 
 
-@pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x[:, None]])
+@pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x[None]])
 def test_a_wrong_shape_changes_nothing(change):
     envs = NormalizeReward(Odd(scripted([2, 3]), change))
     before = envs.state_dict()

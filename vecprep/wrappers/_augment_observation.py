@@ -21,7 +21,7 @@ from vecprep._core.augment.plan import check_values
 from vecprep._core.augment.ranges import parts_of, range_mistake
 from vecprep._core.settings import FixedSetting, refused
 from vecprep._ops.generator import Generator, check_seed
-from vecprep._persistence.interrupts import Commit, run_or_repair
+from vecprep._persistence.interrupts import Commit, all_of, run_or_repair
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.augment import (
     ColorJitter,
@@ -160,7 +160,8 @@ class AugmentObservation(Wrapper):
                 raise
             bound, batch = self._bind(observations, self._num_envs)
             with self._lock:
-                advance = partial(self._advance, bound, batch, terminated, truncated, info)
+                ends = episodes.by_env(terminated, truncated)[:2]
+                advance = partial(self._advance, bound, batch, *ends, info)
                 # State on a device is not copied for an undo, as each step would wait for it.
                 can_undo = bound.device is None
                 info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
@@ -278,6 +279,7 @@ class AugmentObservation(Wrapper):
                 name: to_numpy(self._drawn[key]) for key, name in _names(self._drawn).items()
             },
             "ended": self._episodes.needs_reset.read() if self._episodes.stepped else None,
+            **self._episodes.saved_agents(),
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -300,7 +302,7 @@ class AugmentObservation(Wrapper):
                 self._keep(drawn)
                 self._episodes.resume(ended)
 
-        return commit
+        return all_of(commit, self._episodes.prepare_agents(state))
 
 
 def _names(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:

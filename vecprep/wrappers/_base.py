@@ -279,12 +279,14 @@ class Wrapper(VectorWrapper, gym.utils.RecordConstructorArgs, Stateful, Pickled)
             lost = episodes.lost
             kept[_KNOWN] = episodes.was_reset, lost if lost is None else to_numpy(lost)
             kept["_guards"], kept["_checks_callers"] = self._guards, self._checks_callers
-            return {**super()._pickled(attributes), **kept}
+            return {**super()._pickled(attributes), **kept, **episodes.saved_agents()}
 
     def _restore(self, state: Any) -> Any:
         state = super()._restore(state)
         if isinstance(state, dict) and _NEEDS_RESET in state:
             needs_reset, stepped = state.pop(_NEEDS_RESET)
+            self._episodes.prepare_agents(state)()
+            state.pop("ended_agents", None)
             self._episodes.resume(needs_reset)
             self._episodes.stepped = stepped and needs_reset is not None
             self._episodes.was_reset, self._episodes.lost = state.pop(_KNOWN, (False, None))

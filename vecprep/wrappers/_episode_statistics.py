@@ -27,7 +27,7 @@ from vecprep._ops.streams import StreamOrder
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
-from vecprep.wrappers._episodes import Mode, Reset
+from vecprep.wrappers._episodes import Mode, Reset, has_agents
 from vecprep.wrappers._normalize_reward import NormalizeReward
 from vecprep.wrappers._rewards import TransformReward
 
@@ -214,7 +214,7 @@ class RecordEpisodeStatistics(Wrapper):
         """Add a step. Return a report, which is empty if no episode ended, and its mask."""
         flags = self._episodes.advance(terminated, truncated, None, waits_for_reset=self._waits)
         returns, lengths = self._totals["r"].write(), self._totals["l"].write()
-        returns += to_numpy(rewards)
+        returns += to_numpy(_of_living(rewards, flags.alive))
         lengths += _ONE
         ended, report, last = flags.ended, {}, {}
         if len(envs := ended.nonzero()[0]) and flags.valid is not None:
@@ -235,7 +235,8 @@ class RecordEpisodeStatistics(Wrapper):
         device = seconds.device  # the CPU, if that of the rewards lacks float64
         flags = self._episodes.advance(terminated, truncated, device, waits_for_reset=self._waits)
         returns, lengths = (self._totals[key].on(device, write=True) for key in "rl")
-        totals = {"r": returns.add_(to_kind(rewards, device)), "l": lengths.add_(1), "t": seconds}
+        rewards = _of_living(to_kind(rewards, device), flags.alive)
+        totals = {"r": returns.add_(rewards), "l": lengths.add_(1), "t": seconds}
         valid: Array = flags.valid
         ended = flags.ended if valid is None else flags.ended & valid
         report = {key: x.where(with_axes(ended, x.ndim), 0) for key, x in totals.items()}
@@ -278,8 +279,8 @@ class RecordEpisodeStatistics(Wrapper):
             key: np.array(ended.queues[key], x.dtype).reshape(-1, *x.shape[1:])
             for key, x in running.items()
         }
-        waiting = self._episodes.needs_reset.read()
-        return {"running": running, "queues": queues, "count": ended.count, "waiting": waiting}
+        ends = {"waiting": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
+        return {"running": running, "queues": queues, "count": ended.count, **ends}
 
     def _prepare_load(self, state: State) -> Commit:
         running, queues = state["running"], state["queues"]
@@ -301,7 +302,15 @@ class RecordEpisodeStatistics(Wrapper):
                     total.assign(running[key])
                 self._episodes.resume(state["waiting"])
 
-        return commit
+        return all_of(commit, self._episodes.prepare_agents(state))
+
+
+def _of_living(rewards: Array, alive: Array | None) -> Array:
+    """Zero the rewards of agents that have ended."""
+    if not has_agents(rewards, alive):
+        return rewards
+    alive = to_kind(alive, rewards.device if is_tensor(rewards) else None)
+    return library_of(rewards).where(with_axes(alive, rewards.ndim), rewards, 0)
 
 
 def _zeros(shape: tuple[int, ...]) -> dict[str, MirroredArray]:

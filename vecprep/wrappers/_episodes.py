@@ -1,7 +1,8 @@
 """When episodes end and begin: the one module that knows autoreset modes.
 
 An env whose episode ends is reset by its next step (NEXT_STEP), within the step that ends it
-(SAME_STEP), or by a partial reset that the user asks for (DISABLED).
+(SAME_STEP), or by a partial reset that the user asks for (DISABLED). If its flags
+have axes for agents, its episode ends when the last agent's does.
 """
 
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -11,9 +12,12 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, Batch, to_numpy, to_tensor
-from vecprep._arrays.checks import check_flags
+from vecprep._arrays.backend import Array, Batch, is_tensor, to_kind, to_numpy, to_tensor
+from vecprep._arrays.checks import check_flags, check_numbers
+from vecprep._arrays.rows import with_axes
 from vecprep._ops.mirrored import MirroredArray
+from vecprep._persistence.interrupts import Commit, all_of
+from vecprep._persistence.saved import State, check_saved_array
 from vecprep.wrappers._simulators import autoreset_mode_of
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
@@ -31,6 +35,8 @@ class StepFlags(NamedTuple):
     """Where the step was a transition; None for all envs."""
     started: Array | None
     """Where the observation is the first of an episode; None if none can be."""
+    alive: Array | None
+    """The agents that had not ended before the step; None if the flags have no agents."""
 
 
 class Reset(NamedTuple):
@@ -74,6 +80,7 @@ class EpisodeTracker:
         resets_same_step: Whether an episode's last step returns the next one's first observation.
         needs_reset: The envs whose episode has ended and that are yet to be reset. With
             `resets_next_step`, a bound step may read and update it instead of `advance`.
+        agents: Those that have ended while their env goes on, or None if no flags had agents.
         stepped: Whether `advance` has set `needs_reset` since a full reset. Until then `started` is
             None, so that a caller draws no random numbers for it.
         was_reset: Whether it has seen a reset. From then on, saved episodes are not these.
@@ -89,6 +96,35 @@ class EpisodeTracker:
         self.stepped = self.was_reset = False
         self.all_envs = np.ones(num_envs, np.bool_)
         self.lost: Array | None = None
+        self.agents: MirroredArray | None = None
+
+    def by_env(self, terminated: Any, truncated: Any) -> tuple[Any, Any, Array | None]:
+        """Record the agents' flags, if any. Return the envs', and `StepFlags.alive`.
+
+        An agent may be flagged only as it ends, or from then on.
+        """
+        if getattr(terminated, "ndim", 0) == getattr(truncated, "ndim", 0) == 1:
+            return terminated, truncated, None
+        named = {"terminated": terminated, "truncated": truncated}
+        named = {name: check_numbers(name, flags) for name, flags in named.items()}
+        shape = self.shape + max((tuple(x.shape[1:]) for x in named.values()), key=len)
+        if shape == self.shape:
+            return terminated, truncated, None
+        agents = self.agents or MirroredArray(np.zeros(shape, np.bool_))
+        shape, device = agents.shape, terminated.device if is_tensor(terminated) else None
+        terminated, truncated = (
+            with_axes(to_kind(check_flags(name, x, shape[: x.ndim or 1]), device), len(shape))
+            for name, x in named.items()
+        )
+        self.agents, done = (
+            agents,
+            agents.write() if device is None else agents.on(device, write=True),
+        )
+        alive, over = ~done, done | terminated | truncated
+        ended = over.reshape(len(done), -1).all(1)
+        is_cut = (alive & ~terminated).reshape(len(done), -1).any(1)
+        done[...] = over & ~with_axes(ended, len(shape))
+        return ended & ~is_cut, ended & is_cut, alive
 
     def advance(
         self, terminated: Any, truncated: Any, device: Any, *, waits_for_reset: bool = False
@@ -98,6 +134,7 @@ class EpisodeTracker:
         With `waits_for_reset`, a step is invalid in every mode where `needs_reset` is set, and
         without autoreset that lasts from an episode's end until its reset.
         """
+        terminated, truncated, alive = self.by_env(terminated, truncated)
         terminated = check_flags("terminated", terminated, self.shape)
         truncated = check_flags("truncated", truncated, self.shape)
         if device is None:
@@ -107,7 +144,7 @@ class EpisodeTracker:
         ended = terminated | truncated
         started = ended if self.resets_same_step else None
         if not (self.resets_next_step or waits_for_reset):
-            return StepFlags(terminated, truncated, ended, None, started)
+            return StepFlags(terminated, truncated, ended, None, started, alive)
         needs_reset: Array = (
             self.needs_reset.write() if device is None else self.needs_reset.on(device, write=True)
         )
@@ -117,10 +154,12 @@ class EpisodeTracker:
         else:
             needs_reset[...] = False if self.resets_same_step else ended | ~valid
         self.stepped = True
-        return StepFlags(terminated, truncated, ended, valid, started)
+        return StepFlags(terminated, truncated, ended, valid, started, alive)
 
     def reset(self, reset: Reset) -> None:
-        self.needs_reset.clear(reset.mask)
+        self.needs_reset.clear(mask := reset.mask)
+        if self.agents is not None:
+            self.agents.clear(None if mask is None else with_axes(mask, len(self.agents.shape)))
         self.stepped, self.was_reset = self.stepped and reset.mask is not None, True
 
     def failed(self, error: Exception, lost: Array | None) -> None:
@@ -144,6 +183,31 @@ class EpisodeTracker:
         """Load a saved `needs_reset`; None stands for envs that were all just reset."""
         self.needs_reset.assign(np.zeros(self.shape, np.bool_) if saved is None else saved != 0)
         self.stepped = saved is not None
+
+    def saved_agents(self) -> State:
+        """Return the entry of a wrapper's state that says which agents have ended, if any."""
+        return {} if self.agents is None else {"ended_agents": self.agents.read().copy()}
+
+    def prepare_agents(self, state: State) -> Commit:
+        """Return the commit that loads that entry, unless it is of other episodes."""
+        if (saved := state.get("ended_agents")) is None:
+            return all_of()
+        check_saved_array("ends of agents", saved, saved.shape, np.bool_)
+        if self.was_reset or saved.shape[:1] != self.shape:
+            return all_of()
+        return lambda: setattr(self, "agents", MirroredArray(saved))
+
+
+def has_agents(rewards: Any, alive: Array | None) -> bool:
+    """Return whether agents have their own flags and rewards, and not just one for the team."""
+    if alive is None or (rewards := check_numbers("rewards", rewards)).ndim == 1:
+        return False
+    if rewards.shape[: alive.ndim] != alive.shape:
+        raise ValueError(
+            f"rewards must be one for each env, or start with the shape of the flags, "
+            f"{tuple(alive.shape)}; got {tuple(rewards.shape)}"
+        )
+    return True
 
 
 def find_mode(env: Any, given: Mode) -> AutoresetMode:

@@ -17,7 +17,7 @@ from vecprep._core.settings import FixedSetting
 from vecprep._ops import implementation_for
 from vecprep._ops.binding import StepCache
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, Leaves, cast_like
-from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
 from vecprep.wrappers._episodes import Mode, Reset
@@ -130,14 +130,14 @@ class FrameStack(Wrapper):
             except Exception as error:
                 episodes.failed(error, lost)
                 raise
-            has_finals = info and episodes.resets_same_step
-            if has_finals and (finals := find_finals(info, terminated, truncated)):
+            ends = episodes.by_env(terminated, truncated)[:2]
+            if info and episodes.resets_same_step and (finals := find_finals(info, *ends)):
                 info = finals.replaced(info, self._stack_finals(finals, observations))
-            stacks = self._held.steps.last(observations, terminated, truncated)
+            stacks = self._held.steps.last(observations, *ends)
             if stacks is None:
-                stacks = self._held.steps.lookup(observations, terminated, truncated)
+                stacks = self._held.steps.lookup(observations, *ends)
             if stacks is None:
-                stacks = self._checked_step(observations, terminated, truncated)
+                stacks = self._checked_step(observations, *ends)
             episodes.lost = lost
         if self._axis is not None:
             stacks = self._joined(stacks)
@@ -234,6 +234,7 @@ class FrameStack(Wrapper):
             "settings": {"size": self._size, "padding": self._padding},
             "stacks": self._contents(),
             "waiting": self._episodes.needs_reset.read(),
+            **self._episodes.saved_agents(),
         }
 
     def _prepare_load(self, state: State) -> Commit:
@@ -254,7 +255,7 @@ class FrameStack(Wrapper):
             self._episodes.resume(ended)
             self._held = held
 
-        return commit
+        return all_of(commit, self._episodes.prepare_agents(state))
 
 
 def _pick_arrays(space: gym.Space, keys: tuple[str, ...] | None) -> dict[str, Any]:

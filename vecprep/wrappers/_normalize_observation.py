@@ -128,9 +128,9 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             self._require_statistics()
         with self._step_lock:
             raw, rewards, terminated, truncated, raw_info = self.env.step(actions)
-            info = raw_info
-            has_finals = info and self._episodes.resets_same_step
-            if has_finals and (finals := find_finals(info, terminated, truncated)):
+            info, episodes = raw_info, self._episodes
+            ends = episodes.resets_same_step and episodes.by_env(terminated, truncated)[:2]
+            if ends and info and (finals := find_finals(info, *ends)):
                 observations, last = self._core.run_with_finals(
                     raw, self._learning, finals.batch, finals.mask, self._learner
                 )

@@ -6,8 +6,10 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Batch, to_numpy
+from vecprep._arrays.backend import Batch, is_tensor, to_kind, to_numpy
 from vecprep._arrays.checks import check_flags, check_numbers, check_one_device
+from vecprep._arrays.formulas import library_of
+from vecprep._arrays.rows import copy_of, with_axes
 from vecprep._arrays.types import ArrayLike
 from vecprep._core import core_of
 from vecprep._core.options import RewardOptions
@@ -19,7 +21,7 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import AnyEnv, StepResult
-from vecprep.wrappers._episodes import Mode, Reset
+from vecprep.wrappers._episodes import Mode, Reset, has_agents
 from vecprep.wrappers._learning import LearningWrapper, check_bound, given_or_new
 
 
@@ -150,18 +152,21 @@ class NormalizeReward(LearningWrapper[RewardCore]):
     def _scale(self, rewards: Any, terminated: Any, truncated: Any) -> Scaled:
         if result := self._steps.lookup(rewards, terminated, truncated, None, self._learning):
             return result
-        if np.ma.isMaskedArray(rewards):
-            flags = self._episodes.advance(terminated, truncated, None)
-            scaled = self._core.step(rewards, flags.ended, flags.valid, self._learning)
-            return scaled, rewards.copy(), np.ones(self._num_envs, np.bool_)
-        rewards, episodes = self._core.check_rewards(rewards), self._episodes
-        if rewards.ndim > 1 and (shape := check_numbers("terminated", terminated).shape)[1:]:
-            raise ValueError(
-                f"rewards must have shape {episodes.shape} or more axes after that, and terminated "
-                f"a flag for each env alone; got {tuple(rewards.shape)} and {tuple(shape)}"
-            )
-        terminated = check_flags("terminated", terminated, episodes.shape)
-        truncated = check_flags("truncated", truncated, episodes.shape)
+        episodes, core = self._episodes, self._core
+        is_masked = np.ma.isMaskedArray(rewards)
+        rewards = rewards if is_masked else core.check_rewards(rewards)
+        *ends, alive = episodes.by_env(terminated, truncated)
+        if (is_apart := has_agents(rewards, alive)) or is_masked:
+            device = rewards.device if is_tensor(rewards) else None
+            flags = episodes.advance(*ends, device)
+            ended, valid = flags.ended, flags.valid
+            if is_apart:  # an agent that has ended adds nothing to the statistics
+                alive = to_kind(alive, device)
+                valid = alive if valid is None else alive & with_axes(valid, alive.ndim)
+            scaled = core.step(rewards, ended, valid, self._learning)
+            return scaled, copy_of(rewards), library_of(ended).ones_like(flags.ended)
+        terminated = check_flags("terminated", ends[0], episodes.shape)
+        truncated = check_flags("truncated", ends[1], episodes.shape)
         check_one_device({"rewards": rewards, "terminated": terminated, "truncated": truncated})
         bind = partial(self._core.bind, episodes.needs_reset if episodes.resets_next_step else None)
         return self._steps.bind(bind, rewards, terminated, truncated, None, self._learning)
@@ -172,7 +177,8 @@ class NormalizeReward(LearningWrapper[RewardCore]):
         self._core.episodes = self._episodes
 
     def _get_state(self) -> State:
-        return {**super()._get_state(), "idle": self._episodes.needs_reset.read()}
+        ends = {"idle": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
+        return {**super()._get_state(), **ends}
 
     def _prepare_load(self, state: State) -> Commit:
         needs_reset = check_saved_array(
@@ -182,7 +188,8 @@ class NormalizeReward(LearningWrapper[RewardCore]):
             return super()._prepare_load(state)
         if len(needs_reset) != self._num_envs or not self._episodes.resets_next_step:
             needs_reset = np.zeros(self._num_envs, np.bool_)
-        return all_of(super()._prepare_load(state), lambda: self._episodes.resume(needs_reset))
+        loads = super()._prepare_load(state), self._episodes.prepare_agents(state)
+        return all_of(*loads, lambda: self._episodes.resume(needs_reset))
 
 
 def _claim(normalizer: RewardNormalizer, num_envs: int) -> RewardNormalizer:

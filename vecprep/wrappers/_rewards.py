@@ -59,13 +59,14 @@ class TransformReward(FunctionWrapper):
         return observations, rewards, terminated, truncated, info
 
     def _get_state(self) -> State:
-        return {"waiting": self._episodes.needs_reset.read()}
+        return {"waiting": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
 
     def _prepare_load(self, state: State) -> Commit:
         ended = state["waiting"]
         check_saved_array("ends of episodes", ended, (len(ended),), np.bool_)
         is_resumed = len(ended) == self._num_envs and not self._episodes.was_reset
-        return (lambda: self._episodes.resume(ended)) if is_resumed else all_of()
+        resume = all_of(lambda: self._episodes.resume(ended), self._episodes.prepare_agents(state))
+        return resume if is_resumed else all_of()
 
 
 @fixed_settings(["min_reward", "max_reward"])

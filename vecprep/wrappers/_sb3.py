@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
+from vecprep._arrays.checks import check_flags
 from vecprep._core.layers import layers_of
 from vecprep._ops.frame_ring import cast_like
 from vecprep._persistence import pickling
@@ -135,7 +136,8 @@ class StackVecEnv(VecEnv):
             raise ValueError(
                 f"Stable-Baselines3 takes one reward an env, got shape {tuple(rewards.shape)}"
             )
-        terminated, truncated = to_numpy(terminated) != 0, to_numpy(truncated) != 0
+        terminated = to_numpy(check_flags("terminated", terminated, rewards.shape))
+        truncated = to_numpy(check_flags("truncated", truncated, rewards.shape))
         dones, infos = terminated | truncated, _split(info, self.num_envs)
         if dones.any():
             self._end_episodes(infos, self._finals(info, terminated, truncated, previous))

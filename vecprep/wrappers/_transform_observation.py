@@ -71,7 +71,8 @@ class TransformObservation(FunctionWrapper):
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and transform the new observations and any final ones."""
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        if info and (finals := find_finals(info, terminated, truncated)):
+        ends = self._episodes.by_env(terminated, truncated)[:2]
+        if info and (finals := find_finals(info, *ends)):
             info = {**info, finals.key: self._finals(finals, info[finals.key], observations)}
         return self.observations(observations), rewards, terminated, truncated, info
 

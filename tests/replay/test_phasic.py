@@ -68,6 +68,55 @@ def test_an_epoch_gives_every_step_once_with_its_extras(path, count, segments, f
     assert (np.diff(seen.reshape(-1, STEPS)) == 10).all() != flat
 
 
+SHAPES = st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3)), min_size=1, max_size=4)
+
+
+@given(SHAPES, st.integers(1, 4), st.booleans(), st.integers(0, 3))
+def test_rollouts_of_any_sizes_keep_every_step(path, shapes, segments, flat, copied_at):
+    buffer = PhasicBuffer(len(shapes), device=path.device, seed=0)
+    for phase in (shapes, shapes[::-1]):
+        rollouts = [100 * n + 10 * np.indices(s)[0] + np.indices(s)[1] for n, s in enumerate(phase)]
+        for number, codes in enumerate(rollouts):
+            if number == copied_at:
+                buffer = pickle.loads(pickle.dumps(buffer))
+            obs = {"pair": np.stack([codes, -codes], -1).astype(np.int16)}
+            assert buffer.add(*path.put((obs, np.float32(codes)))) == (number == len(phase) - 1)
+        held = [code for codes in rollouts for code in codes.flat]
+        assert path.get(buffer.value_targets).ravel().tolist() == held
+        extras = {"double": 2 * buffer.value_targets}
+        batches = list(map(path.get, buffer.minibatches(segments, extras=extras, flat=flat)))
+        for batch in batches:
+            np.testing.assert_array_equal(-2 * batch["obs"]["pair"][:, 1], batch["double"])
+        assert sorted(np.concatenate([batch["value_targets"] for batch in batches])) == sorted(held)
+        whole = {column[0]: column for codes in rollouts for column in codes.T.tolist()}
+        for batch in () if flat else batches:
+            codes = batch["value_targets"].tolist()
+            found = [whole[code] for code in codes if code in whole]
+            assert codes == [code for segment in found for code in segment]
+            assert len(found) == segments or batch is batches[-1]
+        buffer.end_phase()
+
+
+def test_unequal_rollouts_take_little_more_than_their_size_and_a_refusal_keeps_them(monkeypatch):
+    sizes = [514, 518, 512, 530, 516, 520, 514, 524]
+    frames = np.ones((5000, 1, 32, 32, 3), np.uint8)
+    buffer = PhasicBuffer(len(sizes) + 1)
+    tracemalloc.start()
+    for size in sizes:
+        buffer.add(frames[:size], np.ones((size, 1)))
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert taken < 1.1 * (sum(sizes) + 518) * frames[0].nbytes
+    before = buffer.state_dict()
+    monkeypatch.setattr("vecprep.replay._storage.memory.available_bytes", lambda *_: 2 * taken)
+    with pytest.raises(MemoryError, match="lower rollouts_per_phase"):
+        buffer.add(frames, np.ones((5000, 1)))
+    with pytest.raises(ValueError, match="saved shapes are damaged"):
+        buffer.load_state_dict({**before, "held": 2})
+    assert buffer.state_dict() == before
+    assert buffer.add(frames[:500], np.ones((500, 1)))
+
+
 def order(buffer):
     return [batch["value_targets"].tolist() for batch in buffer.minibatches(1)]
 

@@ -1,12 +1,12 @@
 """The rollouts that Phasic Policy Gradient keeps for its auxiliary phase."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecprep._arrays.backend import Batch
+from vecprep._arrays.backend import Batch, is_tensor, refuse_in_capture, to_kind
 from vecprep._arrays.checks import check_bool, check_int
 from vecprep._arrays.types import AnyBatch, Device, TorchDevice
 from vecprep._core.settings import FixedSetting
@@ -15,16 +15,25 @@ from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked
 from vecprep.replay._base import Buffer, assign, check_saved_count
 from vecprep.replay._flatten import rollout_shape
+from vecprep.replay._storage.memory import is_host
 from vecprep.replay._storage.slots import Slots, shuffled
-from vecprep.replay._storage.store import Schema
+from vecprep.replay._storage.store import Schema, Store
 
 _NAMES = ("obs", "value_targets")
+_ROW = (1, 1)
+"""The shape of a slot once rollouts have differed. Until then a slot is a whole rollout."""
+_HEADROOM = 1.05
+
+Shape = tuple[int, ...]
 
 
 class PhasicBuffer(Buffer):
     """Keep the observations and value targets of a phase, and return them in minibatches.
 
-    Memory is allocated once, by the first `add`, in the dtypes that come: frames stay uint8.
+    The first `add` allocates a whole phase, in the dtypes that come: frames stay uint8.
+
+    Rollouts may differ in steps and envs. Once they have, the leading axes of the views and extras
+    are [row, 1, 1] in place of [rollout, time, env], and the memory grows when it must.
 
     Args:
         rollouts_per_phase: How many rollouts make an auxiliary phase due.
@@ -63,11 +72,12 @@ class PhasicBuffer(Buffer):
         self._max_phases = None if max_phases is None else check_int("max_phases", max_phases, 0)
         super().__init__(device, seed)
         self._slots: Slots | None = None
-        self._held = self._waiting = self._phases = 0
+        self._shapes: list[Shape] = []  # of the rollouts held
+        self._waiting = self._phases = 0
 
     def __len__(self) -> int:
         """Count the rollouts held."""
-        return self._held
+        return len(self._shapes)
 
     @property
     def phases(self) -> int:
@@ -91,7 +101,7 @@ class PhasicBuffer(Buffer):
     def _view(self, name: str) -> Batch:
         if self._slots is None:
             raise ValueError(f"the buffer is empty: it has no {name} before a rollout is stored")
-        return self._slots.view(name, self._held)
+        return self._slots.view(name, _slots_for(self._shapes, self._slots.shape[1:]))
 
     def _is_finished(self) -> bool:
         return self._max_phases is not None and self._phases >= self._max_phases
@@ -106,34 +116,58 @@ class PhasicBuffer(Buffer):
         Returns:
             Whether an auxiliary phase is due. If so, call `end_phase` before the next `add`.
         """
-        if self._held == self._size:
+        if len(self._shapes) == self._size:
             raise ValueError(
                 f"the buffer is full with {self._size} rollouts: "
                 "run the auxiliary phase and call end_phase() before the next add"
             )
         if self._is_finished():
             return False
-        batches = obs, value_targets
-        slots = self._slots or self._allocate(batches, rollout_shape("obs", obs))
-        with locked(self._lock):
-            if self._waiting:
-                _check_rollout(slots, *batches)
-                self._slots, self._waiting = slots, self._waiting - 1
-                return False
-            slots.put(self._held, _check_rollout(slots, *batches))
-            self._slots, self._held = slots, self._held + 1
-        return self._held == self._size
-
-    def _allocate(self, batches: tuple[Batch, Batch], shape: tuple[int, int]) -> Slots:
+        shape = rollout_shape("obs", obs)
         if 0 in shape:
             raise ValueError(f"a rollout needs at least one step and one env, got shape {shape}")
-        schemas = {
-            name: Schema.of(name, x, shape, self._device)
-            for name, x in zip(_NAMES, batches, strict=True)
-        }
-        what = f"a phase of {self._size} rollouts of {shape[0]} steps in {shape[1]} envs"
-        advice = "lower rollouts_per_phase"
-        return Slots.empty(schemas, (self._size, *shape), self._device, what, advice)
+        slots = self._slots
+        if slots is None:
+            schemas = {
+                name: Schema.of(name, x, shape, self._device)
+                for name, x in zip(_NAMES, (obs, value_targets), strict=True)
+            }
+            slots = self._allocate(schemas, (self._size, *shape))
+        with locked(self._lock):
+            batches = _check_rollout(slots.stores, shape, obs, value_targets)
+            if self._waiting:
+                self._slots, self._waiting = slots, self._waiting - 1
+                return False
+            if not is_host(self._device):
+                refuse_in_capture("add", "its place in the buffer is counted on the host")
+            shapes, start = [*self._shapes, shape], _slots_for(self._shapes, _ROW)
+            slot = shape if shape == slots.shape[1:] else _ROW
+            if slot != slots.shape[1:] or _slots_for(shapes, slot) > slots.shape[0]:
+                # Free the unused room first, so that two phases need not fit in memory.
+                used = _slots_for(self._shapes, slots.shape[1:])
+                self._slots = slots = self._moved(slots, (used, *slots.shape[1:]))
+                slots = self._moved(slots, self._room_for(shapes, slot))
+            _put(slots, start, math.prod(shape), batches)
+            self._slots, self._shapes = slots, shapes
+        return len(shapes) == self._size
+
+    def _room_for(self, shapes: Sequence[Shape], slot: Shape) -> Shape:
+        """Return the shape of the slots for a phase that begins with these rollouts."""
+        if set(shapes) <= {slot}:
+            return (self._size, *slot)
+        return (math.ceil(_HEADROOM * self._size * _slots_for(shapes, slot) / len(shapes)), *slot)
+
+    def _allocate(self, schemas: dict[str, Schema], shape: Shape) -> Slots:
+        what = f"a phase of {self._size} rollouts, {math.prod(shape):,} steps in all,"
+        return Slots.empty(schemas, shape, self._device, what, "lower rollouts_per_phase")
+
+    def _moved(self, old: Slots, shape: Shape) -> Slots:
+        """Return new slots with the rows held."""
+        new = self._allocate({name: store.schema for name, store in old.stores.items()}, shape)
+        if self._shapes:
+            held = [old.view(name, _slots_for(self._shapes, old.shape[1:])) for name in _NAMES]
+            _put(new, 0, _slots_for(self._shapes, _ROW), held)
+        return new
 
     def minibatches(
         self, segments: int, *, extras: Mapping[str, AnyBatch] | None = None, flat: bool = False
@@ -157,38 +191,47 @@ class PhasicBuffer(Buffer):
             if phase != self._phases:
                 raise ValueError("the phase that these minibatches belong to has ended")
 
-        extras = slots.check_extras(extras, _NAMES, self._held)
-        _, steps, num_envs = slots.shape
-        rows = np.arange(self._held * steps * num_envs).reshape(-1, steps, num_envs)
-        units = rows.reshape(-1) if flat else rows.swapaxes(1, 2).reshape(-1, steps)
+        extras = slots.check_extras(extras, _NAMES, _slots_for(self._shapes, slots.shape[1:]))
+        steps, num_envs = np.transpose(self._shapes)
+        lengths, rows = np.repeat(steps, num_envs), np.arange(steps @ num_envs)
         with locked(self._lock):
-            order = shuffled(units, self._generator).reshape(-1)
-        sizes = [segments * steps] * math.ceil(len(order) / (segments * steps))
+            order = shuffled(rows if flat else np.arange(len(lengths)), self._generator)
+        if flat:
+            size = math.ceil(segments * len(rows) / len(lengths))
+            sizes = [size] * math.ceil(len(rows) / size)
+        else:
+            parts = zip(np.split(rows, np.cumsum(steps * num_envs)[:-1]), self._shapes, strict=True)
+            by_segment = np.concatenate([part.reshape(shape).T.ravel() for part, shape in parts])
+            ends, lengths = np.cumsum(lengths)[order], lengths[order]
+            order = by_segment[rows + np.repeat(ends - np.cumsum(lengths), lengths)]
+            sizes = np.add.reduceat(lengths, np.arange(0, len(lengths), segments)).tolist()
         return slots.minibatches(_NAMES, extras, order, sizes, check_current)
 
     def end_phase(self) -> None:
         """Drop the rollouts held, count the phase and start the cooldown."""
         self._filled_slots("end_phase")
         with locked(self._lock):
-            self._held, self._waiting, self._phases = 0, self._cooldown, self._phases + 1
+            self._shapes, self._waiting, self._phases = [], self._cooldown, self._phases + 1
             if self._is_finished():
                 self._slots = None
 
     def _filled_slots(self, method: str) -> Slots:
-        if self._slots is None or not self._held:
+        if self._slots is None or not self._shapes:
             raise ValueError(f"the buffer is empty: call {method}() once add() has returned True")
         return self._slots
 
     def _get_state(self) -> State:
+        slots, shapes = self._slots, self._shapes
+        slot = slots.shape[1:] if slots else (0, 0)
         return {
             "rollouts_per_phase": self._size,
             "draw": self._generator.state,
-            "held": self._held,
+            "held": len(shapes),
             "waiting": self._waiting,
             "phases": self._phases,
-            "shape": list(self._slots.shape[1:]) if self._slots else [0, 0],
-            "stores": self._slots.get_state(self._held) if self._slots else {},
-        }
+            "shape": list(slot),
+            "stores": slots.get_state(_slots_for(shapes, slot)) if slots else {},
+        } | ({} if set(shapes) <= {slot} else {"shapes": [list(shape) for shape in shapes]})
 
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"rollouts_per_phase": self._size})
@@ -196,18 +239,21 @@ class PhasicBuffer(Buffer):
         draw, waiting, phases = (
             check_saved_count(name, state[name]) for name in ("draw", "waiting", "phases")
         )
-        steps, num_envs = (check_saved_count("shape", size) for size in state["shape"])
-        slots, fill = None, all_of()
+        slots, shapes, fill = None, [], all_of()
         if held or state["stores"]:
-            shape = (self._size, check_int("steps", steps, 1), check_int("envs", num_envs, 1))
+            slot = _check_shape(state["shape"])
+            shapes = [_check_shape(shape) for shape in state.get("shapes", [slot] * held)]
+            if len(shapes) != held or not (slot == _ROW or set(shapes) <= {slot}):
+                raise ValueError(f"the saved shapes are damaged: they do not fit {held} rollouts")
+            room, used = self._room_for(shapes, slot), _slots_for(shapes, slot)
             slots, fill = Slots.prepare_load(
-                state["stores"], _NAMES, shape, held, self._device, self._slots, not self._held
+                state["stores"], _NAMES, room, used, self._device, self._slots, not self._shapes
             )
 
         def commit() -> None:
             fill()
             self._slots, self._generator.state = slots, draw
-            self._held, self._waiting, self._phases = held, waiting, phases
+            self._shapes, self._waiting, self._phases = shapes, waiting, phases
 
         return commit
 
@@ -216,9 +262,28 @@ class PhasicBuffer(Buffer):
         return {**super()._settings(), "rollouts_per_phase": self._size, **limits}
 
 
-def _check_rollout(slots: Slots, obs: Batch, value_targets: Batch) -> tuple[Batch, Batch]:
-    stores, leading = slots.stores, slots.shape[1:]
+def _slots_for(shapes: Sequence[Shape], slot: Shape) -> int:
+    return sum(map(math.prod, shapes)) // math.prod(slot)
+
+
+def _check_shape(saved: Any) -> Shape:
+    steps, num_envs = (check_saved_count("shape", size) for size in saved)
+    return check_int("steps", steps, 1), check_int("envs", num_envs, 1)
+
+
+def _check_rollout(
+    stores: dict[str, Store], shape: Shape, obs: Batch, value_targets: Batch
+) -> tuple[Batch, Batch]:
     return (
-        stores["obs"].check("obs", obs, leading),
-        stores["value_targets"].check("value_targets", value_targets, leading, converts=True),
+        stores["obs"].check("obs", obs, shape),
+        stores["value_targets"].check("value_targets", value_targets, shape, converts=True),
     )
+
+
+def _put(slots: Slots, start: int, rows: int, batches: Sequence[Batch]) -> None:
+    """Copy a checked batch of so many rows to each store."""
+    slots.join()
+    for (name, store), batch in zip(slots.stores.items(), batches, strict=True):
+        for view, leaf in zip(store.leaves(slots.rows_of(name)), store.leaves(batch), strict=True):
+            native = leaf if is_tensor(leaf) else leaf.astype(leaf.dtype.name, copy=False)
+            view[start : start + rows].reshape(leaf.shape)[...] = to_kind(native, slots.device)

@@ -16,7 +16,7 @@ from vecprep._ops.generator import Generator
 from vecprep._ops.streams import StreamOrder
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
-from vecprep.replay._storage.memory import claiming, is_host
+from vecprep.replay._storage.memory import claiming
 from vecprep.replay._storage.store import Schema, Store
 
 
@@ -45,16 +45,6 @@ class Slots:
     def working_device(self) -> Any:
         """Return the device, or None where arrays can serve: they are quicker than CPU tensors."""
         return self.device if host_view(self._anchor) is None else None
-
-    def put(self, slot: int, batches: Sequence[Batch]) -> None:
-        """Copy a checked batch to each store."""
-        if not is_host(self.device):
-            refuse_in_capture("add", "its place in the buffer is counted on the host")
-        for (name, store), batch in zip(self.stores.items(), batches, strict=True):
-            views = store.leaves(self.view(name, slot + 1))
-            for view, leaf in zip(views, store.leaves(batch), strict=True):
-                native = leaf if is_tensor(leaf) else leaf.astype(leaf.dtype.name, copy=False)
-                view[slot] = to_kind(native, self.device)
 
     def rows_of(self, name: str) -> Batch:
         """View a store as [row, ...], with rows counted through all slots and envs."""

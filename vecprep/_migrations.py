@@ -360,6 +360,17 @@ def rllib_state_by_module(state: Mapping[str, Any], default_module: str) -> Mapp
     return state.get("modules", {default_module: state})
 
 
+def rllib_defaults(callback: type) -> dict[str, Any]:
+    """Return the defaults that a class from `.of` in 0.1.0 or 0.2.0 left out; none for today's."""
+    for base in callback.__mro__:
+        init = vars(base).get("__init__")
+        is_closure = getattr(init, "__qualname__", "") == "Callback._with.<locals>.initialize"
+        is_bound = is_closure or isinstance(init, pickles.BoundInit)
+        if is_bound and "_binds_defaults" not in vars(base):
+            return {"on_replay": False, "consistency": False}
+    return {}
+
+
 def rllib_reward_settings(saved: State) -> dict[str, Any]:
     """Return the options of the reward scaler in a checkpoint, which 0.1.0 did not save."""
     if "settings" not in saved:

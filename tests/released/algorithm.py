@@ -68,6 +68,7 @@ def module_of(agent, *args, **kwargs):
 
 
 def config(env=Noise, **normalizing):
+    transform = Compose(Crop(1), OneOf(Flip(), Cutout(1, 2, color=0)), seed=0)
     callbacks = (
         NormalizeCallback.of(observations={"clip": 5.0, "channel_axis": -1}, **normalizing),
         ScheduleCallback.of(
@@ -75,7 +76,7 @@ def config(env=Noise, **normalizing):
             clip_param=Cosine(0.5, 0.1, 8 * BATCH),
             entropy_coeff=Piecewise([(0, 0.1), (8 * BATCH, 0.0)]),
         ),
-        AugmentCallback.of(Compose(Crop(1), OneOf(Flip(), Cutout(1, 2, color=0)), seed=0)),
+        AugmentCallback.of(transform, consistency=False),
         AdaptiveDiscountCallback.of(momentum=0.5),
     )
     network = {"conv_filters": [[2, 4, 4]], "head_fcnet_hiddens": [4]}

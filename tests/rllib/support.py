@@ -5,7 +5,6 @@ import copy
 import os
 import time
 import uuid
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -176,13 +175,6 @@ def restart_unnoticed(actor):
                 return
         time.sleep(0.2)
     pytest.fail("Ray did not restart the runner")
-
-
-@contextlib.contextmanager
-def no_warning(words):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", f".*{words}")
-        yield
 
 
 def assert_pooled(stats, logs):

@@ -12,7 +12,6 @@ from tests.rllib.support import (
     MODULE,
     batch_of,
     loss_of,
-    no_warning,
     on_learner,
     spy_on_batches,
     tiny,
@@ -26,7 +25,7 @@ NETWORK = {"conv_filters": [[4, 3, 2]], "head_fcnet_hiddens": [8], "fcnet_hidden
 
 
 def blackout(seed=0):
-    return AugmentCallback.of(Cutout(3, 3, color=0, seed=seed))
+    return AugmentCallback.of(Cutout(3, 3, color=0, seed=seed), consistency=False)
 
 
 def on_images(family, *callbacks):
@@ -157,12 +156,14 @@ def test_seeded_draws_are_those_of_the_release(build):
         assert torch.equal(after.seen[MODULE]["obs"], same(before.seen[MODULE]["obs"]))
 
 
-@pytest.mark.parametrize("family", ["PPO", "APPO", "IMPALA"])
-def test_consistency_adds_its_term_to_the_loss_on_clean_frames(build, family):
+@pytest.mark.parametrize(
+    ("family", "given", "weight"), [("PPO", 3.0, 3), ("APPO", None, 0.1), ("IMPALA", None, 0.1)]
+)
+def test_consistency_adds_its_term_to_the_loss_on_clean_frames(build, family, given, weight):
     space = gym.spaces.Box(0, 9, IMAGE.shape)
     plain, steady = (
         build(on_images(family, *callbacks).environment(env_config={"space": space}))
-        for callbacks in ([], [AugmentCallback.of(darken, consistency=3.0)])
+        for callbacks in ([], [AugmentCallback.of(darken, consistency=given)])
     )
     steady.learner_group.set_weights(plain.learner_group.get_weights())
     episodes = plain.env_runner.sample()
@@ -192,13 +193,13 @@ def test_consistency_adds_its_term_to_the_loss_on_clean_frames(build, family):
     term, pull = on_learner(plain, by_hand)
     (without, before), (having, after) = on_learner(plain, total), on_learner(steady, total)
     assert term > 1e-4
-    assert having - without == pytest.approx(3 * term, rel=1e-2)
-    torch.testing.assert_close(after - before, 3 * pull, atol=1e-4, rtol=1e-3)
+    assert having - without == pytest.approx(weight * term, rel=1e-2)
+    torch.testing.assert_close(after - before, weight * pull, atol=weight / 3e4, rtol=1e-3)
     results = [steady.train().get("learners", {}).get(MODULE, {}) for _ in range(3)]
     assert results[-1]["consistency_loss"] > 0
 
 
-def test_with_consistency_the_ratio_is_1_before_the_first_update(build):
+def test_by_default_the_ratio_is_1_before_the_first_update(build):
     def ratios(learner):
         batch = batch_of(learner, episodes)[MODULE]
         logits = learner.module[MODULE].forward_train(batch)["action_dist_inputs"]
@@ -206,8 +207,8 @@ def test_with_consistency_the_ratio_is_1_before_the_first_update(build):
         return (logp - batch["action_logp"]).exp()[batch["loss_mask"]].detach().numpy()
 
     errors = []
-    for consistency in (0.1, None):
-        algorithm = build(toy_task(consistency, use_kl_loss=False))
+    for consistency in (None, False):
+        algorithm = build(toy_task(consistency))
         episodes = algorithm.env_runner.sample()
         errors.append(np.abs(on_learner(algorithm, ratios) - 1).max())
     assert errors[0] < 1e-6  # the rounding of float32
@@ -239,19 +240,16 @@ class Corner(gym.Env):
         return frame
 
 
-def toy_task(consistency, use_kl_loss=True):
+def toy_task(consistency):
     callback = AugmentCallback.of(Crop(2, channel_axis=-1, seed=0), consistency=consistency)
     config = on_images("PPO", callback).environment(Corner)
     config.env_runners(num_envs_per_env_runner=8, rollout_fragment_length=16)
     config.training(train_batch_size_per_learner=128, minibatch_size=64, num_epochs=2, gamma=0.0)
-    return config.training(lr=0.01, use_kl_loss=use_kl_loss)
+    return config.training(lr=0.01, use_kl_loss=True)
 
 
-def test_with_consistency_the_kl_coefficient_stays_bounded(build):
-    with pytest.warns(UserWarning, match="consistency=0.1.*use_kl_loss=False"):
-        biased = build(toy_task(None))
-    with no_warning("use_kl_loss"):
-        steady = build(toy_task(0.1))
+def test_by_default_the_kl_coefficient_stays_bounded(build):
+    biased, steady = build(toy_task(False)), build(toy_task(None))
     results = [[algorithm.train() for _ in range(25)] for algorithm in (biased, steady)]
     grows, stays = ([each["learners"][MODULE]["curr_kl_coeff"] for each in run] for run in results)
     assert max(stays) < 5 < 50 < grows[-1]
@@ -260,11 +258,11 @@ def test_with_consistency_the_kl_coefficient_stays_bounded(build):
 
 def test_colours_beside_normalised_frames_refuse_to_train(build):
     jitter, by_channel = AugmentCallback.of(ColorJitter()), {"channel_axis": -1}
-    mistaken = build(on_images("PPO", jitter, NormalizeCallback.of(observations=by_channel)))
+    mistaken = build(on_images("APPO", jitter, NormalizeCallback.of(observations=by_channel)))
     with pytest.raises(ValueError, match=r"ColorJitter.* from 0 to 1, but .*NormalizeCallback"):
         mistaken.train()
     build(on_images("PPO", blackout(), NormalizeCallback.of(observations=by_channel))).train()
-    for family, options in ("PPO", {"observations": False}), ("DQN", {"on_replay": True}):
+    for family, options in ("PPO", {"observations": False}), ("DQN", {}):
         unit = gym.spaces.Box(0, 1, IMAGE.shape)
         config = tiny(family, jitter, NormalizeCallback.of(**options), space=unit)
         build(config.rl_module(model_config=NETWORK)).train()

@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -44,7 +45,7 @@ def everything(log, *more, runners=0, clip=10.0):
     callbacks = NormalizeCallback.of(observations={"clip": clip}), schedules
     discount = AdaptiveDiscountCallback.of(momentum=0.5)
     config = tiny("PPO", *callbacks, discount, *more, runners=runners, log=str(log))
-    return config.training(gamma=GAMMAS[0], lr=0.1)
+    return config.training(gamma=GAMMAS[0])
 
 
 @pytest.fixture
@@ -75,13 +76,24 @@ def assert_carries_on(algorithm, log):
     assert episode.get_rewards(-1) == pytest.approx(scale_of(*runs, (GAMMAS[3], 1)))
 
 
-@pytest.mark.parametrize("way", ["from_checkpoint", "restore_from_path", "restore"])
+def restoring(path):
+    class Restores(RLlibCallback):
+        def on_algorithm_init(self, *, algorithm, **kwargs):
+            algorithm.restore_from_path(path)
+
+    return Restores
+
+
+@pytest.mark.parametrize("way", ["from_checkpoint", "an earlier callback", "restore"])
 def test_a_restored_algorithm_carries_on(build, saved, way):
     if way == "from_checkpoint":
         algorithm = build(Algorithm, saved)
-    else:
+    elif way == "restore":
         algorithm = build(everything(saved.parent))
-        getattr(algorithm, way)(str(saved))
+        algorithm.restore(str(saved))
+    else:
+        config = everything(saved.parent)
+        algorithm = build(config.callbacks([restoring(saved), *config.callbacks_class]))
     assert_carries_on(algorithm, saved.parent)
 
 
@@ -186,25 +198,40 @@ def test_every_kind_of_location_serves(build, tmp_path):
         assert_pooled(normalizer_from_checkpoint(location).stats, logged(tmp_path))
 
 
-def test_a_checkpoint_that_does_not_fit_changes_no_statistics(build, saved, tmp_path):
+def test_a_checkpoint_that_does_not_fit_changes_nothing(build, saved, tmp_path):
     (log := tmp_path / "other").mkdir()
     algorithm = build(everything(log, clip=5.0))
     algorithm.train()
+    before = weights(algorithm)
     with pytest.raises(ValueError, match=r"saved with clip=10\.0"):
         algorithm.restore_from_path(saved)
+    assert not moved(before, weights(algorithm))
     assert algorithm.train()["vecprep"]["gamma"] == GAMMAS[2]
     assert_pooled(normalizer_of(algorithm).stats, logged(log))
     with pytest.raises(ValueError, match=r"of\(observations=True, rewards=True\)"):
         build(tiny("PPO", NormalizeCallback.of(observations=False))).restore_from_path(saved)
 
 
-def test_a_callback_on_one_side_only_is_pointed_out(build, tmp_path):
-    plain, normalizing = build(tiny("PPO", ScheduleCallback.of(lr=0))), build(everything(tmp_path))
-    without, having = plain.save_to_path(tmp_path / "a"), normalizing.save_to_path(tmp_path / "b")
-    with pytest.warns(UserWarning, match="trained without NormalizeCallback"):
-        normalizing.restore_from_path(without)
-    with pytest.warns(UserWarning, match="trained with NormalizeCallback, which this config lacks"):
-        plain.restore_from_path(having)
+def test_normalisation_on_one_side_only_is_refused_before_anything_loads(build, saved, tmp_path):
+    plain, normalizing = build(tiny("PPO", AdaptiveDiscountCallback)), build(everything(tmp_path))
+    without, start = plain.save_to_path(tmp_path / "plain"), weights(plain)
+    normalizing.train()
+    trained = weights(normalizing)
+    for algorithm, path, other, words in [
+        (normalizing, without, plain, "trained without NormalizeCallback"),
+        (plain, saved, normalizing, "trained with NormalizeCallback.* built without"),
+    ]:
+        for load in (
+            partial(algorithm.restore_from_path, path),
+            partial(
+                algorithm.restore_from_path, f"{path}/learner_group", component="learner_group"
+            ),
+            partial(algorithm.set_state, other.get_state()),
+        ):
+            with pytest.raises(ValueError, match=words):
+                load()
+    assert not moved(start, weights(plain))
+    assert not moved(trained, weights(normalizing))
     with pytest.raises(ValueError, match="has no observation statistics"):
         normalizer_of(plain)
     with pytest.raises(ValueError, match="has no observation statistics"):

@@ -78,7 +78,7 @@ def test_other_algorithms_report_their_episodes(build, family):
     ("driver", "rewards", "gammas"),
     [
         (AdaptiveDiscountCallback.of(momentum=0), True, (0.9, 0.75)),
-        (ScheduleCallback.of(gamma=lambda step: 0.2 if step else 0.6), True, (0.6, 0.2)),
+        (ScheduleCallback.of(gamma=lambda step: 0.2 if step else 0.9), True, (0.9, 0.2)),
         (AdaptiveDiscountCallback.of(momentum=0), {"gamma": 0.3}, (0.3, 0.3)),
         (ScheduleCallback.of(lr=0), True, (0.9, 0.9)),
     ],

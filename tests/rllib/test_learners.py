@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from tests.rllib.support import (
@@ -33,7 +34,6 @@ from vecprep.rllib import (
 )
 
 EXACT_VALUES = NormalizeCallback.of(rewards=False, values={"decay": None})
-ON_REPLAY = NormalizeCallback.of(on_replay=True)
 
 
 def test_the_critic_learns_normalised_targets_and_advantages_are_in_units_of_return(build):
@@ -110,7 +110,7 @@ def test_each_recurrent_module_has_value_statistics_of_its_own(build, tmp_path):
 
 def test_the_buffer_holds_raw_bytes_and_both_sides_see_them_normalised(build):
     callbacks = (
-        NormalizeCallback.of(observations={"channel_axis": -1}, on_replay=True),
+        NormalizeCallback.of(observations={"channel_axis": -1}),
         AugmentCallback.of(Cutout(3, 3, color=0, seed=0)),
     )
     config = tiny("DQN", *callbacks, space=gym.spaces.Box(1, 255, (8, 8, 3), np.uint8))
@@ -142,7 +142,7 @@ def test_the_buffer_holds_raw_bytes_and_both_sides_see_them_normalised(build):
 
 def test_sac_replays_early_rewards_at_the_present_scale(build, tmp_path):
     episodes = [(4, 1.0)] * 4 + [(4, 500.0)] * 4
-    config = tiny("SAC", ON_REPLAY, runners=1, episodes=episodes, log=str(tmp_path))
+    config = tiny("SAC", NormalizeCallback, runners=1, episodes=episodes, log=str(tmp_path))
     algorithm = build(config)
     raw, seen = spy_on_batches(algorithm, -1), spy_on_batches(algorithm)
     for _ in range(2):
@@ -156,8 +156,37 @@ def test_sac_replays_early_rewards_at_the_present_scale(build, tmp_path):
     np.testing.assert_allclose(seen.seen[MODULE]["rewards"], rewards / float(spread), 1e-5)
 
 
-def test_replayed_batches_of_many_agents_are_normalised_by_module(build):
-    config = with_team(tiny("DQN", ON_REPLAY))
+def test_flattened_observations_are_replayed_and_acted_on_normalised(build):
+    box = gym.spaces.Box
+    entries = [("z", box(50, 60, (2, 2))), ("gear", gym.spaces.Discrete(2)), ("gone", box(0, 1))]
+    space = gym.spaces.Dict([*entries, ("a", box(-9, -7, (1,)))])  # not in the flattened order
+    config = tiny("DQN", NormalizeCallback, space=space).env_runners(
+        env_to_module_connector=lambda *_: FlattenObservations(space, keys_to_remove=["gone"])
+    )
+    algorithm = build(config.evaluation(evaluation_duration=1))
+    assert algorithm.evaluate()["env_runners"]["episode_return_mean"] == 4  # with no statistics yet
+    raw, seen = spy_on_batches(algorithm, -1), spy_on_batches(algorithm)
+    acted_on = []
+    algorithm.get_module().encoder.register_forward_pre_hook(
+        lambda _, x: acted_on.append(x[0]["obs"])
+    )
+    for _ in range(2):
+        algorithm.train()
+    stats = normalizer_of(algorithm).stats
+    for column in ("obs", "new_obs"):
+        a, gear, z = np.split(raw.seen[MODULE][column].numpy(), [1, 3], axis=1)
+        assert a.max() <= -7 < 50 <= z.min()
+        z = normalized(z.reshape(-1, 2, 2), stats["z"]).reshape(-1, 4)
+        expected = np.hstack([normalized(a, stats["a"]), gear, z])
+        np.testing.assert_allclose(seen.seen[MODULE][column], expected, atol=1e-4)
+    assert torch.cat(acted_on[-16:]).abs().max() < 3
+
+
+@pytest.mark.parametrize("flattens", [False, True])
+def test_replayed_batches_of_many_agents_are_normalised_by_module(build, flattens):
+    config = with_team(tiny("DQN", NormalizeCallback))
+    if flattens:
+        config.env_runners(env_to_module_connector=lambda *_: FlattenObservations(multi_agent=True))
     algorithm = build(
         config.training(replay_buffer_config={"type": "MultiAgentEpisodeReplayBuffer"})
     )

@@ -60,10 +60,10 @@ def test_two_runners_merge_each_module_exactly_through_a_death_and_a_restore(bui
             stats = normalizer_of(algorithm, module, name="rewards").stats
             assert stats.count == 4 * iteration * len(running_returns(module))
             assert stats.var == pytest.approx(np.var(running_returns(module)), rel=1e-9)
-    assert returns["raw_episode_return_mean"] == 210
-    assert returns["raw_agent_episode_return_mean"] == {"late": 4, "early": 6, "rich": 200}
-    assert returns["raw_module_episode_return_mean"] == {"left": 10, "right": 200}
-    assert returns["episode_return_mean"] < 100
+    for name in ("{}episode_returns_mean", "raw_{}episode_return_mean"):
+        assert returns[name.format("agent_")] == {"late": 4, "early": 6, "rich": 200}
+        assert returns[name.format("module_")] == {"left": 10, "right": 200}
+    assert returns["episode_return_mean"] == returns["raw_episode_return_mean"] == 210
 
     actor = algorithm.env_runner_group._worker_manager.actors()[1]
     restart_unnoticed(actor)
@@ -95,7 +95,7 @@ def test_evaluation_uses_each_modules_statistics_frozen(build, tmp_path):
         evaluation_config={"env_config": {"log": None, "shift": 0.2}},
     )
     algorithm = build(config.env_runners(num_envs_per_env_runner=2, rollout_fragment_length=8))
-    assert algorithm.train()["evaluation"]["env_runners"]["raw_episode_return_mean"] == 210
+    assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] == 210
     assert_each_pooled(algorithm, tmp_path)
     for agent, (module, _, reward, _) in TEAM.items():
         own = algorithm.eval_env_runner.kept[-1].agent_episodes[agent]

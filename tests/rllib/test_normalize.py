@@ -23,6 +23,7 @@ from tests.rllib.support import (
     assert_pooled,
     logged,
     moved,
+    normalized,
     restart_unnoticed,
     scale_of,
     switching,
@@ -131,8 +132,8 @@ def test_evaluation_uses_the_merged_statistics_and_leaves_them(build, tmp_path, 
     group = algorithm.eval_env_runner_group
     (samples,) = group.foreach_env_runner(lambda runner: runner.kept, local_env_runner=not runners)
     assert_normalized_by(earlier if parallel else normalizer_of(algorithm), samples[-1], 1e-4)
-    assert returns["raw_episode_return_mean"] == 6
-    assert returns["episode_return_mean"] == pytest.approx(6 * scale_of((0.5, 1)))
+    assert returns["raw_episode_return_mean"] == returns["episode_return_mean"] == 6
+    assert samples[-1].get_return() == pytest.approx(6 * scale_of((0.5, 1)))
 
 
 def test_evaluating_on_the_training_runner_teaches_it_nothing(build, tmp_path):
@@ -147,17 +148,15 @@ def test_evaluating_on_the_training_runner_teaches_it_nothing(build, tmp_path):
     assert_pooled(normalizer_of(algorithm).stats, parts)
 
 
-def test_raw_returns_are_beside_the_scaled_ones(build):
+def test_reported_returns_are_raw(build):
     callback = NormalizeCallback.of(observations=False)
     algorithm = build(tiny("PPO", KeepSamples, callback, episodes=[(20, 50.0), (4, -25.0)]))
     assert "raw_episode_return_mean" not in algorithm.train()["env_runners"]
     returns = algorithm.train()["env_runners"]
-    assert [returns[f"raw_episode_return_{end}"] for end in ("min", "mean", "max")] == [
-        -100,
-        450,
-        1000,
-    ]
-    assert 0 < returns["episode_return_max"] < 200
+    for name in ("episode_return", "raw_episode_return"):
+        assert [returns[f"{name}_{end}"] for end in ("min", "mean", "max")] == [-100, 450, 1000]
+    assert returns["module_episode_return_mean"] == {"default_policy": 450}
+    assert 0 < algorithm.env_runner.kept[0].get_rewards(0) <= 10
     assert algorithm.env_runner.kept[0].get_observations(0)[0] > 90
 
 
@@ -277,7 +276,20 @@ def test_an_algorithm_of_ones_own_is_normalised_in_its_runners(tmp_path):
         assert np.abs(algorithm.episodes[-1].get_observations()).max() < 5
 
 
-def test_recording_normalised_data_gets_a_warning(build, tmp_path):
-    config = tiny("PPO", NormalizeCallback).offline_data(output=str(tmp_path))
-    with pytest.warns(UserWarning, match="will record normalised observations"):
-        build(config.env_runners(batch_mode="complete_episodes"))
+def test_recorded_data_is_raw(build, tmp_path):
+    recording = {"output": str(tmp_path), "output_write_episodes": False}
+    config = tiny("PPO", NormalizeCallback).env_runners(batch_mode="complete_episodes")
+    with pytest.raises(ValueError, match="set output only in evaluation_config"):
+        build(config.copy().offline_data(**recording)).train()
+
+    recording |= {"output_compress_columns": [], "output_max_rows_per_file": 100}
+    config.evaluation(evaluation_interval=1, evaluation_duration=1, evaluation_config=recording)
+    algorithm, acted_on = build(config), []
+    algorithm.eval_env_runner.module.encoder.register_forward_pre_hook(
+        lambda _, x: acted_on.append(x[0]["obs"].numpy())
+    )
+    algorithm.train()
+    rows = algorithm.eval_env_runner._samples  # which wait to be written: Ray Data starts slowly
+    assert [row["rewards"] for row in rows] == [1] * 4
+    expected = normalized(np.stack([row["obs"] for row in rows]), normalizer_of(algorithm).stats)
+    np.testing.assert_allclose(np.concatenate(acted_on), expected, atol=1e-4)

@@ -10,7 +10,8 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.connectors.env_to_module import FlattenObservations
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 
 from tests.rllib.support import IMAGE, tiny, with_team, with_two_agents
 from tests.test_public_classes import arguments_of
@@ -57,6 +58,9 @@ REFUSED = {
     "clip_param at step 0 must be finite": tiny("PPO", schedule(clip_param=lambda _: torch.nan)),
     "momentum must be": tiny("PPO", adapt(momentum=2)),
     "gamma must lie within bounds": tiny("PPO", adapt()).training(gamma=1.0),
+    "ignore config.lr=0.02.*relative=True": tiny("PPO", schedule(lr=0.01)).training(lr=0.02),
+    "ignore config.critic_lr=0.02": tiny("SAC", schedule(lr=0.01)).training(critic_lr=0.02),
+    "ignore config.gamma=0.5.*relative=True": tiny("PPO", adapt(gamma=0.9)).training(gamma=0.5),
     "gamma is driven twice, by ScheduleCallback and by Adaptive": tiny(
         "PPO", schedule(gamma=0.9), adapt()
     ),
@@ -87,9 +91,12 @@ REFUSED = {
     "targets of PPO's critic, which this APPO lacks": tiny("APPO", normalize(values=True)),
     "which this PPO lacks": tiny("PPO", normalize(values=True)).training(use_critic=False),
     "PPO has no replay buffer": tiny("PPO", normalize(on_replay=True)),
-    "FlattenObservations changes their space": tiny(
-        "DQN", normalize(on_replay=True), space=gym.spaces.Dict(a=gym.spaces.Box(0, 1, (2,)))
-    ).env_runners(env_to_module_connector=lambda *_: FlattenObservations()),
+    "only after MeanStdFilter.*on_replay=False": tiny("DQN", normalize()).env_runners(
+        env_to_module_connector=lambda *_: MeanStdFilter()
+    ),
+    "only after _?FrameStacking": tiny(
+        "DQN", normalize(on_replay=True), space=gym.spaces.Box(0, 1, (1,))
+    ).env_runners(env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=2)),
     "consistency is for PPO, APPO and IMPALA": tiny(
         "DQN", AugmentCallback.of(Crop(1), consistency=0.1)
     ),
@@ -110,7 +117,9 @@ REFUSED = {
     "observations of one shape": evaluating(
         tiny("PPO", normalize()), env_config={"space": gym.spaces.Box(0, 1, (5,))}
     ),
-    "advantages inside the loss": tiny("APPO", AugmentCallback.of(Crop(1)), space=IMAGE),
+    "advantages inside the loss": tiny(
+        "APPO", AugmentCallback.of(Crop(1), consistency=False), space=IMAGE
+    ),
     "cannot augment Box": tiny("PPO", AugmentCallback.of(Crop(1))),
     "keeps the size": tiny("PPO", AugmentCallback.of(Crop(0, size=8)), space=IMAGE),
 }
@@ -125,7 +134,7 @@ def test_building_fails(build, message):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: schedule(learning_rate=0.1), TypeError, "drives lr, gamma"),
+        (lambda: schedule(learning_rate=0.1), TypeError, "drives lr, gamma.*relative"),
         (lambda: schedule(lr=RLLIB_SCHEDULE), TypeError, r"pass Piecewise\("),
         (lambda: schedule(lr="fast"), TypeError, "must be a number"),
         (schedule, ValueError, "nothing to drive"),
@@ -134,7 +143,11 @@ def test_building_fails(build, message):
         (lambda: normalize(rewards="yes"), TypeError, "True, False or a dict"),
         (lambda: normalize(observations=False, rewards=False), ValueError, "nothing is norm"),
         (lambda: normalize(rewards={"per_env": True}), ValueError, "share one scale"),
-        (lambda: adapt(horizon_multipler=3), TypeError, "no option 'horizon_multipler'; it has"),
+        (
+            lambda: adapt(horizon_multipler=3),
+            TypeError,
+            "'horizon_multipler'; it has window, quantile, best_only, gamma",
+        ),
         (lambda: normalize(observations={"clp": 3}), TypeError, "no option 'clp'; it has clip"),
         (lambda: normalize(rewards={"keys": "a"}), TypeError, "rewards has no option 'keys'"),
         (lambda: normalize(values={"decai": 0.9}), TypeError, "values has no option 'decai'"),

@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from tests.released import stored
 from tests.released.algorithm import CONFIGS, ITERATIONS, WAYS, carry_on, config, restore
 from tests.released.results import assert_same, results
 from tests.released.runs import resume_rllib
-from tests.rllib.support import BATCH, MODULE
-from vecprep.rllib import NormalizeCallback, normalizer_of
+from tests.rllib.support import BATCH, IMAGE, MODULE, Spy, tiny
+from vecprep.rllib import NormalizeCallback, ScheduleCallback, normalizer_of
 
 ARCHIVES = stored("rllib_*.tar.xz")
 
@@ -63,6 +64,33 @@ def test_a_released_procgen_checkpoint_builds_its_own_envs(build, tmp_path, rele
     before = normalizer_of(algorithm).stats.count
     assert algorithm.train()["num_env_steps_sampled_lifetime"] == 96
     assert 64 <= before <= normalizer_of(algorithm).stats.count - 32
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_released_callbacks_keep_their_defaults(build, tmp_path, release):
+    shutil.unpack_archive(ARCHIVES[release, "rllib_checkpoint"], tmp_path)
+    stored_class = pickle.loads((tmp_path / "class_and_ctor_args.pkl").read_bytes())
+    (stored_config,), _ = stored_class["ctor_args_and_kwargs"]
+    normalizing = stored_config["callbacks_class"][0]
+    replaying = tiny("DQN", normalizing, ScheduleCallback.of(lr=0.01), space=IMAGE)
+    replaying.training(lr=0.02).rl_module(model_config={"conv_filters": [[2, 5, 5]]})
+    (episode,) = build(replaying).env_runner.sample(num_episodes=1)
+    assert np.abs(episode.get_observations()).max() <= 5
+
+
+def test_a_stored_config_that_would_be_refused_today_opens(build, tmp_path):
+    """A class without `.of` is stored by name, so nothing tells which release stored it."""
+    algorithm = build(tiny("DQN", NormalizeCallback, ScheduleCallback.of(lr=0.01)))
+    algorithm.train()
+    file = Path(algorithm.save_to_path(tmp_path), "class_and_ctor_args.pkl")
+    stored_class = pickle.loads(file.read_bytes())
+    (stored_config,), _ = stored_class["ctor_args_and_kwargs"]
+    stored_config |= {"lr": 0.02, "_env_to_module_connector": lambda *_: Spy()}
+    file.write_bytes(cloudpickle.dumps(stored_class))
+    restored = build(Algorithm, tmp_path)
+    assert normalizer_of(restored).stats.count == normalizer_of(algorithm).stats.count > 0
+    assert restored.train()["vecprep"] == {"lr": 0.01}
+    assert np.abs(restored.local_replay_buffer.episodes[0].get_observations()).max() < 10
 
 
 def test_checkpoints_name_no_private_module():

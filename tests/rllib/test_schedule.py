@@ -11,7 +11,6 @@ from tests.rllib.support import (
     gamma_in_targets,
     loss_of,
     moved,
-    no_warning,
     on_learner,
     spy_on_batches,
     switching,
@@ -43,8 +42,7 @@ def test_value_targets_and_weights_follow_the_schedules(build, learners):
         lambda_=switching(1.0, 0.25, at=2 * BATCH),
         lr=switching(0.01, 0.0),
     )
-    config = tiny("PPO", schedules).training(gamma=0.7, lambda_=0.7, lr=0.0)
-    algorithm = build(config.learners(num_learners=learners))
+    algorithm = build(tiny("PPO", schedules).learners(num_learners=learners))
     assert value_targets(algorithm) == [6, 5, 3]
     start = weights(algorithm)
     algorithm.train()
@@ -226,8 +224,7 @@ def test_a_restore_multiplies_the_new_configs_values_once(build, tmp_path):
         schedules = ScheduleCallback.of(relative=True, lr=switching(1, 0.5), gamma=0.5)
         return tiny("PPO", schedules).training(lr=lr, gamma=gamma)
 
-    with no_warning("relative"):
-        first = build(config(0.004, 0.8))
+    first = build(config(0.004, 0.8))
     assert first.train()["config"]["gamma"] == 0.8
     same, changed = build(Algorithm, first.save_to_path(tmp_path)), build(config(0.02, 0.5))
     changed.restore_from_path(tmp_path)
@@ -236,23 +233,16 @@ def test_a_restore_multiplies_the_new_configs_values_once(build, tmp_path):
         assert gamma_in_targets(algorithm) == pytest.approx(gamma)
 
 
-def test_a_value_that_has_no_effect_gets_a_warning(build):
-    falling = ScheduleCallback.of(lr=Linear(0.01, 0, 100))
-    with pytest.warns(UserWarning, match=r"overrules config.lr=0.02.*relative=True"):
-        build(tiny("PPO", falling).training(lr=0.02))
-    with pytest.warns(UserWarning, match=r"overrules config.gamma=0.5.*relative=True"):
-        build(tiny("PPO", AdaptiveDiscountCallback.of(gamma=0.9)).training(gamma=0.5))
+def test_a_factor_on_zero_gets_a_warning_and_a_start_from_the_configs_value_none(build):
+    callbacks = ScheduleCallback.of(relative=True, entropy_coeff=2), ScheduleCallback.of(lr=0.01)
     with pytest.warns(UserWarning, match="entropy_coeff, which is 0.0, so the schedule changes"):
-        build(tiny("PPO", ScheduleCallback.of(relative=True, entropy_coeff=2)))
-    with no_warning("relative"):
-        build(tiny("PPO", falling))
-        build(tiny("PPO", falling, AdaptiveDiscountCallback).training(lr=0.01, gamma=0.5))
+        algorithm = build(tiny("PPO", *callbacks).training(lr=0.01))
+    assert list(rates(algorithm).values()) == [0.01]
 
 
 def test_the_adaptive_discount_goes_on_from_a_gamma_that_was_changed(build):
     discount = AdaptiveDiscountCallback.of(momentum=0.5)
     first, second = (build(tiny("PPO", discount).training(gamma=gamma)) for gamma in (0.25, 0.95))
     first.train()
-    with pytest.warns(UserWarning, match=r"gamma is 0.95, and was 0.25.*relative=True"):
-        second.set_state(first.get_state())
+    second.set_state(first.get_state())
     assert gamma_in_targets(second) == pytest.approx(0.95)

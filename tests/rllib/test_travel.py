@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import ray
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import (
     EnvToModulePipeline,
     FlattenObservations,
@@ -24,10 +25,11 @@ from tests.rllib.support import (
     assert_normalized_by,
     assert_pooled,
     logged,
-    no_warning,
+    moved,
     normalized,
     scale_of,
     tiny,
+    weights,
     with_team,
 )
 from vecprep import Normalizer
@@ -55,7 +57,7 @@ def module_in(checkpoint, name=MODULE):
     return RLModule.from_checkpoint(checkpoint / MODULES / name)
 
 
-@pytest.mark.parametrize(("family", "on_replay"), [("PPO", False), ("DQN", True)])
+@pytest.mark.parametrize(("family", "on_replay"), [("DQN", False), ("DQN", None)])
 def test_a_checkpoints_pipeline_normalises(build, tmp_path, family, on_replay):
     algorithm = build(tiny(family, NormalizeCallback.of(on_replay=on_replay)))
     algorithm.train()
@@ -153,9 +155,12 @@ def trained_team(build, tmp_path):
 
 
 def test_a_warm_start_of_one_module_brings_its_statistics_alone(build, trained_team, tmp_path):
-    algorithm = build(with_team(tiny("PPO", NormalizeCallback)))
-    with no_warning("statistics"):
-        algorithm.restore_from_path(trained_team / MODULES / "right", component=f"{MODULES}/left")
+    class WarmStart(RLlibCallback):
+        def on_algorithm_init(self, *, algorithm, **kwargs):
+            source = trained_team / MODULES / "right"
+            algorithm.restore_from_path(source, component=f"{MODULES}/left")
+
+    algorithm = build(with_team(tiny("PPO", WarmStart, NormalizeCallback)))
     assert_pooled(normalizer_of(algorithm, "left").stats, logged(tmp_path / "right"))
     assert normalizer_of(algorithm, "left", name="rewards").stats.count == 16
     assert normalizer_of(algorithm, "right").stats.count == 0
@@ -169,20 +174,24 @@ def test_a_warm_start_of_one_module_brings_its_statistics_alone(build, trained_t
     spec = RLModuleSpec(load_state_path=str(trained_team / MODULES / "left"))
     single = build(tiny("PPO", NormalizeCallback).rl_module(rl_module_spec=spec))
     assert_pooled(normalizer_of(single).stats, logged(tmp_path / "left"))
+    with pytest.raises(ValueError, match="is built without NormalizeCallback"):
+        build(tiny("PPO", ScheduleCallback.of(lr=0)).rl_module(rl_module_spec=spec))
 
 
-def test_a_warm_start_that_cannot_bring_statistics_says_so(build, trained_team, tmp_path):
+def test_a_warm_start_that_cannot_bring_statistics_loads_nothing(build, trained_team, tmp_path):
     component, source = f"{MODULES}/{MODULE}", trained_team / MODULES / "left"
     algorithm = build(tiny("PPO", NormalizeCallback.of(observations={"clip": 3.0})))
-    build(tiny("PPO")).save_to_path(tmp_path / "plain")
-    for folder, reason in [
-        (shutil.copytree(source, tmp_path / "alone"), "not inside an algorithm's checkpoint"),
-        (tmp_path / "plain" / component, "only one of the two runs normalises observations"),
-        (source, r"saved with clip=10\.0"),
-    ]:
-        with pytest.warns(UserWarning, match=f"without all the statistics .*{reason}"):
+    start, alone = weights(algorithm), shutil.copytree(source, tmp_path / "alone")
+    for folder, reason in [(alone, "is in no checkpoint"), (source, r"saved with clip=10\.0")]:
+        with pytest.raises(ValueError, match=reason):
             algorithm.restore_from_path(folder, component=component)
     assert normalizer_of(algorithm).stats.count == 0
+    assert not moved(start, weights(algorithm))
+
+    given = {"normalizer": normalizer_from_checkpoint(trained_team, "left")}
+    algorithm = build(tiny("PPO", NormalizeCallback.of(observations=given)))
+    algorithm.restore_from_path(alone, component=component)
+    assert moved(start, weights(algorithm))
 
 
 def test_callbacks_that_arrive_in_read_only_memory_work(build):
@@ -190,7 +199,7 @@ def test_callbacks_that_arrive_in_read_only_memory_work(build):
     given.update(np.zeros((5, *IMAGE.shape)))
     callbacks = [
         NormalizeCallback.of(observations={"normalizer": given}),
-        AugmentCallback.of(Crop(1, seed=0), consistency=0.1),
+        AugmentCallback.of(Crop(1, seed=0)),
         ScheduleCallback.of(lr=Linear(0.01, 0, 2 * BATCH)),
     ]
     config = tiny("PPO", *ray.get(ray.put(callbacks)), space=IMAGE)

@@ -2,14 +2,14 @@
 
 import math
 import uuid
-import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from gymnasium.vector.utils import create_empty_array
 
+from vecprep import _migrations
 from vecprep._arrays import tree
 from vecprep._arrays.checks import check_float
 from vecprep._arrays.layout import find_layout
@@ -23,30 +23,32 @@ from vecprep.rllib._ray import Columns
 from vecprep.rllib._run import Callback, Run, refuse_assignment
 
 Augmentation = Transform | Callable[[torch.Tensor], torch.Tensor]
+Consistency = float | Literal[False] | None
+
+_DRAC_WEIGHT = 0.1
 
 
 class AugmentCallback(Callback):
     """Train on augmented frames, on the learner's device. Runners and evaluation see clean ones.
 
-    With `consistency`, for PPO, APPO and IMPALA, the algorithm's loss sees clean frames too, and
-    gains DrAC's term, which is logged as `consistency_loss`:
+    The loss of PPO, APPO and IMPALA sees clean frames too, and gains DrAC's term, which is
+    logged as `consistency_loss`:
 
         KL(policy(clean) || policy(augmented)) + (value(augmented) - value(clean))^2 / 2
 
-    Without it, for DQN, SAC and PPO, the train batch is augmented, with one draw for `obs` and
-    `next_obs`. That biases PPO's probability ratio, whose denominator is for clean frames.
+    For DQN and SAC the train batch is augmented, with one draw for `obs` and `next_obs`.
 
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> from vecprep.augment import Crop
-        >>> config = PPOConfig().callbacks(AugmentCallback.of(Crop(4), consistency=0.1))
+        >>> config = PPOConfig().callbacks(AugmentCallback.of(Crop(4)))
     """
 
     def __init__(
         self,
         transform: Augmentation | None = None,
         keys: Keys | None = None,
-        consistency: float | None = None,
+        consistency: Consistency = None,
     ) -> None:
         super().__init__()
         if isinstance(transform, type) or not callable(transform):
@@ -60,12 +62,16 @@ class AugmentCallback(Callback):
                 "would act on other inputs: leave it out, and scale the frames in the module"
             )
         self._transform, self._keys = transform, tree.check_keys(keys)
-        self._weight = None if consistency is None else check_float("consistency", consistency, 0)
+        if consistency is None:
+            consistency = _migrations.rllib_defaults(type(self)).get("consistency")
+        elif consistency is not False:
+            consistency = check_float("consistency", consistency, 0)
+        self._consistency = consistency
         self._attribute = f"vecprep_augment_{uuid.uuid4().hex}"  # a config may list several
 
     @classmethod
     def of(
-        cls, transform: Augmentation, keys: Keys | None = None, consistency: float | None = None
+        cls, transform: Augmentation, keys: Keys | None = None, consistency: Consistency = None
     ) -> type[Self]:
         """Return a callback class for `config.callbacks`.
 
@@ -74,37 +80,34 @@ class AugmentCallback(Callback):
                 With a seed, a run repeats its draws, and they still differ between learners and go
                 on changing after a restore.
             keys: The images of a nested observation; None finds them as the transform does.
-            consistency: The weight of DrAC's term, such as 0.1. None augments the batch itself.
+            consistency: The weight of DrAC's term; None is 0.1 for PPO, APPO and IMPALA. False
+                augments PPO's batch itself, which biases its probability ratio and its KL term.
         """
         return cls._with(transform, keys, consistency)
 
     def _start(self, run: Run) -> None:
-        self._check(run.family("AugmentCallback"), run.algorithm.config)
-        add = partial(_add_to_learner, self._transform, self._keys, self._attribute, self._weight)
-        _ray.on_learners(run.algorithm, add)
+        weight = self._weight_for(run.family("AugmentCallback"))
+        add = partial(_add_to_learner, self._transform, self._keys, self._attribute, weight)
+        if mistake := max(_ray.on_learners(run.algorithm, add)[0], default=""):
+            run.refuse_training(mistake)
 
-    def _check(self, family: str, config: Any) -> None:
-        if self._weight is not None and family in ("DQN", "SAC"):
-            raise ValueError(
-                f"consistency is for PPO, APPO and IMPALA; {family} learns from augmented batches "
-                "with no bias: remove it"
-            )
-        if self._weight is None and family in ("APPO", "IMPALA"):
+    def _weight_for(self, family: str) -> float | None:
+        """Return the weight of DrAC's term, or None to augment the batch."""
+        if family in ("DQN", "SAC"):
+            if isinstance(self._consistency, float):
+                raise ValueError(
+                    f"consistency is for PPO, APPO and IMPALA; {family} learns from augmented "
+                    "batches with no bias: remove it"
+                )
+            return None
+        if self._consistency is not False:
+            return _DRAC_WEIGHT if self._consistency is None else self._consistency
+        if family != "PPO":
             raise ValueError(
                 f"{family} works out its advantages inside the loss, so they cannot come from "
-                "clean frames if the batch is augmented: pass consistency=0.1"
+                "clean frames if the batch is augmented: remove consistency=False"
             )
-        if self._weight is None and family == "PPO" and config.use_kl_loss:
-            warnings.warn(
-                "PPO's KL term compares the policy on augmented frames with that on clean ones, so "
-                "it can stay over its target while its coefficient grows without bound. Pass "
-                "AugmentCallback.of(..., consistency=0.1), or set use_kl_loss=False",
-                stacklevel=3,
-            )
-        if self._weight == 0:  # no error, since it may be one trial of a search
-            warnings.warn(
-                "with consistency=0 the term is logged, and teaches nothing", stacklevel=3
-            )
+        return None
 
     def _send(self) -> None:
         algorithm, seed = self._run.algorithm, None
@@ -119,15 +122,11 @@ refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
 class AugmentBatch(_ray.ConnectorV2):
     """Augments each module's part of a batch of tensors."""
 
-    mistake = ""  # refuses training, and not the start, so that a checkpoint still opens
-
     def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None) -> None:
         super().__init__()
         self.transform, self.keys = Compose(transform, seed=0), keys
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        if self.mistake:
-            raise ValueError(self.mistake)
         for columns in batch.values():
             params = self.transform.sample(columns[Columns.OBS], keys=self.keys)
             for column in columns.keys() & {Columns.OBS, Columns.NEXT_OBS}:
@@ -170,13 +169,13 @@ def _shapes(batch: Any) -> Any:
 
 def _add_to_learner(
     transform: Any, keys: Any, attribute: str, weight: float | None, learner: Any
-) -> None:
+) -> list[str]:
+    """Have a learner augment, and return what is wrong with the range of each module's images."""
     augment = AugmentBatch(transform, keys)
     mistakes = [
         augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
         for module_id, module in learner.module.items()
     ]
-    augment.mistake = max(mistakes, default="")
     setattr(learner, attribute, augment)
     if weight is not None:
         _ray.surround(learner, "compute_losses", partial(_with_term, learner, augment, weight))
@@ -184,6 +183,7 @@ def _add_to_learner(
         pipeline.insert_before(NormalizeBatch, augment)  # so that it gets raw frames
     else:
         pipeline.append(augment)
+    return mistakes
 
 
 def _reseed(learner: Any, attribute: str, seed: list[int] | None) -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+import pickle
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import msgpack  # comes with RLlib, as pyarrow does
@@ -10,9 +11,10 @@ from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
 from vecprep._arrays.checks import check_choice, listing
 from vecprep._arrays.types import FilePath
+from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import check_version, reporting_damage
-from vecprep.rllib._normalizers import NAMES, Name, by_module, frozen_normalizer
-from vecprep.rllib._ray import STATE_KEY, Algorithm
+from vecprep.rllib._normalizers import NAMES, Name, Normalizers, by_module, frozen_normalizer
+from vecprep.rllib._ray import PIPELINE, STATE_KEY, Algorithm, unpack_with_arrays
 from vecprep.state.foreign import MAX_VALUES, OversizedError, RunsCodeError, unpickle
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 
@@ -51,7 +53,8 @@ def normalizer_of(
             f"expected an RLlib Algorithm, got {type(algorithm).__name__}; for a checkpoint, "
             "call normalizer_from_checkpoint"
         )
-    states = saved_states(algorithm.get_state(components=STATE_KEY))
+    run = getattr(algorithm, "vecprep_run", None)  # `get_state` would copy every callback's state
+    states = {"NormalizeCallback": run.normalizers.get_state()} if run else {}
     return _normalizer_in(states, module_id, name, "this algorithm")
 
 
@@ -88,7 +91,7 @@ def normalizer_from_checkpoint(
 def _normalizer_in(states: Mapping[str, Any], module_id: str | None, name: Name, owner: str) -> Any:
     check_choice("name", name, NAMES)
     with reporting_damage(owner):
-        modules = by_module(states.get("NormalizeCallback", {}))
+        modules = _statistics_in(states)
         if not any(name in saved for saved in modules.values()):
             raise ValueError(
                 f"{owner} has no {name[:-1]} statistics: its config lacks "
@@ -106,6 +109,57 @@ def _normalizer_in(states: Mapping[str, Any], module_id: str | None, name: Name,
         return frozen_normalizer(name, modules[module_id][name])
 
 
+def _statistics_in(states: Mapping[str, Any]) -> Mapping[str, Any]:
+    return by_module(states.get("NormalizeCallback", {}))
+
+
+def _trained(names: Collection[str]) -> str:
+    if not names:
+        return "without NormalizeCallback"
+    shown = (f"{name}={name in names}" for name in NAMES if name != "values" or name in names)
+    return f"with NormalizeCallback.of({', '.join(shown)})"
+
+
+def check_normalized_alike(own: Normalizers, states: Mapping[str, Any]) -> None:
+    """Require that a whole checkpoint normalised what an algorithm does."""
+    saved = {name for module in _statistics_in(states).values() for name in module}
+    if saved != own.options.keys():
+        raise ValueError(
+            f"the checkpoint was trained {_trained(saved)}, and its weights depend on that, but "
+            f"this algorithm is built {_trained(own.options)}: build it in the same way"
+        )
+
+
+def prepare_warm_start(
+    own: Normalizers, module_ids: Collection[str], component: str, filesystem: Any, folder: str
+) -> Commit:
+    """Check the statistics that go with one component, which are in the checkpoint around it."""
+    parts = component.split("/")
+    if parts[0] not in ("learner_group", "env_runner", PIPELINE) or "module_to_env" in component:
+        return all_of()
+    root, *inside = folder.rstrip("/").rsplit("/", len(parts))
+    is_inside = inside[:-1] == parts[:-1] and _state_files(filesystem, root)
+    states = read_states(filesystem, root, trusted=True) if is_inside else {}
+    with reporting_damage(f"the checkpoint {root}"):
+        saved = _statistics_in(states)
+        if parts[-2:-1] == ["rl_module"]:
+            saved = {parts[-1]: saved.get(folder.rstrip("/").rpartition("/")[2], {})}
+        elif not any(saved.values()):
+            saved = {module_id: {} for module_id in module_ids}
+        given = {name for name, options in own.options.items() if "normalizer" in options}
+        for module_id, names in saved.items():
+            # A new scale of rewards changes no action.
+            if (own.names(module_id) ^ names.keys()) - {"rewards"} - given:
+                cause = f"was trained {_trained(names)}" if is_inside else "is in no checkpoint"
+                raise ValueError(
+                    f"{folder} {cause}, but module {module_id!r} is built "
+                    f"{_trained(own.names(module_id))}, so weights and statistics would not match. "
+                    "Restore from inside the checkpoint of an algorithm that normalises alike, or "
+                    "take weights alone with algorithm.learner_group.set_weights"
+                )
+        return own.prepare_load({"modules": saved})
+
+
 def saved_states(algorithm_state: Mapping[str, Any]) -> dict[str, Any]:
     """Return the callbacks' states, by name, from an algorithm's state."""
     what = "vecprep's part of the checkpoint"
@@ -117,8 +171,10 @@ def saved_states(algorithm_state: Mapping[str, Any]) -> dict[str, Any]:
         return {**ours["callbacks"]}
 
 
-def locate(path: Any) -> tuple[Any, str]:
+def locate(path: Any, filesystem: Any = None) -> tuple[Any, str]:
     """Return the file system and the folder of a path, a URI, a Checkpoint or a result with one."""
+    if filesystem is not None:
+        return filesystem, os.fspath(path)
     path = getattr(path, "checkpoint", path)
     if hasattr(path, "filesystem"):
         return path.filesystem, path.path
@@ -140,12 +196,19 @@ def _unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False, list_hook=counted, object_hook=counted)
 
 
-def read_states(filesystem: Any, folder: str) -> dict[str, Any]:
-    """Return the callbacks' states in a checkpoint, by name. No code in it runs."""
-    for suffix, parse in (("pkl", unpickle), ("msgpack", _unpack)):
-        file = f"{folder}/{Algorithm.STATE_FILE_NAME}.{suffix}"
-        if filesystem.get_file_info(file).type != FileType.File:
-            continue
+def _state_files(filesystem: Any, folder: str) -> list[str]:
+    files = [f"{folder}/{Algorithm.STATE_FILE_NAME}.{suffix}" for suffix in ("pkl", "msgpack")]
+    return [file for file in files if filesystem.get_file_info(file).type == FileType.File]
+
+
+def read_states(filesystem: Any, folder: str, *, trusted: bool = False) -> dict[str, Any]:
+    """Return the callbacks' states in a checkpoint, by name.
+
+    No code in it runs, unless it is `trusted`, as one that RLlib is about to restore is.
+    """
+    for file in _state_files(filesystem, folder):
+        parsers = (pickle.loads, unpack_with_arrays) if trusted else (unpickle, _unpack)
+        parse: Any = parsers[file.endswith("msgpack")]
         with filesystem.open_input_stream(file) as stream:
             data = stream.read()
         try:

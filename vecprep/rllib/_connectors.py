@@ -1,10 +1,17 @@
 """Connectors that normalise: for a served policy, for replayed batches, and for value targets."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+from gymnasium.spaces import flatdim
+from tree import flatten_with_path  # comes with RLlib, which flattens observations in its order
+
+from vecprep._arrays import tree
+from vecprep._core import core_of
 from vecprep.rllib import _ray
 from vecprep.rllib._normalizers import (
     OF_ENVS,
@@ -43,11 +50,14 @@ class NormalizeEpisodes(_ray.ConnectorV2):
         return batch
 
 
+def takes_rewards(connector: Any) -> bool:
+    return bool(getattr(connector, "n_prev_rewards", 0))
+
+
 def normalize_when_rebuilt(pipeline: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
     """Have a runner's pipeline save itself with `NormalizeEpisodes` in front."""
     # Rewards stay raw unless the policy takes them, so that a served episode's return does.
-    takes_rewards = any(getattr(each, "n_prev_rewards", 0) for each in pipeline.connectors)
-    scales = takes_rewards and not keeps_raw
+    scales = any(map(takes_rewards, pipeline.connectors)) and not keeps_raw
 
     def with_ours(get_arguments: Callable[[], Any]) -> Any:
         args, kwargs = get_arguments()
@@ -59,20 +69,52 @@ def normalize_when_rebuilt(pipeline: Any, normalizers: Normalizers, keeps_raw: b
 
 
 class NormalizeBatch(_ray.ConnectorV2):
-    """The last connector of a runner or learner whose episodes are raw. It learns nothing."""
+    """The last connector of a runner or learner whose episodes are raw. It learns nothing.
 
-    def __init__(self, normalizers: Normalizers, is_by_module: bool) -> None:
+    `dropped` holds the keys that `FlattenObservations` has left out, if that has run.
+    """
+
+    def __init__(
+        self, normalizers: Normalizers, is_by_module: bool, dropped: set[str] | None
+    ) -> None:
         super().__init__()
-        self._normalizers, self._is_by_module = normalizers, is_by_module
+        self._normalizers, self._is_by_module, self._dropped = normalizers, is_by_module, dropped
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         parts = batch if self._is_by_module else {_ray.DEFAULT_MODULE: batch}
         for module_id, columns in parts.items():
             for column in columns.keys() & {Columns.OBS, Columns.NEXT_OBS, Columns.REWARDS}:
                 name: Any = "rewards" if column == Columns.REWARDS else "observations"
-                if (normalizer := self._normalizers.get(module_id, name)) is not None:
-                    columns[column] = normalizer.normalize(columns[column])
+                if (normalizer := self._normalizers.get(module_id, name)) is None:
+                    continue
+                raw, dropped = columns[column], self._dropped
+                if name == "observations" and dropped is not None and torch.is_tensor(raw):
+                    nest = _ray.nest_of(self._normalizers.spaces[module_id])
+                    columns[column] = _normalize_flat(normalizer, raw, nest, dropped)
+                else:
+                    columns[column] = normalizer.normalize(raw)
         return batch
+
+
+def _normalize_flat(normalizer: Any, flat: torch.Tensor, nest: Any, dropped: set[str]) -> Any:
+    """Normalise flattened observations, with statistics for the entries that they were made of."""
+    result, spaces, entries = flat.clone(), tree.flatten(nest), core_of(normalizer).entries
+    views, start = {}, 0
+    for keys, path in flatten_with_path(tree.map_leaves(lambda path, _: path, nest)):
+        width = 0 if dropped.intersection(keys[:1]) else flatdim(spaces[path])
+        if path in entries and width == math.prod(spaces[path].shape):  # neither gone nor one-hot
+            views[path] = result[..., start : start + width]
+        start += width
+
+    def entry(path: str, space: Any) -> Any:
+        if path in views:
+            return views[path].reshape(-1, *space.shape)
+        return flat.new_zeros(flat.shape[:-1].numel(), *space.shape) if path in entries else None
+
+    normalized = tree.flatten(normalizer.normalize(tree.map_leaves(entry, nest)))
+    for path, view in views.items():
+        view.copy_(normalized[path].reshape_as(view))
+    return result
 
 
 class NormalizeValues(_ray.Advantages):

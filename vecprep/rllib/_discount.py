@@ -1,6 +1,5 @@
 """A discount that follows the length of the episodes."""
 
-import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
@@ -28,6 +27,9 @@ class DiscountOptions(TypedDict, total=False):
     bounds: tuple[float, float]
 
 
+_OPTIONS = ("window", "quantile", "best_only", *DiscountOptions.__annotations__)
+
+
 class AdaptiveDiscountCallback(Callback):
     """Move gamma, once an iteration, towards a horizon taken from recent episodes' lengths.
 
@@ -52,7 +54,7 @@ class AdaptiveDiscountCallback(Callback):
         self._quantile = check_float("quantile", quantile, 0, 1)
         self._best_only = check_bool("best_only", best_only)
         self._episodes: deque[tuple[float, float]] = deque(maxlen=check_int("window", window, 1))
-        check_names("AdaptiveDiscountCallback", options, DiscountOptions)
+        check_names("AdaptiveDiscountCallback", options, _OPTIONS)
         self._options = options
 
     @classmethod
@@ -101,7 +103,7 @@ class AdaptiveDiscountCallback(Callback):
         run.claim("gamma", self)
         options: DiscountOptions = {"gamma": run.algorithm.config.gamma, **self._options}
         self._discount = AdaptiveDiscount(**options)
-        run.warn_if_chosen("gamma", self._discount.gamma)
+        run.refuse_if_chosen("gamma", self._discount.gamma)
 
     def _learn(self, result: dict[str, Any]) -> None:
         records = np.reshape(result.get("env_runners", {}).pop(_EPISODES, ()), (-1, 3))
@@ -128,12 +130,6 @@ class AdaptiveDiscountCallback(Callback):
         saved, configured = from_state_dict(state["discount"]), self._run.configured["gamma"]
         is_new = configured not in (state.get("config", configured), saved["gamma"])
         if is_new and "gamma" not in self._options:  # as when PBT has changed it
-            warnings.warn(
-                f"config.gamma is {configured}, and was {state['config']} in the checkpoint. The "
-                "adaptive discount goes on from the new value, and will pull it back; to keep it, "
-                "use ScheduleCallback.of(relative=True, gamma=...) in its place",
-                stacklevel=2,
-            )
             saved["gamma"] = configured
         load_discount = prepare_load(self._discount, saved)
         episodes = [
@@ -148,8 +144,7 @@ class AdaptiveDiscountCallback(Callback):
         return commit
 
 
-refuse_assignment(AdaptiveDiscountCallback, "window", "quantile", "best_only")
-refuse_assignment(AdaptiveDiscountCallback, *DiscountOptions.__annotations__)
+refuse_assignment(AdaptiveDiscountCallback, *_OPTIONS)
 
 
 def interleave(records: np.ndarray) -> np.ndarray:

@@ -1,23 +1,25 @@
 """Normalised observations, rewards and values, with one set of statistics for each module."""
 
 import copy
-import math
-import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
 from gymnasium.vector import AutoresetMode
 
+from vecprep import _migrations
 from vecprep._arrays.checks import check_bool
 from vecprep._core import core_of
 from vecprep._core.options import NormalizerOptions, RewardOptions, ValueNormalizerOptions
 from vecprep._persistence.interrupts import Commit
-from vecprep._persistence.saved import reporting_damage
-from vecprep.rllib import _checkpoints, _ray, _runner
-from vecprep.rllib._connectors import NormalizeBatch, NormalizeValues, normalize_when_rebuilt
-from vecprep.rllib._normalizers import NAMES, OF_ENVS, Deltas, Name, Normalizers, by_module
+from vecprep.rllib import _ray, _runner
+from vecprep.rllib._connectors import (
+    NormalizeBatch,
+    NormalizeValues,
+    normalize_when_rebuilt,
+    takes_rewards,
+)
+from vecprep.rllib._normalizers import OF_ENVS, Deltas, Name, Normalizers
 from vecprep.rllib._run import Callback, Run, always, check_names, refuse_assignment
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
 
@@ -48,8 +50,7 @@ class NormalizeCallback(Callback):
     """Normalise observations and scale rewards in every env runner, for one agent or many.
 
     Each module has its own statistics. The runners' are merged exactly after each iteration, reach
-    evaluation runners frozen, and go into checkpoints. RLlib's `episode_return_*` become scaled
-    returns; the raw ones are beside them as `raw_episode_return_mean`, `_min` and `_max`.
+    evaluation runners frozen, and go into checkpoints. RLlib's `episode_return_*` stay raw.
 
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
@@ -64,14 +65,15 @@ class NormalizeCallback(Callback):
         observations: bool | ObservationOptions = True,
         rewards: bool | RewardWrapperOptions = True,
         values: bool | ValueNormalizerOptions = False,
-        on_replay: bool = False,
+        on_replay: bool | None = None,
     ) -> None:
         super().__init__()
         self._options: dict[Name, dict[str, Any]] = {}
         self._add_options("observations", observations, ObservationOptions)
         self._add_options("rewards", rewards, RewardWrapperOptions)
         self._add_options("values", values, ValueNormalizerOptions)
-        self._on_replay = check_bool("on_replay", on_replay)
+        default = _migrations.rllib_defaults(type(self)).get("on_replay")
+        self._on_replay = default if on_replay is None else check_bool("on_replay", on_replay)
         if not self._options:
             raise ValueError("with observations=False and rewards=False nothing is normalised")
         if self._options.get("rewards", {}).get("per_env"):
@@ -89,7 +91,7 @@ class NormalizeCallback(Callback):
         observations: bool | ObservationOptions = True,
         rewards: bool | RewardWrapperOptions = True,
         values: bool | ValueNormalizerOptions = False,
-        on_replay: bool = False,
+        on_replay: bool | None = None,
     ) -> type[Self]:
         """Return what `config.callbacks` takes.
 
@@ -99,8 +101,8 @@ class NormalizeCallback(Callback):
                 is the algorithm's, and follows when a callback moves that.
             values: For PPO: True, or the options of `ValueNormalizer`, to fit the critic to
                 normalised targets. Advantages come from its denormalised outputs.
-            on_replay: For DQN and SAC: keep episodes raw, and normalise each batch that is acted
-                on or replayed with the present statistics.
+            on_replay: Keep episodes raw, and normalise each batch that is acted on or replayed
+                with the present statistics. None turns it on for DQN and SAC.
         """
         return cls._with(
             observations=observations, rewards=rewards, values=values, on_replay=on_replay
@@ -108,18 +110,37 @@ class NormalizeCallback(Callback):
 
     def _add_options(self, name: Name, options: Any, known: type) -> None:
         if isinstance(options, Mapping):
-            check_names(f"NormalizeCallback's {name}", options, known)
+            check_names(f"NormalizeCallback's {name}", options, known.__annotations__)
             self._options[name] = dict(options)
         elif options is True:
             self._options[name] = {}
         elif options is not False:
             raise TypeError(f"{name} must be True, False or a dict of options, got {options!r}")
 
+    def _wants_raw(self, config: Any) -> bool:
+        """Return whether a runner's episodes are stored: in a replay buffer, or in files."""
+        is_stored = self._replays(config) or config.output
+        return bool(is_stored and self._options.keys() & OF_ENVS)
+
+    def _replays(self, config: Any) -> bool:
+        return self._on_replay is not False and _ray.replays_episodes(config)
+
+    def _obstacles(self, connectors: list[Any]) -> list[str]:
+        """Name the connectors after which it would be too late to normalise."""
+        own = [each for each in connectors if not _ray.only_arranges(each)]
+        if "observations" not in self._options:
+            own = [each for each in own if takes_rewards(each) and not self._on_replay]
+        elif self._on_replay:  # the user vouches for the values
+            own = [each for each in own if each.observation_space != each.input_observation_space]
+        return [type(each).__name__ for each in own if not isinstance(each, NormalizeBatch)]
+
     # In each env runner
 
     @always
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
-        _runner.install(env_runner, self._options, self._on_replay)
+        wants_raw = self._wants_raw(env_runner.config)
+        keeps_raw = wants_raw and not self._obstacles(_ray.coming_connectors(env_runner))
+        _runner.install(env_runner, self._options, keeps_raw)
 
     @always
     def on_episode_created(self, *, env_runner: Any, **kwargs: Any) -> None:
@@ -136,20 +157,7 @@ class NormalizeCallback(Callback):
     def on_episode_end(
         self, *, episode: Any, env_runner: Any, metrics_logger: Any, env_index: int, **kwargs: Any
     ) -> None:
-        config = env_runner.config
-        by_agent = _runner.normalization_of(env_runner).envs.raw_returns(env_index)
-        # The window of RLlib's own returns, so that both cover the same episodes.
-        episodes = config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)
-        log = partial(metrics_logger.log_value, window=max(1, math.ceil(episodes)))
-        for reduce in ("mean", "min", "max"):
-            log(f"raw_episode_return_{reduce}", sum(by_agent.values()), reduce=reduce)
-        if config.is_multi_agent:
-            modules: Counter[str] = Counter()
-            for agent, earned in by_agent.items():
-                modules[episode.module_for(agent)] += earned
-                log(("raw_agent_episode_return_mean", str(agent)), earned, reduce="mean")
-            for module_id, earned in modules.items():
-                log(("raw_module_episode_return_mean", module_id), earned, reduce="mean")
+        _runner.normalization_of(env_runner).end_episode(episode, env_index, metrics_logger)
 
     # On the driver
 
@@ -165,56 +173,61 @@ class NormalizeCallback(Callback):
         _set_learning_of_evaluating_runner(algorithm, True)
 
     def _start(self, run: Run) -> None:
-        algorithm = run.algorithm
-        self._check(run)
-        self._merged, self._merged_at = copy.deepcopy(_common_normalizers(algorithm)), 0
+        algorithm, pipeline = run.algorithm, _ray.driver_pipeline(run.algorithm)
+        obstacles = self._obstacles(pipeline.connectors)
+        keeps_raw = self._wants_raw(algorithm.config) and not obstacles
+        self._learns_from_raw = keeps_raw and self._replays(algorithm.config)
+        self._check(run, obstacles)
+        self._merged = run.normalizers = copy.deepcopy(_common_normalizers(algorithm))
+        self._merged_at = 0
         for group in _ray.runner_groups(algorithm):
             if (runner := group.local_env_runner) is not None and runner.env is None:
                 own = copy.deepcopy(self._merged)  # it only holds the state of the remote runners
-                _runner.RunnerNormalization(runner, own, self._on_replay).join_pipeline()
+                _runner.RunnerNormalization(runner, own, keeps_raw).join_pipeline()
         if algorithm.env_runner is None:
-            normalize_when_rebuilt(_ray.driver_pipeline(algorithm), self._merged, self._on_replay)
+            normalize_when_rebuilt(pipeline, self._merged, keeps_raw)
         if self._names_on_learners():
-            _ray.on_learners(algorithm, partial(_join_learner, normalizers=self._merged))
-        if self._on_replay:
+            dropped = _ray.keys_dropped_in_flattening(pipeline)
+            _ray.on_learners(algorithm, partial(_join_learner, self._merged, dropped))
+        if self._learns_from_raw:
             _ray.surround(algorithm.learner_group, "update", self._update_learners)
         self._mailbox = _ray.Mailbox(algorithm)
-        _ray.surround(algorithm, "restore_from_path", self._restore_from_path)
-        for component, path in _ray.paths_loaded_at_build(algorithm.config).items():
-            self._warm_start(path, component)
 
-    def _check(self, run: Run) -> None:
+    def _check(self, run: Run, obstacles: list[str]) -> None:
         algorithm, config = run.algorithm, run.algorithm.config
         if "values" in self._options and not (run.family("values=") == "PPO" and config.use_critic):
             raise ValueError(
                 "values= normalises the targets of PPO's critic, which this "
                 f"{type(algorithm).__name__} lacks: remove it, and let rewards=True scale returns"
             )
-        if self._on_replay and run.family("on_replay=True") not in ("DQN", "SAC"):
+        if self._on_replay and not self._replays(config):
             raise ValueError(
                 f"on_replay=True is for DQN and SAC; {type(algorithm).__name__} has no replay "
-                "buffer: remove it"
+                "buffer that vecprep can reach: remove it"
             )
-        if self._on_replay and "observations" in self._options:
-            for each in _ray.driver_pipeline(algorithm).connectors:
-                is_plain = each.observation_space == each.input_observation_space
-                if not (is_plain or isinstance(each, _ray.AgentsToModules)):
-                    raise ValueError(
-                        "with on_replay=True a module's input is normalised with the statistics "
-                        f"of the env's observations, but {type(each).__name__} changes their "
-                        "space: do that in a wrapper of the env, or remove on_replay"
-                    )
-        records = config.output or algorithm.evaluation_config.output
-        if records and not self._on_replay and self._options.keys() & OF_ENVS:
-            warnings.warn(
-                "offline_data(output=...) will record normalised observations and scaled rewards, "
-                "under statistics that move. To record raw data, do so without NormalizeCallback, "
-                "and serve the policy through its checkpoint's EnvToModulePipeline",
-                stacklevel=2,
+        has_buffer = getattr(config, "replay_buffer_config", None)
+        if has_buffer and self._on_replay is None and not self._replays(config):
+            run.refuse(
+                f"NormalizeCallback cannot reach the replay buffer of {type(algorithm).__name__}, "
+                "which would keep data on outdated scales: remove it, or pass on_replay=False"
+            )
+        if obstacles and any(map(self._wants_raw, (config, algorithm.evaluation_config))):
+            run.refuse(
+                "a replay buffer and offline_data(output=...) get raw episodes, so "
+                f"NormalizeCallback would normalise only after {obstacles[0]}, which may change "
+                "them: do that in a wrapper of the env. For a buffer, you can also pass "
+                "on_replay=True if it changes no observation, or on_replay=False to store "
+                "normalised data, whose scales go out of date"
+            )
+        if config.output and self._wants_raw(config) and not self._learns_from_raw:
+            run.refuse_training(
+                "offline_data(output=...) keeps episodes raw, but under NormalizeCallback this "
+                f"{type(algorithm).__name__} learns from normalised ones: record with evaluate(), "
+                "or set output only in evaluation_config"
             )
 
     def _names_on_learners(self) -> tuple[Name, ...]:
-        if self._on_replay:
+        if self._learns_from_raw:
             return OF_ENVS
         return ("values",) if "values" in self._options else ()
 
@@ -239,8 +252,8 @@ class NormalizeCallback(Callback):
 
     def _send_to_learners(self) -> None:
         if names := self._names_on_learners():
-            state = self._merged.get_state(names)
-            _ray.on_learners(self._run.algorithm, lambda each: each.vecprep_normalizers.load(state))
+            deliver = partial(_deliver, self._merged.get_state(names), self._merged.spaces)
+            _ray.on_learners(self._run.algorithm, deliver)
 
     def _update_learners(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Bring the learners up to date within an iteration, which may hold the first samples."""
@@ -256,50 +269,7 @@ class NormalizeCallback(Callback):
         return self._merged.get_state()
 
     def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
-        saved = {name for module in by_module(state).values() for name in module}
-        if saved != self._options.keys():
-            shown = NAMES if "values" in saved | self._options.keys() else OF_ENVS
-            raise ValueError(
-                "the checkpoint was trained with NormalizeCallback.of("
-                f"{', '.join(f'{name}={name in saved}' for name in shown)}), and its weights "
-                "depend on that: build the algorithm in the same way"
-            )
         return self._merged.prepare_load(state)
-
-    def _restore_from_path(
-        self, restore: Callable[..., Any], path: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        restore(path, *args, **kwargs)
-        component = kwargs.get("component") or ""
-        is_ours = component.startswith(("learner_group", "env_runner", _ray.PIPELINE))
-        if is_ours and "module_to_env" not in component:
-            self._warm_start(path, component, kwargs.get("filesystem"))
-            self._send()
-
-    def _warm_start(self, path: Any, component: str, filesystem: Any = None) -> None:
-        """Load the statistics of one restored component from the checkpoint around it."""
-        filesystem, folder = (filesystem, str(path)) if filesystem else _checkpoints.locate(path)
-        parts = component.split("/")
-        root, *inside = folder.rstrip("/").rsplit("/", len(parts))
-        try:
-            if inside[:-1] != parts[:-1]:
-                raise ValueError("that folder is not inside an algorithm's checkpoint")
-            states = _checkpoints.read_states(filesystem, root)
-            with reporting_damage(f"the checkpoint {root}"):
-                modules = by_module(states.get(self._state_name, {}))
-                if parts[-2:-1] == ["rl_module"]:
-                    modules = {parts[-1]: modules.get(inside[-1], {})}
-                saved = {name for module in modules.values() for name in module}
-            self._merged.load({"modules": modules}, f"the checkpoint {root}")
-            expected = {name for (_, name, _), _ in self._merged.statistics()}
-            if differing := sorted((saved ^ expected) - {"rewards"} if saved else expected):
-                raise ValueError(f"only one of the two runs normalises {' and '.join(differing)}")
-        except (ValueError, OSError) as error:
-            warnings.warn(
-                f"{component} was restored from {folder} without all the statistics that it "
-                f"needs: {error}",
-                stacklevel=3,
-            )
 
 
 refuse_assignment(NormalizeCallback, "observations", "rewards", "values", "on_replay")
@@ -341,14 +311,19 @@ def _set_learning_of_evaluating_runner(algorithm: Any, learning: bool) -> None:
 # In each learner
 
 
-def _join_learner(learner: Any, normalizers: Normalizers) -> None:
+def _join_learner(normalizers: Normalizers, dropped: set[str] | None, learner: Any) -> None:
     own = learner.vecprep_normalizers = copy.deepcopy(normalizers)
     pipeline = _ray.learner_pipeline(learner)
     if "values" not in own.options:
-        pipeline.append(NormalizeBatch(own, is_by_module=True))
+        pipeline.append(NormalizeBatch(own, is_by_module=True, dropped=dropped))
         return
     for estimator in _ray.advantage_estimators(learner, "values="):
         pipeline.connectors[pipeline.connectors.index(estimator)] = NormalizeValues(estimator, own)
+
+
+def _deliver(state: Mapping[str, Any], spaces: Mapping[str, Any], learner: Any) -> None:
+    learner.vecprep_normalizers.load(state)
+    learner.vecprep_normalizers.spaces.update(spaces)
 
 
 def _take_value_deltas(learner: Any) -> Deltas:

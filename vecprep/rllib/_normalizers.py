@@ -51,16 +51,17 @@ class Normalizers:
     def __init__(self, options: Options, gamma: float, slots: int) -> None:
         self.options, self._gamma, self._slots = options, gamma, slots
         self._made: dict[tuple[str, Name], Any] = {}
+        self.spaces: dict[str, gym.Space] = {}  # what each module's agents observe, raw
         self._unannounced: dict[str, gym.Space] = {}
 
     def get(self, module_id: str, name: Name, space: gym.Space | None = None) -> Any:
         """Return a normaliser, or None if there is none. One for observations needs their space."""
+        if space is not None and module_id not in self.spaces:
+            self.spaces[module_id] = self._unannounced[module_id] = space
         if (module_id, name) not in self._made:
             if name not in self.options or (name == "observations" and space is None):
                 return None
             self._put(module_id, name, self._new(name, space))
-            if space is not None:
-                self._unannounced[module_id] = space
         return self._made[module_id, name]
 
     def _put(self, module_id: str, name: Name, normalizer: Any) -> None:
@@ -80,6 +81,10 @@ class Normalizers:
 
     def modules(self) -> set[str]:
         return {module_id for module_id, _ in self._made}
+
+    def names(self, module_id: str) -> set[Name]:
+        """Return what is normalised for a module, or will be once it acts."""
+        return {name for name in self.options if self._made.get((module_id, name), 1) is not None}
 
     def output_space(self, space: gym.Space) -> gym.Space:
         wrapper = self._observing(space) if "observations" in self.options else None

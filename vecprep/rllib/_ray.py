@@ -4,6 +4,7 @@
 
 import importlib
 import pickle
+import traceback
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ STATE_KEY = "vecprep"
 DEFAULT_MODULE = "default_policy"
 PIPELINE = "env_to_module_connector"
 FAMILIES = ("PPO", "APPO", "IMPALA", "SAC", "DQN")  # a subclass comes before its base
+_BATCHING_CONNECTORS = """AddObservationsFromEpisodesToBatch AddTimeDimToBatchAndZeroPad
+    AddStatesFromEpisodesToBatch AgentToModuleMapping BatchIndividualItems NumpyToTensor"""
 
 
 def _unsupported(what: str) -> str:
@@ -43,10 +46,11 @@ ValueFunctionAPI = _import("rllib.core.rl_module.apis", "ValueFunctionAPI")
 TorchCNN = _import("rllib.core.models.torch.primitives", "TorchCNN")
 Columns = _import("rllib.core.columns", "Columns")
 Advantages = _import("rllib.connectors.learner", "GeneralAdvantageEstimation")
-AgentsToModules = _import("rllib.connectors.env_to_module", "AgentToModuleMapping")
+Flatten = _import("rllib.connectors.common.flatten_observations", "FlattenObservations")
 MultiAgentEpisode = _import("rllib.env.multi_agent_episode", "MultiAgentEpisode")
 Scheduler = _import("rllib.utils.schedules.scheduler", "Scheduler")
 nest_of = _import("rllib.utils.spaces.space_utils", "get_base_struct_from_space")
+_msgpack = _import("rllib.utils.checkpoints", "try_import_msgpack")
 _store_get = _import("experimental.internal_kv", "_internal_kv_get")
 _store_put = _import("experimental.internal_kv", "_internal_kv_put")
 _store_delete = _import("experimental.internal_kv", "_internal_kv_del")
@@ -96,6 +100,27 @@ def check_algorithm(algorithm: Any) -> str | None:
     return next((name for name in FAMILIES if name in bases), None)
 
 
+def algorithm_being_built() -> Any:
+    """Return the algorithm that is making its callbacks, or None. RLlib passes them nothing."""
+    frame = _running(Algorithm.setup)
+    return frame and frame.f_locals["self"]
+
+
+def is_opening_checkpoint() -> bool:
+    """Return whether `from_checkpoint` is building the algorithm, from a config that was stored."""
+    return _running(Algorithm.from_checkpoint) is not None
+
+
+def _running(method: Any) -> Any:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next((frame for frame in frames if frame.f_code is method.__code__), None)
+
+
+def replays_episodes(config: Any) -> bool:
+    """Return whether a learner's connectors make its batches from a replay buffer's episodes."""
+    return any(base.__name__ in ("DQNConfig", "SACConfig") for base in type(config).__mro__)
+
+
 def lifetime_steps(algorithm: Any) -> int:
     """Count the env steps sampled for training, those before a restore included."""
     return int(algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0))
@@ -104,6 +129,10 @@ def lifetime_steps(algorithm: Any) -> int:
 def wants_our_state(algorithm: Any, components: Any, not_components: Any) -> bool:
     """Return whether a call of `get_state` asks for vecprep's part."""
     return algorithm._check_component(STATE_KEY, components, not_components)
+
+
+def unpack_with_arrays(data: bytes) -> Any:
+    return _msgpack(error=True).unpackb(data, strict_map_key=False)
 
 
 def runner_groups(algorithm: Any) -> list[Any]:
@@ -179,6 +208,30 @@ def driver_pipeline(algorithm: Any) -> Any:
 def has_own_connectors(config: Any) -> bool:
     """Return whether more than the default connectors make the input of a runner's module."""
     return config._env_to_module_connector is not None
+
+
+def coming_connectors(env_runner: Any) -> list[Any]:
+    """Return the connectors that a runner with a new env will get, unless they are the default."""
+    config, spaces = env_runner.config, env_runner.spaces
+    if not has_own_connectors(config):
+        return []
+    return config.build_env_to_module_connector(env_runner.env, spaces).connectors
+
+
+def only_arranges(connector: Any) -> bool:
+    """Return whether a connector is one of RLlib's that change no value."""
+    return type(connector) is Flatten or type(connector).__name__ in _BATCHING_CONNECTORS.split()
+
+
+def keys_dropped_in_flattening(pipeline: Any) -> set[str] | None:
+    """Return the entries that `FlattenObservations` leaves out, or None if a pipeline has none."""
+    return next((set(each._keys_to_remove) for each in pipeline[Flatten]), None)
+
+
+def unreported_episodes(env_runner: Any) -> list[Any]:
+    """Return the episodes for which `get_metrics` calls `_log_episode_metrics`, in that order."""
+    need(env_runner, "_done_episodes_for_metrics")
+    return env_runner._done_episodes_for_metrics
 
 
 def ongoing_episodes(env_runner: Any) -> list[Any]:

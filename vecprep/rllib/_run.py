@@ -2,19 +2,20 @@
 
 # ruff: noqa: SLF001
 
-import warnings
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, wraps
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
+from vecprep import _migrations
 from vecprep._arrays.checks import listing
 from vecprep._core.settings import refused
-from vecprep._persistence.interrupts import all_of, run_atomically
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import FORMAT_VERSION, reporting_damage
 from vecprep.pickles import BoundInit
-from vecprep.rllib import _hyperparameters, _ray
-from vecprep.rllib._checkpoints import saved_states
+from vecprep.rllib import _checkpoints, _hyperparameters, _ray
 from vecprep.rllib._hyperparameters import Value
+from vecprep.rllib._normalizers import Normalizers
 
 Hook = Callable[..., None]
 
@@ -31,12 +32,10 @@ def always(hook: Hook) -> Hook:
     return marked
 
 
-def check_names(owner: str, options: Mapping[str, Any], known: type) -> None:
-    """Require that options have the names of a `TypedDict`'s."""
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(
-            f"{owner} has no option {listing(unknown)}; it has {', '.join(known.__annotations__)}"
-        )
+def check_names(owner: str, options: Mapping[str, Any], known: Collection[str]) -> None:
+    """Require that options have known names."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"{owner} has no option {listing(unknown)}; it has {', '.join(known)}")
 
 
 def refuse_assignment(cls: type, *options: str) -> None:
@@ -55,6 +54,7 @@ class Callback(_ray.RLlibCallback):
     _state_name: ClassVar[str | None] = None
     """Its key in a checkpoint. A callback with one defines `_get_state` and `_prepare_load`."""
     _have_run: set[str]
+    _run: "Run"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         callback = super().__new__(cls)
@@ -63,6 +63,8 @@ class Callback(_ray.RLlibCallback):
             for name, hook in vars(base).items():
                 if getattr(hook, "runs_always", False) and getattr(cls, name) is not hook:
                     _ray.surround(callback, name, partial(callback._run_both, hook))
+        if (algorithm := _ray.algorithm_being_built()) is not None:
+            Run.of(algorithm)  # an earlier callback may restore it before this one's first hook
         return callback
 
     def _run_both(self, hook: Hook, override: Hook, **kwargs: Any) -> None:
@@ -76,16 +78,11 @@ class Callback(_ray.RLlibCallback):
         """Bind arguments, since RLlib builds a callback with none."""
         cls(*args, **kwargs)  # a wrong argument fails here, not in a remote process
         members = {"__init__": BoundInit(cls, args, kwargs), "__module__": cls.__module__}
-        return type(cls.__name__, (cls,), members)
+        return type(cls.__name__, (cls,), members | {"_binds_defaults": True})
 
     @always
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
-        try:
-            self._run: Run = getattr(algorithm, "vecprep_run", None) or Run(algorithm)
-            self._run.add(self)
-        except Exception:
-            algorithm.cleanup()  # the caller never gets the algorithm, so cannot stop its actors
-            raise
+        Run.of(algorithm).start(self)
 
     def _start(self, run: "Run") -> None:
         """Refuse what cannot work, and set up the rest."""
@@ -107,22 +104,26 @@ class Run:
     Attributes:
         configured: What the user's config says for each value that a callback drives.
         values: The current value of each of those.
+        normalizers: The statistics, merged over all processes.
     """
 
     def __init__(self, algorithm: Any) -> None:
-        self._family = _ray.check_algorithm(algorithm)
         self.algorithm = algorithm
         self.configured: dict[str, Any] = {}
         self.values: dict[str, Value] = {}
+        self.normalizers = Normalizers({}, gamma=0, slots=0)
         self._callbacks: list[Callback] = []
         self._owners: dict[str, Callback] = {}
-        self._restored: set[str] = set()
         algorithm.vecprep_run = self
         # Callbacks have no hook for saving, and the one for loading misses most ways to load.
         saving = (self._get_state, self._get_ctor_args_and_kwargs)
         loading = (self._set_state, self._restore_from_path)
         for wrapper in (*saving, *loading, self._log_result, self._add_module):
             _ray.surround(algorithm, wrapper.__name__.removeprefix("_"), wrapper)
+
+    @classmethod
+    def of(cls, algorithm: Any) -> "Run":
+        return getattr(algorithm, "vecprep_run", None) or cls(algorithm)
 
     def family(self, what: str) -> str:
         """Return the algorithm's family, for something that acts inside its learner."""
@@ -133,12 +134,43 @@ class Run:
             )
         return self._family
 
-    def add(self, callback: Callback) -> None:
-        callback._start(self)
-        if callback._state_name in self._stateful():
-            raise ValueError(f"the config lists {type(callback).__name__} twice: keep one")
-        self._callbacks.append(callback)
-        self._apply()
+    def start(self, *called: Callback) -> None:
+        """Start all of the algorithm's callbacks, at the first hook or restore."""
+        algorithm = self.algorithm
+        listed = algorithm.callbacks if isinstance(algorithm.callbacks, list) else []
+        ours = dict.fromkeys(each for each in (*listed, *called) if isinstance(each, Callback))
+        if not (new := [each for each in ours if each not in self._callbacks]):
+            return
+        is_opening = _ray.is_opening_checkpoint()
+        self._is_stored = is_opening or any(_migrations.rllib_defaults(type(each)) for each in new)
+        try:
+            self._family = _ray.check_algorithm(algorithm)
+            for callback in new:
+                callback._run = self
+                callback._start(self)
+                if callback._state_name in self._stateful():
+                    raise ValueError(f"the config lists {type(callback).__name__} twice: keep one")
+                self._callbacks.append(callback)
+            warm_starts = {} if is_opening else _ray.paths_loaded_at_build(algorithm.config)
+            for component, path in warm_starts.items():
+                run_atomically(self._prepare_restore(path, component))
+            self._apply()
+        except Exception:
+            algorithm.cleanup()  # the caller never gets the algorithm, so cannot stop its actors
+            raise
+
+    def refuse(self, mistake: str) -> None:
+        """Raise, unless the config is that of a stored run, which goes on as it was."""
+        if not self._is_stored:
+            raise ValueError(mistake)
+
+    def refuse_training(self, mistake: str) -> None:
+        """Make `train` raise. The algorithm can still be restored, evaluated and saved."""
+
+        def refuse(_: Any) -> NoReturn:
+            raise ValueError(mistake)
+
+        _ray.surround(self.algorithm, "step", refuse)
 
     def claim(self, name: str, callback: Callback, *, relative: bool = False) -> tuple[str, ...]:
         """Let only this callback drive a hyperparameter, and return its config entries."""
@@ -161,16 +193,14 @@ class Run:
             self._owners[field], self.configured[field] = callback, getattr(config, field)
         return fields
 
-    def warn_if_chosen(self, field: str, start: float) -> None:
-        """Warn if a callback overrules a value that the user, or a search, seems to have chosen."""
+    def refuse_if_chosen(self, field: str, start: float) -> None:
+        """Refuse to overrule a value that the user, or a search, has chosen."""
         own, default = self.configured[field], getattr(self.algorithm.get_default_config(), field)
-        in_tune = self.algorithm.trial_id != "default"
-        if own != default and (own != start or in_tune):
-            warnings.warn(
-                f"{type(self._owners[field]).__name__} overrules config.{field}={own}, so a "
-                "search over it, by Tune or PBT, would train every trial alike. "
-                f"ScheduleCallback.of(relative=True, {field}=...) multiplies it instead",
-                stacklevel=2,
+        if own not in (default, None) and not math.isclose(own, start):
+            self.refuse(
+                f"{type(self._owners[field]).__name__} starts {field} at {start} and would ignore "
+                f"config.{field}={own}, so a search over that would train every trial alike: leave "
+                f"it out, or multiply it with ScheduleCallback.of(relative=True, {field}=...)"
             )
 
     def gamma_of(self, module_id: str) -> float:
@@ -230,28 +260,34 @@ class Run:
             state[_ray.STATE_KEY] = {"format_version": FORMAT_VERSION, "callbacks": ours}
         return state
 
-    def _set_state(self, set_state: Callable[..., Any], state: Mapping[str, Any]) -> None:
-        saved, own = saved_states(state), self._stateful()
+    def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
+        """Check the callbacks' states. One that only the config has stays as it is."""
+        own = self._stateful()
         with reporting_damage("vecprep's part of the checkpoint"):
-            commit = all_of(*(own[name]._prepare_load(saved[name]) for name in own.keys() & saved))
-        for name in saved.keys() - own.keys():
-            warnings.warn(
-                f"the checkpoint was trained with {name}, which this config lacks", stacklevel=2
-            )
+            _checkpoints.check_normalized_alike(self.normalizers, saved)
+            return all_of(*(own[name]._prepare_load(saved[name]) for name in own.keys() & saved))
+
+    def _set_state(self, set_state: Callable[..., Any], state: Mapping[str, Any]) -> None:
+        self.start()
+        is_whole = _ray.STATE_KEY in state or {"learner_group", "env_runner"} <= state.keys()
+        commit = self._prepare_load(_checkpoints.saved_states(state)) if is_whole else all_of()
         set_state(state)
         run_atomically(commit)
-        self._restored = set(saved)
         self._apply()
 
-    def _restore_from_path(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self._restored = set()
+    def _prepare_restore(self, path: Any, component: str | None, filesystem: Any = None) -> Commit:
+        """Check before any weights load. Of a whole checkpoint, `set_state` loads our part."""
+        place, module_ids = _checkpoints.locate(path, filesystem), self.algorithm.config.policies
+        if component is not None:
+            return _checkpoints.prepare_warm_start(self.normalizers, module_ids, component, *place)
+        self._prepare_load(_checkpoints.read_states(*place, trusted=True))
+        return all_of()
+
+    def _restore_from_path(self, restore: Callable[..., Any], path: Any, **kwargs: Any) -> None:
+        self.start()
+        commit = self._prepare_restore(path, kwargs.get("component"), kwargs.get("filesystem"))
         try:
-            restore(*args, **kwargs)
+            restore(path, **kwargs)
+            run_atomically(commit)
         finally:  # a part, or a restore that failed halfway, may have brought an old rate
             self._apply()
-        if kwargs.get("component") is None:
-            for name in self._stateful().keys() - self._restored:
-                warnings.warn(
-                    f"the checkpoint was trained without {name}, whose state stays as it is",
-                    stacklevel=2,
-                )

@@ -1,6 +1,9 @@
 """One env runner's side of normalising: its set-up, its state, and sharing its statistics."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from vecprep.rllib import _ray
@@ -17,14 +20,19 @@ class RunnerNormalization:
     def __init__(self, env_runner: Any, normalizers: Normalizers, keeps_raw: bool) -> None:
         self.normalizers, self._runner, self._keeps_raw = normalizers, env_runner, keeps_raw
         self._learning = not env_runner.config.in_evaluation
-        self.has_sampled = False
+        self.has_sampled, self._wrapped = False, None
+        self._raw_returns: dict[int, tuple[float, dict[str, float], dict[str, float]]] = {}
+        self._unreported: list[Any] = []
         env_runner.vecprep_normalization = self
 
     def wrap_env(self) -> None:
         """Normalise the env that the runner has just made."""
+        if self._runner.env is self._wrapped:
+            return  # the callback is listed twice, which the driver refuses
         kind = MultiAgentEnvs if self._runner.config.is_multi_agent else SingleAgentEnvs
         self.envs = kind(self._runner, self.normalizers, self._keeps_raw)
         self.envs.set_learning(self._learning)
+        self._wrapped = self._runner.env
 
     def set_learning(self, learning: bool) -> None:
         """Set whether what the env produces enters the statistics."""
@@ -36,10 +44,41 @@ class RunnerNormalization:
         """Have the statistics go wherever the runner's state and its connectors go."""
         runner, pipeline = self._runner, _ray.runner_pipeline(self._runner)
         if self._keeps_raw:
-            pipeline.append(NormalizeBatch(self.normalizers, runner.config.is_multi_agent))
+            dropped = _ray.keys_dropped_in_flattening(pipeline)
+            pipeline.append(NormalizeBatch(self.normalizers, runner.config.is_multi_agent, dropped))
         normalize_when_rebuilt(pipeline, self.normalizers, self._keeps_raw)
         _ray.surround(runner, "get_state", self._get_state)
         _ray.surround(pipeline, "set_state", self._set_state)
+        _ray.surround(runner, "_log_episode_metrics", self._log_episode_metrics)
+
+    def end_episode(self, episode: Any, env_index: int, metrics_logger: Any) -> None:
+        """Log an episode's raw returns, and keep them until RLlib logs its own."""
+        config, by_agent = self._runner.config, self.envs.raw_returns(env_index)
+        total, agents, modules = sum(by_agent.values()), {}, defaultdict(float)
+        for agent, earned in by_agent.items() if config.is_multi_agent else ():
+            agents[str(agent)] = earned
+            modules[episode.module_for(agent)] += earned
+        if "rewards" in self.normalizers.options and not self._keeps_raw:
+            self._raw_returns[id(episode)] = total, agents, modules
+        # The window of RLlib's own returns, so that both cover the same episodes.
+        episodes = config.metrics_num_episodes_for_smoothing / (config.num_env_runners or 1)
+        log = partial(metrics_logger.log_value, window=max(1, math.ceil(episodes)))
+        for reduce in ("mean", "min", "max"):
+            log(f"raw_episode_return_{reduce}", total, reduce=reduce)
+        for kind, returns in (("agent", agents), ("module", modules)):
+            for name, earned in returns.items():
+                log((f"raw_{kind}_episode_return_mean", name), earned, reduce="mean")
+
+    def _log_episode_metrics(
+        self, log: Callable[..., None], length: int, total: float, seconds: float, *more: Any
+    ) -> None:
+        """Replace the sums of scaled rewards: the episode's, and any by agent and by module."""
+        if self._raw_returns:
+            self._unreported = self._unreported or _ray.unreported_episodes(self._runner)[::-1]
+            total, *parts = self._raw_returns.pop(id(self._unreported.pop()))
+            for scaled, raw in zip(more, parts, strict=False):
+                scaled.update(raw)
+        log(length, total, seconds, *more)
 
     def _get_state(
         self, get_state: Callable[..., Any], components: Any = None, **kwargs: Any

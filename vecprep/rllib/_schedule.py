@@ -53,7 +53,9 @@ class ScheduleCallback(Callback):
         self._fields: dict[str, tuple[str, ...]] = {}
         for name, schedule in schedules.items():
             if name not in _NAMES:
-                raise TypeError(f"ScheduleCallback drives {', '.join(_NAMES)}, got {name!r}")
+                raise TypeError(
+                    f"ScheduleCallback drives {', '.join(_NAMES)}, and takes relative; got {name!r}"
+                )
             if isinstance(schedule, list | tuple):
                 raise TypeError(f"{name} must be a schedule: pass Piecewise({schedule})")
             if callable(schedule):
@@ -90,7 +92,7 @@ class ScheduleCallback(Callback):
             if not self._relative:
                 start = self._at(name, 0, f"the schedule for {name} at step 0")[name]
                 for field in fields:
-                    run.warn_if_chosen(field, start.number)
+                    run.refuse_if_chosen(field, start.number)
 
     def _values(self, steps: int) -> dict[str, Value]:
         values: dict[str, Value] = {}

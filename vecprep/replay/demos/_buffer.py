@@ -1,9 +1,9 @@
-"""Demonstrations from HDF5 files, sampled like live replay."""
+"""Demonstrations from HDF5 files or from memory, sampled like live replay."""
 
 import os
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
@@ -23,6 +23,7 @@ from vecprep.replay._storage.rings import Rings
 from vecprep.replay._storage.store import Store
 from vecprep.replay._transitions import TransitionBuffer
 from vecprep.replay.demos import _hdf5
+from vecprep.replay.demos._episodes import store_episodes
 from vecprep.replay.demos._formats import ReadOptions
 from vecprep.replay.demos._reading import VERSION, Reader
 
@@ -133,6 +134,32 @@ class DemoBuffer(TransitionBuffer[KindT]):
         loader.observations.resize(loader.slots)
         loader.actions.resize(loader.steps)
         self._take(loader.records[: loader.steps], loader.observations, loader.actions)
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Mapping[str, Any]], *, n_step: int = 1, gamma: float = 0.99,
+        device: Device | None = None, seed: int | None = None,
+    ) -> "DemoBuffer[Any]":  # fmt: skip
+        """Copy episodes that are in memory, so that a few lines of your own can read any format.
+
+        Args:
+            episodes: For each episode of T steps, a dict of arrays or tensors: `obs` [T + 1, ...]
+                and `action` [T, ...], nested or not; `reward` [T]; and `terminated`, [T] or one
+                flag for the last step. An episode that is not terminated ends truncated.
+            n_step: The most steps that a sampled window spans.
+            gamma: The discount, which may be set later.
+            device: None stores and returns arrays; a torch device, tensors there.
+            seed: Repeats the samples.
+
+        Examples:
+            >>> episode = {"obs": [0, 1, 2], "action": [5, 6], "reward": [0, 1], "terminated": True}
+            >>> DemoBuffer.from_episodes([episode]).sample_sequences(1, 2)["obs"].shape
+            (1, 2)
+        """
+        demos = cls.__new__(cls)
+        demos._construct({"n_step": n_step, "gamma": gamma, "device": device, "seed": seed})  # noqa: SLF001
+        demos._take(*store_episodes(episodes))  # noqa: SLF001
+        return demos
 
     def _take(self, records: np.ndarray, observations: Store, actions: Store) -> None:
         breaks = np.flatnonzero(records[:, ring.FLAGS] != ring.CONTINUED)

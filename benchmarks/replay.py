@@ -37,6 +37,7 @@ class Task(NamedTuple):
 
 SMALL = Task((17,), np.float32, 6, num_envs=8, capacity=12_500)
 WIDE = Task((235,), np.float32, 12, num_envs=4096, capacity=64)
+ATARI = Task((84, 84), np.uint8, 1, num_envs=8, capacity=2000)
 FRAMES = Task((64, 64, 3), np.uint8, 1, num_envs=64, capacity=384)
 
 
@@ -290,6 +291,52 @@ def _scaling(device: str | None, kind=ReplayBuffer) -> Contest:
     return Contest(calls[0], floor=calls[1])
 
 
+def _slicing(ends: str) -> Contest:
+    """Episodes have 200 steps on average. TorchRL may keep their ends, as nothing is added."""
+    from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+
+    steps = _steps(ATARI, cycle=ATARI.capacity)
+    ours, add = _ours(ATARI, steps, None)
+    _repeat(add, ATARI.capacity)
+    sampler = SliceSampler(slice_len=64, end_key=("next", "done"), cache_values=True)
+    data = torch.cat(list(_tensordicts(steps, "cpu")), 1)
+    data["next", "done"][:, -1] = True
+    torchrl = ReplayBuffer(storage=LazyTensorStorage(data.numel()), sampler=sampler)
+    torchrl.extend(data.reshape(-1))
+    sample = partial(ours.sample_sequences, 16, 64, ends=ends)
+    batch = np.ones(sum(part.nbytes for part in sample().values()), np.uint8)
+    return Contest(sample, {"TorchRL": partial(torchrl.sample, 16 * 64)}, floor=batch.copy)
+
+
+def _rare_windows(transitions: int, kind: type) -> Call:
+    """Add a step and draw. Each of 100 envs holds two windows at most, and else episodes of 8."""
+    buffer, obs = kind(100, transitions // 100), np.zeros((100, 17), np.float32)
+    period, times = buffer.capacity // 2, itertools.count()
+    no, yes, reward = np.zeros(100, bool), np.ones(100, bool), np.zeros(100)
+
+    def add() -> None:
+        time = next(times) % period
+        buffer.add(obs, obs, reward, obs, yes if time % 8 == 7 and time > 8 else no, no)
+
+    _repeat(add, buffer.capacity)
+    return lambda: (add(), buffer.sample_sequences(16, 16, ends="full"))
+
+
+def _sequence_scaling(transitions: int, kind: type) -> Contest:
+    return Contest(_rare_windows(transitions, kind), floor=_rare_windows(16_000, kind))
+
+
+def _sequence_rows() -> Iterator[Row]:
+    for ends in ("full", "cross"):
+        yield Row(f"replay: sequences, 16 x 64 x 84 x 84, {ends}", partial(_slicing, ends))
+    for name, kind in (("", ReplayBuffer), (" by priority", PrioritizedReplayBuffer)):
+        for size in (160_000, 1_600_000):
+            yield Row(
+                f"replay: add, and 16 rare full sequences{name} from {size:,} (floor: from 16,000)",
+                partial(_sequence_scaling, size, kind),
+            )
+
+
 def rows(device: str) -> list[Row]:
     """List the rows for `device`."""
     sizes = [
@@ -336,6 +383,7 @@ def _host_rows(sizes: list[tuple[str, Task, int]]) -> Iterator[Row]:
             f"replay: sample {count} Atari stacks from single frames (floor: from whole stacks)",
             partial(_sampling_stacks, count),
         )
+    yield from _sequence_rows()
 
 
 def _atari_memory() -> dict[str, float]:

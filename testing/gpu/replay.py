@@ -40,7 +40,7 @@ def _filled(task: tuple, device: str, tiny: bool, kind: type = ReplayBuffer) -> 
     stacks = {} if task is STATES else {"frame_stack": 4, "stack_axis": sizes[1].index(4) + 1}
     buffer = kind(sizes[0], capacity, n_step=3, device=device, seed=0, **stacks)
     step = _step(sizes, device)
-    for time in range(capacity - 1 if tiny or device != "cpu" else 1):
+    for time in range(capacity - 1 if tiny or device != "cpu" else 2):
         buffer.add(step[0], step[1] + time, step[2] * time, *step[3:])
     return buffer, step, sizes[3]
 
@@ -68,6 +68,16 @@ def _sample_and_update(buffer: PrioritizedReplayBuffer, count: int) -> object:
 
 def _sequences(buffer: ReplayBuffer, count: int) -> object:
     return buffer.sample_sequences(max(count // 16, 3), 16)
+
+
+def _full_sequences(kind: type, device: str, tiny: bool) -> Contest:
+    """Windows of two steps, since a case at full size holds no more where there is no GPU."""
+
+    def draw(buffer: ReplayBuffer, count: int) -> object:
+        return buffer.sample_sequences(max(count // 2, 3), 2, ends="full")
+
+    (contest := _sampling(STATES, kind, draw, device, tiny)).ours()  # the first draw waits
+    return contest
 
 
 def _whole_step(device: str, tiny: bool) -> Contest:
@@ -99,6 +109,8 @@ CASES = [
         for name, task in _SAMPLED.items()
     ),
     Case("replay: sequences, 256 x 16 x 235", partial(_sampling, STATES, _PLAIN, _sequences), 3),
+    Case("replay: full sequences, 2048 x 2 x 235", partial(_full_sequences, _PLAIN), 4),
+    Case("replay: full sequences by priority", partial(_full_sequences, _BY_PRIORITY), 10),
     Case(
         "replay: prioritised add 4096 x 235",
         partial(_adding, STATES, _BY_PRIORITY),

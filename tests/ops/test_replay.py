@@ -122,8 +122,11 @@ def test_windows_and_sequences(path, num_envs, capacity, frames, width, steps):
     assert found == [episode.window(t, 3, 0.5) for episode, t in starts]
 
     found = filled.steps_in(sample(state, 2**62 + 5, 9, length=4))
-    nothing = (bytes(frames * width), bytes(1), 0, bytes(frames * width), False, False, False)
-    padded = [[(*step, True) for step in e.sequence(t, 4)] + [nothing] * 4 for e, t in starts]
+    nothing = (bytes(frames * width), bytes(1), 0, bytes(frames * width), *[False] * 4)
+    padded = [
+        [(*step, True, t + i == 0) for i, step in enumerate(e.sequence(t, 4))] + [nothing] * 4
+        for e, t in starts
+    ]
     assert found == [step for sequence in padded for step in sequence[:4]]
 
 

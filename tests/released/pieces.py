@@ -247,7 +247,9 @@ def add_steps(buffer, count=3):
 
 
 def sample_both_ways(buffer):
-    return buffer.sample(8), buffer.sample_sequences(4, 3), len(buffer)
+    batch, sequences = buffer.sample(8), buffer.sample_sequences(4, 3)
+    sequences.pop("first", None)  # which 0.2.0 did not give
+    return batch, sequences, len(buffer)
 
 
 def add_and_sample_both_ways(buffer):

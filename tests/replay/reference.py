@@ -69,6 +69,26 @@ def expected_windows(episodes, n_step=1, gamma=0.5, capacity=None, depth=1):
     return {episode.window(t, n_step, gamma) for episode, t in held(episodes, capacity, depth)}
 
 
+def expected_sequences(starts, length, ends):
+    """Return the sequences that `ends` allows. `starts` has what `held` lists, for each env."""
+    sequences = set()
+    for own in starts:
+        for place, (episode, _) in enumerate(own):
+            run = own[place : place + length]
+            run = [(e, t) for e, t in run if ends == "cross" or e is episode]
+            if ends == "pad" or len(run) == length:
+                steps = [(*e.sequence(t, 1)[0], True, t == 0) for e, t in run]
+                sequences.add((*steps, *[(0,) * 8] * (length - len(run))))
+    return sequences
+
+
+def sequences_in(batch):
+    """Return the distinct sequences of a batch, with arrays reduced to their first number."""
+    names, leading = (*Window._fields[:6], "mask", "first"), batch["mask"].shape
+    steps = np.stack([batch[name].reshape(*leading, -1)[..., 0] for name in names], -1)
+    return {tuple(map(tuple, sequence)) for sequence in steps.tolist()}
+
+
 def windows_in(batch):
     """Return the distinct rows of a batch, with arrays reduced to their first number."""
     columns = [np.asarray(batch[name]).reshape(len(batch["steps"]), -1) for name in Window._fields]

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,8 @@ from hypothesis.stateful import (
 
 import vecprep.state
 from testing.paths import KERNELS
-from tests.replay.reference import Episode, expected_windows, held, windows_in
+from tests.replay.reference import Episode, expected_sequences, held, sequences_in, windows_in
+from vecprep._arrays.tree import map_leaves
 from vecprep.replay import PrioritizedReplayBuffer, ReplayBuffer
 
 EVENTS = ["step"] * 6 + ["masked", "terminated", "truncated", "both", "reset"]
@@ -48,23 +50,26 @@ def machine(path, file):
             frames=st.sampled_from([(1, 1), (1, 1), (3, 1), (3, 2)]),
             prioritized=st.booleans(),
             objectives=st.sampled_from([1, np.array([1, -2])]),
+            watched=st.sampled_from([None, (2, "full"), (3, "cross")]),
         )
-        def start(self, num_envs, capacity, n, frames, prioritized, objectives):
+        def start(self, num_envs, capacity, n, frames, prioritized, objectives, watched):
             options = {"n_step": n}
             if max(frames) > 1:
                 counts = {"actor": frames[0], "critic": frames[1]}
                 options |= {"frame_stack": counts, "stack_axis": -1}
-            if prioritized:
-                options |= {"alpha": 0.5, "epsilon": 0}
-            kind = PrioritizedReplayBuffer if prioritized else ReplayBuffer
-            self.make = lambda **more: kind(num_envs, capacity, **options, **more)
+            self.options, self.capacity = options | {"num_envs": num_envs}, capacity
+            self.prioritized, self.largest, self.watched = prioritized, None, watched
             self.buffer = self.make(device=path.device, seed=0)
             self.buffer.gamma = self.gamma = 0.5
             self.n_step, self.frames, self.objectives = n, frames, objectives
             self.episodes = [[] for _ in range(num_envs)]
             self.codes, self.histories = itertools.count(1), {0: (0, 0, 0)}
-            self.prioritized, self.largest = prioritized, None
-            self.priorities, self.indices = {}, {}  # by action
+            self.priorities, self.indices, self.lost = {}, {}, set()  # by action
+
+        def make(self, **more):
+            kind = partial(PrioritizedReplayBuffer, alpha=0.5, epsilon=0)
+            kind = kind if self.prioritized else ReplayBuffer
+            return kind(capacity=self.capacity, **self.options, **more)
 
         def new_code(self, earlier):
             code = next(self.codes)
@@ -109,9 +114,24 @@ def machine(path, file):
             self.priorities[code + 7] = self.largest or 1
             return obs, code + 7, code % 17 - 8, code, *flags, True, event == "reset"
 
+        def held(self):
+            fitting = (held(own, self.capacity, max(self.frames)) for own in self.episodes)
+            return [[(e, t) for e, t in own if e.actions[t] not in self.lost] for own in fitting]
+
         def starts(self):
-            sizes = self.buffer.capacity, max(self.frames)
-            return {e.actions[t]: (e, t) for own in self.episodes for e, t in held(own, *sizes)}
+            return {e.actions[t]: (e, t) for own in self.held() for e, t in own}
+
+        @rule(more=st.integers(0, 3), prioritized=st.booleans(), by_file=st.booleans())
+        def grow(self, more, prioritized, by_file):
+            self.lost = self.priorities.keys() - self.starts().keys()
+            self.capacity += more
+            self.prioritized |= prioritized
+            old, self.buffer = self.buffer, self.make(device=path.device)
+            if by_file:
+                vecprep.state.save(old, file)
+                vecprep.state.load(self.buffer, file)
+            else:
+                self.buffer.load_state_dict(old.state_dict())
 
         @rule(gamma=st.sampled_from([0.0, 0.25, 0.5, 1.0]))  # so that sums are exact
         def set_gamma(self, gamma):
@@ -176,26 +196,28 @@ def machine(path, file):
                 np.testing.assert_allclose(batch["weight"], (masses.min() / masses) ** 0.4, 1e-5)
             return plain
 
-        @precondition(lambda self: self.starts())
-        @rule(length=st.integers(1, 9))
-        def sequences_match_the_lists(self, length):
-            batch = self.decoded(path.get(self.buffer.sample_sequences(6, length)))
-            names, starts = (
-                ("obs", "action", "reward", "next_obs", "terminated", "truncated"),
-                self.starts(),
-            )
-            for row in range(6):
-                episode, start = starts[batch["action"][row, 0]]
-                steps = episode.sequence(start, length)
-                found = zip(*(batch[name][row].tolist() for name in (*names, "mask")), strict=True)
-                padding = [(0,) * 7] * (length - len(steps))
-                assert list(found) == [(*step, True) for step in steps] + padding
+        @rule(length=st.integers(1, 9), ends=st.sampled_from(["pad", "full", "cross"]))
+        def sequences_match_the_lists(self, length, ends):
+            expected = expected_sequences(self.held(), length, ends)
+            if expected:
+                count = 3 if path.name == "fused" else 40 * len(expected)
+                batch = path.get(self.buffer.sample_sequences(count, length, ends=ends))
+                rows = np.unique(batch["action"]["arm"][:, 0], return_index=True)[1]
+                found = sequences_in(self.decoded(map_leaves(lambda _, x: x[rows], batch)))
+                assert found <= expected if path.name == "fused" else found == expected
+                return
+            with pytest.raises(ValueError, match=r"empty buffer|lower length"):  # noqa: PT012
+                assert not self.buffer.sample_sequences(1, length, ends=ends)["mask"].any()
+                len(self.buffer)  # a device that has once found a window reports late
+
+        @invariant()
+        def one_kind_of_sequence_stays_right(self):
+            if self.watched and path.name != "fused":  # the interpreter is too slow
+                self.sequences_match_the_lists(*self.watched)
 
         @invariant()
         def samples_match_the_lists(self):
-            expected, sizes = set(), (self.buffer.capacity, max(self.frames))
-            for episodes in self.episodes:
-                expected |= expected_windows(episodes, self.n_step, self.gamma, *sizes)
+            expected = {e.window(t, self.n_step, self.gamma) for e, t in self.starts().values()}
             assert len(self.buffer) == len(expected)
             if expected:
                 batch = path.get(self.buffer.sample(30 * len(expected)))

@@ -157,7 +157,7 @@ def test_states_that_do_not_fit_change_nothing(path):
 
     for change, message in [
         (filled(path, 3, alpha=0.5).state_dict(), "alpha=0.5"),
-        (ReplayBuffer(1, 9).state_dict(), "that of a ReplayBuffer"),
+        (ReplayBuffer(1, 999).state_dict(), "capacity=999"),
         (with_masses(1, np.nan, 1, 0), "priorities are damaged"),
         (with_masses(1, -1, 1, 0), "priorities are damaged"),
         (with_masses(0, 0, 0, 0), "priorities are damaged"),

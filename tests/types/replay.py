@@ -11,6 +11,7 @@ arrays, tensors = ReplayBuffer(2, 9), ReplayBuffer(2, 9, device="cuda")
 assert_type(arrays.sample(4), Sample[NDArray[Any]])
 assert_type(tensors.sample(4)["discount"], Tensor)
 assert_type(mix([tensors, tensors], [1, 1], 4)["reward"], Tensor)
+assert_type(mix([tensors], [1], 4, length=8, ends="full")["first"], Tensor)
 assert_type(RecordTransitions(gym.make_vec("CartPole-v1"), arrays).buffer.n_step, int)
 
 prioritized = PrioritizedReplayBuffer(2, 9, alpha=0.5, frame_stack={"camera": 3}, device="cuda")

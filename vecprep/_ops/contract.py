@@ -197,13 +197,23 @@ class Buffers(Protocol):
         continued: reward = r[0] + gamma r[1] + ... + gamma^(k - 1) r[k - 1], and discount =
         gamma^k, or 0 after a termination. Otherwise the sample has each transition and those that
         continue it, padded with zeros to `length`. `state.n_step` holds `n_step` too.
+
+        With `state.starts` it draws from their tree, and every step of a sequence is real. If that
+        is empty, which only a device may find, all steps are padding and the fault is counted.
+        """
+
+    def bind_refresh(self, state: ReplayState) -> BoundStep:
+        """Bind `step(added, had_any)`, which updates `state.starts` and tells if there are any.
+
+        No env has had more than `added` steps since the last time. If there were starts then, a
+        device is not waited for, and the answer is True. The step is safe to repeat.
         """
 
     def bind_update(self, state: ReplayState, *example: Any) -> BoundStep:
         """Bind `step(index, priorities)`, which returns True.
 
-        It sets the masses in the sum tree of the transitions that are still held; of repeats, the
-        last counts. For a priority that is not finite or an index that was never given out, it
+        It sets the masses of the transitions that are held and have one in the tree; of repeats,
+        the last counts. For a priority that is not finite or an index that was never given out, it
         raises and changes nothing. On a device, it leaves those out and counts them.
         """
 

@@ -34,9 +34,12 @@ _ON_DEVICE = (
     "priorities must be finite",
     "index must be what this buffer's own sample() gave",
     "beta must be at least 0 and at most 1",
+    "no sequence of that length was held any more, so all came back masked out: lower length",
 )
 KINDS = len(_ON_DEVICE)
-BAD_REWARD, BAD_STACK, MISMATCH, OVERFULL, BAD_PRIORITY, BAD_INDEX, BAD_BETA = range(KINDS)
+BAD_REWARD, BAD_STACK, MISMATCH, OVERFULL, BAD_PRIORITY, BAD_INDEX, BAD_BETA, NO_START = range(
+    KINDS
+)
 
 
 def check_counted(faults: DeviceFaults | None) -> None:

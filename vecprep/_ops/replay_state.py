@@ -8,7 +8,7 @@ from vecprep._arrays.backend import Array, Batch
 from vecprep._ops.columns import Column, Columns, Shape
 from vecprep._ops.generator import Generator
 from vecprep._ops.ring import Ring, Sequences, Windows
-from vecprep._ops.sum_tree import MassTree
+from vecprep._ops.sum_tree import MassTree, Starts
 
 
 class ReplayState(NamedTuple):
@@ -27,6 +27,7 @@ class ReplayState(NamedTuple):
     n_step: Array  # likewise, in int64
     fixed_n_steps: set[int]  # those that were captured where a graph cannot see the change
     faults: Any  # `DeviceFaults`, with tensors
+    starts: Starts | None = None  # if given, sequences are drawn from these
 
 
 def _same(array: Array) -> Array:
@@ -48,7 +49,7 @@ class ReplayViews:
         view_column: Callable[[Column, int], Any],
         view: Callable[[Array], Array] = _same,
     ) -> None:
-        self._state, sums = state, state.tree
+        self._state = state
         self.observations, self.actions = (
             {path: view_column(column, state.slots) for path, column in store.columns.items()}
             for store in (state.observations, state.actions)
@@ -62,7 +63,11 @@ class ReplayViews:
             [column.bits for column in self.actions.values()],
             [column.stack.frames for column in state.observations.columns.values()],
         )
-        self.tree: Any = sums and MassTree._make((*map(view, sums[:3]), *sums[3:]))
+        trees: list[Any] = [
+            sums and MassTree._make((*map(view, sums[:3]), *sums[3:]))
+            for sums in (state.tree, None if state.starts is None else state.starts.tree)
+        ]
+        self.tree, self.drawn_from = trees[0], trees[1] or trees[0]
 
     def fetch(
         self, found: Windows | Sequences, leading: Shape, returned: Callable[[Array], Array] = _same

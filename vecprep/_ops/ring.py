@@ -34,7 +34,7 @@ HELD = 2  # how many transitions, up to NEXT, are held
 USED = 3  # how many slots have ever been written
 OPEN = 4  # 1 if the newest transition can be continued
 MISMATCHES = 5  # how often in a row `obs` was not the previous `next_obs`; saved as 0
-SPARE = 6
+CUT = 6  # the flag CONTINUED of the last transition dropped, whose record may be gone
 ADDED = 7  # how many transitions have ever been written; only a prioritised buffer saves it
 CURSORS = 8
 
@@ -96,6 +96,7 @@ class Sequences(NamedTuple):
     terminated: Array
     truncated: Array
     mask: Array
+    first: Array
 
 
 def reward_fields(fields: int) -> tuple[int, int]:

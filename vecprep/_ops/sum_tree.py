@@ -11,7 +11,7 @@ The *index* of a transition is `serial * num_envs + env`, where `serial` counts 
 transitions. So it tells a transition from those that take its row later.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,28 @@ class MassTree(NamedTuple):
     first_mass: float  # that of priority 1
 
 
+class Starts(NamedTuple):
+    """A second tree, of only those transitions at which `length` real steps start.
+
+    They have their mass, or 1 in a buffer without priorities. The tree is brought up to date before
+    a draw, so adding costs nothing more. Its `admitted` is the cursor ADDED at that time.
+    """
+
+    tree: MassTree
+    length: int
+    crosses: bool  # whether the steps may run on through the end of an episode
+
+
+def stale_ages(added: int, capacity: int, slots: int) -> tuple[int, int]:
+    """Count an env's rows in `Starts` that `added` steps may have changed: the recent, and all.
+
+    The newest row has age 1. The recent ones have the ages from `length` on. The others follow the
+    oldest that is held, since a step drops at most `slots - capacity + 1`. Ages wrap around.
+    """
+    count = min(added, capacity) * (slots - capacity + 2)
+    return (added, count) if count < capacity else (capacity, capacity)
+
+
 def tree_size(rows: int) -> tuple[int, int, int]:
     """Return a tree's number of levels, the entry of its first row, and its number of entries."""
     levels, first = 1, 0
@@ -44,10 +66,10 @@ def tree_size(rows: int) -> tuple[int, int, int]:
     return levels, first, first + -(-rows // FAN) * FAN
 
 
-def add_up(sums: np.ndarray, first: int) -> None:
+def add_up(sums: Array, first: int, precise: Any = np.float64) -> None:
     """Recompute every sum from the masses."""
     start, stop = first // FAN, len(sums) // FAN  # the nodes of one level
     while start:
         nodes = sums[start * FAN : stop * FAN].reshape(-1, FAN)
-        sums[start - 1 : stop - 1] = nodes.sum(1, dtype=np.float64)
+        sums[start - 1 : stop - 1] = nodes.sum(1, dtype=precise)
         start, stop = (start - 1) // FAN, -(-(stop - 1) // FAN)

@@ -1,7 +1,7 @@
 """Moving large arrays a block at a time, so that none is ever in memory twice."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from vecprep._arrays.backend import Array, is_tensor, to_numpy, to_tensor
 BLOCK_ELEMENTS = 1 << 18
 
 Index: TypeAlias = tuple[Any, ...]
+CopyBlock: TypeAlias = Callable[[Array, Index, Array], None]
 
 
 def blocks(shape: tuple[int, ...]) -> Iterator[Index]:
@@ -37,7 +38,7 @@ def copy_block(target: Array, index: Index, block: Array) -> None:
         target[index] = to_numpy(block)
 
 
-def copy_saved(target: Array, saved: Any) -> None:
+def copy_saved(target: Array, saved: Any, copy: CopyBlock = copy_block) -> None:
     """Fill an array or tensor from a saved one of its shape."""
     for index in blocks(target.shape):
-        copy_block(target, index, saved[index])
+        copy(target, index, saved[index])

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from vecprep._arrays.backend import Array
-from vecprep._persistence.blocks import Index, blocks_of, copy_block
+from vecprep._persistence.blocks import CopyBlock, Index, blocks_of
 from vecprep._persistence.interrupts import Commit, run_atomically
 from vecprep._persistence.locks import with_locks
 
@@ -36,13 +36,14 @@ class Transfer:
     target: Array
     is_vacant: bool
     check: Check | None
-    written: list[Index] = field(default_factory=list)
+    copy: CopyBlock
+    is_written: bool = False
     staged: list[tuple[Index, np.ndarray]] = field(default_factory=list)
 
     def take(self, index: Index, block: np.ndarray) -> None:
         if self.is_vacant:
-            self.written.append(index)
-            copy_block(self.target, index, block)
+            self.is_written = True
+            self.copy(self.target, index, block)
         else:
             self.staged.append((index, block))
 
@@ -52,13 +53,13 @@ class Transfer:
 
     def commit(self) -> None:
         while self.staged:  # freed one by one, since the target may take memory as it is written
-            copy_block(self.target, *self.staged[-1])
+            self.copy(self.target, *self.staged[-1])
             self.staged.pop()
 
     def undo(self) -> None:
         self.staged.clear()
-        for index in self.written:
-            copy_block(self.target, index, np.zeros((), self.saved.dtype))
+        if self.is_written:
+            self.target[...] = 0
 
 
 @dataclass

@@ -109,6 +109,11 @@ def kind_of(obj: object) -> str:
     return type(obj).__name__ if name in ("Stateful", "Transform") else name
 
 
+def kinds_loaded_by(obj: object) -> tuple[str, ...]:
+    """Return an object's own kind, and then those that its class lists in `_also_loads`."""
+    return kind_of(obj), *getattr(type(obj), "_also_loads", ())
+
+
 def get_state(obj: StatefulObject) -> State:
     """Return an object's state with its kind. An object that holds others calls this for each."""
     lock(obj)
@@ -137,7 +142,7 @@ def prepare_load(obj: StatefulObject, state: Any) -> Commit:
     """Check a state from `get_state` against an object, and return the commit that loads it."""
     expected = kind_of(obj)
     found = state.get("kind") if isinstance(state, Mapping) else None
-    if not isinstance(found, str) or found != expected:
+    if not isinstance(found, str) or found not in kinds_loaded_by(obj):
         what = f"that of a {found}" if isinstance(found, str) else "something else"
         if isinstance(state, Mapping) and "pieces" in state:
             what = "one from vecprep.state_dict: give that to vecprep.load_state_dict"

@@ -15,7 +15,7 @@ from vecprep._arrays.backend import (
     refuse_in_capture,
     to_kind,
 )
-from vecprep._arrays.checks import check_mask, check_numbers
+from vecprep._arrays.checks import check_choice, check_mask, check_numbers
 from vecprep._arrays.rows import pick_rows, with_axes
 from vecprep._ops import faults, implementation_for, ring
 from vecprep._ops.binding import BoundStep
@@ -26,13 +26,16 @@ from vecprep._ops.recorder import Recorder
 from vecprep._ops.replay_state import ReplayState
 from vecprep._ops.slots import ROLLOUT, RolloutState
 from vecprep._ops.streams import StreamOrder
-from vecprep._ops.sum_tree import MassTree
+from vecprep._ops.sum_tree import MassTree, Starts
 from vecprep._persistence.interrupts import run_atomically, run_or_repair
 from vecprep.pickles import Lock
 from vecprep.replay._storage.memory import zeros
 from vecprep.replay._storage.rings import Rings
 from vecprep.replay._storage.slots import Slots
 from vecprep.replay._storage.store import Schema, Spec, Store
+from vecprep.replay._storage.trees import StartIndex, empty_tree
+
+_STARTS_KEPT = 8  # kinds of sequence, each with a tree of 4 bytes a transition
 
 
 class _Engine:
@@ -81,28 +84,68 @@ class ReplayEngine(_Engine):
         self.gamma, self.n_step = zeros((1,), precise, device), zeros((1,), "int64", device)
         self.fixed_n_steps: set[int] = set()
         self.tree: MassTree | None = None
+        self.adds, self.has_captured_update = 0, False
 
-    def _state(self) -> ReplayState:
+    def _state(self, index: StartIndex | None = None) -> ReplayState:
         rings = self.rings
         observations, actions = rings.stores or (Columns(None, {}),) * 2
         return ReplayState(
             rings.cursors, rings.records, rings.scratch, rings.slots, observations, actions,
             rings.reward_shape, self.tree, self._generator, self.gamma, self.n_step,
-            self.fixed_n_steps, self.faults,
+            self.fixed_n_steps, self.faults, index and index.starts,
         )  # fmt: skip
 
-    def bind_sample(self, count: int, n_step: int, *example: Any) -> BoundStep:
+    def bind_sample(self, index: Any, count: int, n_step: int, *example: Any) -> BoundStep:
         if not is_capturing():  # the constructor cannot know the longest window yet
             self.n_step[:] = n_step
-        return implementation_for(self.gamma).buffers.bind_sample(self._state())
+        return implementation_for(self.gamma).buffers.bind_sample(self._state(index))
 
-    def bind_update(self, *example: Any) -> BoundStep:
-        return implementation_for(self.gamma).buffers.bind_update(self._state(), *example)
+    def bind_update(self, index: StartIndex | None, *example: Any) -> BoundStep:
+        state = self._state()
+        if index is not None:
+            state = state._replace(tree=index.starts.tree, faults=index.faults)
+        return implementation_for(self.gamma).buffers.bind_update(state, *example)
+
+    def _bind_refresh(self, index: StartIndex, *example: Any) -> BoundStep:
+        return implementation_for(self.gamma).buffers.bind_refresh(self._state(index))
+
+    def find_starts(self, length: int, ends: str) -> StartIndex | None:
+        """Return where sequences start, or None for anywhere. A device is asked until one does."""
+        if check_choice("ends", ends, ("pad", "full", "cross")) == "pad":
+            return None
+        capacity = self.rings.records.shape[1]
+        if length <= capacity:
+            index = self.rings.starts.get((length, ends)) or self._index_starts(length, ends)
+            steps, bind = index.refresh_steps, partial(self._bind_refresh, index)
+            args = capacity if self.order.is_captured else self.adds - index.adds, index.seen_filled
+            if (found := steps.last(*args)) is None:
+                found = steps.bind(bind, *args)
+            index.adds, index.seen_filled = self.adds, found
+            if found:
+                return index
+        raise ValueError(
+            f"no {'episode' if ends == 'full' else 'env'} has {length} steps in the buffer, as "
+            f"ends={ends!r} needs: lower length, add more steps first, or pass ends='pad'"
+        )
+
+    def _index_starts(self, length: int, ends: str) -> StartIndex:
+        refuse_in_capture("a first sequence of this length", "sample one before the capture")
+        if self.has_captured_update:
+            what = "a new kind of sequence with its update_priorities"
+            self.order.refuse_change(what, "sample one of each length before the capture")
+        kept, (num_envs, capacity, _) = self.rings.starts, self.rings.records.shape
+        if len(kept) >= _STARTS_KEPT and not self.order.is_captured:
+            del kept[next(iter(kept))]
+        alpha, epsilon = (self.tree.alpha, self.tree.epsilon) if self.tree else (0.0, 0.0)
+        sums = empty_tree(num_envs, capacity, alpha, epsilon, self._device)
+        kept[length, ends] = StartIndex(Starts(sums, length, ends == "cross"), self._device)
+        return kept[length, ends]
 
     def add(self, *step: Any) -> None:
         """Take a step as `Buffers.bind_add` has it. The first one allocates the stores."""
         self.join()
         steps, empty = self.rings.add_steps, self.rings
+        self.adds += 1
         if steps.last(*step) or steps.lookup(*step):
             return
         if empty.stores:

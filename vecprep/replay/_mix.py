@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any, overload
 
 import numpy as np
 
@@ -11,13 +12,23 @@ from vecprep._arrays.backend import Array, is_tensor
 from vecprep._arrays.checks import check_float, check_int
 from vecprep._core import core_of
 from vecprep.replay._prioritized import PrioritizedReplayBuffer
-from vecprep.replay._samples import KindT, Sample
+from vecprep.replay._samples import Ends, KindT, Sample, SequenceSample
 from vecprep.replay._transitions import TransitionBuffer
 
 
+@overload
 def mix(
     buffers: Sequence[TransitionBuffer[KindT]], weights: Sequence[float], batch_size: int
-) -> Sample[KindT]:
+) -> Sample[KindT]: ...
+@overload
+def mix(
+    buffers: Sequence[TransitionBuffer[KindT]], weights: Sequence[float], batch_size: int, *,
+    length: int, ends: Ends = "pad",
+) -> SequenceSample[KindT]: ...  # fmt: skip
+def mix(
+    buffers: Sequence[TransitionBuffer[KindT]], weights: Sequence[float], batch_size: int, *,
+    length: int | None = None, ends: Ends = "pad",
+) -> Any:  # fmt: skip
     """Draw one batch from several buffers, in exact proportions.
 
     Buffer i gives `batch_size * weights[i] / sum(weights)` rows, with its own `n_step`.
@@ -28,9 +39,11 @@ def mix(
             Floats of different precision come out in the higher one.
         weights: One for each buffer. A buffer whose share is no row may be empty.
         batch_size: The rows in all.
+        length: Makes each row a sequence of so many steps. Then `gamma` may differ.
+        ends: That of `sample_sequences`.
 
     Returns:
-        What `sample` returns: the first buffer's rows, then the second's, and so on.
+        What `sample` or `sample_sequences` does: the first buffer's rows, then the second's.
 
     Examples:
         >>> from vecprep.replay import ReplayBuffer
@@ -55,8 +68,15 @@ def mix(
         check_int("batch_size", batch_size, 1),
     )
     drawn = [index for index, share in enumerate(shares) if share]
-    _check_alike(buffers, drawn)
-    first, *others = (buffers[index].sample(shares[index]) for index in drawn)
+    if length is None and ends != "pad":
+        raise ValueError("ends has no effect without length: pass that too")
+    length = None if length is None else check_int("length", length, 1)
+    _check_alike(buffers, drawn, length, ends)
+    first, *others = (
+        each.sample(share) if length is None else each.sample_sequences(share, length, ends=ends)
+        for each, share in zip(buffers, shares, strict=True)
+        if share
+    )
     leaves = [tree.flatten(batch) for batch in others]
     return tree.map_leaves(lambda path, leaf: _join([leaf, *(o[path] for o in leaves)]), first)
 
@@ -74,12 +94,18 @@ def _shares(weights: tuple[float, ...], batch_size: int) -> tuple[int, ...]:
     return tuple(shares)
 
 
-def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -> None:
+def _check_alike(
+    buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int], length: int | None, ends: Ends
+) -> None:
     """Check everything before any buffer's generator advances."""
     stores = {}
     for index in drawn:
         try:
-            stores[index] = core_of(buffers[index]).filled_stores(buffers[index].__len__)
+            stores[index] = (core := core_of(buffers[index])).filled_stores(buffers[index].__len__)
+            if length is not None:
+                with core.lock:
+                    core.join()
+                    core.find_starts(length, ends)
         except ValueError as error:
             raise ValueError(f"buffer {index}: {error}, or give it weight 0") from None
     first, *others = drawn
@@ -89,7 +115,7 @@ def _check_alike(buffers: Sequence[TransitionBuffer[KindT]], drawn: list[int]) -
                 f"buffer {index} has device={buffers[index].device} and buffer {first} has "
                 f"device={buffers[first].device}: construct them with the same one"
             )
-        if buffers[index].gamma != buffers[first].gamma:
+        if length is None and buffers[index].gamma != buffers[first].gamma:
             raise ValueError(
                 f"buffer {index} has gamma={buffers[index].gamma} and buffer {first} has "
                 f"gamma={buffers[first].gamma}, but one critic learns one discount: give all the "

@@ -7,26 +7,20 @@ from typing import Any, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import CACHE_LINE, Array, dtype_name, to_numpy
+from vecprep._arrays.backend import Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
 from vecprep._ops import sum_tree
 from vecprep._ops.faults import check_counted
-from vecprep._ops.ring import ADDED, HELD
-from vecprep._ops.sum_tree import FAN, LEAST_MASS, MOST_MASS, MassTree
+from vecprep._ops.ring import ADDED, HELD, NEXT
+from vecprep._ops.sum_tree import LEAST_MASS, MOST_MASS
 from vecprep._persistence.blocks import copy_saved
-from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.interrupts import Commit, all_of, run_or_repair
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.replay._replay import ReplayBuffer, ReplayOptions
-from vecprep.replay._samples import KindT, PrioritizedSample, PrioritizedSequenceSample
-from vecprep.replay._storage.memory import (
-    adopt,
-    claiming,
-    is_host,
-    numpy_if_host,
-    prepare_fill,
-    zeros,
-)
+from vecprep.replay._samples import Ends, KindT, PrioritizedSample, PrioritizedSequenceSample
+from vecprep.replay._storage.memory import is_host, numpy_if_host, prepare_fill
+from vecprep.replay._storage.trees import StartIndex, empty_tree
 
 _DAMAGED = "the saved priorities are damaged: they do not fit the transitions"
 
@@ -54,6 +48,8 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         [(1.0, 1.0), (4.0, 0.25)]
     """
 
+    _also_loads = ("ReplayBuffer",)
+
     @overload
     def __init__(
         self: "PrioritizedReplayBuffer[NDArray[Any]]", num_envs: int, capacity: int, *,
@@ -78,7 +74,7 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
     ) -> None:
         alpha, epsilon = check_float("alpha", alpha, 0.0), check_float("epsilon", epsilon, 0.0)
         super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
-        tree = _empty_tree(self._num_envs, self._capacity, alpha, epsilon, self._device)
+        tree = empty_tree(self._num_envs, self._capacity, alpha, epsilon, self._device)
         self._tree = self._core.tree = tree
 
     @property
@@ -106,13 +102,14 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         return self._sample(batch_size, None, beta)
 
     def sample_sequences(
-        self, batch_size: int, length: int, beta: float | Tensor = 0.4
+        self, batch_size: int, length: int, beta: float | Tensor = 0.4, *, ends: Ends = "pad"
     ) -> PrioritizedSequenceSample[KindT]:
         """Draw sequences, as `ReplayBuffer` does, by the priority of their first transition.
 
-        `index` and `weight` are those of that transition, [batch_size].
+        `index` and `weight` are those of that transition, [batch_size]. Only those are drawn at
+        which `ends` lets a sequence start.
         """
-        return self._sample(batch_size, check_int("length", length, 1), beta)
+        return self._sample(batch_size, check_int("length", length, 1), beta, ends)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled transitions. A refused update changes nothing.
@@ -127,9 +124,18 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         with self._lock:
             check_counted(self._core.faults)
             self._core.join()
-            steps = self._core.rings.update_steps
-            if steps.last(index, priorities) is None and steps.lookup(index, priorities) is None:
-                steps.bind(self._core.bind_update, *_check_update(index, priorities))
+            self._core.has_captured_update |= self._core.order.is_capturing
+            if starts := self._core.rings.starts:
+                owners = None, *starts.values()
+                updates = [partial(self._update, each, index, priorities) for each in owners]
+                run_or_repair(all_of(*updates), self._core.rings.forget_starts)
+            else:
+                self._update(None, index, priorities)
+
+    def _update(self, starts: StartIndex | None, index: Any, priorities: Any) -> None:
+        steps = (starts or self._core.rings).update_steps
+        if steps.last(index, priorities) is None and steps.lookup(index, priorities) is None:
+            steps.bind(partial(self._core.bind_update, starts), *_check_update(index, priorities))
 
     def _masses(self, sums: Array, used: int) -> Array:
         """View the masses of each env's first `used` positions. The sums follow from them."""
@@ -149,17 +155,22 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
 
     def _prepare_load(self, state: State) -> Commit:
         load_rings, tree, stale = super()._prepare_load(state), self._tree, self._core.rings.used()
-        check_same_settings(state, {"alpha": tree.alpha, "epsilon": tree.epsilon})
-        used, held = state["table"].shape[1], state["cursors"][HELD]
-        masses = state["masses"]["values"]
-        largest = check_float("the saved largest priority", state["largest"], 0, 2 * MOST_MASS)
-        added = check_saved_array("counts of transitions", state["added"], held.shape, np.int64)
-        found = tuple(masses.shape), dtype_name(masses.dtype)
-        are_counted = ((held <= added) & (added < 2**62 // len(held))).all()
-        if found != ((len(held), used), "float32") or not are_counted:
-            raise ValueError(_DAMAGED)
-        check = partial(_check_masses, int(held.sum()))
-        fill = prepare_fill(self._masses(tree.sums, used), masses, not stale, check)
+        plan, used = self._core.rings.plan_growth(state), state["table"].shape[1]
+        held, target = plan.cursors[HELD], self._masses(tree.sums, used)
+        if state.get("kind") in self._also_loads:  # every transition is new
+            largest, added = 0.0, held
+            fill: Commit = partial(_fill_held, target, plan.cursors, tree.first_mass)
+        else:
+            check_same_settings(state, {"alpha": tree.alpha, "epsilon": tree.epsilon})
+            masses = state["masses"]["values"]
+            largest = check_float("the saved largest priority", state["largest"], 0, 2 * MOST_MASS)
+            added = check_saved_array("counts of transitions", state["added"], held.shape, np.int64)
+            found = tuple(masses.shape), dtype_name(masses.dtype)
+            are_counted = ((held <= added) & (added < 2**62 // len(held))).all()
+            if found != ((len(held), used), "float32") or not are_counted:
+                raise ValueError(_DAMAGED)
+            check = partial(_check_masses, int(held.sum()))
+            fill = prepare_fill(target, masses, not stale, check, plan.positions)
 
         def commit() -> None:
             load_rings()
@@ -178,21 +189,12 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         return {**super()._settings(), "alpha": self._tree.alpha, "epsilon": self._tree.epsilon}
 
 
-def _empty_tree(
-    num_envs: int, capacity: int, alpha: float, epsilon: float, device: Any
-) -> MassTree:
-    levels, first, size = sum_tree.tree_size(num_envs * capacity)
-    with claiming("holding the priorities", 4 * size, device, "lower capacity"):
-        if is_host(device):  # aligned, so that each node is one cache line
-            array = zeros((size + FAN,), "float32", None)
-            start = -array.ctypes.data % CACHE_LINE // 4
-            sums = adopt(array[start : start + size], "float32", device)
-        else:
-            sums = zeros((size,), "float32", device)
-    memory = sums, zeros((1,), "float32", device), zeros((num_envs,), "int64", device)
-    with np.errstate(over="ignore"):
-        first_mass = float(min(np.float64(1 + epsilon) ** alpha, MOST_MASS))
-    return MassTree._make((*memory, levels, first, alpha, epsilon, first_mass))
+def _fill_held(masses: Array, cursors: np.ndarray, mass: float) -> None:
+    """Give one mass to all transitions held, and none to the other positions."""
+    masses[...] = 0
+    for env, (stop, held) in enumerate(cursors[[NEXT, HELD]].T.tolist()):
+        masses[env, max(stop - held, 0) : stop] = mass
+        masses[env, masses.shape[1] + stop - held :] = mass  # those before the ring wrapped
 
 
 def _check_masses(held: int, blocks: Iterable[np.ndarray]) -> None:

@@ -130,7 +130,7 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         return {**super()._get_state(), **sizes, **self._core.rings.get_state()}
 
     def _prepare_load(self, state: State) -> Commit:
-        check_same_settings(state, {"num_envs": self._num_envs, "capacity": self._capacity})
+        check_same_settings(state, {"num_envs": self._num_envs})
         load_sampling = super()._prepare_load(state)
         rings, fill = self._core.rings.prepare_load(state)
         self._core.check_reuse(rings is self._core.rings)

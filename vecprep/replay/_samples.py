@@ -1,9 +1,12 @@
 """What buffers return. The arrays are tensors if the buffer has a device."""
 
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
 KindT = TypeVar("KindT")
 """`NDArray` for a buffer without a device, and `Tensor` for one with."""
+
+Ends: TypeAlias = Literal["pad", "full", "cross"]
+"""What a sequence does at an episode's end."""
 
 
 class Sample(TypedDict, Generic[KindT]):
@@ -29,6 +32,7 @@ class SequenceSample(TypedDict, Generic[KindT]):
     terminated: KindT
     truncated: KindT
     mask: KindT
+    first: KindT
 
 
 class PrioritizedSample(Sample[KindT]):

@@ -1,5 +1,6 @@
 """What live replay and demonstrations share: transitions in rings, and drawing from them."""
 
+from functools import partial
 from typing import Any, Generic
 
 from vecprep._arrays.backend import refuse_in_capture
@@ -12,7 +13,7 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.replay._base import Buffer, check_saved_count
 from vecprep.replay._engines import ReplayEngine
-from vecprep.replay._samples import KindT, Sample, SequenceSample
+from vecprep.replay._samples import Ends, KindT, Sample, SequenceSample
 
 
 class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
@@ -101,23 +102,29 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
         """
         return self._sample(batch_size, None, None)
 
-    def sample_sequences(self, batch_size: int, length: int) -> SequenceSample[KindT]:
+    def sample_sequences(
+        self, batch_size: int, length: int, *, ends: Ends = "pad"
+    ) -> SequenceSample[KindT]:
         """Draw runs of single steps, for recurrent agents and world models.
 
-        A sequence starts at any transition held, uniformly. It runs for `length` steps, or until
-        its episode's end, an outside reset or the newest step. The rest is zeros.
-
         Args:
-            batch_size: How many to draw.
+            batch_size: How many to draw, uniformly among those that `ends` allows.
             length: The steps in each.
+            ends: With "pad" a sequence starts at any transition, and is zeros after its episode's
+                end, an outside reset or the newest step. With "full" all its steps lie within
+                one episode. With "cross" it runs on into its env's next episodes.
 
         Returns:
             New arrays or tensors, [batch_size, length, ...]: `obs`, `action`, `reward`, `next_obs`,
-            `terminated`, `truncated`, and `mask`, which is False on the zeros.
-        """
-        return self._sample(batch_size, check_int("length", length, 1), None)
+            `terminated`, `truncated`; `mask`, which is False on the zeros; and `first`, which is
+            True where `obs` begins an episode.
 
-    def _sample(self, count: int, length: int | None, beta: Any) -> Any:
+        Raises:
+            ValueError: The buffer holds no such sequence.
+        """
+        return self._sample(batch_size, check_int("length", length, 1), None, ends)
+
+    def _sample(self, count: int, length: int | None, beta: Any, ends: Ends = "pad") -> Any:
         if type(count) is not int or count < 1:
             count = check_int("batch_size", count, 1)
         with self._lock:
@@ -126,10 +133,11 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             core.join()
             if not core.rings.seen_filled:
                 core.filled_stores(self.__len__)
-            steps = core.rings.sample_steps
+            starts = None if length is None else core.find_starts(length, ends)
+            steps = (starts or core.rings).sample_steps
             args = count, min(self._n_step, self._longest), length, beta
             if (batch := steps.last(*args)) is None and (batch := steps.lookup(*args)) is None:
-                batch = steps.bind(core.bind_sample, *args)
+                batch = steps.bind(partial(core.bind_sample, starts), *args)
             return batch
 
     def _settings(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from vecprep._persistence.stateful import (
     get_states,
     is_stateful,
     kind_of,
+    kinds_loaded_by,
     prepare_load,
 )
 from vecprep.state._file import load_states, open_states, write_states
@@ -128,7 +129,9 @@ def _prepare_all(
         elif is_wrapper(stateful):
             candidates = [other for other in saved if other.endswith(f"/{name}")]
         else:
-            candidates = [other for other in states if states[other]["kind"] == kind_of(stateful)]
+            for kind in kinds_loaded_by(stateful):
+                if candidates := [other for other in states if states[other]["kind"] == kind]:
+                    break
         if not candidates:
             if is_optional(stateful) and not all(map(is_optional, objects.values())):
                 continue

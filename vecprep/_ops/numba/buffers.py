@@ -64,11 +64,11 @@ class HostColumn:
         return self._returned(self._fetch(to_numpy(rows), leading))
 
     def fetch_pair(self, rows: np.ndarray, leading: Shape, padded: bool) -> tuple[Array, Array]:
-        both = self._fetch(rows, (2, *leading))
+        both = self._fetch(rows, (2, *leading), padded)
         return self._returned(both[0]), self._returned(both[1])
 
-    def _fetch(self, rows: np.ndarray, leading: Shape) -> np.ndarray:
-        bits = fetch(self.bits, rows, self._frames, self._slots)
+    def _fetch(self, rows: np.ndarray, leading: Shape, is_paired: bool = False) -> np.ndarray:
+        bits = fetch(self.bits, rows, self._frames, self._slots, is_paired)
         bits = bits if self._runs == 1 else self._regroup(bits, apart=False)
         return np.ndarray(leading + self._shape, self._dtype, bits)
 
@@ -224,7 +224,8 @@ def _bind_flat(state: Any, write: Callable[..., Any], fallback: BoundStep) -> Bo
 
 def bind_sample(state: ReplayState) -> BoundStep:
     views = ReplayViews(state, HostColumn, to_numpy)
-    ring, sums, generator, gamma = views.ring, views.tree, state.generator, to_numpy(state.gamma)
+    ring, sums, generator = views.ring, views.drawn_from, state.generator
+    gamma, is_weighted = to_numpy(state.gamma), state.tree is not None
     returns_tensors = is_tensor(state.cursors)
     returned: Any = sys.modules["torch"].from_numpy if returns_tensors else np.asarray
     max_flat = 0
@@ -238,22 +239,31 @@ def bind_sample(state: ReplayState) -> BoundStep:
         if sums is None:
             rows = replay.pick(ring, generator.array().write(), count)
         else:
-            beta = beta if type(beta) is float and 0 <= beta <= 1 else check_beta(beta)
+            if not (type(beta) is float and 0 <= beta <= 1):
+                beta = check_beta(beta) if is_weighted else 0.0
             counter = generator.array().write()
             rows, index, weight = priorities.pick(sums, ring, counter, count, beta)
         if length is not None:
-            batch = views.fetch(replay.unroll(ring, rows, length), (count, length), returned)
+            found = replay.unroll(ring, rows, length, state.starts is not None)
+            batch = views.fetch(found, (count, length), returned)
         elif count > max_flat:
             batch = views.fetch(replay.expand(ring, rows, n_step, gamma), (count,), returned)
         else:
             batch = read_flat(rows, n_step)
             if returns_tensors:
                 batch = dict(zip(batch, map(returned, batch.values()), strict=True))
-        if sums is not None:
+        if is_weighted:
             batch["index"], batch["weight"] = returned(index), returned(weight)
         return batch
 
     return while_current(state.cursors, sample)
+
+
+def bind_refresh(state: Any) -> BoundStep:
+    views = ReplayViews(state, HostColumn, to_numpy)
+    starts = state.starts._replace(tree=views.drawn_from)
+    refresh = priorities.refresher(starts, views.tree, views.ring)
+    return while_current(state.cursors, lambda added, had_any: refresh())
 
 
 def bind_update(state: ReplayState, *example: Any) -> BoundStep:

@@ -14,12 +14,13 @@ from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import back, env_of
 from vecprep._ops.numba.simd import prefetch, shuffle
 from vecprep._ops.numba.splitmix import STEP, mix
-from vecprep._ops.ring import ADDED, HELD, NEXT, Ring
-from vecprep._ops.sum_tree import FAN, MassTree
+from vecprep._ops.ring import ADDED, HELD, NEXT, SLOT, Ring
+from vecprep._ops.sum_tree import FAN, MassTree, Starts
 from vecprep._persistence.interrupts import Commit
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _NODE = ir.VectorType(ir.FloatType(), FAN)
+_stale_ages = inline(sum_tree.stale_ages)
 
 
 def updater(tree: MassTree, ring: Ring) -> Callable[..., int]:
@@ -34,6 +35,13 @@ def admission(tree: MassTree, ring: Ring) -> Commit:
     sums, largest, admitted, _, first, _, _, first_mass = tree
     sizes = ring.records.shape[1], ring.slots
     return partial(_admit, sums, largest, admitted, first, first_mass, ring.cursors, *sizes)
+
+
+def refresher(starts: Starts, tree: MassTree | None, ring: Ring) -> Commit:
+    """Return the commit that updates `starts` from `tree`, and tells if there are any."""
+    own, masses = starts.tree, np.empty(0, _FLOAT32) if tree is None else tree.sums
+    rings = ring.cursors, ring.records, ring.slots
+    return partial(_refresh, own.sums, own.admitted, own.first, masses, *rings, *starts[1:])
 
 
 def pick(
@@ -115,6 +123,28 @@ def _admit(
 
 
 @lean_kernel
+def _refresh(
+    sums: np.ndarray, admitted: np.ndarray, first: int, masses: np.ndarray, cursors: np.ndarray,
+    records: np.ndarray, slots: int, length: int, crosses: bool,
+) -> bool:  # fmt: skip
+    num_envs, capacity, _ = records.shape
+    for env in range(num_envs):
+        recent, count = _stale_ages(cursors[ADDED, env] - admitted[env], capacity, slots)
+        admitted[env], held = cursors[ADDED, env], cursors[HELD, env]
+        for step in range(count):
+            age = (length - 1 + step if step < recent else held + step - recent) % capacity + 1
+            position = back(cursors[NEXT, env], age, capacity)
+            last = records[env, (position + length - 1) % capacity, SLOT]
+            is_unbroken = back(last, records[env, position, SLOT], slots) == length - 1
+            entry, mass = first + env * capacity + position, 0.0
+            if length <= age <= held and (crosses or is_unbroken):
+                mass = masses[entry] if len(masses) else 1.0
+            if sums[entry] != mass:
+                _set_mass(sums, entry, mass)
+    return _sum_of(sums, 0) > 0
+
+
+@lean_kernel
 def _pick(
     sums: np.ndarray, levels: int, first: int, cursors: np.ndarray, records: np.ndarray,
     counter: np.ndarray, beta: float, rows: np.ndarray, index: np.ndarray, weight: np.ndarray,
@@ -163,7 +193,7 @@ def _update(
 
     most = largest[0]
     for i in range(count):
-        if entries[i] >= 0:
+        if entries[i] >= 0 and sums[entries[i]]:
             mass = np.float32(abs(priorities[i]) + epsilon) ** np.float32(alpha)
             mass = min(max(mass, np.float32(sum_tree.LEAST_MASS)), np.float32(sum_tree.MOST_MASS))
             sums[entries[i]], most = mass, max(most, mass)

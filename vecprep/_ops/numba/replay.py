@@ -69,14 +69,14 @@ def expand(ring: Ring, rows: np.ndarray, n_step: int, gamma: np.ndarray) -> Wind
     return Windows(obs_rows, rows, *others)
 
 
-def unroll(ring: Ring, rows: np.ndarray, length: int) -> Sequences:
-    """List each transition and those that continue it, padded to `length` with rows of -1."""
+def unroll(ring: Ring, rows: np.ndarray, length: int, is_whole: bool) -> Sequences:
+    """List `length` steps from each row on. Unless `is_whole`, rows of -1 follow an episode."""
     count, rewards = len(rows) * length, at.reward_fields(ring.records.shape[2])[1]
     sequences = Sequences(
         np.full(2 * count, -1, _INT64), np.full(count, -1, _INT64),
-        np.zeros(count * rewards, _FLOAT32), *(np.zeros(count, _BOOL) for _ in range(3)),
+        np.zeros(count * rewards, _FLOAT32), *(np.zeros(count, _BOOL) for _ in range(4)),
     )  # fmt: skip
-    _unroll(ring.records, ring.slots, rows, length, *sequences)
+    _unroll(ring.cursors, ring.records, ring.slots, rows, length, is_whole, *sequences)
     return sequences
 
 
@@ -140,15 +140,19 @@ def _expand(
 
 @lean_kernel
 def _unroll(
-    records: np.ndarray, slots: int, rows: np.ndarray, length: int,
-    obs_rows: np.ndarray, action_rows: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray,
+    cursors: np.ndarray, records: np.ndarray, slots: int, rows: np.ndarray, length: int,
+    is_whole: bool, obs_rows: np.ndarray, action_rows: np.ndarray, reward: np.ndarray,
+    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
 ) -> None:  # fmt: skip
     capacity, (first_reward, rewards) = records.shape[1], reward_fields(records.shape[2])
     for sequence in range(len(rows)):
         env = env_of(rows[sequence], capacity)
         position = rows[sequence] - env * capacity
+        flags = np.int64(records[env, back(position, 1, capacity), FLAGS])
+        if position == back(cursors[at.NEXT, env], cursors[HELD, env], capacity):
+            flags |= cursors[at.CUT, env]
         for i in range(sequence * length, (sequence + 1) * length):
+            first[i] = not flags & at.CONTINUED
             slot, flags = records[env, position, SLOT], records[env, position, FLAGS]
             obs_rows[i] = env * slots + slot
             obs_rows[len(mask) + i] = env * slots + after(slot, slots)
@@ -156,7 +160,7 @@ def _unroll(
             terminated[i], truncated[i] = flags & at.TERMINATED != 0, flags & at.TRUNCATED != 0
             for which in range(rewards):
                 reward[i * rewards + which] = _reward(records, env, position, first_reward + which)
-            if not flags & at.CONTINUED:
+            if not (is_whole or flags & at.CONTINUED):
                 break
             position = after(position, capacity)
 

@@ -18,6 +18,7 @@ _INT = ir.IntType(32)
 _PREFETCHED_BYTES = 1024  # of a longer row, the processor fetches the rest by itself
 _BYTES_IN_FLIGHT = 2048
 _SHORT_RUN = 16
+_CACHED_BYTES = 1 << 16
 
 reward_fields = inline(ring.reward_fields)
 
@@ -144,7 +145,20 @@ def gather(out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, sto
             _clear_row(out, i, width)
 
 
-def fetch(store: np.ndarray, rows: np.ndarray, frames: int, slots: int) -> np.ndarray:
+@partial(kernel, _nrt=False)
+def _gather_halves(
+    out: np.ndarray, store: np.ndarray, rows: np.ndarray, start: int, stop: int
+) -> None:
+    """Gather from both halves of `rows` in turn, so that what they share is still in the cache."""
+    half, block = len(rows) // 2, 1 + _CACHED_BYTES // (1 + store.shape[1])
+    for i in range(start, stop, block):
+        gather(out, store, rows, i, min(i + block, stop))
+        gather(out, store, rows, half + i, half + min(i + block, stop))
+
+
+def fetch(
+    store: np.ndarray, rows: np.ndarray, frames: int, slots: int, is_paired: bool = False
+) -> np.ndarray:
     """Copy out the bits of each row, after the `frames - 1` before it in its ring of `slots`."""
     if frames > 1:
         newest, rows = rows, np.empty(frames * len(rows), np.int64)
@@ -153,6 +167,8 @@ def fetch(store: np.ndarray, rows: np.ndarray, frames: int, slots: int) -> np.nd
     out = np.empty(size := count * store.shape[1], np.uint8)
     if size < threads.MIN_BYTES_PER_THREAD:
         gather(out, store, rows, 0, count)
+    elif is_paired:
+        threads.split(_gather_halves, count // 2, size, out, store, rows)
     else:
         threads.split(gather, count, size, out, store, rows)
     return out

@@ -147,10 +147,12 @@ def _place(
         slot = head if continues else back(head, capacity, slots)  # which is `depth` slots on
         next_slot, new_slots = after(slot, slots), 1 if continues else depth + 1
         while held:  # drop the transitions whose oldest frame is about to be overwritten
-            oldest = records[env, back(position, held, capacity), SLOT]
-            if back(head, oldest, slots) + new_slots <= capacity:
+            oldest = back(position, held, capacity)
+            if back(head, records[env, oldest, SLOT], slots) + new_slots <= capacity:
                 break
             held -= 1
+            flags = records[env, oldest, FLAGS] if held else continues * at.CONTINUED
+            cursors[at.CUT, env] = flags & at.CONTINUED
 
         if continues:
             records[env, back(position, 1, capacity), FLAGS] |= at.CONTINUED

@@ -12,6 +12,7 @@ from torch import Tensor
 from vecprep._arrays.backend import (
     Array,
     is_capturing,
+    refuse_in_capture,
     takes_device_path,
     to_kind,
     to_numpy,
@@ -24,6 +25,7 @@ from vecprep._ops.recorder import Recorder, bind_record
 from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
 from vecprep._ops.ring import StepBits
 from vecprep._ops.slots import UNKNOWN, RolloutState
+from vecprep._ops.sum_tree import FAN
 from vecprep._ops.torch import priorities, replay, writing
 from vecprep._persistence.interrupts import all_of, run_or_repair
 
@@ -139,30 +141,54 @@ def check_beta(state: ReplayState, beta: Any) -> float | Tensor:
     return beta.where(is_valid, 1)
 
 
-def weigh(masses: Tensor, beta: float | Tensor) -> Tensor:
+def weigh(state: ReplayState, masses: Tensor, beta: float | Tensor) -> Tensor:
     """Return the importance weights of a batch, the largest of which is 1."""
+    if state.starts is not None:  # whose tree may be empty
+        masses = masses.where(masses > 0, 1)
     return (masses.min() / masses) ** beta
 
 
 def bind_sample(state: ReplayState) -> BoundStep:
     views = ReplayViews(state, TensorColumn)
-    ring, tree, device = views.ring, views.tree, state.cursors.device
+    ring, tree, device = views.ring, views.drawn_from, state.cursors.device
 
     def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
-        beta = tree and check_beta(state, beta)
+        beta = state.tree and check_beta(state, beta)
         counter = state.generator.array().on(device, write=True)
+        weighting, is_whole = {}, None
         if tree is None:
-            rows, weighting = replay.pick(ring, counter, count), {}
+            rows = replay.pick(ring, counter, count)
         else:
             rows, index, masses = priorities.pick(tree, ring, counter, count)
-            weighting = {"index": index, "weight": weigh(masses, beta)}
+        if state.tree is not None:
+            weighting = {"index": index, "weight": weigh(state, masses, beta)}
+        if state.starts is not None:
+            state.faults.report(faults.NO_START, ~(is_whole := masses > 0))
         if length is not None:
-            return views.fetch(replay.unroll(ring, rows, length), (count, length)) | weighting
+            found = replay.unroll(ring, rows, length, is_whole)
+            return views.fetch(found, (count, length)) | weighting
         if is_capturing():
             state.fixed_n_steps.add(n_step)
         return views.fetch(replay.expand(ring, rows, n_step, state.gamma), (count,)) | weighting
 
     return while_current(state.cursors, sample)
+
+
+def has_starts(sums: Tensor) -> bool:
+    """Wait for the device, and tell whether a tree holds anything."""
+    refuse_in_capture("looking for a first sequence", "sample one before the capture")
+    return sums.is_meta or bool(sums[:FAN].any())
+
+
+def bind_refresh(state: Any) -> BoundStep:
+    ring = ReplayViews(state, TensorColumn).ring
+
+    def refresh(added: int, had_any: bool) -> bool:
+        if added:
+            priorities.refresh(state.starts, state.tree, ring, added)
+        return had_any or has_starts(state.starts.tree.sums)
+
+    return while_current(state.cursors, refresh)
 
 
 def convert_update(device: torch.device, index: Array, given: Array) -> tuple[Tensor, Tensor]:

@@ -29,14 +29,14 @@ def pick(ring: Ring, counter: Tensor, count: int) -> Tensor:
     return envs * capacity + (index + (ring.cursors[at.NEXT] - totals)[envs]) % capacity
 
 
-def _follow(ring: Ring, rows: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _follow(ring: Ring, rows: Tensor, length: int, is_whole: Tensor | None) -> tuple[Tensor, ...]:
     """Return the rows, slots, flags and rewards of the next steps, and which continue the first."""
     _, capacity, fields = ring.records.shape
     start = (rows % capacity)[:, None]
     rows = rows[:, None] - start + (start + torch.arange(length, device=rows.device)) % capacity
     records = ring.records.view(-1, fields)[rows]  # [sample, step, field]
     stops = ((records[..., FLAGS] & CONTINUED) == 0).long()
-    belongs = stops.cumsum(1) == stops
+    belongs = stops.cumsum(1) == stops if is_whole is None else is_whole[:, None].repeat(1, length)
     first_reward, rewards = at.reward_fields(fields)
     records = records * belongs[..., None]
     reward = records[..., first_reward : first_reward + rewards].contiguous().view(torch.float32)
@@ -45,7 +45,7 @@ def _follow(ring: Ring, rows: Tensor, length: int) -> tuple[Tensor, Tensor, Tens
 
 def expand(ring: Ring, rows: Tensor, n_step: int, gamma: Tensor) -> Windows:
     """Follow each transition for up to `n_step` steps."""
-    _, slots, flags, reward, belongs = _follow(ring, rows, n_step)
+    _, slots, flags, reward, belongs = _follow(ring, rows, n_step, None)
     steps, slot = belongs.sum(1), slots[:, 0]
     last = flags.gather(1, steps[:, None] - 1)[:, 0]
     terminated = (last & at.TERMINATED) != 0
@@ -62,11 +62,17 @@ def expand(ring: Ring, rows: Tensor, n_step: int, gamma: Tensor) -> Windows:
     )
 
 
-def unroll(ring: Ring, rows: Tensor, length: int) -> Sequences:
-    """List each transition and those that continue it, padded to `length` with rows of -1."""
-    rows, slots, flags, reward, belongs = _follow(ring, rows, length)
-    first_slot = rows // ring.records.shape[1] * ring.slots
-    obs_rows = first_slot + torch.stack([slots, (slots + 1) % ring.slots])
+def unroll(ring: Ring, rows: Tensor, length: int, is_whole: Tensor | None) -> Sequences:
+    """List `length` steps from each row on: all or none by `is_whole`, or else those of an episode.
+
+    The other steps have rows of -1.
+    """
+    envs, capacity = rows // ring.records.shape[1], ring.records.shape[1]
+    cursors, before = ring.cursors[:, envs], ring.records[envs, (rows - 1) % capacity, FLAGS]
+    is_oldest = (cursors[at.NEXT] - cursors[at.HELD] - rows) % capacity == 0
+    before = before | (cursors[at.CUT] * is_oldest).int()
+    rows, slots, flags, reward, belongs = _follow(ring, rows, length, is_whole)
+    obs_rows = envs[:, None] * ring.slots + torch.stack([slots, (slots + 1) % ring.slots])
     parts = (
         torch.where(belongs, obs_rows, -1),
         torch.where(belongs, rows, -1),
@@ -74,6 +80,7 @@ def unroll(ring: Ring, rows: Tensor, length: int) -> Sequences:
         (flags & at.TERMINATED) != 0,
         (flags & at.TRUNCATED) != 0,
         belongs,
+        belongs & ((torch.cat([before[:, None], flags[:, :-1]], 1) & CONTINUED) == 0),
     )
     return Sequences(*(part.flatten() for part in parts))
 

@@ -18,7 +18,7 @@ def write(ring: Ring, step: StepBits, faults: Any) -> None:
     """Store the transition of each env in the mask, and drop those that it overwrites."""
     num_envs, capacity, fields = ring.records.shape
     slots, records, device = ring.slots, ring.records.view(-1, fields), ring.records.device
-    head, position, held, used, is_open, mismatches, spare, added = ring.cursors
+    head, position, held, used, is_open, mismatches, cut, added = ring.cursors
     envs, depth = torch.arange(num_envs, device=device), slots - capacity
     first_slot, first_position = envs * slots, envs * capacity
     leaves: list[Any] = [
@@ -55,13 +55,15 @@ def write(ring: Ring, step: StepBits, faults: Any) -> None:
     age = held - torch.arange(depth + 1, device=device)[:, None]
     oldest = records[first_position + (position - age) % capacity, SLOT]
     dropped = (age > 0) & ((head - oldest) % slots + new_slots > capacity)
+    kept, continued = held - dropped.sum(0), continues.int() * CONTINUED
+    last_dropped = records[first_position + (position - kept - 1) % capacity, FLAGS] & CONTINUED
 
     last, to = first_position + (position - 1) % capacity, first_position + position
     flags = step.terminated.int() * at.TERMINATED + step.truncated.int() * at.TRUNCATED
     bits = reward.view(torch.int32)
     one = bits[:, 0] if fields == at.FIELDS else torch.zeros_like(flags)
     record = torch.cat([torch.stack([slot.int(), one, flags], 1), bits], 1)[:, :fields]
-    writes = [(records[:, FLAGS], last, records[last, FLAGS] | continues.int() * CONTINUED)]
+    writes = [(records[:, FLAGS], last, records[last, FLAGS] | continued)]
     for stored, (store, obs, next_obs, frames) in zip(newest, leaves, strict=True):
         rows = stack_rows(first_slot + slot, frames, slots)
         writes.append((store, rows, torch.where(restarts[:, None, None], obs, stored)))
@@ -72,11 +74,11 @@ def write(ring: Ring, step: StepBits, faults: Any) -> None:
     moved = (
         next_slot,
         (position + mask) % capacity,
-        (held - dropped.sum(0) + mask).clamp(max=capacity),
+        (kept + mask).clamp(max=capacity),
         (used + new_slots).clamp(max=slots),
         torch.where(mask, flags == 0, is_open * ~refused),
         mismatches,
-        spare,
+        torch.where(kept == held, cut, torch.where(kept > 0, last_dropped, continued)),
         added + mask,
     )
     cursors = torch.stack(moved)

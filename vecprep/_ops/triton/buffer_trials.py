@@ -24,7 +24,7 @@ from vecprep._ops.torch import buffers as reference
 
 Bind = Callable[..., BoundStep]
 
-_ENVS, _CAPACITY = 5, 4
+_ENVS, _CAPACITY, _LENGTH = 5, 4, 2
 
 
 def try_add(bind: Bind, like: Any, modes: Any, example: Sequence[Any]) -> list[Tensor]:
@@ -48,8 +48,17 @@ def try_add(bind: Bind, like: Any, modes: Any, example: Sequence[Any]) -> list[T
 
 def try_sample(bind: Bind, like: ReplayState) -> list[Tensor]:
     sample = bind(state := _filled(like))
-    found = tree.flatten((sample(9, 3, None, 0.5), sample(4, 3, 3, 0.5))).values()
+    sizes = [(9, 3, None), (4, 3, 3)] if like.starts is None else [(9, 3, _LENGTH)]
+    found = tree.flatten(tuple(sample(*each, 0.5) for each in sizes)).values()
     return _comparable(*found, state.generator.array().on(state.cursors.device))
+
+
+def try_refresh(bind: Bind, like: ReplayState) -> list[Tensor]:
+    state = _filled(like._replace(observations=Columns({}, {}), actions=Columns({}, {})))
+    step = _step(state, _CAPACITY + 2)
+    reference.bind_add(state, *step)(*step)
+    bind(state)(1, True)
+    return list(state.starts.tree[:3])
 
 
 def try_update(bind: Bind, like: ReplayState, dtype: torch.dtype) -> list[Tensor]:
@@ -140,13 +149,19 @@ def _filled(like: Any) -> Any:
             observations=small(like.observations, slots), generator=Generator(0, counts_draws=True),
         )  # fmt: skip
         if like.tree is not None:
-            levels, first, size = sum_tree.tree_size(_ENVS * _CAPACITY)
-            floats = like.tree.sums.new_zeros
-            memory = floats(size), floats(1), integers(_ENVS), levels, first
-            state = state._replace(tree=sum_tree.MassTree._make(memory + like.tree[5:]))
+            state = state._replace(tree=_small_tree(like.tree))
     for step in (_step(state, time) for time in times):
         reference.bind_add(state, *step)(*step)
     if getattr(state, "tree", None):
         update = _noise(0, 9, state.cursors[0], 19), _noise(1, 9, state.tree.sums, 19)
         reference.bind_update(state, *update)(*update)
+    if starts := getattr(state, "starts", None):
+        state = state._replace(starts=starts._replace(tree=_small_tree(starts[0]), length=_LENGTH))
+        reference.bind_refresh(state)(_CAPACITY, True)
     return state
+
+
+def _small_tree(like: sum_tree.MassTree) -> sum_tree.MassTree:
+    levels, first, size = sum_tree.tree_size(_ENVS * _CAPACITY)
+    memory = like.sums.new_zeros(size), like.sums.new_zeros(1), like.admitted.new_zeros(_ENVS)
+    return sum_tree.MassTree._make((*memory, levels, first, *like[5:]))

@@ -146,7 +146,8 @@ def bind_fetch(*example: Tensor) -> BoundStep:
 
 
 def bind_sample(state: ReplayState) -> BoundStep:
-    cursors, sums, device = state.cursors, state.tree, state.cursors.device
+    cursors, device, is_whole = state.cursors, state.cursors.device, state.starts is not None
+    sums = state.starts.tree if state.starts else state.tree
     observations, actions = state.observations, state.actions
     parts = (observations, replay.OBS_ROWS), (actions, replay.ACTION_ROWS)
     listed = [
@@ -156,7 +157,8 @@ def bind_sample(state: ReplayState) -> BoundStep:
     ]
     columns, lists = zip(*listed, strict=True)
     trial = partial(trials.try_sample, bind_sample, state)
-    if not trusted("sampling", device, (_formats(columns), state.reward_shape, not sums), trial):
+    variant = _formats(columns), state.reward_shape, not sums, is_whole
+    if not trusted("sampling", device, variant, trial):
         return reference.bind_sample(state)
     num_envs, sizes, stores = len(state.records), _ring_sizes(state), tuple(x for x, _ in columns)
     formats = [(column.values.new_empty, column.shape) for column in columns]
@@ -167,6 +169,7 @@ def bind_sample(state: ReplayState) -> BoundStep:
     )
     memory = state.scratch, sums and sums.sums, cursors, state.records, state.gamma, state.n_step
     fixed = *memory, *((sums.levels, sums.first) if sums else (0, 0)), num_envs, *sizes
+    rings = state.faults.counts, cursors, state.records, num_envs, *sizes
 
     @lru_cache(_SIZES_KEPT)
     def launchers(count: int, length: int) -> tuple[Launcher, Launcher, Launcher]:
@@ -174,12 +177,12 @@ def bind_sample(state: ReplayState) -> BoundStep:
         programs = min(-(-count // block), count if sums else len(state.scratch))
         return (
             Launcher(replay.draw, programs, (*fixed, count, block), enable_fp_fusion=False),
-            Launcher(replay.unroll, count, (state.records, *sizes, count * length, length)),
+            Launcher(replay.unroll, count, (*rings, count * length, length)),
             _fetcher(columns, lists, count * length, count, state.slots, stores),
         )
 
     def sample(count: int, n_step: int, length: int | None, beta: Any) -> dict[str, Any]:
-        beta = sums and reference.check_beta(state, beta)
+        beta = state.tree and reference.check_beta(state, beta)
         draw, unroll, fetch = launchers(count, length or 1)
         counter = state.generator.array().on(device, write=True)
         leading = (count,) if length is None else (count, length)
@@ -190,13 +193,13 @@ def bind_sample(state: ReplayState) -> BoundStep:
             found["discount"], found["steps"] = floats(count), integers(count)
             draw(rows, reward, *found.values(), index, masses, counter)
         else:
-            found["mask"], starts = flags(leading), integers(count)
+            found["mask"], found["first"], starts = flags(leading), flags(leading), integers(count)
             draw(starts, None, None, None, None, None, index, masses, counter)
-            unroll(rows, reward, *found.values(), starts)
+            unroll(rows, reward, *found.values(), starts, masses if is_whole else None)
         outs = tuple([empty(leading + shape) for empty, shape in formats])
         fetch(outs, rows, counter)
-        if index is not None and masses is not None:
-            found["index"], found["weight"] = index, reference.weigh(masses, beta)
+        if state.tree is not None and index is not None and masses is not None:
+            found["index"], found["weight"] = index, reference.weigh(state, masses, beta)
         return {
             "obs": observations.nested(outs),
             "action": actions.nested(outs[action:]),
@@ -206,6 +209,20 @@ def bind_sample(state: ReplayState) -> BoundStep:
         }
 
     return while_current(cursors, sample)
+
+
+def bind_refresh(state: Any) -> BoundStep:
+    trial = partial(trials.try_refresh, bind_refresh, state)
+    if not trusted("finding sequences", state.cursors.device, state.tree is None, trial):
+        return reference.bind_refresh(state)
+    refresh, sums = priorities.refresher(state), state.starts.tree.sums
+    masses = state.tree and state.tree.sums
+
+    def step(added: int, had_any: bool) -> bool:
+        refresh(sums, masses)
+        return had_any or reference.has_starts(sums)
+
+    return while_current(state.cursors, step)
 
 
 def bind_update(state: ReplayState, *example: Any) -> BoundStep:

@@ -13,7 +13,7 @@ from vecprep._ops.triton.ring import back, block_of
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._persistence.interrupts import run_atomically
 
-ADDED, HELD, NEXT = map(tl.constexpr, (at.ADDED, at.HELD, at.NEXT))
+ADDED, HELD, NEXT, SLOT = map(tl.constexpr, (at.ADDED, at.HELD, at.NEXT, at.SLOT))
 _BAD_PRIORITY, _BAD_INDEX = map(tl.constexpr, (faults.BAD_PRIORITY, faults.BAD_INDEX))
 _FAN, _STRIDE = tl.constexpr(sum_tree.FAN), tl.constexpr(sum_tree.LEVEL_STRIDE)
 _LEAST, _MOST = tl.constexpr(sum_tree.LEAST_MASS), tl.constexpr(sum_tree.MOST_MASS)
@@ -54,6 +54,14 @@ def updater(state, count):
     return update
 
 
+def refresher(state):
+    """Return the launcher of `_refresh`, which takes its first two arguments."""
+    tree, length, crosses = state.starts
+    memory = tree.admitted, state.cursors, state.records
+    sizes = tree.levels, tree.first, *state.records.shape, state.slots, length, int(crosses)
+    return Launcher(_refresh, 1, (*memory, *sizes, _NODES // 2), warps=16)
+
+
 def _adder(tree, count):
     return Launcher(_add_up, min(count, 1), (*tree[:2], count, tree.levels, _NODES), warps=16)
 
@@ -81,6 +89,43 @@ def _admit(
         entry = start + back(position, held + beyond, capacity)
         tl.store(sums + entry, 0.0, is_gone)
         tl.store(entries + beyond * num_envs + env, tl.where(is_gone, entry, _SKIPPED), valid)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "fields", "slots", "length", "crosses"])
+def _refresh(
+    sums, masses, admitted, cursors, records, levels, first, num_envs, capacity, fields, slots,
+    length, crosses, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Set the rows of `sum_tree.stale_ages` in a tree of starts, and then each level above them."""
+    added = tl.zeros([], tl.int64)
+    for start in range(0, num_envs, BLOCK):
+        each = start + tl.arange(0, BLOCK)
+        now = tl.load(cursors + ADDED * num_envs + each, each < num_envs, other=0)
+        added = tl.maximum(added, tl.max(now - tl.load(admitted + each, each < num_envs, 0), 0))
+        tl.debug_barrier()
+        tl.store(admitted + each, now, each < num_envs)
+    count = tl.minimum(tl.minimum(added, capacity) * (slots - capacity + 2), capacity)
+    recent = tl.where(count < capacity, added, capacity)
+    for level in range(levels):
+        for block in range(tl.cdiv(count * num_envs, BLOCK)):
+            place = tl.arange(0, BLOCK).to(tl.int64) + block * BLOCK
+            valid, env, step = place < count * num_envs, place // count, place % count
+            held = tl.load(cursors + HELD * num_envs + env, valid, other=0)
+            age = tl.where(step < recent, length - 1 + step, held + step - recent) % capacity + 1
+            position = back(tl.load(cursors + NEXT * num_envs + env, valid, other=0), age, capacity)
+            entry = first + env * capacity + position
+            if level == 0:
+                fits = valid & (length <= age) & (age <= held)
+                ring = records + env * capacity * fields + SLOT
+                last = ring + back(position, capacity + 1 - length, capacity) * fields
+                slot = tl.load(ring + position * fields, fits, other=0)
+                span = back(tl.load(last, fits, other=0), slot, slots)
+                fits &= (span + 1 - length) * (1 - crosses) == 0
+                mass = fits.to(tl.float32) if masses is None else tl.load(masses + entry, fits, 0)
+                tl.store(sums + entry, mass, valid)
+            else:
+                _sum_above(sums, entry, level, valid)
+            tl.debug_barrier()
 
 
 @triton.jit
@@ -132,7 +177,10 @@ def _update(
         other = tl.load(index + later, later < count, other=-1)
         its_size = tl.abs(tl.load(priorities + later, later < count, other=0).to(tl.float64))
         repeats |= (other == own[:, None]) & (later > place[:, None]) & (its_size < float("inf"))
-    tl.store(sums + entry, mass, counts & (tl.max(repeats.to(tl.int32), 1) == 0))
+    is_last = counts & (tl.max(repeats.to(tl.int32), 1) == 0)
+    has_mass = tl.load(sums + entry, is_last, other=0) > 0
+    tl.debug_barrier()
+    tl.store(sums + entry, mass, has_mass)
     report(faults, _BAD_PRIORITY, valid & (is_finite == 0))
     report(faults, _BAD_INDEX, valid & is_finite & is_foreign)
     tl.store(entries + place, tl.where(counts, entry, _SKIPPED), valid)
@@ -153,10 +201,15 @@ def _add_up(entries, masses, sums, largest, count, levels, BLOCK: tl.constexpr):
         for start in range(0, count, BLOCK):
             place = start + tl.arange(0, BLOCK)
             entry = tl.load(entries + place, place < count, other=-1)
-            is_listed = entry >= 0
-            for _ in range(level):
-                entry = entry // _FAN - 1
-            node = sums + (entry[:, None] + 1) * _FAN + tl.arange(0, _FAN)[None, :]
-            total = tl.sum(tl.load(node, is_listed[:, None], other=0).to(tl.float64), 1)
-            tl.store(sums + entry, total.to(tl.float32), is_listed)
+            _sum_above(sums, entry, level, entry >= 0)
             tl.debug_barrier()
+
+
+@triton.jit
+def _sum_above(sums, entry, level, valid):
+    """Recompute the sums that lie `level` levels above some entries."""
+    for _ in range(level):
+        entry = entry // _FAN - 1
+    node = sums + (entry[:, None] + 1) * _FAN + tl.arange(0, _FAN)[None, :]
+    total = tl.sum(tl.load(node, valid[:, None], other=0).to(tl.float64), 1)
+    tl.store(sums + entry, total.to(tl.float32), valid)

@@ -5,13 +5,16 @@
 import triton
 import triton.language as tl
 
+from vecprep._ops import faults
 from vecprep._ops import ring as at
+from vecprep._ops.triton.device_faults import report
 from vecprep._ops.triton.priorities import pick_by_mass
 from vecprep._ops.triton.ring import back, block_of, in_stack
 from vecprep._ops.triton.splitmix import STEP, mix
 
 SLOT, FLAGS, HELD, NEXT = map(tl.constexpr, (at.SLOT, at.FLAGS, at.HELD, at.NEXT))
 TERMINATED, TRUNCATED, CONTINUED = map(tl.constexpr, (at.TERMINATED, at.TRUNCATED, at.CONTINUED))
+CUT, _NO_START = tl.constexpr(at.CUT), tl.constexpr(faults.NO_START)
 OBS_ROWS, NEXT_ROWS, ACTION_ROWS = map(tl.constexpr, range(3))  # of a sample's rows, [3, count]
 _ENVS, _STEPS = tl.constexpr(1024), tl.constexpr(128)  # in a program at a time
 _SIZES = ["count", "num_envs", "capacity", "slots", "fields", "first_reward", "length"]
@@ -100,22 +103,35 @@ def _expand(
 
 @triton.jit(do_not_specialize=_SIZES)
 def unroll(
-    rows, reward, terminated, truncated, mask, starts, records,
-    capacity, slots, fields, first_reward, rewards, count, length,
+    rows, reward, terminated, truncated, mask, first, starts, masses, faults, cursors, records,
+    num_envs, capacity, slots, fields, first_reward, rewards, count, length,
 ):  # fmt: skip
-    """List a transition and those that continue it, padded to `length` with rows of -1."""
+    """List `length` steps from a row on: all or none by its mass, or else those of an episode.
+
+    The other steps have rows of -1.
+    """
     sequence = tl.program_id(0).to(tl.int64)
     row = tl.load(starts + sequence)
     env, earlier_stops = row // capacity, tl.zeros([], tl.int32)
+    oldest = tl.load(cursors + NEXT * num_envs + env) - tl.load(cursors + HELD * num_envs + env)
+    cut = tl.load(cursors + CUT * num_envs + env) * ((row + capacity - oldest) % capacity == 0)
     for start in range(0, length, _STEPS):
         step = start + tl.arange(0, _STEPS)
         valid, to = step < length, sequence * length + step
         own = env * capacity + (row + step) % capacity
         flags = tl.load(records + own * fields + FLAGS, valid, other=0)
         slot = tl.load(records + own * fields + SLOT, valid, other=0)
-        stops = ((flags & CONTINUED) == 0).to(tl.int32)
-        belongs = earlier_stops + tl.cumsum(stops, 0) == stops
-        earlier_stops += tl.sum(stops, 0)
+        if masses is None:
+            stops = ((flags & CONTINUED) == 0).to(tl.int32)
+            belongs = earlier_stops + tl.cumsum(stops, 0) == stops
+            earlier_stops += tl.sum(stops, 0)
+        else:
+            belongs = tl.where(valid, tl.load(masses + sequence), 0) > 0
+            report(faults, _NO_START, (step == 0) & (belongs == 0))
+        previous = env * capacity + (row + step + capacity - 1) % capacity
+        before = tl.load(records + previous * fields + FLAGS, valid, other=0)
+        before |= tl.where(step == 0, cut.to(tl.int32), 0)
+        tl.store(first + to, belongs & ((before & CONTINUED) == 0), valid)
         next_row = env * slots + back(slot, slots - 1, slots)
         tl.store(rows + OBS_ROWS * count + to, tl.where(belongs, env * slots + slot, -1), valid)
         tl.store(rows + NEXT_ROWS * count + to, tl.where(belongs, next_row, -1), valid)

@@ -18,7 +18,7 @@ from vecprep._ops.triton.ring import back, block_of, in_stack
 SLOT, FLAGS, TERMINATED, TRUNCATED, CONTINUED = map(
     tl.constexpr, (at.SLOT, at.FLAGS, at.TERMINATED, at.TRUNCATED, at.CONTINUED)
 )
-HEAD, NEXT, HELD, USED, OPEN, MISMATCHES, _, ADDED = map(tl.constexpr, range(at.CURSORS))
+HEAD, NEXT, HELD, USED, OPEN, MISMATCHES, CUT, ADDED = map(tl.constexpr, range(at.CURSORS))
 _BAD_REWARD, _BAD_STACK, _MISMATCH, _OVERFULL = map(tl.constexpr, range(faults.OVERFULL + 1))
 _MISMATCH_LIMIT, _MAX_REWARD = tl.constexpr(at.MISMATCH_LIMIT), tl.constexpr(at.MAX_REWARD)
 _UNKNOWN = tl.constexpr(slots.UNKNOWN)
@@ -240,6 +240,9 @@ def add_to_rings(
         is_held = stores & (held > older)
         oldest = tl.load(ring + back(position, held - older, capacity) * FIELDS + SLOT, is_held, 0)
         kept -= (is_held & (back(head, oldest, slots) + new_slots > capacity)).to(tl.int64)
+    gone = tl.load(ring + back(position, kept + 1, capacity) * FIELDS + FLAGS, kept < held, 0)
+    cut = tl.where(kept > 0, gone & CONTINUED, tl.where(continues, CONTINUED, 0))
+    tl.store(own + CUT * num_envs, cut.to(tl.int64), kept < held)
     tl.debug_barrier()
 
     # An open episode's last step has no other flag. With one position, the new step replaces it.

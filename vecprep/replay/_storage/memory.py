@@ -19,7 +19,7 @@ import numpy as np
 
 from vecprep._arrays.backend import Array, is_tensor, to_numpy
 from vecprep._arrays.checks import require
-from vecprep._persistence.blocks import blocks_of, copy_saved
+from vecprep._persistence.blocks import CopyBlock, blocks_of, copy_block, copy_saved
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.loading import Check, Transfer, current_visit
 from vecprep.pickles import Lock
@@ -158,12 +158,15 @@ def check_fits(what: str, needed: int, advice: str) -> None:
     )
 
 
-def prepare_fill(target: Array, saved: Any, is_vacant: bool, check: Check | None = None) -> Commit:
+def prepare_fill(
+    target: Array, saved: Any, is_vacant: bool, check: Check | None = None,
+    copy: CopyBlock = copy_block,
+) -> Commit:  # fmt: skip
     """Return the commit that fills `target`, once `check` has passed. See `Transfer`."""
     if isinstance(saved, np.ndarray) or is_tensor(saved):
         if check:
             check(blocks_of(saved))
-        return partial(copy_saved, target, saved)
+        return partial(copy_saved, target, saved, copy)
     visit = current_visit()
     if not is_vacant:
         visit.staged_bytes += math.prod(saved.shape) * saved.dtype.itemsize
@@ -173,7 +176,7 @@ def prepare_fill(target: Array, saved: Any, is_vacant: bool, check: Check | None
             available_bytes(in_use=_resident_bytes()),
             "delete the buffer and load into a new one, which needs no second copy",
         )
-    visit.transfers.append(transfer := Transfer(saved, target, is_vacant, check))
+    visit.transfers.append(transfer := Transfer(saved, target, is_vacant, check, copy))
     return transfer.commit
 
 

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from vecprep._arrays.backend import Array, dtype_name, to_kind, to_numpy
-from vecprep._arrays.checks import check_shape
+from vecprep._arrays.checks import check_int, check_shape
 from vecprep._ops import ring as at
 from vecprep._ops.binding import StepCache
 from vecprep._ops.columns import Shape, Stack
 from vecprep._persistence.blocks import copy_saved
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
+from vecprep.replay._storage.growth import Growth, plan_growth
 from vecprep.replay._storage.memory import claiming, is_host, numpy_if_host, prepare_fill, zeros
 from vecprep.replay._storage.stacks import Stacking
 from vecprep.replay._storage.store import Schema, Store
+from vecprep.replay._storage.trees import StartIndex
 
 
 class Rings:
@@ -27,6 +29,7 @@ class Rings:
         stores: Observations and actions, once their shapes are known.
         counts: The cursors as an array if they are in main memory, since NumPy reads them faster.
         seen_filled: Whether a transition is known to be held, so that no device need be asked.
+        starts: Where sequences start, for each length and kind of `ends` that has been drawn.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Rings:
         self.scratch = zeros((at.SCRATCH_ROWS, len(records)), "int64", device)
         self.add_steps, self.sample_steps, self.update_steps = (StepCache() for _ in range(3))
         self.seen_filled = False
+        self.starts: dict[tuple[int, str], StartIndex] = {}
 
     @classmethod
     def empty(
@@ -82,30 +86,49 @@ class Rings:
         unstacked = Stacking(None, 1, len(records))
         return cls(cursors, held, observations.rows, stores, device, unstacked)
 
+    def forget_starts(self) -> None:
+        for index in self.starts.values():
+            index.forget()
+
     def used(self) -> int:
         """Return the most positions that an env has written, which is 0 before the first step."""
         return self._extents(to_numpy(self.cursors))[1][1]
 
-    def _extents(self, cursors: np.ndarray) -> list[tuple[tuple[int, int], int]]:
+    def _extents(self, cursors: np.ndarray, growth: int = 0) -> list[tuple[tuple[int, int], int]]:
         """Return the shapes of the observation and action rings, and their used lengths."""
         (num_envs, capacity, _), used = self.records.shape, int(cursors[at.USED].max())
-        return [((num_envs, size), min(used, size)) for size in (self.slots, capacity)]
+        return [((num_envs, size), min(used, size - growth)) for size in (self.slots, capacity)]
 
     def get_state(self) -> State:
         """View the used part of the rings."""
         cursors = to_numpy(self.cursors)[: at.ADDED].copy()
-        cursors[at.MISMATCHES] = 0
+        cut = cursors[at.CUT] != 0  # saved apart, since earlier releases kept a count there
+        cursors[at.MISMATCHES :] = 0
         extents = self._extents(cursors)
         saved = [s.get_state(*extent) for s, extent in zip(self.stores, extents, strict=False)]
         obs, action = saved or (None, None)
         records = numpy_if_host(self.records, self._device)[:, : extents[1][1]]
         state = {"cursors": cursors, "table": records, "action": action}
+        if cut.any():
+            state["cut"] = cut
         if self.reward_shape:
             state["reward_shape"] = list(self.reward_shape)
         if self.stacking.depth == 1:
             return {**state, "obs": obs}
         # Not under "obs", or a release without stacks would take a frame for an observation.
         return {**state, "frames": obs, **self.stacking.settings()}
+
+    def plan_growth(self, state: State) -> Growth:
+        """Check a state's capacity, which may be below this one, and its cursors."""
+        (num_envs, capacity, _), depth = self.records.shape, self.stacking.depth
+        if (saved := check_int("the saved capacity", state["capacity"], 1)) > capacity:
+            raise ValueError(
+                f"the state was saved with capacity={saved}, but this buffer has only "
+                f"capacity={capacity}: construct it with at least the saved one"
+            )
+        cursors = check_saved_array("cursors", state["cursors"], (at.ADDED, num_envs), np.int64)
+        _check_cursors(cursors, saved, saved + depth)
+        return plan_growth(cursors, saved, capacity, depth)
 
     def prepare_load(self, state: State) -> tuple["Rings", Commit]:
         """Check a state from `get_state`, and return rings and the commit that fills them.
@@ -116,22 +139,22 @@ class Rings:
         if stacking.depth > 1 or "frames" in state:
             check_same_settings({"frame_stack": None, **state}, stacking.settings())
         reward_shape = check_shape("the saved reward shape", state.get("reward_shape", ()))
-        cursors = check_saved_array("cursors", state["cursors"], (at.ADDED, num_envs), np.int64)
-        extents, records = self._extents(cursors), state["table"]
-        used = extents[1][1]
+        plan, records = self.plan_growth(state), state["table"]
+        extents = self._extents(plan.cursors, capacity - state["capacity"])
+        used, cut = extents[1][1], state.get("cut", np.zeros(num_envs, bool))
+        cut = check_saved_array("flags of cut episodes", cut, (num_envs,), bool) * at.CONTINUED
         shape = (num_envs, used, _fields(reward_shape))
         found = tuple(records.shape), dtype_name(records.dtype)
         if found != (shape, "int32") or 0 in reward_shape:
             raise ValueError(f"the saved transitions are damaged: expected int32 of shape {shape}")
-        _check_cursors(cursors, capacity, self.slots)
 
         obs, loads = state["frames" if stacking.depth > 1 else "obs"], []
         stale, is_empty = self._extents(to_numpy(self.cursors)), not self.used()
         if used or obs is not None:
             own, load = self.stores or (None, None), partial(Store.prepare_load, is_empty=is_empty)
             loads = [
-                load("obs", obs, *extents[0], device, own[0], stacking),
-                load("action", state["action"], *extents[1], device, own[1]),
+                load("obs", obs, *extents[0], device, own[0], stacking, copy=plan.slots),
+                load("action", state["action"], *extents[1], device, own[1], copy=plan.positions),
             ]
         rings, stores = self, tuple(store for store, _ in loads)
         if (stores, reward_shape) != (self.stores, self.reward_shape):
@@ -140,10 +163,14 @@ class Rings:
             memory = rings.cursors, rings.records, self.slots, stores
             rings = Rings(*memory, device, stacking, reward_shape)
         is_vacant, check = is_empty or rings is not self, partial(_check_records, self.slots)
-        fill_records = prepare_fill(rings.records[:, :used], records, is_vacant, check)
+        fill_records = prepare_fill(
+            rings.records[:, :used], records, is_vacant, check, plan.records
+        )
 
         def fill() -> None:
             rings.cursors[:], rings.seen_filled = 0, False
+            rings.forget_starts()
+            copy_saved(rings.cursors[at.CUT], cut)
             self.records[:, used : stale[1][1]] = 0
             for store, (groups, kept), (_, old) in zip(self.stores, extents, stale, strict=False):
                 for bits in (column.bits() for column in store.columns.values()):
@@ -151,7 +178,7 @@ class Rings:
             for _, fill_store in loads:
                 fill_store()
             fill_records()
-            copy_saved(rings.cursors[: at.MISMATCHES], cursors[: at.MISMATCHES])
+            copy_saved(rings.cursors[: at.MISMATCHES], plan.cursors[: at.MISMATCHES])
 
         return rings, fill
 

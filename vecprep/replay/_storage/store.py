@@ -12,7 +12,7 @@ from vecprep._arrays.backend import Batch, dtype_name, has_float64, to_numpy
 from vecprep._arrays.checks import leaves_of
 from vecprep._arrays.nesting import from_json, to_json
 from vecprep._ops.columns import Column, Columns, Shape, Stack
-from vecprep._persistence.blocks import copy_saved
+from vecprep._persistence.blocks import CopyBlock, copy_block, copy_saved
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.replay._storage.memory import (
@@ -177,6 +177,7 @@ class Store(Columns):
     def prepare_load(
         cls, name: str, state: State, groups: tuple[int, ...], used: int, device: Any,
         own: "Store | None" = None, stacking: Stacking | None = None, *, is_empty: bool = False,
+        copy: CopyBlock = copy_block,
     ) -> tuple["Store", Commit]:  # fmt: skip
         """Check a state from `get_state`, and return a store and the commit that fills it.
 
@@ -209,7 +210,7 @@ class Store(Columns):
                 with claiming(what, rows * size, device, "load it where there is more memory"):
                     columns[path] = Column(zeros(shape, spec.dtype, device), stack)
             target = columns[path].values.reshape(groups + shapes[path])[:, :used]
-            copies.append(prepare_fill(target, values, is_empty or own is None))
+            copies.append(prepare_fill(target, values, is_empty or own is None, copy=copy))
         return own or cls(nesting, columns, device), all_of(*copies)
 
 

@@ -14,7 +14,7 @@ from testing.timing import Contest, Row
 from vecprep.schedules import Linear
 from vecprep.wrappers import NormalizeObservation
 
-ENVS, FEATURES, BATCH, EPISODE_STEPS = 64, 17, 2048, 200
+ENVS, FEATURES, BATCH, EPISODE_STEPS, PHASE = 64, 17, 2048, 200, 16
 AGENTS, MODULES, TEAM_STEPS = 8, 2, 100  # as many agents in all as there are ENVS
 
 # Ray and the algorithms of the row being timed. The next row's `build` ends them.
@@ -101,6 +101,16 @@ def _iteration(runners: int, agents: int) -> Contest:
     return Contest(with_callbacks.train, floor=plain.train)
 
 
+def _hooks(algorithm, runner, episode, steps: int, episodes: int) -> list:
+    """Return the calls that a runner makes to the callbacks in an iteration."""
+    callbacks = [make() for make in algorithm.config.callbacks_class]
+    arguments = {"env_runner": runner, "metrics_logger": runner.metrics, "env_index": 0}
+    arguments |= {"episode": episode, "env": None, "rl_module": None}
+    events = ["on_episode_step"] * steps
+    events += ["on_episode_end"] * episodes + ["on_episode_created", "on_episode_start"] * episodes
+    return [partial(getattr(each, event), **arguments) for event in events for each in callbacks]
+
+
 def _added_work(runners: int, agents: int) -> Contest:
     """Time all that the callbacks do in an iteration, apart from the iteration's own noise.
 
@@ -113,13 +123,8 @@ def _added_work(runners: int, agents: int) -> Contest:
     algorithm, plain = _algorithms(runners, agents)
     runner = (SingleAgentEnvRunner if agents == 1 else MultiAgentEnvRunner)(config=algorithm.config)
     episode = runner.sample(num_timesteps=runner.num_envs)[0]
-    callbacks = [make() for make in algorithm.config.callbacks_class]
-    arguments = {"env_runner": runner, "metrics_logger": runner.metrics, "env_index": 0}
-    arguments |= {"episode": episode, "env": None, "rl_module": None}
     episodes = math.ceil(BATCH / agents / (EPISODE_STEPS if agents == 1 else TEAM_STEPS))
-    events = ["on_episode_step"] * (BATCH // agents)
-    events += ["on_episode_end"] * episodes + ["on_episode_created", "on_episode_start"] * episodes
-    hooks = [getattr(callback, event) for event in events for callback in callbacks]
+    hooks = _hooks(algorithm, runner, episode, BATCH // agents, episodes)
     actions = [{}] * runner.num_envs
     if agents > 1:
         runner.env.copy = False  # RLlib's deep copy of each step is no work of the callbacks
@@ -128,7 +133,55 @@ def _added_work(runners: int, agents: int) -> Contest:
         for _ in range(BATCH // ENVS):
             runner.env.step(actions)
         for hook in hooks:
-            hook(**arguments)
+            hook()
+        runner.metrics.reduce()
+        algorithm.vecprep_run.finish_iteration({})
+
+    return Contest(work, floor=plain.train)
+
+
+def _phasic_work() -> Contest:
+    """Time the callbacks of the Procgen example with --phasic, outside the auxiliary phase."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    from vecprep import rllib
+    from vecprep.rllib import _ray
+
+    _running.close()
+    _running.enter_context(rllib.ray_session(num_cpus=1))
+    filters = [[16, 4, 4, "valid"], [32, 2, 2, "valid"], [32, 3, 2, "same"]]
+    config = PPOConfig().env_runners(num_env_runners=0)
+    config.training(train_batch_size_per_learner=BATCH, minibatch_size=256, num_epochs=2)
+    network = {"conv_filters": filters, "head_fcnet_hiddens": [256], "vf_share_layers": True}
+    rllib.procgen(config.rl_module(model_config=network), "starpilot", num_envs=ENVS, seed=0)
+    callbacks = [
+        rllib.NormalizeCallback.of(observations=False),
+        rllib.ScheduleCallback.of(lr=Linear(5e-5, 0, 1e8)),
+        rllib.AdaptiveDiscountCallback,
+        rllib.PhasicCallback.of(iterations_per_phase=PHASE),
+    ]
+    algorithm, plain = (config.copy().callbacks(each).build_algo() for each in (callbacks, None))
+    _running.callback(algorithm.stop)
+    _running.callback(plain.stop)
+    (learner,), batch = _ray.on_learners(algorithm, lambda learner: learner), {}
+    phase, runner = learner.vecprep_phase, algorithm.env_runner
+    _ray.learner_pipeline(learner).connectors.append(lambda **x: batch.update(x["batch"]) or batch)
+    algorithm.train()
+    games, actions = runner.env, np.zeros(ENVS, int)
+    while not isinstance(games, rllib.ProcgenForRunner):
+        games = games.env
+    *step, _ = games.step(actions)
+    games.step = lambda _: (*step, {})  # the games' own time is no work of the callbacks
+    hooks = _hooks(algorithm, runner, runner.sample(num_timesteps=ENVS)[0], BATCH, BATCH // 64)
+
+    def work() -> None:
+        for _ in range(BATCH // ENVS):
+            runner.env.step(actions)
+        for hook in hooks:
+            hook()
+        phase(batch=batch)
+        if phase.finish_update(keeps=True)[_ray.DEFAULT_MODULE] >= PHASE * BATCH:
+            phase.clear(frees=False)
         runner.metrics.reduce()
         algorithm.vecprep_run.finish_iteration({})
 
@@ -160,14 +213,13 @@ def rows(device: str) -> list[Row]:
         ("with normalisation and schedules, against one without", _iteration, 305),
         ("the callbacks' work alone, as a share of one without", _added_work, 45),
     ]
-    return [
-        Row(
-            f"RLlib iteration, {setup}: {name}",
-            partial(build, *setups[setup]),
-            rounds=rounds,
-        )
+    iterations = [
+        Row(f"RLlib iteration, {setup}: {name}", partial(build, *setups[setup]), rounds=rounds)
         for setup, (name, build, rounds) in itertools.product(setups, kinds)
-    ] + [
+    ]
+    phasic = f"RLlib iteration, phasic on Procgen, outside the phase: {kinds[1][0]}"
+    iterations.append(Row(phasic, _phasic_work, rounds=45))
+    return iterations + [
         Row(f"RLlib observations {ENVS} x {size}", partial(_against_filter, size))
         for size in (FEATURES, 376)
     ]

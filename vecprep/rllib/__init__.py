@@ -12,6 +12,7 @@ from vecprep.rllib._checkpoints import normalizer_from_checkpoint, normalizer_of
 from vecprep.rllib._connectors import NormalizeEpisodes
 from vecprep.rllib._discount import AdaptiveDiscountCallback
 from vecprep.rllib._normalize import NormalizeCallback
+from vecprep.rllib._phasic import PhasicCallback
 from vecprep.rllib._procgen import (
     FrameScaling,
     ProcgenForRunner,
@@ -26,6 +27,7 @@ __all__ = [
     "AdaptiveDiscountCallback",
     "AugmentCallback",
     "NormalizeCallback",
+    "PhasicCallback",
     "ScheduleCallback",
     "normalizer_from_checkpoint",
     "normalizer_of",
@@ -36,5 +38,5 @@ __all__ = [
 # Checkpoints name these by this module, so they stay importable from here wherever they live.
 _CALLBACKS = (AdaptiveDiscountCallback, AugmentCallback, NormalizeCallback, ScheduleCallback)
 _OF_PROCGEN = (FrameScaling, ProcgenForRunner, _scale_frames, check_module)
-for _stored in (*_CALLBACKS, *_OF_PROCGEN, NormalizeEpisodes):
+for _stored in (*_CALLBACKS, PhasicCallback, *_OF_PROCGEN, NormalizeEpisodes):
     _stored.__module__ = __name__

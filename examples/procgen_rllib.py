@@ -1,6 +1,7 @@
-"""RLlib's PPO on a Procgen game, through vecprep's four callbacks.
+"""RLlib's PPO on a Procgen game, through vecprep's callbacks.
 
     python examples/procgen_rllib.py --game starpilot --out runs/rllib
+    python examples/procgen_rllib.py --phasic --out runs/rllib-ppg
 
 Ray starts on this machine, unless RAY_ADDRESS names a cluster. The network and the batches are
 sized for a CPU, and far smaller than the published ones.
@@ -11,6 +12,7 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -20,12 +22,13 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from common.folder import CHECKPOINT_FOLDERS, Folder, Row
 from common.options import RunOptions
 from common.signals import StopRequest, exit_if_stopped
-from vecprep.augment import Crop
+from vecprep.augment import Crop, Cutout, Identity, OneOf
 from vecprep.envs import make_procgen
 from vecprep.rllib import (
     AdaptiveDiscountCallback,
     AugmentCallback,
     NormalizeCallback,
+    PhasicCallback,
     ScheduleCallback,
     procgen,
     ray_session,
@@ -33,6 +36,44 @@ from vecprep.rllib import (
 from vecprep.schedules import Linear
 
 RECENT_ITERATIONS = 10
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a preset sets. The defaults suit minutes on a CPU."""
+
+    frame_stack: int = 1
+    gamma: float = 0.99
+    adaptive_discount: bool = True
+    gae_lambda: float = 0.9
+    epochs: int = 2
+    value_weight: float = 0.5
+    learning_rates: tuple[float, float] = (1e-3, 1e-4)
+    restart_return: bool = True
+    """Whether the return that scales rewards starts anew with each episode."""
+    iterations_per_phase: int = 16
+    auxiliary_epochs: int = 2
+    auxiliary_minibatch_size: int = 256
+    max_phases: int | None = None
+
+
+RECIPES = {
+    "small": Recipe(),
+    "competition": Recipe(
+        frame_stack=2,
+        gamma=0.996,
+        adaptive_discount=False,
+        gae_lambda=0.95,
+        epochs=1,
+        value_weight=1.0,
+        learning_rates=(5e-4, 5e-5),
+        restart_return=False,
+        iterations_per_phase=32,
+        auxiliary_epochs=6,
+        auxiliary_minibatch_size=1024,
+        max_phases=8,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -50,19 +91,44 @@ class Options(RunOptions):
     batch_size: int = 2048
     augment: bool = False
     """Learn to keep the outputs under random crops, by DrAC's consistency loss."""
+    phasic: bool = False
+    """Add Phasic Policy Gradient's auxiliary phases, on augmented frames. It trains 400k steps."""
+    preset: Literal["small", "competition"] = "small"
+    """competition is the recipe of an entry to the 2020 Procgen competition: --phasic, 8M steps."""
     random_episodes: int = 512
     """Episodes that a random policy plays first, for comparison."""
 
     MAY_BE_ZERO = (*RunOptions.MAY_BE_ZERO, "num_env_runners", "random_episodes")
+    ADDED_LATER = ("phasic", "preset")
+    FIXED_ON_RESUME = (*RunOptions.FIXED_ON_RESUME, "phasic", "preset")
+
+    def defaults(self) -> Self:
+        if self.preset == "competition":
+            return type(self)(phasic=True, total_steps=8_000_000)
+        return type(self)(total_steps=400_000) if self.phasic else type(self)()
 
 
 def make_config(options: Options, seed: int) -> PPOConfig:
+    recipe = RECIPES[options.preset]
     observations = {"channel_axis": -1} if options.normalize_observations else False
+    rewards = {"reset_on_done": recipe.restart_return}
     callbacks = [
-        NormalizeCallback.of(observations=observations, rewards=True),
-        ScheduleCallback.of(lr=Linear(1e-3, 1e-4, options.total_steps)),
-        AdaptiveDiscountCallback.of(),
+        NormalizeCallback.of(observations=observations, rewards=rewards),
+        ScheduleCallback.of(lr=Linear(*recipe.learning_rates, options.total_steps)),
     ]
+    if recipe.adaptive_discount:
+        callbacks.append(AdaptiveDiscountCallback.of())
+    if options.phasic:
+        color = 0 if options.normalize_observations else "random"  # normalised frames have no range
+        crop_or_cutout = OneOf(Crop(10), Cutout(10, 29, color=color), Identity())
+        phasic = PhasicCallback.of(
+            iterations_per_phase=recipe.iterations_per_phase,
+            epochs=recipe.auxiliary_epochs,
+            minibatch_size=recipe.auxiliary_minibatch_size,
+            transform=crop_or_cutout,
+            max_phases=recipe.max_phases,
+        )
+        callbacks.append(phasic)
     if options.augment:
         crop = Crop(4, fill="edge", seed=options.seed)
         callbacks.append(AugmentCallback.of(crop, consistency=0.1))
@@ -80,12 +146,12 @@ def make_config(options: Options, seed: int) -> PPOConfig:
         .training(
             train_batch_size_per_learner=options.batch_size,
             minibatch_size=math.ceil(options.batch_size / 8),
-            num_epochs=2,
-            gamma=0.99,
-            lambda_=0.9,
+            num_epochs=recipe.epochs,
+            gamma=recipe.gamma,
+            lambda_=recipe.gae_lambda,
             clip_param=0.2,
             entropy_coeff=0.01,
-            vf_loss_coeff=0.5,
+            vf_loss_coeff=recipe.value_weight,
             grad_clip=0.5,
             use_kl_loss=False,
         )
@@ -93,7 +159,12 @@ def make_config(options: Options, seed: int) -> PPOConfig:
         .callbacks(callbacks)
     )
     return procgen(
-        config, options.game, num_envs=options.num_envs, num_levels=options.num_levels, seed=seed
+        config,
+        options.game,
+        num_envs=options.num_envs,
+        num_levels=options.num_levels,
+        seed=seed,
+        frame_stack=recipe.frame_stack,
     )
 
 
@@ -106,8 +177,11 @@ def train(options: Options, algorithm: Algorithm, folder: Folder) -> int:
                 "episodes": result["env_runners"]["num_episodes"],
                 "raw_return": result["env_runners"].get("raw_episode_return_mean", math.nan),
                 "lr": result["vecprep"]["lr"],
-                "gamma": result["vecprep"]["gamma"],
+                "gamma": result["vecprep"].get("gamma", algorithm.config.gamma),
             }
+            losses = result["learners"]["default_policy"]
+            if not math.isnan(losses.get("clone_loss", math.nan)):  # a phase ran
+                row |= {name: losses[name] for name in ("auxiliary_value_loss", "clone_loss")}
             row["recent_return"] = recent_return([*folder.history[-RECENT_ITERATIONS:], row])
             folder.log(int(result["num_env_steps_sampled_lifetime"]), row)
             if folder.save_is_due:

@@ -41,6 +41,8 @@ class RunOptions:
     # These give the saved weights and statistics their meaning.
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = ("game", "normalize_observations")
     MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ("seed", "num_levels")
+    # Run folders from before these flags resume with their defaults.
+    ADDED_LATER: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls, arguments: list[str] | None = None) -> Self:
@@ -84,7 +86,7 @@ class RunOptions:
             values = _saved(json.loads(file.read_text()))
         except (OSError, ValueError, AttributeError) as error:
             raise ValueError(f"cannot resume from {file}: {error}") from None
-        if values.keys() != json.loads(cls().to_json()).keys():
+        if {*values, *cls.ADDED_LATER} != json.loads(cls().to_json()).keys():
             raise ValueError(f"cannot resume from {file}: another example wrote it")
         return cls(**values)
 

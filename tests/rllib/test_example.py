@@ -1,6 +1,7 @@
 """The example, as a process that joins the tests' own cluster through RAY_ADDRESS."""
 
 import csv
+import dataclasses
 import os
 import signal
 import subprocess
@@ -82,6 +83,7 @@ def test_it_joins_a_cluster_saves_on_ctrl_c_and_resumes_with_other_runners(tmp_p
         ("--resume --out new", "cannot resume from"),
         ("--resume --out old", "holds no checkpoint"),
         ("--out old --resume --game maze", "game cannot change"),
+        ("--out old --resume --phasic", "phasic cannot change"),
     ],
 )
 def test_bad_flags_get_one_line(tmp_path, monkeypatch, flags, message):
@@ -91,6 +93,19 @@ def test_bad_flags_get_one_line(tmp_path, monkeypatch, flags, message):
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), *flags.split()])
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         procgen_rllib.main()
+
+
+@pytest.mark.parametrize("more", [[], ["--normalize-observations", "--augment"]])
+def test_the_competition_preset_runs_a_phase(build, monkeypatch, more):
+    recipe = dataclasses.replace(procgen_rllib.RECIPES["competition"], iterations_per_phase=1)
+    monkeypatch.setitem(procgen_rllib.RECIPES, "competition", recipe)
+    flags = "--preset competition --num-env-runners 0 --num-envs 2 --batch-size 16"
+    options = procgen_rllib.Options.parse([*flags.split(), *more])
+    algorithm = build(procgen_rllib.make_config(options, 0))
+    result = algorithm.train()
+    assert algorithm.get_module().observation_space.shape == (64, 64, 6)
+    assert result["vecprep"] == pytest.approx({"lr": 5e-4 - 4.5e-4 * 16 / 8e6, "phases": 1}, 1e-9)
+    assert result["learners"]["default_policy"]["clone_loss"] > 0
 
 
 def test_the_random_policy_is_scored_on_each_envs_first_episodes():

@@ -81,6 +81,16 @@ def test_frames_can_be_normalised_by_channel(build):
     assert spy.seen[MODULE]["obs"].std() == pytest.approx(1, abs=0.3)
 
 
+def test_stacked_frames_are_joined_along_the_channels_oldest_first(build):
+    algorithm = build(starpilot("PPO", NormalizeCallback.of(observations=False), frame_stack=2))
+    algorithm.train()
+    for episode in algorithm.env_runner.sample(num_timesteps=16):
+        stacks = episode.get_observations()
+        assert (stacks.shape[1:], stacks.dtype) == ((64, 64, 6), np.uint8)
+        np.testing.assert_array_equal(stacks[1:, ..., :3], stacks[:-1, ..., 3:])
+        assert (stacks[1:, ..., :3] != stacks[1:, ..., 3:]).any()
+
+
 def test_a_module_class_of_the_users_stays():
     class Own(DefaultPPOTorchRLModule):
         pass
@@ -95,6 +105,7 @@ def test_a_module_class_of_the_users_stays():
         ({"game": "pong"}, "game must be one of"),
         ({"game": "maze", "num_levels": -1}, "num_levels must be at least 0"),
         ({"game": "maze", "num_envs": 0}, "num_envs must be at least 1"),
+        ({"game": "maze", "frame_stack": 0}, "frame_stack must be at least 1"),
     ],
 )
 def test_a_wrong_option_leaves_the_config_as_it_was(options, message):

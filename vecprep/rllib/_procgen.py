@@ -13,6 +13,7 @@ from vecprep._arrays.checks import check_int
 from vecprep.envs import make_procgen
 from vecprep.rllib import _ray
 from vecprep.rllib._ray import AlgorithmConfig, RLModuleSpec, TorchCNN
+from vecprep.wrappers import FrameStack
 
 Config = TypeVar("Config")
 
@@ -27,6 +28,7 @@ def procgen(
     start_level: int = 0,
     seed: int | None = None,
     num_threads: int | None = None,
+    frame_stack: int = 1,
 ) -> Config:
     """Set a config up for a Procgen game, with one batch of EnvPool's games in each env runner.
 
@@ -44,6 +46,7 @@ def procgen(
         seed: Sets the config's seed. With or without one, no two envs draw the same levels in
             the same order.
         num_threads: The threads that step each runner's games, as in `make_procgen`.
+        frame_stack: The latest frames in an observation, oldest first, joined along the channels.
 
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
@@ -64,6 +67,7 @@ def procgen(
     }
     # A wrong option fails here, not in a remote process.
     make_procgen(num_envs=1, seed=0 if seed is None else seed, **options).close()
+    options["frame_stack"] = check_int("frame_stack", frame_stack, 1)
     if num_envs is not None:
         config.env_runners(num_envs_per_env_runner=check_int("num_envs", num_envs, 1))
     if seed is not None:
@@ -105,8 +109,11 @@ class ProcgenForRunner(VectorWrapper):
                 "Procgen comes as a whole batch: keep the config's "
                 "gym_env_vectorize_mode='vector_entry_point', which procgen() set"
             )
+        options = dict(env_config)
+        size = options.pop("frame_stack", 1)
         # If the config has a seed, the runner's first reset replaces this random one.
-        super().__init__(make_procgen(**env_config, seed=secrets.randbits(31)))
+        env = make_procgen(**options, seed=secrets.randbits(31))
+        super().__init__(env if size == 1 else FrameStack(env, size, axis=-1))
 
 
 class FrameScaling:

@@ -75,7 +75,7 @@ def _measure(
     COLUMNS: tl.constexpr = LEAF("columns")
     SUMS: tl.constexpr = LEAF("sums")
     chunk, chunks = tl.program_id(1), tl.minimum(tl.num_programs(1), LEAF("measured"))
-    offered, weights = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
+    skipped, weights = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
     pivots, totals = tl.zeros((ROWS, COLUMNS), SUMS), tl.zeros((ROWS, COLUMNS), SUMS)
     squares = tl.zeros((ROWS, COLUMNS), LEAF("squares"))
     for part in tl.static_range(INDEX, len(sources), COUNT):
@@ -88,10 +88,11 @@ def _measure(
             taken = inside & is_usable(values)
             pivots = tl.where(taken & (weights == 0), values.to(SUMS), pivots)
             deviations = tl.where(taken, values.to(SUMS), pivots) - pivots
-            offered += inside.to(tl.int32)
+            skipped += (inside & ~taken).to(tl.int32)
             weights += taken.to(tl.int32)
             totals += deviations
             squares += (deviations * deviations).to(squares.dtype)
+    left_out = tl.sum(skipped, 0)
     weight, mean, var = pool(
         weights.to(tl.float64), pivots.to(tl.float64), totals.to(tl.float64), squares.to(tl.float64)
     )
@@ -102,7 +103,7 @@ def _measure(
     tl.store(own + WEIGHT * stride, weight, wanted)
     tl.store(own + MEAN * stride, mean, wanted)
     tl.store(own + VAR * stride, var, wanted)
-    tl.store(own + SKIPPED * stride, tl.sum(offered - weights, 0).to(tl.float64), wanted)
+    tl.store(own + SKIPPED * stride, left_out.to(tl.float64), wanted)
     if chunk == 0:
         for row in tl.static_range(TABLE_ROWS):
             kept = columns + row * stride
@@ -127,19 +128,20 @@ def _merge(
     squares = weights * tl.load(places + VAR * stride, inside, other=0.0)
     added, mean, var = pool(weights, means, tl.zeros_like(means), squares)
     skipped = tl.sum(tl.load(places + SKIPPED * stride, inside, other=0.0), 0)
+    learning = tl.load(scratch + columns + FROZEN * stride, wanted, other=1.0) == 0
+    if faults is not None:  # noqa: SIM102
+        if tl.program_id(1) == 0:
+            report(faults, INDEX, learning & (skipped > 0))
 
     rate, per_sample = tl.load(settings + RATE), tl.load(settings + PER_SAMPLE)
     old, samples = scratch + columns, (added + skipped) / LEAF("values")
     factor = decay_factor(samples, rate, per_sample)
     decayed = tl.load(old + WEIGHT * stride, wanted, other=0.0) * factor
     old_mean, old_var = _moments(scratch, LEAF)
-    learning = tl.load(old + FROZEN * stride, wanted, other=1.0) == 0
     weight, mean, var = combine(decayed, old_mean, old_var, added, mean, var)
     mean = tl.where(learning & (added > 0), mean, old_mean)
     var = tl.where(learning & (added > 0), var, old_var)
     if tl.program_id(1) == 0:
-        if faults is not None:
-            report(faults, INDEX, learning & (skipped > 0))
         own = table + columns
         skipped += tl.load(old + SKIPPED * stride, wanted, other=0.0)
         retained = tl.load(old + RETAINED * stride, wanted, other=0.0) * factor

@@ -95,7 +95,7 @@ def _plan(state: Normalization, sources: Sequence[Tensor], mask: Any, head: Any)
         faults = state.faults.get((device, count)) or DeviceFaults(count, device)
         state.faults[device, count] = faults
     normalize = Launcher(kernels.normalize, programs, (faults and faults.counts, *fixed), _WARPS)
-    is_wide = any(x["sums"] == tl.float64 for x in leaves)  # and so takes twice the registers
+    is_wide = all(x["sums"] == tl.float64 for x in leaves)  # and so takes twice the registers
     warps = 2 * _WARPS if is_wide else _WARPS
     measure = Launcher(kernels.measure, (tiles, measured), (*lengths, described), warps)
     sizes = [

@@ -23,7 +23,7 @@ def tiling(*groups: Sequence[Column]) -> tuple[Any, ...]:
 
     def measure(values: Any, stack: Any) -> tuple[int, int, int, int, int]:
         width, runs = math.prod(values.shape[1:]), stack.runs(values.shape[1:])
-        tile = _TILE_BYTES // max(values.itemsize, 2) if runs == 1 else _SCATTERED_TILE
+        tile = _TILE_BYTES // values.itemsize if runs == 1 else _SCATTERED_TILE
         lanes = min(1 << (max(width, 1) - 1).bit_length(), tile)
         return width, lanes, stack.frames, width // runs, tile
 

@@ -4,17 +4,21 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
+import vecprep
 from checks import gpu
 from testing.gpu.behaviour import CHECKS
 from testing.gpu.case import Race, all_cases
 from testing.gpu.example import ROOT, run_example
+from testing.gpu.host_cost import kernels_left_out
 from testing.gpu.races import RACES
-from testing.gpu.speed import FLOOR, OURS
+from testing.gpu.speed import FLOOR, OURS, time_race
 from testing.gpu.workers import run_jobs
+from testing.paths import FUSED, KERNELS, forget_failed_trials
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +64,37 @@ def test_it_runs_the_ppo_example():
 def test_no_two_jobs_share_a_name():
     names = [*map(str, RACES), *map(str, all_cases()), *CHECKS]
     assert len(set(names)) == len(names)
+
+
+ONE_VARIANT_EACH = {name.split(",")[0]: name for name in reversed(CHECKS)}.values()
+
+
+@pytest.mark.parametrize("name", ONE_VARIANT_EACH if FUSED else CHECKS)
+def test_behaviour(name):
+    forget_failed_trials()
+    CHECKS[name](KERNELS.device)
+
+
+def kind_of(race):
+    """Races that differ only in their sizes or entries are of one kind."""
+    return getattr(race.build, "func", race.build), race.name.split(",")[0]
+
+
+@pytest.mark.skipif(not FUSED, reason="beside a GPU, `make gpu` runs them")
+@pytest.mark.parametrize("race", {kind_of(r): r for r in gpu.races().values()}.values(), ids=str)
+def test_every_contender_runs_eagerly_and_can_be_captured(race):
+    from vecprep._ops.triton.launch import deciding
+
+    def build(device, tiny):  # buffers must be filled, which the kernels that are left out do not
+        with vecprep.use_device_path():
+            return race.build(device, tiny)
+
+    with deciding(fused=True), kernels_left_out():
+        eager, in_graph = time_race(replace(race, build=build), "cpu")
+    assert "rsl_rl" in eager or not race.name.startswith(("nn.", "both", "Value", "Replay"))
+    assert eager.keys() - in_graph.keys() == (
+        eager.keys() if OURS in race.eager_only else eager.keys() & set(race.eager_only)
+    )
 
 
 def test_a_row_names_the_fastest_peers_and_the_goals_that_were_missed():

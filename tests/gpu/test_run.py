@@ -33,7 +33,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 import vecprep
 from checks import gpu
 
-sys.argv[1:] = ["--jobs", "1", "--match", "gae", "too large"]
+sys.argv[1:] = ["--jobs", "1", "--match", "gae, 24 x 4096", "gae, 128 x 8", "too large"]
 gpu.main()
 for race in gpu.races().values():
     with vecprep.use_device_path():

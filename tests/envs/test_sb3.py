@@ -1,3 +1,5 @@
+from unittest import mock
+
 import cloudpickle
 import gymnasium as gym
 import numpy as np
@@ -98,6 +100,15 @@ def test_episodes_are_logged_raw_and_the_stack_is_reached(tmp_path):
     envs.step(np.zeros(1, int))
     vecprep.save(envs, tmp_path / "state")
     assert vecprep.load_normalizer(tmp_path / "state").stats.count == 4
+
+
+def test_an_episode_is_logged_with_the_time_since_the_start_as_by_a_monitor():
+    with mock.patch("time.time", return_value=10) as clock:
+        both = to_sb3(scripted([1], SAME_STEP)), DummyVecEnv([lambda: Monitor(Scripted(1))])
+        for clock.return_value in 12, 17:
+            for envs in both:
+                envs.reset()
+                assert envs.step(np.zeros(1, int))[3][0]["episode"]["t"] == clock() - 10
 
 
 def test_a_monitor_around_each_env_keeps_its_say():

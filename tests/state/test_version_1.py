@@ -10,6 +10,7 @@ import vecprep
 from testing.fuzz.targets import read_states
 from testing.subjects import FRAMES, PIECES, demos
 from vecprep import augment, nn, replay, schedules, wrappers
+from vecprep._core.layers import is_stateless
 from vecprep._persistence.saved import FORMAT_VERSION
 from vecprep.state._objects import states_in
 
@@ -32,7 +33,7 @@ def test_every_kind_of_piece_has_a_file_in_the_current_version():
     packages = (vecprep, nn, replay, schedules, wrappers)
     public = [getattr(package, name) for package in packages for name in package.__all__]
     kinds = {cls.__name__ for cls in public if hasattr(cls, "_prepare_load")}
-    kinds -= {cls.__name__ for cls in public if getattr(cls, "_is_stateless", False)}
+    kinds -= {cls.__name__ for cls in public if is_stateless(cls)}
     assert len(kinds) > 10
     assert kinds <= saved
 

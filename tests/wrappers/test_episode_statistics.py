@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import deque
 from functools import partial
 from unittest import mock
 
@@ -125,6 +126,15 @@ def test_agents_and_objectives(mode, path):
     assert queues(envs) == queues(copy.deepcopy(envs)) == ([returns], [2], 1)
 
 
+@pytest.mark.parametrize("wrap", [VectorWrapper, NormalizeReward])
+def test_a_masked_reward_is_no_part_of_a_return(wrap):
+    masked = scripted([2])
+    step = masked.step
+    masked.step = lambda x: ((own := step(x))[0], np.ma.masked_equal(own[1], 3), *own[2:])
+    run(envs := RecordEpisodeStatistics(wrap(masked)), 2)
+    assert list(envs.return_queue) == [4]
+
+
 def test_a_queue_may_be_cleared(path):
     envs = RecordEpisodeStatistics(OnPath(scripted([1, 2], SAME_STEP), path), stats_key="mine")
     assert run(envs, 2)[-1][-1].keys() >= {"mine", "_mine"}
@@ -230,6 +240,38 @@ def test_an_evaluation_reports_none_of_the_trainings_episodes(how):
     run(envs, 1)
     vecprep.set_training(envs, False)
     assert set(statistics.return_queue) == {2}
+
+
+@pytest.mark.parametrize("when", ["made", "loaded", "reset"])
+@pytest.mark.parametrize("is_outermost", [False, True])
+def test_nor_does_one_whose_normalizer_does_not_learn(is_outermost, when):
+    normalize = partial(NormalizeReward, update_running_mean=when != "made")
+    if is_outermost:
+        envs = statistics = RecordEpisodeStatistics(scaler := normalize(scripted([1] * 3)))
+    else:
+        envs = scaler = normalize(statistics := RecordEpisodeStatistics(scripted([1] * 3)))
+    vecprep.load_state_dict(envs, saved_run())
+    if when == "reset":
+        envs.reset()
+    scaler.update_running_mean = False
+    run(envs, 1)
+    vecprep.load_state_dict(envs, saved_run())  # as for the next checkpoint
+    assert queues(statistics) == ([2] * 3, [1] * 3, 3)
+    assert queues(copy.deepcopy(statistics)) == queues(statistics)
+
+
+def test_gymnasiums_attributes_read_and_assign_as_there():
+    kinds = RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics
+    with mock.patch("time.perf_counter", return_value=10) as clock:
+        ours, theirs = both = [kind(scripted([1, 2, 5])) for kind in kinds]
+        for envs in both:
+            run(envs, 1)
+            envs.episode_count, envs.return_queue = 10, deque(maxlen=2)
+        clock.return_value = 12
+        ours.step(ACTIONS), theirs.step(ACTIONS)
+    for name in vars(theirs):
+        if name[0] != "_" and name != "env":
+            assert_array_equal(getattr(ours, name), getattr(theirs, name), name)
 
 
 def test_a_state_that_was_saved_beside_gymnasiums_wrapper_loads():

@@ -35,6 +35,7 @@ from vecprep.wrappers import (
     RecordEpisodeStatistics,
     RecordTransitions,
     ResizeObservation,
+    TransformObservation,
 )
 
 SPACE = Dict(image=Box(0, 255, (6, 6, 3), np.uint8), state=BOX)
@@ -236,6 +237,32 @@ def test_replay_may_be_outside_a_normalizer_while_that_does_not_learn(normalize,
     assert len(envs.buffer) == 4
 
 
+@pytest.mark.parametrize("key", SPACE)
+def test_replay_is_guarded_against_each_of_two_normalizers(key):
+    wrappers = {"image": build(partial(OBSERVATIONS, keys="image"))}
+    wrappers["state"] = OBSERVATIONS(wrappers["image"], keys="state")
+    wrappers[key].normalizer.update(wrappers["state"].unwrapped.reset()[0])
+    wrappers[key].update_running_mean = False
+    with pytest.raises(ValueError, match="go stale"):
+        run(replay(wrappers["state"]), 1)
+
+
+@pytest.mark.parametrize("normalize", [OBSERVATIONS, REWARDS])
+def test_replay_is_refused_once_another_stack_has_trained_the_normalizer(normalize):
+    run(training := build(normalize), 3)
+    shared = partial(normalize, normalizer=training.normalizer, update_running_mean=False)
+    run(envs := build(shared, replay), 2)
+    state = envs.state_dict()
+    run(training, 1)
+    with pytest.raises(ValueError, match="go stale"):
+        envs.step(np.zeros(2, int))
+    assert len(envs.buffer) == 4
+    run(training, 1)
+    envs.load_state_dict(state)  # the buffer and the statistics, which belong together
+    envs.step(np.zeros(2, int))
+    assert len(envs.buffer) == 6
+
+
 def test_frames_may_be_stacked_outside_a_crop_that_is_switched_off():
     envs = build(augment(Crop(1)), FRAMES)
     vecprep.set_training(envs, False)
@@ -308,6 +335,12 @@ def test_stacked_frames_are_not_taken_for_colours_or_rows():
     assert ResizeObservation(joined, (2, 2)).reset()[0].shape == (1, 2, 2, 3)
     with pytest.raises(ValueError, match="height, width, channels"):
         ResizeObservation(FrameStack(scripted([2], space=Box(0, 255, (40, 40), "u1")), 8), (2, 2))
+
+
+def test_one_colour_frame_that_is_made_of_two_turns_grey():
+    frames = FrameStack(scripted([2], space=(frame := SPACE["image"])), 2)
+    pooled = TransformObservation(frames, lambda x: x.max(1), None, frame)
+    assert GrayscaleObservation(pooled).reset()[0].shape == (1, 6, 6)
 
 
 def test_three_colour_frames_are_rgb():

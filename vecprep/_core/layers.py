@@ -25,19 +25,32 @@ def layers_of(env: Any) -> list[Any]:
     return list(layers.values())
 
 
-def named_wrappers(stack: Any) -> dict[str, Any]:
-    """Name the wrappers with state by kind, from the env outwards. Repeats get `_2`, `_3`."""
-    named, seen = {}, Counter[str]()
-    for wrapper in filter(is_stateful, reversed(layers_of(stack))):
-        if not getattr(wrapper, "_is_stateless", False):
-            seen[kind := kind_of(wrapper)] += 1
-            named[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = wrapper
-    return named
+def find_layers(env: Any, kind: Any) -> list[Any]:
+    return [layer for layer in layers_of(env) if isinstance(layer, kind)]
+
+
+def is_ours(layer: object) -> bool:
+    """Return whether a layer is one of vecprep's wrappers, whatever it is named or forwards."""
+    return is_stateful(layer)
 
 
 def is_optional(obj: object) -> bool:
-    """Return whether a saved stack may lack this wrapper, since it only follows episodes."""
+    """Return whether a saved stack may lack this wrapper, since it at most follows episodes."""
     return getattr(obj, "_is_optional", False)
+
+
+def is_stateless(obj: Any) -> bool:
+    return is_optional(obj) and not obj._follows_episodes  # noqa: SLF001
+
+
+def named_wrappers(stack: Any) -> dict[str, Any]:
+    """Name the wrappers with state by kind, from the env outwards. Repeats get `_2`, `_3`."""
+    named, seen = {}, Counter[str]()
+    for wrapper in reversed(layers_of(stack)):
+        if is_ours(wrapper) and not is_stateless(wrapper):
+            seen[kind := kind_of(wrapper)] += 1
+            named[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = wrapper
+    return named
 
 
 def normalizers_in_workers(env: Any) -> list[str]:
@@ -60,9 +73,7 @@ def refuse_foreign_statistics(stack: Any) -> None:
         own = getattr(layer, "__dict__", {})
         found += own.get("_normalizers_in_workers", ())
         is_on = own.get("norm_obs", True)  # `VecNormalize` keeps statistics that it does not use
-        if not is_stateful(layer) and (
-            (is_on and own.keys() & _STATISTICS) or own.get("norm_reward")
-        ):
+        if not is_ours(layer) and ((is_on and own.keys() & _STATISTICS) or own.get("norm_reward")):
             found.append(f"{type(layer).__module__}.{type(layer).__name__}")
     if found:
         raise ValueError(

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, to_numpy, to_tensor
-from vecprep.wrappers._simulators import open_box
+from vecprep.wrappers._spaces import open_box
 
 
 class FromRslRl(VectorEnv):

@@ -13,13 +13,13 @@ from vecprep._arrays.backend import Array
 from vecprep._arrays.checks import check_numbers
 from vecprep._arrays.formulas import Constants
 from vecprep._arrays.rows import copy_of
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import find_layers
 from vecprep._core.settings import fixed_settings
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED
-from vecprep.wrappers._learning import BoundError
 from vecprep.wrappers._record_transitions import RecordTransitions
-from vecprep.wrappers._stateless import FunctionWrapper, check_fit, rescaling
+from vecprep.wrappers._spaces import BoundError, check_fit, rescaling
+from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformAction(FunctionWrapper):
@@ -46,7 +46,7 @@ class TransformAction(FunctionWrapper):
     def _use(self, func: Callable[[Any], Any], batched: Any, single: Any) -> None:
         self._func = func
         self._unchecked: Any = self.single_action_space  # the env's, until a result has fitted it
-        self._recorders = [x for x in layers_of(self.env) if isinstance(x, RecordTransitions)]
+        self._recorders = find_layers(self.env, RecordTransitions)
         if batched is None and isinstance(single, gym.Space):
             batched = batch_space(single, self._num_envs)
         self._declare("action_space", batched, single)
@@ -85,13 +85,10 @@ class TransformAction(FunctionWrapper):
         try:
             for recorder in untold:
                 recorder._sent = sent  # noqa: SLF001
-            observations, *scalars, info = self.env.step(actions)
+            return super().step(actions)
         finally:
             for recorder in untold:
                 recorder._sent = None  # noqa: SLF001
-        if self._copies:
-            observations, info = self._copied(observations, info)
-        return observations, *scalars, info
 
 
 def _copy(path: str, leaf: Any) -> Array:

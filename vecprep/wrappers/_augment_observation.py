@@ -32,10 +32,11 @@ from vecprep.augment import (
     Transform,
     TransformLike,
 )
-from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
+from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
 from vecprep.wrappers._order import frames_in
+from vecprep.wrappers._spaces import leaf_spaces, map_space
 
 
 class AugmentObservation(Wrapper):
@@ -77,7 +78,7 @@ class AugmentObservation(Wrapper):
         seed: int | None = None,
         autoreset_mode: Mode = None,
     ) -> None:
-        self._needs_mode = redraw == "episode"
+        self._follows_episodes = check_choice("redraw", redraw, ("step", "episode")) == "episode"
         super().__init__(
             env, autoreset_mode, transform=transform, keys=keys, redraw=redraw, seed=seed
         )
@@ -89,7 +90,6 @@ class AugmentObservation(Wrapper):
         self._composed = Compose(transform, seed=0)  # so that a plain function is a transform too
         self._augmenter = core_of(self._composed)
         self._assumes_pixel_range = self._augmenter.assumes_pixel_range
-        self._per_episode = check_choice("redraw", redraw, ("step", "episode")) == "episode"
         self._generator, self._shares_generator = Generator(check_seed(seed)), False
         given = core_of(transform).generator if isinstance(transform, Transform) else None
         if seed is None and given is not None and given.is_seeded:
@@ -104,9 +104,9 @@ class AugmentObservation(Wrapper):
         self._set_observation_space(map_space(self._transformed_space, space))
         self._drawn: DrawnByKey = {}  # the parameters of each env's latest observation
         self._check_stack()
-        for path, plan in () if self._restoring else self._plans.items():
+        for path, plan in () if self._is_checked else self._plans.items():
             with naming_key(path):
-                box = tree.flatten(nest_of(space))[path]
+                box = leaf_spaces(space)[path]
                 if mistake := range_mistake(transform, plan.layout, box.low.min(), box.high.max()):
                     raise ValueError(mistake)
                 _check_colors(transform, plan.layout, frames_in(env, path))
@@ -139,51 +139,44 @@ class AugmentObservation(Wrapper):
         if envs is None:
             self._redraw(bound, batch, reset.mask)
             return self._apply(bound, batch, self._drawn)
-        drawn = bound.draw(batch, self._generator) if self._enabled or self._per_episode else {}
+        drawn = self._draw(bound, batch)
         kept = {key: to_numpy(own).copy() for key, own in self._drawn.items()}
         for key in drawn.keys() & kept.keys():
             kept[key][envs] = to_numpy(drawn[key])
         self._keep(kept)
         return self._apply(bound, batch, drawn)
 
-    def step(self, actions: Any) -> StepResult:
-        """Step the envs, and transform the new observations and any final ones."""
-        episodes = self._episodes
-        with self._step_lock:
-            if (lost := episodes.lost) is not None and self._per_episode and self._enabled:
-                raise episodes.reset_needed("AugmentObservation")
-            episodes.lost = episodes.all_envs  # until the step is through
-            try:
-                observations, rewards, terminated, truncated, info = self.env.step(actions)
-            except Exception as error:
-                episodes.failed(error, lost)
-                raise
-            bound, batch = self._bind(observations, self._num_envs)
-            with self._lock:
-                ends = episodes.by_env(terminated, truncated)[:2]
-                advance = partial(self._advance, bound, batch, *ends, info)
-                # State on a device is not copied for an undo, as each step would wait for it.
-                can_undo = bound.device is None
-                info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
-            episodes.lost = lost
-            observations = self._apply(bound, batch, self._drawn)
-        if self._copies:
-            observations, info = self._copied(observations, info)
-        return observations, rewards, terminated, truncated, info
+    def _needs_episodes(self) -> bool:
+        return self._follows_episodes and self._enabled
+
+    def _after_step(self, result: StepResult) -> StepResult:
+        observations, rewards, terminated, truncated, info = result
+        bound, batch = self._bind(observations, self._num_envs)
+        with self._lock:
+            ends = self._episodes.by_env(terminated, truncated)[:2]
+            advance = partial(self._advance, bound, batch, *ends, info)
+            # State on a device is not copied for an undo, as each step would wait for it.
+            can_undo = bound.device is None
+            info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
+        return self._apply(bound, batch, self._drawn), rewards, terminated, truncated, info
+
+    def _draw(self, bound: BoundPlans, batch: Batch) -> DrawnByKey:
+        """Draw for a batch. An episode gets its draw in any case, as `enabled` may change in it."""
+        return bound.draw(batch, self._generator) if self._enabled or self._follows_episodes else {}
 
     def _advance(
         self, bound: BoundPlans, batch: Batch, terminated: Array, truncated: Array, info: Any
     ) -> Any:
         """Draw for a step's observations. Return `info` with its final observations transformed."""
         started = None
-        if self._per_episode:
+        if self._follows_episodes:
             device = terminated.device if is_tensor(terminated) else None
             started = self._episodes.advance(terminated, truncated, device).started
         may_have_finals = info and self._episodes.resets_same_step
         if may_have_finals and (finals := find_finals(info, terminated, truncated)):
             info = finals.replaced(info, self._transform_finals(finals))
-        if not self._per_episode:
-            self._drawn = bound.draw(batch, self._generator) if self._enabled else {}
+        if not self._follows_episodes:
+            self._drawn = self._draw(bound, batch)
         elif started is not None or not self._drawn:
             self._redraw(bound, batch, started)
         return info
@@ -201,7 +194,7 @@ class AugmentObservation(Wrapper):
 
     def _redraw(self, bound: BoundPlans, batch: Batch, envs: Array | None) -> None:
         """Draw anew for the flagged envs, or for all."""
-        drawn = bound.draw(batch, self._generator) if self._enabled or self._per_episode else {}
+        drawn = self._draw(bound, batch)
         if envs is not None and drawn and self._drawn:
             if type(envs) is np.ndarray and not np.count_nonzero(envs):  # as in most steps
                 return
@@ -210,14 +203,14 @@ class AugmentObservation(Wrapper):
 
     def _keep(self, drawn: DrawnByKey) -> None:
         """Store parameters. An episode's are written in place, where a CUDA graph reads them."""
-        if self._per_episode:
+        if self._follows_episodes:
             drawn = {key: overwritten(self._drawn.get(key), new) for key, new in drawn.items()}
         self._drawn = drawn
 
     def _transform_finals(self, finals: FinalObservations) -> Batch:
         count = self._num_envs if finals.envs is None else len(finals.envs)
         bound, batch = self._bind(finals.batch, count)
-        if self._per_episode and self._drawn:
+        if self._follows_episodes and self._drawn:
             rows = slice(None) if finals.envs is None else finals.envs
             drawn = {key: own[rows] for key, own in self._drawn.items()}
         else:
@@ -258,7 +251,7 @@ class AugmentObservation(Wrapper):
         return gym.spaces.Box(low, high, dtype=low.dtype.type)
 
     def _settings(self) -> dict[str, Any]:
-        redraw = "episode" if self._per_episode else "step"
+        redraw = "episode" if self._follows_episodes else "step"
         own = {"transform": self._transform, "keys": self._keys, "redraw": redraw}
         return {**super()._settings(), **own, "seed": None if self._shares_generator else 0}
 
@@ -327,7 +320,7 @@ def _check_colors(transform: Any, image: Layout, frames: int) -> None:
 
 def _bind_space(augmenter: Augmenter, space: gym.Space, keys: tuple[str, ...] | None) -> BoundPlans:
     """Find the images of a space, and check that the transform can take them."""
-    leaves = tree.flatten(nest_of(space))
+    leaves = leaf_spaces(space)
     stand_ins = {
         path: np.empty((0, *leaves[path].shape), leaves[path].dtype)
         for path in tree.select(leaves, keys)

@@ -20,7 +20,7 @@ from vecprep._arrays.backend import (
 from vecprep._arrays.checks import check_int, check_numbers
 from vecprep._arrays.formulas import library_of
 from vecprep._arrays.rows import with_axes
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import find_layers
 from vecprep._core.settings import fixed_settings
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.streams import StreamOrder
@@ -84,6 +84,15 @@ class _Queues:
             queue.extend(episodes.get(key, ()))
 
 
+def _queue(key: str, doc: str) -> Any:
+    def assign(self: Any, queue: deque[Any]) -> None:
+        if not isinstance(queue, deque):
+            raise TypeError(f"a queue must be a collections.deque, got {type(queue).__name__}")
+        self._fetched().queues[key] = queue
+
+    return property(lambda self: self._fetched().queues[key], assign, doc=doc)
+
+
 @fixed_settings(["buffer_length", "stats_key"])
 class RecordEpisodeStatistics(Wrapper):
     """Reports the raw return, the length and the duration of each episode that ends.
@@ -109,6 +118,9 @@ class RecordEpisodeStatistics(Wrapper):
     """
 
     _is_optional = True
+    return_queue: deque[Any] = _queue("r", "The returns of the last episodes, oldest first.")
+    length_queue: deque[Any] = _queue("l", "Their lengths, in steps.")
+    time_queue: deque[Any] = _queue("t", "Their seconds. A CUDA graph has no clock: NaN there.")
 
     def __init__(
         self,
@@ -121,34 +133,23 @@ class RecordEpisodeStatistics(Wrapper):
         super().__init__(env, autoreset_mode, buffer_length=buffer_length, stats_key=stats_key)
         self._ended = _Queues(check_int("buffer_length", buffer_length, 1))
         self._stats_key = stats_key
-        changers = [x for x in layers_of(env) if isinstance(x, TransformReward | NormalizeReward)]
+        changers = find_layers(env, TransformReward | NormalizeReward)
         self._first_changer: Any = changers[-1] if changers else None
         self._totals = _zeros((self._num_envs,))  # of the running episodes
         self._device: Any = None  # where the last step counted; None is the host
         self._clock = time.perf_counter()
-        self._is_new, self._evaluates = True, False  # it is new until its first step
+        self._is_new = True  # until its first step
         self._waits = not self._episodes.resets_same_step  # an episode ends only once
         self._check_stack()
-
-    @property
-    def return_queue(self) -> deque[Any]:
-        """The returns of the last episodes, oldest first."""
-        return self._fetched().queues["r"]
-
-    @property
-    def length_queue(self) -> deque[Any]:
-        """The lengths of the last episodes, in steps."""
-        return self._fetched().queues["l"]
-
-    @property
-    def time_queue(self) -> deque[Any]:
-        """The durations of the last episodes, in seconds. A CUDA graph has no clock: NaN there."""
-        return self._fetched().queues["t"]
 
     @property
     def episode_count(self) -> int:
         """How many episodes have ended."""
         return self._fetched().count
+
+    @episode_count.setter
+    def episode_count(self, count: int) -> None:
+        self._fetched().count = check_int("episode_count", count, 0)
 
     @property
     def episode_returns(self) -> np.ndarray:
@@ -160,8 +161,19 @@ class RecordEpisodeStatistics(Wrapper):
         """A copy of each env's steps so far."""
         return self._totals["l"].read().copy()
 
+    @property
+    def episode_start_times(self) -> np.ndarray:
+        """When each env's episode began, by `time.perf_counter`."""
+        return self._clock - self._totals["t"].read()
+
+    @property
+    def prev_dones(self) -> np.ndarray:
+        """The envs whose episode has ended, and that are yet to be reset."""
+        return self._episodes.needs_reset.read().copy()
+
     def _fetched(self) -> _Queues:
         with self._lock:
+            self._drop_loaded()
             self._ended.fetch()
             return self._ended
 
@@ -179,24 +191,23 @@ class RecordEpisodeStatistics(Wrapper):
             total.clear(None if reset.mask is None else with_axes(reset.mask, len(total.shape)))
         return observations
 
-    def step(self, actions: Any) -> StepResult:
-        """Step the envs, and report the episodes that end."""
-        with self._step_lock:
-            observations, rewards, terminated, truncated, info = self._step_env(actions)
-            raw, changer = rewards, self._first_changer
-            if changer is not None:
-                is_scaled = isinstance(changer, NormalizeReward)
-                raw = info["raw_reward"] if is_scaled else changer._raw_rewards  # noqa: SLF001
-            raw = raw if type(raw) is np.ndarray else check_numbers("rewards", raw)
-            home = rewards.device if is_tensor(rewards) else None
-            device = home if home is not None and host_view(rewards.detach()) is None else None
-            with self._lock:
-                if device != self._device or raw.shape != self._totals["r"].shape or self._is_new:
-                    self._totals = self._totals_for(raw.shape)
-                    self._device, self._is_new = device, False
-                count = self._count_on_host if device is None else self._count_on_device
-                report, ended = count(raw, terminated, truncated)
-            self._episodes.lost = None
+    def _after_step(self, result: StepResult) -> StepResult:
+        observations, rewards, terminated, truncated, info = result
+        raw, changer = rewards, self._first_changer
+        if changer is not None:
+            is_scaled = isinstance(changer, NormalizeReward)
+            raw = info["raw_reward"] if is_scaled else changer._raw_rewards  # noqa: SLF001
+        if type(raw) is not np.ndarray:
+            raw = check_numbers("rewards", raw.filled(0) if np.ma.isMaskedArray(raw) else raw)
+        home = rewards.device if is_tensor(rewards) else None
+        device = home if home is not None and host_view(rewards.detach()) is None else None
+        with self._lock:
+            if device != self._device or raw.shape != self._totals["r"].shape or self._is_new:
+                self._drop_loaded()
+                self._totals = self._totals_for(raw.shape)
+                self._device, self._is_new = device, False
+            count = self._count_on_host if device is None else self._count_on_device
+            report, ended = count(raw, terminated, truncated)
         if report:
             if home is not None:
                 report = {key: to_kind(values, home) for key, values in report.items()}
@@ -206,8 +217,6 @@ class RecordEpisodeStatistics(Wrapper):
             if not isinstance(given, dict) or "r" in given:
                 raise ValueError(f"the env's info has {key!r} already: pass another stats_key")
             info = {**info, key: {**given, **report}, f"_{key}": ended}
-        if self._copies:
-            observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
     def _count_on_host(self, rewards: Array, terminated: Array, truncated: Array) -> Any:
@@ -255,12 +264,10 @@ class RecordEpisodeStatistics(Wrapper):
             raise ValueError(f"rewards must have shape {own}, got {tuple(shape)}")
         return _zeros(shape)
 
-    def _set_training(self, mode: bool) -> None:
-        """A stack that begins by evaluating does not go on from the episodes that were loaded."""
-        with self._lock:
-            self._evaluates = not mode
-            if self._evaluates and self._is_new:
-                self._ended.replace({}, 0)
+    def _drop_loaded(self) -> None:
+        """A stack that begins by evaluating does not go on from the training's episodes."""
+        if self._is_new and self._evaluating:
+            self._ended.replace({}, 0)
 
     def _settings(self) -> dict[str, Any]:
         own = {"buffer_length": self._ended.length, "stats_key": self._stats_key}
@@ -279,8 +286,8 @@ class RecordEpisodeStatistics(Wrapper):
             key: np.array(ended.queues[key], x.dtype).reshape(-1, *x.shape[1:])
             for key, x in running.items()
         }
-        ends = {"waiting": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
-        return {"running": running, "queues": queues, "count": ended.count, **ends}
+        state = {"running": running, "queues": queues, "count": ended.count}
+        return {**state, **self._episodes.saved()}
 
     def _prepare_load(self, state: State) -> Commit:
         running, queues = state["running"], state["queues"]
@@ -290,19 +297,16 @@ class RecordEpisodeStatistics(Wrapper):
             dtype, rest = own.read().dtype, shape[1:] if key == "r" else ()
             check_saved_array(f"running {key!r}", running[key], (shape[0], *rest), dtype)
             check_saved_array(f"queue {key!r}", queues[key], (len(queues[key]), *rest), dtype)
-        if shape[0] != self._num_envs or (self._evaluates and self._is_new):
+        if shape[0] != self._num_envs or (self._evaluating and not self._is_new):
             return all_of()  # this stack does not resume the run that was saved
         totals = self._totals_for(shape)
 
         def commit() -> None:
             self._totals = totals
             self._ended.replace(queues, count)
-            if not self._episodes.was_reset:  # else the saved episodes are not the running ones
-                for key, total in totals.items():
-                    total.assign(running[key])
-                self._episodes.resume(state["waiting"])
 
-        return all_of(commit, self._episodes.prepare_agents(state))
+        sums = (partial(total.assign, running[key]) for key, total in totals.items())
+        return all_of(commit, self._episodes.prepare_resume(state, *sums))
 
 
 def _of_living(rewards: Array, alive: Array | None) -> Array:

@@ -184,6 +184,16 @@ class EpisodeTracker:
         self.needs_reset.assign(np.zeros(self.shape, np.bool_) if saved is None else saved != 0)
         self.stepped = saved is not None
 
+    def saved(self, key: str = "waiting") -> State:
+        """Return the entries of a wrapper's state that say which envs and agents have ended."""
+        return {key: self.needs_reset.read(), **self.saved_agents()}
+
+    def prepare_resume(self, state: State, *also: Commit, key: str = "waiting") -> Commit:
+        """Return the commit that loads those and runs `also`, unless they are of other episodes."""
+        ended = check_saved_array("ends of episodes", state[key], (len(state[key]),), np.bool_)
+        resume = all_of(lambda: self.resume(ended), self.prepare_agents(state), *also)
+        return all_of() if self.was_reset or ended.shape != self.shape else resume
+
     def saved_agents(self) -> State:
         """Return the entry of a wrapper's state that says which agents have ended, if any."""
         return {} if self.agents is None else {"ended_agents": self.agents.read().copy()}

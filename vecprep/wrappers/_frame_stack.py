@@ -19,10 +19,10 @@ from vecprep._ops.binding import StepCache
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, Leaves, cast_like
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
-from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, map_space, nest_of
+from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
 from vecprep.wrappers._episodes import Mode, Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
-from vecprep.wrappers._order import check_guards
+from vecprep.wrappers._spaces import leaf_spaces, map_space
 
 
 class _Stacks:
@@ -118,34 +118,23 @@ class FrameStack(Wrapper):
         """Step the envs, and stack the new observations and any final ones."""
         if not self._held.rings:
             raise gym.error.ResetNeeded("call reset() on FrameStack before step()")
-        if self._guards:
-            check_guards(self._guards)
-        episodes = self._episodes
-        with self._step_lock:
-            if (lost := episodes.lost) is not None:
-                raise episodes.reset_needed("FrameStack")
-            episodes.lost = episodes.all_envs  # until the step is through
-            try:
-                observations, rewards, terminated, truncated, info = self.env.step(actions)
-            except Exception as error:
-                episodes.failed(error, lost)
-                raise
-            ends = episodes.by_env(terminated, truncated)[:2]
-            if info and episodes.resets_same_step and (finals := find_finals(info, *ends)):
-                info = finals.replaced(info, self._stack_finals(finals, observations))
-            stacks = self._held.steps.last(observations, *ends)
-            if stacks is None:
-                stacks = self._held.steps.lookup(observations, *ends)
-            if stacks is None:
-                stacks = self._checked_step(observations, *ends)
-            episodes.lost = lost
+        return super().step(actions)
+
+    def _after_step(self, result: StepResult) -> StepResult:
+        observations, rewards, terminated, truncated, info = result
+        ends = self._episodes.by_env(terminated, truncated)[:2]
+        if info and self._episodes.resets_same_step and (finals := find_finals(info, *ends)):
+            info = finals.replaced(info, self._stack_finals(finals, observations))
+        stacks = self._held.steps.last(observations, *ends)
+        if stacks is None:
+            stacks = self._checked_step(observations, *ends)
         if self._axis is not None:
             stacks = self._joined(stacks)
-        if self._copies:
-            stacks, info = self._copied(stacks, info)
         return stacks, rewards, terminated, truncated, info
 
     def _checked_step(self, observations: Batch, terminated: Any, truncated: Any) -> Batch:
+        if (stacks := self._held.steps.lookup(observations, terminated, truncated)) is not None:
+            return stacks
         terminated = check_flags("terminated", terminated, (self._num_envs,))
         truncated = check_flags("truncated", truncated, (self._num_envs,))
         batch, held = self._accept(observations), self._held
@@ -230,17 +219,13 @@ class FrameStack(Wrapper):
         self._held = self._holding(contents)
 
     def _get_state(self) -> State:
-        return {
-            "settings": {"size": self._size, "padding": self._padding},
-            "stacks": self._contents(),
-            "waiting": self._episodes.needs_reset.read(),
-            **self._episodes.saved_agents(),
-        }
+        settings = {"size": self._size, "padding": self._padding}
+        return {"settings": settings, "stacks": self._contents(), **self._episodes.saved()}
 
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state["settings"], {"size": self._size, "padding": self._padding})
         count, stacks = len(state["waiting"]), state["stacks"]
-        ended = check_saved_array("ends of episodes", state["waiting"], (count,), np.bool_)
+        resume = self._episodes.prepare_resume(state)
         if stacks.keys() != self._spaces.keys() and stacks:
             raise ValueError(f"the state stacks {listing(stacks)}, not {listing(self._spaces)}")
         for path, saved in stacks.items():
@@ -248,18 +233,13 @@ class FrameStack(Wrapper):
             check_saved_array(f"stack{tree.where(path)}", saved, shape, saved.dtype)
         # Once the envs have been reset, the saved frames are not of their present episodes.
         if self._held.rings or count != self._num_envs or not stacks:
-            return lambda: None
+            return all_of()
         held = self._holding({path: stacks[path] for path in self._spaces})
-
-        def commit() -> None:
-            self._episodes.resume(ended)
-            self._held = held
-
-        return all_of(commit, self._episodes.prepare_agents(state))
+        return all_of(resume, lambda: setattr(self, "_held", held))
 
 
 def _pick_arrays(space: gym.Space, keys: tuple[str, ...] | None) -> dict[str, Any]:
-    leaves = tree.flatten(nest_of(space))
+    leaves = leaf_spaces(space)
     arrays = {
         path: leaves[path]
         for path in tree.select(leaves, keys)

@@ -28,7 +28,7 @@ class GrayscaleObservation(TransformObservation):
             raise ValueError(
                 f"GrayscaleObservation needs uint8 images of shape (height, width, 3), got {space}"
             )
-        if frames_in(env, "") > 1:
+        if frames_in(env, "") == 3:
             raise ValueError("GrayscaleObservation would take 3 frames for RGB: stack outside it")
         shape = space.shape[:2] + (1,) * check_bool("keep_dim", keep_dim)
 

@@ -2,8 +2,6 @@
 
 from typing import Any, TypeVar
 
-from gymnasium.error import InvalidBound
-
 from vecprep._arrays.checks import check_bool, check_float
 from vecprep._core import HasCore, core_of
 from vecprep._core.settings import FixedSetting, refused
@@ -11,13 +9,10 @@ from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.wrappers._base import Wrapper
+from vecprep.wrappers._spaces import BoundError
 
 Core = TypeVar("Core")
 Kind = TypeVar("Kind")
-
-
-class BoundError(InvalidBound, ValueError):
-    """A setting out of its range, for code that catches Gymnasium's error or Python's."""
 
 
 def check_bound(name: str, value: float, *bounds: float, above: bool = False) -> float:
@@ -50,10 +45,12 @@ class LearningWrapper(Wrapper, HasCore[Core]):
     def update_running_mean(self, setting: bool) -> None:
         self._learning = check_bool("update_running_mean", setting)
         self._learner.set(self._learning)
+        self._note_switch(self._learning)
 
     def _use(self, normalizer: Any) -> None:
         self._normalizer, self._core = normalizer, core_of(normalizer)
         self._learner = core_of(normalizer).new_learner(self._learning)  # which a graph follows
+        self._note_switch(self._learning)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "normalizer": self._normalizer}

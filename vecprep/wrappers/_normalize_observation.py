@@ -15,10 +15,11 @@ from vecprep._core.settings import fixed_settings
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State
 from vecprep.stats import Normalizer
-from vecprep.wrappers._base import AnyEnv, StepResult, map_space, nest_of
+from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
 from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import LearningWrapper, given_or_new
+from vecprep.wrappers._spaces import map_space, nest_of
 
 
 @fixed_settings(OptionsButEpsilon.__annotations__)
@@ -46,7 +47,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     """
 
     _normalizer: Normalizer
-    _needs_mode = False
+    _follows_episodes = False
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from vecprep._core.settings import fixed_settings
 from vecprep._ops.binding import StepCache
 from vecprep._ops.scaler import Scaled
 from vecprep._persistence.interrupts import Commit, all_of
-from vecprep._persistence.saved import State, check_saved_array
+from vecprep._persistence.saved import State
 from vecprep.stats import RewardNormalizer, RunningMeanStd
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode, Reset, has_agents
@@ -130,7 +130,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
-        episodes = self._episodes
+        episodes = self._episodes  # `Wrapper.step` in line, since its one more call would show
         with self._step_lock:
             if (lost := episodes.lost) is not None and self._learning and not self._core.frozen:
                 raise episodes.reset_needed("NormalizeReward")
@@ -177,19 +177,11 @@ class NormalizeReward(LearningWrapper[RewardCore]):
         self._core.episodes = self._episodes
 
     def _get_state(self) -> State:
-        ends = {"idle": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
-        return {**super()._get_state(), **ends}
+        return {**super()._get_state(), **self._episodes.saved("idle")}
 
     def _prepare_load(self, state: State) -> Commit:
-        needs_reset = check_saved_array(
-            "flags of ended envs", state["idle"], (len(state["idle"]),), np.bool_
-        )
-        if self._episodes.was_reset:
-            return super()._prepare_load(state)
-        if len(needs_reset) != self._num_envs or not self._episodes.resets_next_step:
-            needs_reset = np.zeros(self._num_envs, np.bool_)
-        loads = super()._prepare_load(state), self._episodes.prepare_agents(state)
-        return all_of(*loads, lambda: self._episodes.resume(needs_reset))
+        resume = self._episodes.prepare_resume(state, key="idle")
+        return all_of(super()._prepare_load(state), resume)
 
 
 def _claim(normalizer: RewardNormalizer, num_envs: int) -> RewardNormalizer:

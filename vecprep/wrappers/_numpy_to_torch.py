@@ -32,6 +32,8 @@ class NumpyToTorch(FunctionWrapper):
         tensor([1., 1.])
     """
 
+    _paths = ("",)
+
     def __init__(self, env: AnyEnv, device: Any = None) -> None:
         self._wrap(env, device=device)
         try:

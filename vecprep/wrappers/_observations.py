@@ -7,13 +7,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, dtype_name
 from vecprep._arrays.checks import check_numbers, listing
 from vecprep._arrays.formulas import Constants, as_dtype, library_of
 from vecprep._core.settings import fixed_settings
-from vecprep.wrappers._base import AnyEnv, nest_of
-from vecprep.wrappers._stateless import rescaling
+from vecprep.wrappers._base import AnyEnv
+from vecprep.wrappers._spaces import leaf_spaces, rescaling
 from vecprep.wrappers._transform_observation import TransformObservation
 
 _NAME = "the observations"
@@ -55,7 +54,7 @@ class FlattenObservation(TransformObservation):
             raise TypeError(
                 f"FlattenObservation needs samples of one size, unlike those of {space}"
             )
-        leaves = Tuple(tree.flatten(nest_of(space)).values())  # ManiSkill has empty Dicts
+        leaves = Tuple(leaf_spaces(space).values())  # ManiSkill has empty Dicts
         flat, parts_of = gym.spaces.flatten_space(leaves), _flattener(space)
 
         def flatten(observations: Batch) -> Array:

@@ -2,32 +2,35 @@
 
 import itertools
 import re
-import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from gymnasium import vector
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from vecprep._arrays import tree
+from vecprep._arrays.backend import is_capturing
 from vecprep._core import core_of
 from vecprep._core.augment.ranges import parts_of
-from vecprep._core.layers import layers_of
-from vecprep._persistence.stateful import is_stateful
+from vecprep._core.layers import is_ours, is_stateless, layers_of
 from vecprep.augment import Crop, Flip, Rotate90, Translate
+from vecprep.wrappers._callers import callers
 from vecprep.wrappers._episodes import UNMOVED
 from vecprep.wrappers._simulators import beneath, identify
 
-_NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
-_REWARD_CHANGERS = ("NormalizeReward", "TransformReward", "ClipReward")
-_VERBS = "Normalize Augment Transform Filter Flatten Reshape Dtype Rescale Grayscale Resize"
-_CHANGERS = (*_REWARD_CHANGERS, "FrameStack", *(f"{verb}Observation" for verb in _VERBS.split()))
-_CHANGERS += ("VectorObservationWrapper", "VectorRewardWrapper")
+_NORMALIZERS = {"NormalizeObservation", "NormalizeReward"}
+_REWARD_CHANGERS = {"NormalizeReward", "TransformReward", "ClipReward"}
+_CHANGERS = {*_NORMALIZERS, *_REWARD_CHANGERS, "FrameStack", "AugmentObservation"}
+_CHANGERS |= {"TransformObservation", "VectorObservationWrapper", "VectorRewardWrapper"}
 _SYNONYMS = {"FrameStackObservation": "FrameStack", "VecFrameStack": "FrameStack"}
 _SYNONYMS |= {"VecMonitor": "RecordEpisodeStatistics"}
 
-Guard = tuple[str, Any]
-"""A mistake that lasts only while an inner wrapper learns or augments: its message, and that."""
+
+class Mistake(NamedTuple):
+    """What is wrong with two wrappers. One that `applies` only at times is a guard on each step."""
+
+    message: str
+    applies: Callable[[], bool] | None = None
 
 
 class _InWorkers(NamedTuple):
@@ -37,45 +40,36 @@ class _InWorkers(NamedTuple):
     envs: Any
 
 
-def check_order(env: Any) -> list[Guard]:
-    """Refuse a misplaced wrapper, of `env` and those down to vecprep's next one, or guard it.
+def check_order(env: Any) -> list[Mistake]:
+    """Refuse a misplaced wrapper, of `env` and those down to vecprep's next one. Return the guards.
 
-    That one has checked the rest already. Other libraries' wrappers are recognised by class name.
+    That one has checked the rest already.
     """
-    layers, guards = _all_layers(env), {}
-    unchecked = 1 + len([*itertools.takewhile(lambda layer: not is_stateful(layer), layers[1:])])
-    for depth, outer in enumerate(layers[:unchecked]):
-        for inner in layers[depth + 1 :]:
-            for mistake in _mistakes(outer, inner):
-                if isinstance(mistake, str):
-                    raise ValueError(mistake)
-                guards[mistake[0]] = inner.envs if isinstance(inner, _InWorkers) else inner
-    return list(guards.items())
+    layers, guards = _all_layers(env), []
+    for depth, outer in enumerate(layers):
+        if depth and is_ours(outer):
+            break
+        for mistake in filter(None, (_mistake(outer, inner) for inner in layers[depth + 1 :])):
+            if mistake.applies is None:
+                raise ValueError(mistake.message)
+            guards.append(mistake)
+    return guards
 
 
-def check_callers(env: Any) -> None:
-    """In `reset`, check other libraries' wrappers outside `env`, which show only as its callers."""
-    frame, outermost = cast(Any, sys._getframe(2)), env  # noqa: SLF001
-    while frame is not None and frame.f_code.co_name == "reset":
-        caller, frame = frame.f_locals.get("self"), frame.f_back
-        outermost = caller if any(x is env for x in layers_of(caller)) else outermost
-    if not is_stateful(outermost):
-        check_guards(check_order(outermost))
-
-
-def check_guards(guards: list[Guard]) -> None:
-    """Before a step, refuse each mistake whose inner wrapper is switched on."""
-    for message, inner in guards:
-        if isinstance(inner, AsyncVectorEnv):
-            is_on = any(inner.get_attr("update_running_mean"))
-        elif "AugmentObservation" in _names(inner):
-            is_on = getattr(inner, "enabled", True)
-        else:
-            is_frozen = is_stateful(inner) and cast(Any, inner).normalizer.frozen
-            is_on = getattr(inner, "update_running_mean", True) and not is_frozen
-        if is_on:
+def check_guards(guards: list[Mistake]) -> None:
+    """Before a step, refuse each mistake that applies now."""
+    for message, applies in guards:
+        if applies and applies():
             (error := ValueError(message)).add_note(UNMOVED)
             raise error
+
+
+def check_outer_wrappers(env: Any) -> None:
+    """In `env.reset`, check other libraries' wrappers that were added last."""
+    holders = [variables.get("self") for variables in callers("reset")]
+    outermost = next((x for x in holders[::-1] if any(y is env for y in layers_of(x))), env)
+    if not is_ours(outermost):
+        check_guards(check_order(outermost))
 
 
 def _all_layers(env: Any) -> list[Any]:
@@ -89,139 +83,145 @@ def _all_layers(env: Any) -> list[Any]:
     return layers
 
 
-def _mistakes(outer: Any, inner: Any) -> Iterator[str | Guard]:
-    both_ours = is_stateful(outer) and is_stateful(inner)
-    outside, inside = _name(outer), _name(inner)
-    if both_ours and not inner._is_stateless:  # noqa: SLF001
-        modes = [x.metadata.get("autoreset_mode") for x in (outer, outer.env, inner)]
-        if modes[2] is not None and modes[0] not in modes[1:]:
-            yield (
-                f"{outside} takes the autoreset mode as {modes[0].name}, and the {inside} beneath "
-                f"it as {modes[2].name}. Give autoreset_mode= to the innermost wrapper alone"
+def _mistake(outer: Any, inner: Any) -> Mistake | None:
+    outside, inside, outer_is, inner_is = _name(outer), _name(inner), _kinds(outer), _kinds(inner)
+    if is_ours(outer) and is_ours(inner):
+        own, *modes = (x.metadata.get("autoreset_mode") for x in (outer, outer.env, inner))
+        if modes[1] and own not in modes and not is_stateless(inner):
+            return Mistake(
+                f"{outside} takes the autoreset mode as {own.name}, and the {inside} beneath it "
+                f"as {modes[1].name}. Give autoreset_mode= to the innermost wrapper alone"
             )
-    if both_ours and _are_apart(outer, inner):
-        return
-    for pair in itertools.product(sorted(_names(outer)), sorted(_names(inner))):
-        match pair:
-            case "RecordTransitions", "RecordTransitions" if (
-                both_ours and outer.buffer is inner.buffer
-            ):
-                yield "two RecordTransitions fill one buffer, which gets every step twice. Keep one"
-            case "RecordTransitions", name if name in _NORMALIZERS and _records(outer, raw=True):
-                message = (
-                    f"RecordTransitions is outside {name}, which is learning, so the buffer's data "
-                    "would go stale. Put it inside and normalise each sample, or freeze the "
-                    "normaliser"
-                )
-                yield message, inner
-            case name, "RecordTransitions" if name in _CHANGERS and _records(inner, raw=False):
-                yield (
-                    f"{outside} is outside the RecordTransitions of a rollout, which would not "
-                    "hold what the policy gets. Put that RecordTransitions outermost"
-                )
-            case _, "RecordTransitions" if _changes_actions(outer, inner):
-                yield (
-                    f"{outside} is outside RecordTransitions, whose buffer would not hold the "
-                    "actions that the policy sent. Put it inside, or use vecprep's action wrappers"
-                )
-            case "RecordEpisodeStatistics", "NormalizeReward" if not (
-                is_stateful(outer) or _has_statistics(inner)
-            ):
-                yield (
-                    f"{outside} is outside NormalizeReward, so it reports scaled returns. Put it "
-                    "inside, or use vecprep's RecordEpisodeStatistics"
-                )
-            case "RecordEpisodeStatistics", _ if is_stateful(outer) and _hides_rewards(
-                inner, outer
-            ):
-                yield (
-                    f"RecordEpisodeStatistics cannot see the raw rewards beneath {inside}, which "
-                    f"is not vecprep's. Put it inside, or use vecprep's {inside}"
-                )
-            case name, other if name == other and name in _NORMALIZERS:
-                yield f"{outside} is outside {inside}, so the data are normalised twice. Keep one"
-            case "AugmentObservation", "NormalizeObservation" if getattr(
-                outer, "_assumes_pixel_range", False
-            ):
-                yield (
-                    "AugmentObservation is outside NormalizeObservation, but its transform changes "
-                    "colours, and takes floats to lie from 0 to 1. Put it inside"
-                )
-            case "FrameStack", "AugmentObservation" if _frames(outer) != 1 and _moves(inner):
-                message = (
-                    f"{outside} is outside AugmentObservation, so the frames of a stack are moved "
-                    "differently, which looks like motion. Put FrameStack inside, or pass "
-                    'redraw="episode"'
-                )
-                yield message, inner
-            case "FrameStack", _ if _frames(outer) > 1 and _frames(inner) > 1:
-                yield f"{outside} is outside {inside}, which stacks frames already. Keep one"
+        if _are_apart(outer, inner):
+            return None
+    buffer, inner_buffer = _buffer_of(outer), _buffer_of(inner)
+    if buffer is not None and buffer is inner_buffer:
+        return Mistake("two RecordTransitions add every step twice to one buffer. Keep one")
+    if buffer is not None and core_of(buffer).holds_raw_data and inner_is & _NORMALIZERS:
+        return Mistake(
+            f"RecordTransitions is outside {inside}, whose statistics change, so the buffer's data "
+            "would go stale. Put it inside and normalise each sample, or freeze the normaliser",
+            _Staleness(inner, buffer),
+        )
+    if inner_buffer is not None:
+        is_rollout = not core_of(inner_buffer).holds_raw_data
+        if is_rollout and outer_is & _CHANGERS:
+            return Mistake(
+                f"{outside} is outside the RecordTransitions of a rollout, which would not hold "
+                "what the policy gets. Put that RecordTransitions outermost"
+            )
+        # A clipped action is one that the policy could have sent, which is all that replay needs.
+        if "VectorActionWrapper" in outer_is and (is_rollout or "ClipAction" not in outer_is):
+            return Mistake(
+                f"{outside} is outside RecordTransitions, whose buffer would not hold the actions "
+                "that the policy sent. Put it inside, or use vecprep's action wrappers"
+            )
+    if "RecordEpisodeStatistics" in outer_is and _hides_rewards(inner, outer):
+        return Mistake(
+            f"RecordEpisodeStatistics cannot see the raw rewards beneath {inside}, which is not "
+            f"vecprep's. Put it inside, or use vecprep's {inside}"
+            if is_ours(outer)
+            else f"{outside} is outside NormalizeReward, so it reports scaled returns. Put it "
+            "inside, or use vecprep's RecordEpisodeStatistics"
+        )
+    if outer_is & inner_is & _NORMALIZERS:
+        return Mistake(f"{outside} is outside {inside}, so the data are normalised twice. Keep one")
+    changes_colors = is_ours(outer) and getattr(outer, "_assumes_pixel_range", False)
+    if changes_colors and "NormalizeObservation" in inner_is:
+        return Mistake(
+            "AugmentObservation is outside NormalizeObservation, but its transform changes "
+            "colours, and takes floats to lie from 0 to 1. Put it inside"
+        )
+    if "FrameStack" in outer_is and _frames(outer) > 1:
+        if "AugmentObservation" in inner_is and is_ours(inner) and _moves(inner):
+            return Mistake(
+                f"{outside} is outside AugmentObservation, so the frames of a stack are moved "
+                "differently, which looks like motion. Put FrameStack inside, or pass "
+                'redraw="episode"',
+                partial(getattr, inner, "enabled"),
+            )
+        if _frames(inner) > 1:
+            return Mistake(f"{outside} is outside {inside}, which stacks frames already. Keep one")
+    return None
+
+
+class _Staleness:
+    """Tells whether what a normalising wrapper gives would differ from what a buffer holds."""
+
+    def __init__(self, wrapper: Any, buffer: Any) -> None:
+        self._wrapper, self._buffer = wrapper, buffer
+        self._loads: int | None = None  # the buffer's, when its data were of `_statistics`
+        self._statistics: list[bytes] = []
+
+    def __call__(self) -> bool:
+        if isinstance(wrapper := self._wrapper, _InWorkers):
+            return any(wrapper.envs.get_attr("update_running_mean"))
+        if not is_ours(wrapper):
+            return getattr(wrapper, "update_running_mean", True)
+        return not wrapper.normalizer.frozen and (wrapper.update_running_mean or self._has_moved())
+
+    def _has_moved(self) -> bool:
+        """Return whether another user of the statistics has changed them. It waits for a device."""
+        if is_capturing():
+            return False
+        now = [x.table.read().tobytes() for x in core_of(self._wrapper).statistics().values()]
+        loads = core_of(self._buffer).loads
+        if now != self._statistics and loads == self._loads and len(self._buffer):
+            return True
+        self._statistics, self._loads = now, loads
+        return False
 
 
 def _name(layer: Any) -> str:
     return layer.name if isinstance(layer, _InWorkers) else type(layer).__name__
 
 
-def _names(layer: Any) -> set[str]:
-    """Return the names of all that a layer is, in vecprep's words."""
+def _kinds(layer: Any) -> set[str]:
+    """Return all that a layer is, in vecprep's words. Any library's is known by its class names."""
     names = {_name(layer), *(cls.__name__ for cls in type(layer).__mro__)}
     if "VecNormalize" in names and "StackVecNormalize" not in names:  # which only shows the stack's
-        names.update(itertools.compress(_NORMALIZERS, (layer.norm_obs, layer.norm_reward)))
+        names.update(itertools.compress(sorted(_NORMALIZERS), (layer.norm_obs, layer.norm_reward)))
     return {_SYNONYMS.get(name, name) for name in names}
+
+
+def _buffer_of(layer: Any) -> Any:
+    return layer.buffer if is_ours(layer) and "RecordTransitions" in _kinds(layer) else None
 
 
 def _are_apart(*wrappers: Any) -> bool:
     """Return whether two wrappers take different entries of the observations."""
-    own, other = (
-        x.keys if "RecordTransitions" in _names(x) else x._paths  # noqa: SLF001
-        for x in wrappers
-    )
-    pairs = list(itertools.product(own or (), other or ()))
-    return bool(pairs) and not any(tree.is_under(a, b) or tree.is_under(b, a) for a, b in pairs)
-
-
-def _records(wrapper: Any, *, raw: bool) -> bool:
-    return is_stateful(wrapper) and core_of(cast(Any, wrapper).buffer).holds_raw_data == raw
-
-
-def _changes_actions(layer: Any, recorder: Any) -> bool:
-    """Return whether a wrapper hides the policy's actions. Replay may hold them clipped."""
-    is_harmless = _name(layer) == "ClipAction" and _records(recorder, raw=True)
-    return isinstance(layer, vector.VectorActionWrapper) and not is_harmless
-
-
-def _has_statistics(layer: Any) -> bool:
-    """Return whether raw returns are recorded beneath a layer, so that scaled ones are meant."""
-    return any("RecordEpisodeStatistics" in _names(inner) for inner in layers_of(layer))
+    own, other = (x._paths if _buffer_of(x) is None else x.keys or () for x in wrappers)  # noqa: SLF001
+    pairs = [*itertools.product(own, other), *itertools.product(other, own)]
+    return bool(pairs) and all(key and not tree.is_under(path, key) for path, key in pairs)
 
 
 def _hides_rewards(layer: Any, statistics: Any) -> bool:
-    """Return whether another library's wrapper changes rewards before any of vecprep's has them."""
-    names = _REWARD_CHANGERS if isinstance(layer, VectorEnv) else ["NormalizeReward"]
-    first = statistics._first_changer  # noqa: SLF001
-    return not _names(layer).isdisjoint(names) and (first is None or first not in layers_of(layer))
+    """Return whether a layer keeps the raw rewards from a `RecordEpisodeStatistics` outside it."""
+    if not is_ours(statistics):  # beside a second one beneath the layer, scaled returns are meant
+        has_raw = any("RecordEpisodeStatistics" in _kinds(inner) for inner in layers_of(layer))
+        return "NormalizeReward" in _kinds(layer) and not has_raw
+    changers = _REWARD_CHANGERS if isinstance(layer, VectorEnv) else {"NormalizeReward"}
+    return bool(_kinds(layer) & changers) and statistics._first_changer not in layers_of(layer)  # noqa: SLF001
 
 
 def _moves(layer: Any) -> bool:
     """Return whether an `AugmentObservation` moves each step's images differently."""
-    if not is_stateful(layer) or cast(Any, layer).redraw == "episode":
+    if layer.redraw == "episode":
         return False
-    parts = parts_of(transform := cast(Any, layer).transform)
-    if isinstance(transform, Flip):
+    if isinstance(transform := layer.transform, Flip):
         return 0 < transform.p < 1
-    return any(isinstance(part, Crop | Translate | Flip | Rotate90) for part in parts)
+    return any(isinstance(part, Crop | Translate | Flip | Rotate90) for part in parts_of(transform))
 
 
 def _frames(layer: Any) -> int:
     """Return how many frames a layer stacks: 1 if it does not."""
+    if "FrameStack" not in _kinds(layer):
+        return identify(layer).frames(layer) if beneath(layer)[-1] is layer else 1
     if isinstance(layer, _InWorkers):
-        return layer.envs.get_attr("stack_size")[0] if "FrameStack" in _names(layer) else 1
-    if "FrameStack" in _names(layer):
-        return getattr(layer, "size" if is_stateful(layer) else "stack_size", 2)
-    return identify(layer).frames(layer) if beneath(layer)[-1] is layer else 1
+        return layer.envs.get_attr("stack_size")[0]
+    return getattr(layer, "size" if is_ours(layer) else "stack_size", 2)
 
 
 def frames_in(env: Any, path: str) -> int:
     """Return how many frames one entry of an env's observations stacks."""
-    layers = (x for x in _all_layers(env) if not is_stateful(x) or path in cast(Any, x)._paths)  # noqa: SLF001
-    return max(map(_frames, layers))
+    return max(_frames(x) for x in _all_layers(env) if not is_ours(x) or path in x._paths)  # noqa: SLF001

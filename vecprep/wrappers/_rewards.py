@@ -10,11 +10,11 @@ from vecprep._arrays.checks import check_numbers, leaves_of
 from vecprep._arrays.formulas import Constants, library_of
 from vecprep._arrays.rows import copy_of, with_axes
 from vecprep._core.settings import fixed_settings
-from vecprep._persistence.interrupts import Commit, all_of
-from vecprep._persistence.saved import State, check_saved_array
+from vecprep._persistence.interrupts import Commit
+from vecprep._persistence.saved import State
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode
-from vecprep.wrappers._learning import BoundError
+from vecprep.wrappers._spaces import BoundError
 from vecprep.wrappers._stateless import FunctionWrapper
 
 
@@ -27,7 +27,7 @@ class TransformReward(FunctionWrapper):
         autoreset_mode: The env's mode, if it does not say so itself.
     """
 
-    _is_stateless, _is_optional = False, True
+    _follows_episodes = True  # to know the steps that only reset
 
     def __init__(
         self, env: AnyEnv, func: Callable[[Any], Any], *, autoreset_mode: Mode = None
@@ -40,33 +40,24 @@ class TransformReward(FunctionWrapper):
         """Return the function of a batch. It gets a copy, which it may change."""
         return self._func(copy_of(rewards))
 
-    def step(self, actions: Any) -> StepResult:
-        """Step the envs and transform their rewards."""
-        episodes = self._episodes
-        with self._step_lock:
-            keeps_zeros = episodes.resets_next_step and not self._is_stateless
-            step = self._step_env if keeps_zeros else self.env.step
-            observations, raw, terminated, truncated, info = step(actions)
-            self._raw_rewards = raw = check_numbers("rewards", raw)
-            rewards = leaves_of("the result of func", self.rewards(raw), episodes.shape)[""]
-            if keeps_zeros:
-                device = rewards.device if is_tensor(rewards) else None
-                valid = episodes.advance(terminated, truncated, device).valid
-                rewards = library_of(rewards).where(with_axes(valid, rewards.ndim), rewards, 0)
-                episodes.lost = None
-        if self._copies:
-            observations, info = self._copied(observations, info)
+    def _needs_episodes(self) -> bool:
+        return self._follows_episodes and self._episodes.resets_next_step
+
+    def _after_step(self, result: StepResult) -> StepResult:
+        observations, raw, terminated, truncated, info = result
+        self._raw_rewards = raw = check_numbers("rewards", raw)
+        rewards = leaves_of("the result of func", self.rewards(raw), self._episodes.shape)[""]
+        if self._needs_episodes():
+            device = rewards.device if is_tensor(rewards) else None
+            valid = self._episodes.advance(terminated, truncated, device).valid
+            rewards = library_of(rewards).where(with_axes(valid, rewards.ndim), rewards, 0)
         return observations, rewards, terminated, truncated, info
 
     def _get_state(self) -> State:
-        return {"waiting": self._episodes.needs_reset.read(), **self._episodes.saved_agents()}
+        return self._episodes.saved()
 
     def _prepare_load(self, state: State) -> Commit:
-        ended = state["waiting"]
-        check_saved_array("ends of episodes", ended, (len(ended),), np.bool_)
-        is_resumed = len(ended) == self._num_envs and not self._episodes.was_reset
-        resume = all_of(lambda: self._episodes.resume(ended), self._episodes.prepare_agents(state))
-        return resume if is_resumed else all_of()
+        return self._episodes.prepare_resume(state)
 
 
 @fixed_settings(["min_reward", "max_reward"])
@@ -88,7 +79,7 @@ class ClipReward(TransformReward):
                 "ClipReward needs min_reward, max_reward or both, in that order of size; "
                 f"got {min_reward} and {max_reward}"
             )
-        self._is_stateless = bool((low <= 0).all() and (high >= 0).all())  # a zero stays zero
+        self._follows_episodes = bool((low > 0).any() or (high < 0).any())  # else 0 stays 0
         self._wrap(env, min_reward=min_reward, max_reward=max_reward, autoreset_mode=autoreset_mode)
         bounds = Constants(*map(np.array, np.broadcast_arrays(low, high)))
         numbers = None if low.ndim or high.ndim else (low.item(), high.item())  # keep the dtype

@@ -1,6 +1,7 @@
 """A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,12 +14,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import check_flags
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import find_layers, is_ours, layers_of
 from vecprep._ops.frame_ring import cast_like
 from vecprep._persistence import pickling
-from vecprep._persistence.stateful import is_stateful
 from vecprep.pickles import blank
-from vecprep.wrappers._base import nest_of
 from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
 from vecprep.wrappers._episodes import find_mode
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
@@ -62,7 +61,7 @@ class StackVecEnv(VecEnv):
                 f'{mode.name}. Make them with gymnasium.make_vec(env_id, num_envs, "sync", '
                 'vector_kwargs={"autoreset_mode": "SameStep"})'
             )
-        if not is_stateful(env):
+        if not is_ours(env):
             check_guards(check_order(env))
         self.env: Any = env
         self._base = beneath(env)[0]
@@ -71,11 +70,11 @@ class StackVecEnv(VecEnv):
         self._actions: Any = None
         self._observations: Batch = None
         self._device: Any = None  # where the envs' tensors are, if they give any
-        self._bootstraps_from_previous = bootstrap_from_previous
+        self._bootstraps_from_previous, self._start = bootstrap_from_previous, time.time()
         # The single envs' Monitors are preferred: they see all lives, and unclipped rewards.
         # Gymnasium's vector wrapper is not, since some versions lose a step of each episode.
         is_logged = self._singles_have("episode_returns", None)
-        ours = filter(is_stateful, layers_of(env))
+        ours = filter(is_ours, layers_of(env))
         is_logged |= any(getattr(layer, "_stats_key", None) == "episode" for layer in ours)
         self._logged: Any = env if is_logged else RecordEpisodeStatistics(env, 1, _STATS_KEY)
 
@@ -97,7 +96,7 @@ class StackVecEnv(VecEnv):
         with self._with_options() as options:
             self._observations = None  # until the reset is through
             observations, info = self._logged.reset(seed=self._seeds[0], options=options or None)
-        check_declared_spaces(self.env, observations, nest_of(self.observation_space))
+        check_declared_spaces(self.env, observations)
         self._reset_seeds()
         self._reset_options()
         tensors = filter(is_tensor, tree.flatten(observations).values())
@@ -173,12 +172,13 @@ class StackVecEnv(VecEnv):
                 self.reset_infos[env] = {key: own.pop(key) for key in self._keys_of_reset(own)}
             own.update(last or {}, terminal_observation=final)
             if not _has_summary(own) and _has_summary({"episode": summary}):
-                own["episode"] = {key: summary[key].item() for key in "rlt"}
+                own["episode"] = {key: summary[key].item() for key in "rl"}
+                own["episode"]["t"] = round(time.time() - self._start, 6)  # as a Monitor's
 
     def _keys_of_reset(self, info: dict[str, Any]) -> list[str]:
         """Tell a reset's keys from those that the stack's wrappers add to each step."""
-        wrappers = [layer for layer in layers_of(self.env) if isinstance(layer, VectorWrapper)]
-        if not all(map(is_stateful, wrappers)):  # these may add anything
+        wrappers = find_layers(self.env, VectorWrapper)
+        if not all(map(is_ours, wrappers)):  # these may add anything
             return [key for key in info if key in self._reset_keys]
         added = ["raw_reward", *(getattr(wrapper, "_stats_key", None) for wrapper in wrappers)]
         return [key for key in info if key not in added]
@@ -237,15 +237,12 @@ class StackVecEnv(VecEnv):
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         """Return whether a wrapper is in the stack. It always does the work of a `Monitor`."""
-
-        def has_it(env: Any) -> bool:
-            return any(isinstance(layer, wrapper_class) for layer in layers_of(env))
-
-        envs, found = self._envs(indices), wrapper_class is Monitor or has_it(self.env)
+        envs = self._envs(indices)
+        found = wrapper_class is Monitor or bool(find_layers(self.env, wrapper_class))
         if found or not self._has_single_envs:
             return [found] * len(envs)
         if isinstance(self._base, SyncVectorEnv):
-            return [has_it(self._base.envs[env]) for env in envs]
+            return [bool(find_layers(self._base.envs[env], wrapper_class)) for env in envs]
         return [f"<{wrapper_class.__name__}<" in x for x in self._call_singles(envs, "__str__")]
 
     def _envs(self, indices: Any) -> list[int]:
@@ -271,7 +268,7 @@ class StackVecEnv(VecEnv):
 
     def _owner(self, name: str) -> Any:
         """Return the outermost layer that has an attribute, vecprep's wrappers apart."""
-        layers = [x for x in (*layers_of(self.env), beneath(self.env)[-1]) if not is_stateful(x)]
+        layers = [x for x in (*layers_of(self.env), beneath(self.env)[-1]) if not is_ours(x)]
         return next((layer for layer in layers if name in dir(layer)), layers[-1])
 
     def _is_batch(self, value: Any) -> bool:

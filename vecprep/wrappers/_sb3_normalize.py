@@ -23,13 +23,14 @@ from stable_baselines3.common.vec_env import sync_envs_normalization as _stock_s
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, to_numpy
 from vecprep._core import core_of
-from vecprep._core.layers import layers_of
+from vecprep._core.layers import find_layers, layers_of
 from vecprep._core.settings import fixed_settings
 from vecprep._persistence.interrupts import all_of
 from vecprep._persistence.loading import load_atomically
 from vecprep._persistence.saved import from_state_dict
 from vecprep._persistence.stateful import kind_of, prepare_load
 from vecprep.pickles import blank
+from vecprep.wrappers._callers import callers
 from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 from vecprep.wrappers._normalize_reward import NormalizeReward
@@ -44,13 +45,9 @@ _CHANGED = (
 )
 
 
-def _find(env: Any, kind: Any) -> list[Any]:
-    return [layer for layer in layers_of(env) if isinstance(layer, kind)]
-
-
 def _normalizers(env: Any) -> dict[tuple[str, ...], Any]:
     """Return a stack's normalisers, by their wrapper's kind and the entries that it takes."""
-    wrappers = _find(env, LearningWrapper)
+    wrappers = find_layers(env, LearningWrapper)
     return {(kind_of(x), *sorted(x._paths)): x.normalizer for x in wrappers}  # noqa: SLF001
 
 
@@ -78,7 +75,7 @@ class StackVecNormalize(VecNormalize):
     def __init__(self, venv: StackVecEnv) -> None:
         VecEnvWrapper.__init__(self, venv)
         self.metadata, self.old_reward = venv.metadata, np.array([])
-        self._scaler: Any = next(iter(_find(venv, NormalizeReward)), None)
+        self._scaler: Any = next(iter(find_layers(venv, NormalizeReward)), None)
         self._scales = self._scaler is not None
         self._shown: Batch = None  # the last observations
         self._raw: dict[str, Any] = {}  # what went into the normalisers, by path
@@ -95,7 +92,7 @@ class StackVecNormalize(VecNormalize):
         vars(self).update(state)
 
     def _settings(self) -> dict[str, Any]:
-        wrappers = _find(self, NormalizeObservation)
+        wrappers = find_layers(self, NormalizeObservation)
         first = (*wrappers, self._scaler)[0]
         return {
             "norm_obs": bool(wrappers),
@@ -107,11 +104,11 @@ class StackVecNormalize(VecNormalize):
 
     @property
     def training(self) -> bool:
-        return any(x.update_running_mean for x in _find(self, LearningWrapper))
+        return any(x.update_running_mean for x in find_layers(self, LearningWrapper))
 
     @training.setter
     def training(self, mode: bool) -> None:
-        for wrapper in _find(self, LearningWrapper):
+        for wrapper in find_layers(self, LearningWrapper):
             wrapper.update_running_mean = mode
 
     @property
@@ -126,7 +123,7 @@ class StackVecNormalize(VecNormalize):
 
     @property
     def obs_rms(self) -> Any:
-        found = (tree.flatten(x.obs_rms) for x in _find(self, NormalizeObservation))
+        found = (tree.flatten(x.obs_rms) for x in find_layers(self, NormalizeObservation))
         stats = {path: _Statistics(x) for own in found for path, x in own.items() if x is not None}
         return stats.get("", stats or None)
 
@@ -134,7 +131,7 @@ class StackVecNormalize(VecNormalize):
     def obs_rms(self, stats: Any) -> None:
         if stats is not None and not self.norm_obs:
             raise ValueError("the stack has no NormalizeObservation to take obs_rms: add one")
-        for wrapper in _find(self, NormalizeObservation):
+        for wrapper in find_layers(self, NormalizeObservation):
             wrapper.obs_rms = tree.map_leaves(lambda _, x: getattr(x, "stats", x), stats)
 
     @property
@@ -185,7 +182,7 @@ class StackVecNormalize(VecNormalize):
 
     def _tap(self) -> list[Any]:
         """Return the observations' normalisers, and have each keep its next input and result."""
-        for wrapper in (wrappers := _find(self, NormalizeObservation)):
+        for wrapper in (wrappers := find_layers(self, NormalizeObservation)):
             wrapper._last = ()  # noqa: SLF001
         return wrappers
 
@@ -217,7 +214,7 @@ class StackVecNormalize(VecNormalize):
     def get_original_obs(self) -> Any:
         # An algorithm stores the result beside what it sees through its own wrappers, such as
         # VecTransposeImage. Only its frame shows that, and whether it stores anything at all.
-        local = sys._getframe(1).f_locals  # noqa: SLF001
+        local = next(iter(callers("_setup_learn", "_store_transition")), {})
         observations, caller = self._shown, local.get("self")
         if isinstance(caller, OffPolicyAlgorithm):
             observations = local.get("new_obs", caller._last_obs)  # noqa: SLF001
@@ -237,7 +234,7 @@ class StackVecNormalize(VecNormalize):
         if self._stores_raw is None:
             self._stores_raw = not is_changed
         if not self._stores_raw:
-            wrappers = _find(self, NormalizeObservation)
+            wrappers = find_layers(self, NormalizeObservation)
             learns = any(x.update_running_mean and not x.normalizer.frozen for x in wrappers)
             is_changed = learns or isinstance(buffer, HerReplayBuffer)
         if is_changed:
@@ -245,7 +242,7 @@ class StackVecNormalize(VecNormalize):
 
     def _apply(self, method: str, observations: Batch) -> Any:
         self._require_unchanged()
-        for wrapper in () if self._stores_raw is False else _find(self, NormalizeObservation):
+        for wrapper in () if self._stores_raw is False else find_layers(self, NormalizeObservation):
             observations = getattr(wrapper.normalizer, method)(observations)
         return observations
 
@@ -264,7 +261,7 @@ class StackVecNormalize(VecNormalize):
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
         if self.norm_reward:
             reward = self._scaler.normalizer.normalize(reward)
-            for wrapper in reversed(_find(self, TransformReward)):
+            for wrapper in reversed(find_layers(self, TransformReward)):
                 if self._scaler in layers_of(wrapper):
                     reward = wrapper.rewards(reward.ravel()).reshape(reward.shape)
         return reward.astype(np.float32)

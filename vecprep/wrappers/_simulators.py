@@ -15,8 +15,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from vecprep._arrays import tree
-from vecprep._core.layers import layers_of
-from vecprep._persistence.stateful import is_stateful
+from vecprep._core.layers import is_ours, layers_of
+from vecprep.wrappers._callers import callers
+from vecprep.wrappers._spaces import leaf_spaces, open_box
 
 
 class Simulator(Protocol):
@@ -66,18 +67,6 @@ def _as_gymnasium(space: Any) -> gym.Space:
         return gym.spaces.Dict([(key, _as_gymnasium(s)) for key, s in space.spaces.items()])
     low, high = getattr(space, "low", -np.inf), getattr(space, "high", np.inf)
     return open_box(tuple(space.shape), np.dtype(space.dtype), low, high)
-
-
-def open_box(shape: Any, dtype: np.dtype, low: Any = -np.inf, high: Any = np.inf) -> gym.Space:
-    """Return a `Box` whose bounds may be infinite, whatever its dtype."""
-    if dtype.kind == "b":
-        low, high = 0, 1
-    elif dtype.kind != "f":
-        largest = min(np.iinfo(dtype).max, 2**62)  # 2**63 - 1 would overflow as a float
-        low, high = np.maximum(low, np.iinfo(dtype).min), np.minimum(high, largest)
-    return gym.spaces.Box(
-        np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype.type
-    )
 
 
 class EnvKind(NamedTuple):
@@ -184,11 +173,10 @@ _BYPASSING = {
 }
 
 
-def check_adapter(frame: Any) -> None:
-    """Refuse the caller of `unwrapped` if it is known to read observations from the simulator."""
-    while frame is not None:
-        classes = type(frame.f_locals.get("self")).__mro__
-        frame = frame.f_back if frame.f_code.co_name == "unwrapped" else None
+def check_adapter() -> None:
+    """In `unwrapped`, refuse an adapter that is known to read observations from the simulator."""
+    for variables in callers("unwrapped", "__init__", *(name for name, _ in _BYPASSING.values())):
+        classes = type(variables.get("self")).__mro__
         for depth, cls in enumerate(classes):
             method, advice = _BYPASSING.get(cls.__name__, ("", ""))
             if method and not any(method in vars(subclass) for subclass in classes[:depth]):
@@ -201,7 +189,7 @@ def check_adapter(frame: Any) -> None:
 def autoreset_mode_of(env: Any) -> Any:
     """Return the mode that the env has, which is not always that in its metadata, or None."""
     declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    if declared and any(map(is_stateful, layers_of(env))):  # a vecprep wrapper has settled it
+    if declared and any(map(is_ours, layers_of(env))):  # a vecprep wrapper has settled it
         return declared
     # ManiSkill and mjlab can switch autoreset off, and their metadata do not show it.
     config = attribute(env, "cfg", None)
@@ -211,17 +199,11 @@ def autoreset_mode_of(env: Any) -> Any:
     return own or declared or identify(env).default_mode
 
 
-def check_declared_spaces(env: Any, observations: Any, spaces: Any) -> None:
-    """Name the setting at fault if a direct env of Isaac Lab declares shapes that it lacks.
-
-    Args:
-        env: Any env. Only one that takes its spaces from its config is checked.
-        observations: A batch from it.
-        spaces: Its spaces, nested as a batch is.
-    """
+def check_declared_spaces(env: Any, observations: Any) -> None:
+    """Name the setting at fault if a direct env of Isaac Lab declares shapes that it lacks."""
     if not hasattr(attribute(env, "cfg", None), "observation_space"):
         return
-    declared, found = tree.flatten(spaces), tree.flatten(observations)
+    declared, found = leaf_spaces(single_spaces(env)[0]), tree.flatten(observations)
     settings = {"policy": "cfg.observation_space", "critic": "cfg.state_space"}
     for path in declared | found:
         promised = f"shape {declared[path].shape}" if path in declared else "nothing"

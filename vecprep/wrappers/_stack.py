@@ -8,7 +8,7 @@ from vecprep._arrays.checks import check_bool
 from vecprep._core.layers import layers_of
 from vecprep.stats import Normalizer
 from vecprep.wrappers._augment_observation import AugmentObservation
-from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
+from vecprep.wrappers._base import Wrapper
 from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 
@@ -52,7 +52,7 @@ def set_training(envs: object, mode: bool) -> None:
     """
     mode = check_bool("mode", mode)
     layers = _layers(envs, "set_training")
-    for layer in layers:  # first, since one in a CUDA graph refuses
+    for layer in reversed(layers):  # first, since one in a CUDA graph refuses
         if isinstance(layer, AugmentObservation):
             layer.enabled = mode
     for layer in layers:
@@ -60,8 +60,8 @@ def set_training(envs: object, mode: bool) -> None:
             layer, LearningWrapper | vector.NormalizeObservation | vector.NormalizeReward
         ):
             layer.update_running_mean = mode
-        elif isinstance(layer, RecordEpisodeStatistics):
-            layer._set_training(mode)  # noqa: SLF001
+        elif isinstance(layer, Wrapper):
+            layer._note_switch(mode)  # noqa: SLF001
 
 
 def _layers(envs: object, caller: str) -> list[Any]:

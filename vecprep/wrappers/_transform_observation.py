@@ -13,7 +13,8 @@ from vecprep._ops.frame_ring import cast_like
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals
-from vecprep.wrappers._stateless import FunctionWrapper, check_fit
+from vecprep.wrappers._spaces import check_fit
+from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformObservation(FunctionWrapper):
@@ -33,6 +34,7 @@ class TransformObservation(FunctionWrapper):
         (4, 1)
     """
 
+    _paths = ("",)
     _takes_any_rows = False  # a user's function may hold a value for each env
 
     def __init__(
@@ -68,9 +70,8 @@ class TransformObservation(FunctionWrapper):
         check_fit(f"the observations of {type(self).__name__}", result, space, self._num_envs)
         return result if envs is None else _rows(result, space, envs)
 
-    def step(self, actions: Any) -> StepResult:
-        """Step the envs, and transform the new observations and any final ones."""
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
+    def _after_step(self, result: StepResult) -> StepResult:
+        observations, rewards, terminated, truncated, info = result
         ends = self._episodes.by_env(terminated, truncated)[:2]
         if info and (finals := find_finals(info, *ends)):
             info = {**info, finals.key: self._finals(finals, info[finals.key], observations)}

@@ -54,7 +54,7 @@ class RunnerNormalization:
     def end_episode(self, episode: Any, env_index: int, metrics_logger: Any) -> None:
         """Log an episode's raw returns, and keep them until RLlib logs its own."""
         config, by_agent = self._runner.config, self.envs.raw_returns(env_index)
-        total, agents, modules = sum(by_agent.values()), {}, defaultdict(float)
+        total, agents, modules = sum(by_agent.values()), {}, defaultdict[str, float](float)
         for agent, earned in by_agent.items() if config.is_multi_agent else ():
             agents[str(agent)] = earned
             modules[episode.module_for(agent)] += earned

@@ -92,7 +92,7 @@ class ReplayEngine(_Engine):
         return ReplayState(
             rings.cursors, rings.records, rings.scratch, rings.slots, observations, actions,
             rings.reward_shape, self.tree, self._generator, self.gamma, self.n_step,
-            self.fixed_n_steps, self.faults, index and index.starts,
+            self.fixed_n_steps, self.faults, None if index is None else index.starts,
         )  # fmt: skip
 
     def bind_sample(self, index: Any, count: int, n_step: int, *example: Any) -> BoundStep:

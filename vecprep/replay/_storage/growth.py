@@ -1,7 +1,7 @@
 """Loading rings into larger ones. Each env's is turned as it is copied, to begin at its oldest."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,10 +38,10 @@ def plan_growth(cursors: np.ndarray, saved_capacity: int, capacity: int, depth: 
 
 def _copy_turned(oldest: np.ndarray, target: Array, index: Index, block: Array) -> None:
     """Copy a block of [env, place, ...] so that each env's `oldest` place becomes its first."""
-    spans = [slice(i, i + 1) if type(i) is int else i for i in index if i is not ...]
+    spans: Any = [slice(i, i + 1) if type(i) is int else i for i in index if i is not ...]
     envs, places, *inner = spans + [slice(None)] * (2 - len(spans))
     parts, size = block.reshape(target[(envs, places, *inner)].shape), target.shape[1]
-    for env, part in zip(range(len(target))[envs], parts, strict=True):
+    for env, part in enumerate(parts, envs.start or 0):
         to = int((places.start or 0) - oldest[env]) % max(size, 1)
         before, after = part[: size - to], part[size - to :]
         copy_block(target, (env, slice(to, to + len(before)), *inner), before)

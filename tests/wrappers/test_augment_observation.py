@@ -10,12 +10,15 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import NumpyToTorch
 from numpy.testing import assert_array_equal
 
+from testing.free_env import free_simulator
+from testing.gpu.watching import captured
+from testing.paths import KERNELS
 from testing.scripted_env import Simulator, run, scripted
 from vecprep._arrays.tree import map_leaves
 from vecprep.augment import ColorJitter, Compose, Crop, Cutout, Flip, Grayscale, ToFloat, Translate
 from vecprep.envs import make_procgen
 from vecprep.state import load, save
-from vecprep.wrappers import AugmentObservation
+from vecprep.wrappers import AugmentObservation, NormalizeReward, set_training
 
 LENGTHS = (2, 3, 5)
 ACTIONS = np.zeros(3, np.int64)
@@ -364,3 +367,20 @@ def test_to_float_converts_the_space_and_every_observation(path, redraw, enabled
 def test_no_space_has_bfloat16():
     with pytest.raises(ValueError, match="no Gymnasium space has dtype bfloat16"):
         AugmentObservation(dots(), ToFloat(dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_change_that_a_captured_graph_could_not_follow_raises_and_changes_nothing(enabled):
+    frames = torch.arange(60, dtype=torch.uint8, device=KERNELS.device).view(2, 5, 6)
+    inner = AugmentObservation(free_simulator(frames), Crop(1), seed=0)
+    envs = AugmentObservation(NormalizeReward(inner), Flip())
+    with KERNELS.active():
+        envs.reset()
+        set_training(envs, enabled)
+        inner.step(None)
+        replay = captured(lambda: inner.step(None), KERNELS.device)
+        set_training(envs, enabled)
+        with pytest.raises(RuntimeError, match="CUDA graph could not follow a change of Augment"):
+            set_training(envs, not enabled)
+        assert envs.enabled == envs.env.update_running_mean == inner.enabled == enabled
+        assert torch.equal(replay()[0], frames) != enabled

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
 import vecprep
 from testing.free_env import FreeEnv, free_simulator
 from testing.gpu.agreement import no_fallback
-from testing.gpu.watching import is_launch, name_of, torch_operations
+from testing.gpu.interpreter import checked_accesses
+from testing.gpu.watching import interpreter_replaced, is_launch, name_of, torch_operations
 from testing.timing import Call
 from vecprep.augment import Crop
 from vecprep.nn import Normalize, PopArt
@@ -38,7 +38,7 @@ class Budget(NamedTuple):
 
 def warmed(build: Callable[[], Call]) -> Call:
     """Make a call and run it under Triton's interpreter, until it has bound its steps."""
-    with no_fallback("cpu"):
+    with no_fallback("cpu"), checked_accesses():
         call = build()
         for _ in range(3):
             call()
@@ -47,9 +47,7 @@ def warmed(build: Callable[[], Call]) -> Call:
 
 @contextmanager
 def kernels_left_out(run: Callable[..., None] = lambda *args, **options: None) -> Iterator[None]:
-    from triton.runtime.interpreter import InterpretedFunction
-
-    with no_fallback("cpu"), mock.patch.object(InterpretedFunction, "run", run):
+    with no_fallback("cpu"), interpreter_replaced(run):
         yield
 
 

@@ -1,5 +1,6 @@
 """Seeing the kernels and torch operations that a call launches."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -33,20 +34,27 @@ def fused_path(device: str) -> Any:
     return vecprep.use_device_path(fused=True) if device == "cpu" else ExitStack()
 
 
+def interpreter_replaced(run: Callable[..., None]) -> Any:
+    """Return the context in which `run(kernel, ...)` takes each interpreted launch."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    if inspect.isfunction(vars(InterpretedFunction).get("run")):
+        return mock.patch.object(InterpretedFunction, "run", run)
+    # In Triton 3.3 each kernel has a `run` of its own, which only a property can hide.
+    hiding = property(run.__get__, lambda kernel, own: vars(kernel).update(run=own))
+    return mock.patch.object(InterpretedFunction, "run", hiding, create=True)
+
+
 @contextmanager
 def kernel_launches(handle: Callable[..., object]) -> Iterator[None]:
     """Call `handle(kernel, grid, args, constants)` in place of each launch."""
-    from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **constants: Any) -> None:
         with _disable_current_modes():
             handle(kernel, grid, args, constants)
 
-    with (
-        mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(InterpretedFunction, "run", launch),
-    ):
+    with mock.patch.object(JITFunction, "run", launch), interpreter_replaced(launch):
         yield
 
 

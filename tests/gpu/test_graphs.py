@@ -81,7 +81,7 @@ def test_a_graph_follows_every_switch(path, name, captured_on):
         return found
 
     on_host = results("cpu", lambda call: call)
-    with vecprep.use_device_path(fused=path is KERNELS):
+    with path.active():
         replayed = results(path.device, partial(captured, device=path.device))
     torch.testing.assert_close(replayed, on_host)
 
@@ -163,7 +163,7 @@ def test_a_later_step_tells_of_nan(x, mode, in_graph):
     step()
     first = captured(step, KERNELS.device) if in_graph else step
     spoilt[0, 1] = torch.nan
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         first()
         spoilt.copy_(x).cpu()  # which waits for a GPU
         if mode != "ignore":

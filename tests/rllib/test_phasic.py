@@ -122,7 +122,7 @@ def test_every_step_is_used_once_an_epoch_and_phases_come_on_time(build):
 def test_only_the_phase_sees_its_transform_and_it_keeps_clean_frames(build, step):
     callbacks = (
         PhasicCallback.of(iterations_per_phase=2, epochs=2, transform=Cutout(2, 2, color=0)),
-        AugmentCallback.of(torch.neg),
+        AugmentCallback.of(torch.neg, consistency=False),
     )
     algorithm = build(tiny("PPO", *callbacks[::step], space=FRAMES).rl_module(model_config=CNN))
     seen, acted_on = inputs_of(learner_module(algorithm)), inputs_of(algorithm.get_module())

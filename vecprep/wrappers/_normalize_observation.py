@@ -130,7 +130,9 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
         with self._step_lock:
             raw, rewards, terminated, truncated, raw_info = self.env.step(actions)
             info, episodes = raw_info, self._episodes
-            ends = episodes.resets_same_step and episodes.by_env(terminated, truncated)[:2]
+            ends = episodes.resets_same_step and (terminated, truncated)
+            if ends and not getattr(terminated, "ndim", 0) == getattr(truncated, "ndim", 0) == 1:
+                ends = episodes.by_env(*ends)[:2]  # a call that a plain step is spared
             if ends and info and (finals := find_finals(info, *ends)):
                 observations, last = self._core.run_with_finals(
                     raw, self._learning, finals.batch, finals.mask, self._learner

@@ -155,18 +155,18 @@ class NormalizeReward(LearningWrapper[RewardCore]):
         episodes, core = self._episodes, self._core
         is_masked = np.ma.isMaskedArray(rewards)
         rewards = rewards if is_masked else core.check_rewards(rewards)
-        *ends, alive = episodes.by_env(terminated, truncated)
+        terminated, truncated, alive = episodes.by_env(terminated, truncated)
         if (is_apart := has_agents(rewards, alive)) or is_masked:
             device = rewards.device if is_tensor(rewards) else None
-            flags = episodes.advance(*ends, device)
+            flags = episodes.advance(terminated, truncated, device)
             ended, valid = flags.ended, flags.valid
             if is_apart:  # an agent that has ended adds nothing to the statistics
                 alive = to_kind(alive, device)
                 valid = alive if valid is None else alive & with_axes(valid, alive.ndim)
             scaled = core.step(rewards, ended, valid, self._learning)
             return scaled, copy_of(rewards), library_of(ended).ones_like(flags.ended)
-        terminated = check_flags("terminated", ends[0], episodes.shape)
-        truncated = check_flags("truncated", ends[1], episodes.shape)
+        terminated = check_flags("terminated", terminated, episodes.shape)
+        truncated = check_flags("truncated", truncated, episodes.shape)
         check_one_device({"rewards": rewards, "terminated": terminated, "truncated": truncated})
         bind = partial(self._core.bind, episodes.needs_reset if episodes.resets_next_step else None)
         return self._steps.bind(bind, rewards, terminated, truncated, None, self._learning)

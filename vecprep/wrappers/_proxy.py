@@ -13,7 +13,6 @@ from vecprep._core.settings import refused
 from vecprep._persistence.pickling import own_class
 from vecprep._persistence.stateful import kind_of
 from vecprep.wrappers._simulators import (
-    AnyEnv,
     attribute,
     check_adapter,
     check_env,
@@ -41,7 +40,7 @@ class EnvProxy(VectorWrapper):
     )
     return_rms: Any = refused("return_rms", "it belongs to NormalizeReward, such as envs.env")
 
-    def __init__(self, env: AnyEnv) -> None:
+    def __init__(self, env: Any) -> None:
         check_env(env, type(self).__name__)
         super().__init__(_NO_ENV)  # it refuses all but a VectorEnv
         self.env: Any = env

@@ -143,7 +143,7 @@ def test_a_rollout(any_path, kind):
     rollout = RolloutBuffer(ENVS, STEPS, device=any_path.device, seed=0)
     expected = [row for rows in play(any_path, kind, rollout).rows for row in rows]
     names = "obs", "action", "next_obs", "terminated", "truncated", "reward", "mask"
-    views = any_path.get(tuple(core_of(rollout).slots.view(name, STEPS) for name in names))
+    views = any_path.get(tuple(getattr(rollout, name) for name in names))
     obs, (action, _), next_obs, terminated, truncated, reward, mask = views
     columns = stacks_in(obs), action.flat, stacks_in(next_obs), terminated.flat, truncated.flat
     found = zip(zip(*columns, strict=True), mask.flat, strict=True)

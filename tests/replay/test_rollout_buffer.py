@@ -368,7 +368,7 @@ def test_bad_calls_say_what_to_do_and_change_nothing(path):
         "truncated must have shape": lambda: rollout.add(two, NO, two, two, NO, NO[:, None]),
         "not indices": lambda: rollout.add(two, NO, two, two, NO, NO, mask=[0, 2]),
         r"gave \(6, 1\), so add .squeeze": lambda: rollout.finish(lambda obs: obs[:, None]),
-        r"shape \(2,\) for 2 obs": lambda: rollout.finish(lambda obs: np.zeros(6)),
+        r"shape \(2,\), but you gave \(6,\)": lambda: rollout.finish(lambda obs: np.zeros(6)),
         "the critic gave a tuple": lambda: rollout.finish(lambda obs: (obs, obs)),
         "critic must be a function": lambda: rollout.finish(two),
         "gamma must be": lambda: rollout.finish(lambda obs: obs, gamma=2),

@@ -1,5 +1,6 @@
 """Copying and choosing rows, alike for arrays and tensors."""
 
+import math
 import sys
 
 import numpy as np
@@ -23,6 +24,11 @@ def own_copy(leaf: Array) -> Array:
 def with_axes(flags: Array, ndim: int) -> Array:
     """Append axes of length 1, so that flags broadcast over the rows of a batch."""
     return flags.reshape(*flags.shape, *[1] * (ndim - flags.ndim))
+
+
+def any_from(flags: Array, axis: int) -> Array:
+    """Return whether any flag is set, over all axes from one on."""
+    return flags.reshape(*flags.shape[:axis], math.prod(flags.shape[axis:])).any(-1)
 
 
 def pick_rows(flags: Array, new: Array, old: Array) -> Array:

@@ -97,6 +97,10 @@ class Columns:
             return leaves[0]
         return self.nest(dict(zip(self.columns, leaves, strict=False)))
 
+    def batch(self) -> Batch:
+        """View all rows as one batch."""
+        return self.nested([values for values, _ in self.columns.values()])
+
     def nest(self, leaves: dict[str, Array]) -> Batch:
         """Put leaves into the nesting that batches came in."""
         return leaves[""] if self.nesting is None else tree.replace_leaves(self.nesting, leaves)

@@ -180,7 +180,8 @@ class Buffers(Protocol):
         - an env that `needs_reset` makes no transition;
         - under SAME_STEP, an episode's last `next_obs` is its final observation. Without one, a
           termination has `obs`, shifted if a stack, and a truncation moves to the step before;
-        - the recorder takes the new observation and `needs_reset`, even if the step is refused.
+        - a rollout stores the recorder's `first`;
+        - the recorder takes the new observation and both its flags, even if the step is refused.
 
         It returns True. For the values in `faults.py` it raises, and stores nothing. If they are on
         a device, it leaves those envs out and counts them.

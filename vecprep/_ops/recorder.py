@@ -9,7 +9,7 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, host_view, is_tensor, refuse_in_capture, to_kind
 from vecprep._arrays.checks import check_flags
-from vecprep._arrays.rows import pick_rows
+from vecprep._arrays.rows import own_copy, pick_rows
 from vecprep._ops import ring
 from vecprep._ops.binding import BoundStep, StepCache, guarded
 from vecprep._ops.columns import Stack, while_current
@@ -25,6 +25,7 @@ class Recorder:
 
     Attributes:
         obs: The leaves of the observation that the envs show, contiguous and on `device`.
+        first: Where that observation begins an episode, on `device` too.
         needs_reset: The envs whose next step is no transition.
         updates: Grows when `record` has taken a step's observation, even if the step was refused.
     """
@@ -35,6 +36,7 @@ class Recorder:
     ) -> None:  # fmt: skip
         self.obs, self.device, self.needs_reset, self.updates = obs, device, needs_reset, 0
         self.resets_next_step, self.resets_same_step = resets_next_step, resets_same_step
+        self.first = own_copy(to_kind(np.zeros(needs_reset.shape, np.bool_), device))
 
     def show(self, obs: Leaves) -> None:
         """Overwrite the observation, as after a reset."""
@@ -72,14 +74,17 @@ def record(
             next_obs, dropped = where(is_final, leaves(finals), next_obs), dropped & ~is_final
         mask &= ~dropped
     waiting = ended if recorder.resets_next_step else (ended | ~mask) & (not same_step)
+    first = to_kind(recorder.first, device)
+    started = ended | needs_reset if same_step else needs_reset & ~waiting
     try:
-        add(nest(obs, last), action, reward, nest(obs, next_obs), terminated, truncated, mask, None)
+        old, new = nest(obs, last), nest(obs, next_obs)
+        add(old, action, reward, new, terminated, truncated, mask, first)
         if dropped is not None:
             drop(dropped)
     finally:  # if Ctrl-C cuts this short, `updates` tells the caller so
         for path, leaf in last.items():
             leaf[...] = shown[path]
-        needs_reset[...] = waiting
+        needs_reset[...], first[...] = waiting, started
         recorder.updates += 1
     return True
 
@@ -94,12 +99,13 @@ def bind_record(
         last, device = recorder.obs, recorder.device
     drop: Any = lambda envs: None  # noqa: E731 - a rollout has the step itself, flagged and masked
     stacks = {}
-    if isinstance(state, ReplayState):
+    if is_replay := isinstance(state, ReplayState):
         drop = partial(ring.end_episodes, state.cursors, state.records, truncated=True)
         columns = state.observations.columns.items()
         stacks = {path: stack for path, (_, stack) in columns if stack.frames > 1}
 
     def add(*step: Any) -> Any:
+        step = (*step[:-1], None) if is_replay else step  # it compares: it may have been loaded
         return steps.last(*step) or steps.bind(partial(bind_add, state), *step)
 
     def step(given: Recorder, *raw: Any) -> bool | None:

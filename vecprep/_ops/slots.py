@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from vecprep._arrays.backend import Array
 from vecprep._ops.columns import Columns
 
-ROLLOUT = ("obs", "action", "next_obs", "reward", "terminated", "truncated", "mask", "first")
-"""The stores of a rollout, in the order in which they are saved."""
+ROLLOUT = ("obs", "action", "reward", "terminated", "truncated", "mask", "first")
+"""The stores of a rollout that have a row for each step of each env."""
 UNKNOWN = -1  # is stored as `first` if that was not given, so the observations must be compared
 
 
@@ -17,7 +17,7 @@ class RolloutState(NamedTuple):
     steps: int
     observations: Columns
     actions: Columns
-    next_observations: Columns
+    next_observations: Columns  # a ring, which may have room for fewer steps
     numbers: list[Columns]  # the last five of `ROLLOUT`
     faults: Any  # `DeviceFaults`, with tensors
 
@@ -26,7 +26,7 @@ class RolloutState(NamedTuple):
         return self.numbers[0].columns[""].shape
 
     def columns(self) -> list[Any]:
-        """List all columns, in the order of `ROLLOUT`."""
+        """List all columns, in the order of the fields."""
         stores = self.observations, self.actions, self.next_observations, *self.numbers
         return [column for store in stores for column in store.columns.values()]
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from vecprep._arrays import tree
 from vecprep._arrays.backend import (
     Array,
     Batch,
@@ -16,7 +15,8 @@ from vecprep._arrays.backend import (
     to_kind,
 )
 from vecprep._arrays.checks import check_choice, check_mask, check_numbers
-from vecprep._arrays.rows import pick_rows, with_axes
+from vecprep._arrays.formulas import library_of
+from vecprep._arrays.rows import any_from, pick_rows, with_axes
 from vecprep._ops import faults, implementation_for, ring
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.columns import Columns, Shape, Stack
@@ -24,14 +24,14 @@ from vecprep._ops.device_faults import DeviceFaults
 from vecprep._ops.generator import Generator
 from vecprep._ops.recorder import Recorder
 from vecprep._ops.replay_state import ReplayState
-from vecprep._ops.slots import ROLLOUT, RolloutState
+from vecprep._ops.slots import ROLLOUT, UNKNOWN, RolloutState
 from vecprep._ops.streams import StreamOrder
 from vecprep._ops.sum_tree import MassTree, Starts
 from vecprep._persistence.interrupts import run_atomically, run_or_repair
 from vecprep.pickles import Lock
 from vecprep.replay._storage.memory import zeros
 from vecprep.replay._storage.rings import Rings
-from vecprep.replay._storage.slots import Slots
+from vecprep.replay._storage.steps import AGENTS, Steps
 from vecprep.replay._storage.store import Schema, Spec, Store
 from vecprep.replay._storage.trees import StartIndex, empty_tree
 
@@ -43,12 +43,14 @@ class _Engine:
 
     Attributes:
         loads: How many states the buffer has loaded.
+        recorder: That of the `RecordTransitions` that fills it, if one does.
     """
 
     def __init__(self, lock: Lock, device: Any) -> None:
         self.lock, self._device, self.order, self.loads = lock, device, StreamOrder(), 0
         self.faults = None if device is None else DeviceFaults(faults.KINDS, device)
         self._anchor = zeros((0,), "bool", device)
+        self.recorder: Recorder | None = None
 
     def join(self) -> None:
         """Let what follows on a GPU come after the last call's work, on whichever stream."""
@@ -203,6 +205,9 @@ class ReplayEngine(_Engine):
             arrays = self.rings.cursors, self.rings.records, to_kind(mask, self._device)
             run_atomically(partial(ring.end_episodes, *arrays, truncated=truncated))
 
+    def stored_actions(self) -> Batch | None:
+        return self.rings.stores[1].batch() if self.rings.stores else None
+
     def stacks_in(self, obs: Mapping[str, Array]) -> dict[str, Stack]:
         """Return the leaves that are stacks of frames."""
         return self.rings.stacking.find({path: leaf.shape[1:] for path, leaf in obs.items()})
@@ -217,7 +222,7 @@ class RolloutEngine(_Engine):
         super().__init__(lock, device)
         self._shape, self._cursors = shape, zeros(shape[1:], "int64", device)
         self._held: int | None = 0  # the host's own count, unless only the device knows
-        self.slots: Slots | None = None
+        self.slots: Steps | None = None
 
     @property
     def held(self) -> int:
@@ -251,10 +256,14 @@ class RolloutEngine(_Engine):
         """Take a step as `Buffers.bind_add` has it. The first one allocates the stores."""
         self.join()
         held, slots = self._held, self.slots
+        if slots is not None and held == slots.packed + slots.window:
+            slots.pack(held)
         self._held = None  # in case the step is cut short
         if slots is None:
             run_or_repair(partial(self._add_first, *step), self._release)
-        elif not (slots.add_steps.last(*step) or slots.add_steps.lookup(*step)):
+        elif AGENTS in slots.stores or not (
+            slots.add_steps.last(*step) or slots.add_steps.lookup(*step)
+        ):
             self._check_and_add(slots, *step)
         if held is not None and not self.order.is_captured:
             self._held = held + 1
@@ -266,30 +275,74 @@ class RolloutEngine(_Engine):
         schema = partial(Schema.of, leading=(num_envs,), device=device)
         schemas = rollout_schemas(schema("obs", obs), schema("action", action), *axes)
         what = f"a rollout of {steps:,} steps in {num_envs:,} envs"
-        self.slots = Slots.empty(schemas, self._shape, device, what, "lower steps")
+        self.slots = Steps.empty(schemas, self._shape, device, what, "lower steps")
         self._check_and_add(self.slots, *step)
 
     def _release(self) -> None:
         self.slots = None
         self.hold(0)
 
-    def _check_and_add(self, slots: Slots, *step: Any) -> None:
-        obs, action, next_obs, *numbers = (slots.stores[name] for name in ROLLOUT)
+    def _check_and_add(self, slots: Steps, *step: Any) -> None:
+        obs, action, *numbers = (slots.stores[name] for name in ROLLOUT)
         _check_axes(self._shape[1], step[2], *step[4:6])
         shapes = [self._shape[1:] + store.specs[""].shape for store in numbers[:3]]
-        checked = check_step((obs, action), shapes, step)
+        mask = None if step[6] is None else check_numbers("mask", step[6])
+        has_agents = mask is not None and min(mask.ndim, len(shapes[0])) > 1
+        checked = check_step(
+            (obs, action), shapes, (*step[:6], None, step[7]) if has_agents else step
+        )
+        if has_agents:
+            checked[2], checked[6] = self._mask_agents(slots, checked[2], mask)
+        elif AGENTS in slots.stores:
+            self._write_agents(slots, False)
         state = RolloutState(
-            self._cursors, self._shape[0], obs, action, next_obs, [*numbers], self.faults
+            self._cursors, self._shape[0], obs, action, slots.recent, [*numbers], self.faults
         )
         slots.add_steps.bind(partial(_bind_add, state), *checked)
 
+    def _mask_agents(self, slots: Steps, reward: Array, mask: Array) -> tuple[Array, Array]:
+        """Store the agents' mask. Return the rewards that it keeps, and the envs' mask."""
+        store = slots.stores.get(AGENTS)
+        axes = store.specs[""].shape if store else tuple(reward.shape[1 : mask.ndim])
+        mask = check_mask("mask", mask, self._shape[1:] + axes)
+        faults.check_rewards(reward, mask)
+        if store is None:
+            refuse_in_capture("the first mask of agents", "run the same step once before it")
+            self.order.refuse_change("a mask of agents", "pass one before the capture")
+            schema, rows = Schema(None, {"": Spec(axes, "bool")}), math.prod(self._shape)
+            slots.stores[AGENTS] = Store.empty(schema, rows, self._device)
+        reward, mask = to_kind(reward, self._device), to_kind(mask, self._device)
+        self._write_agents(slots, ~mask)
+        return library_of(reward).where(with_axes(mask, reward.ndim), reward, 0), any_from(mask, 1)
+
+    def _write_agents(self, slots: Steps, masked: Any) -> None:
+        """Write into the step that comes next, if there is room for one."""
+        view, at = slots.view(AGENTS, self._shape[0]), self._cursors[:1]
+        view[at % len(view)] = library_of(at).where(at < len(view), masked, view[:1])
+
+    def doubt_firsts(self) -> None:
+        """Have a recorder's steps compared, since it cannot know what the buffer has loaded."""
+        if self.recorder is not None and self.slots is not None:
+            first = self.slots.view("first", self.held)
+            first[first == 0] = UNKNOWN
+
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
-        """Flag these envs' newest step as truncated, which to the advantages any reset is."""
+        """Flag these envs' newest step as truncated if it has not ended: a reset cuts it short."""
         with self.lock:
-            if self.slots is not None and (held := self.held):
+            if not truncated and (slots := self.slots) is not None and (held := self.held):
                 self.join()
-                newest = self.slots.view("truncated", held)[-1]
-                newest |= with_axes(to_kind(mask, self._device), newest.ndim)
+                names = ("terminated", "truncated", "mask")
+                terminated, newest, valid = (slots.view(name, held)[-1] for name in names)
+                ended = (
+                    [terminated, slots.view(AGENTS, held)[-1]]
+                    if AGENTS in slots.stores
+                    else [terminated]
+                )
+                axes = max(x.ndim for x in (*ended, newest))
+                running = with_axes(to_kind(mask, self._device) & valid, axes)
+                for flags in ended:
+                    running = running & ~with_axes(flags, axes)
+                newest |= any_from(running, newest.ndim)
 
     def replace_next_obs(
         self, mask: Array, old: Mapping[str, Array], new: Mapping[str, Array]
@@ -297,10 +350,12 @@ class RolloutEngine(_Engine):
         """Where these envs' newest step led to `old`, let it lead to `new`, which then follows."""
         if self.slots is not None and self.held:
             with self.lock:
-                for path, leaf in tree.flatten(self.slots.view("next_obs", self.held)).items():
-                    newest = leaf[-1]
+                for path, newest in self.slots.newest_next_obs(self.held).items():
                     same = ((newest == old[path]) | (newest != newest)).reshape(len(mask), -1)
                     newest[...] = pick_rows(mask & same.all(1), new[path], newest)
+
+    def stored_actions(self) -> Batch | None:
+        return None if self.slots is None else self.slots.rows_of("action")
 
     def stacks_in(self, obs: Mapping[str, Array]) -> dict[str, Stack]:
         """Return none, since a rollout stores stacks whole."""
@@ -323,7 +378,7 @@ def rollout_schemas(
     """Return each store's schema, given the axes that rewards and flags have after the env's."""
     specs = Spec(reward, "float32"), Spec(terminated, "bool"), Spec(truncated, "bool")
     numbers = (Schema(None, {"": spec}) for spec in (*specs, Spec((), "bool"), Spec((), "int8")))
-    return dict(zip(ROLLOUT, (obs, action, obs, *numbers), strict=True))
+    return dict(zip(ROLLOUT, (obs, action, *numbers), strict=True))
 
 
 def _check_axes(num_envs: int, reward: Any, terminated: Any, truncated: Any) -> list[Shape]:

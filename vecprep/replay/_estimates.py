@@ -3,21 +3,20 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecprep._arrays.backend import Array, is_tensor, to_kind, to_numpy
-from vecprep._arrays.checks import check_numbers
-from vecprep._arrays.rows import own_copy, with_axes
+from vecprep._arrays.checks import check_numbers, leaves_of
+from vecprep._arrays.rows import any_from, own_copy, with_axes
 from vecprep._ops.faults import MISMATCH_ADVICE
 from vecprep._ops.ring import MISMATCH_LIMIT
 from vecprep._ops.slots import ROLLOUT, UNKNOWN
 from vecprep.replay._gae import gae
 from vecprep.replay._storage.memory import zeros
-from vecprep.replay._storage.slots import Slots
+from vecprep.replay._storage.steps import AGENTS, Steps
 
 ESTIMATES = ("value", "advantage", "return")
 # The most observations in one call of the critic, whose activations take many times their memory.
@@ -31,35 +30,114 @@ class Finished(NamedTuple):
     rows: np.ndarray
     """The rows of the transitions, with time and env as one axis."""
     estimates: dict[str, Array]
-    mismatches: Any = 0
-    """For each env, how often in a row `obs` was not the previous `next_obs`."""
+    mask: Array
+    """Those rows as flags, [time, env]."""
+    episodes: "Episodes | None" = None
+
+
+class Episodes:
+    """Where the episodes of a rollout end and begin, as flags of [time, env] on the host.
+
+    Attributes:
+        valid: The transitions.
+        terminated: Where all unmasked agents are.
+        truncated: Where any unmasked agent is.
+        ended: Where all unmasked agents are one or the other.
+        due: Where the next transition begins an episode. It has a row for after the newest step.
+    """
+
+    def __init__(self, slots: Steps, held: int, starts: np.ndarray) -> None:
+        self._slots, names = slots, (*ROLLOUT[3:], *slots.stores.keys() & {AGENTS})
+        views = [to_numpy(slots.view(name, held)) for name in names]
+        self.valid, self._told, axes = views[2], views[3], max(x.ndim for x in views)
+        terminated, truncated, _, _, *masked = (with_axes(x, axes) for x in views)
+        alive = ~masked[0] if masked else True
+        self.terminated = ~any_from(alive & ~terminated, 2)
+        self.truncated = any_from(alive & truncated, 2)
+        self.ended = ~any_from(alive & ~terminated & ~truncated, 2)
+        self.due = np.concatenate([starts[None], self.ended & self.valid])
+        if not self.valid.all():  # an end is carried over the masked steps that follow it
+            numbers = np.arange(1, held + 1)[:, None] * (self.valid | (self._told > 0))
+            self.due[1:] = np.take_along_axis(self.due, np.maximum.accumulate(numbers), 0)
+
+    def find_firsts(self, in_a_row: Any) -> "Episodes":
+        """Compare observations, and set `first`, `leads_on` and `mismatches`.
+
+        `leads_on` flags the steps whose `next_obs` the following row has. `mismatches` counts on
+        from `in_a_row`, since a short rollout cannot show that `obs` keeps differing.
+        """
+        valid, told, differs = self.valid, self._told, self._slots.differs(len(self.valid))[:-1]
+        to_compare = (valid & ~self.ended)[:-1] & valid[1:] & (told[1:] == UNKNOWN)
+        self.first, self.mismatches = (told > 0) | (self.due[:-1] & valid), in_a_row
+        self.first[1:] |= (restarts := to_compare & differs)
+        self.leads_on = ~self.ended
+        self.leads_on[:-1] = ~self.first[1:] & (valid[1:] | ~differs)
+        if to_compare.any():
+            counts, compared = restarts.sum(0), to_compare.sum(0)
+            self.mismatches = (in_a_row + counts) * (counts == compared)
+            is_usual = counts.sum() > max(compared.sum() / 2, 2 * len(counts))
+            if is_usual or self.mismatches.max() >= MISMATCH_LIMIT:
+                raise ValueError(MISMATCH_ADVICE)
+        return self
+
+    def follows(self, valid: np.ndarray) -> np.ndarray:
+        """Flag the steps whose episode goes on in a following row that is `valid`."""
+        follows = np.zeros_like(valid)
+        follows[:-1] = valid[1:] & ~self.first[1:]
+        return follows
 
 
 def estimate(
-    slots: Slots, mask: np.ndarray, critic: Callable[[Any], Any], gamma: float, lambda_: float,
-    mismatches: Any,
-) -> tuple[Finished, Array]:  # fmt: skip
-    """Return the estimates of the steps that `mask` covers, and the mask of the valid ones."""
-    held, names, device = len(mask), ROLLOUT[3:6], slots.working_device()
+    slots: Steps, episodes: Episodes, critic: Any, given_values: Any, given_next: Any,
+    given_rewards: Any, **options: Any,
+) -> Finished:  # fmt: skip
+    """Do the work of `RolloutBuffer.finish`. `options` are those of `gae`."""
+    held, device = len(episodes.valid), slots.working_device()
     on_device = partial(to_kind, device=device)
-    rewards, terminated, truncated = (on_device(slots.view(name, held)) for name in names)
-    valid = mask & _by_agent(abs(rewards) < math.inf).all(-1)  # as a file may hold NaN
-    all_terminated, by_agent = _by_agent(terminated).all(-1), _by_agent(truncated)
-    follows, mismatches = _follows(slots, valid, all_terminated | by_agent.all(-1), mismatches)
-    has_value = follows & ~by_agent.any(-1)  # the episode goes on, so the next step's value serves
+    rewards, terminated, truncated = (on_device(slots.view(name, held)) for name in ROLLOUT[2:5])
+    valid = episodes.valid & ~to_numpy(any_from(~(abs(rewards) < math.inf), 2))  # a file's NaN
+    if given_rewards is not None:
+        mask = agents_mask(slots, on_device(valid))
+        rewards = _check_rewards(given_rewards, device, mask, terminated, truncated)
     values, next_values = (zeros(tuple(rewards.shape), "float32", device) for _ in range(2))
-    _evaluate(critic, slots, "obs", valid, values)
-    next_values[:-1] = values[1:]
-    _evaluate(critic, slots, "next_obs", valid & ~has_value & ~all_terminated, next_values)
-    mask, truncated = on_device(valid), truncated | with_axes(on_device(~follows), truncated.ndim)
-    found = gae(
-        rewards, values, next_values, terminated, truncated, gamma=gamma, lambda_=lambda_, mask=mask
-    )
+    needs_next = valid & ~episodes.terminated if options["episodic"] else valid
+    if critic is not None:
+        _evaluate(critic, slots, "obs", valid, values)
+        next_values[:-1] = values[1:]
+        has_next = episodes.follows(valid) & ~episodes.truncated
+        _evaluate(critic, slots, "next_obs", needs_next & ~has_next, next_values)
+    else:
+        values[...] = _check_values("values", given_values, device, values.shape)
+        given_next = _check_values(
+            "next_values", given_next, device, values.shape, values.shape[1:]
+        )
+        next_values[...] = given_next
+        if given_next.ndim < values.ndim:
+            # If the sum is not episodic, `gae` finds the value after each end but the last.
+            leads_on = episodes.leads_on if options["episodic"] else episodes.follows(valid)
+            inside = on_device(leads_on[:-1])
+            next_values[:-1][inside] = values[1:][inside]
+            valid = valid & (leads_on | ~needs_next) if options["episodic"] else valid
+    mask, is_cut = agents_mask(slots, on_device(valid)), on_device(~episodes.follows(valid))
+    if critic is None or mask.ndim > 2:
+        values[~mask] = 0
+    truncated = truncated | with_axes(is_cut, truncated.ndim)
+    found = gae(rewards, values, next_values, terminated, truncated, mask=mask, **options)
     estimates = {
         name: writable(to_kind(x, slots.device))
         for name, x in zip(ESTIMATES, (values, *found), strict=True)
     }
-    return Finished(held, np.flatnonzero(valid), estimates, mismatches), to_kind(mask, slots.device)
+    is_same = np.array_equal(valid, episodes.valid)
+    mask = slots.view("mask", held) if is_same else to_kind(valid, slots.device)
+    return Finished(held, np.flatnonzero(valid), estimates, mask, episodes)
+
+
+def agents_mask(slots: Steps, mask: Array) -> Array:
+    """Given the envs' mask, return the agents' if the rollout has one."""
+    if AGENTS not in slots.stores:
+        return mask
+    masked = to_kind(slots.view(AGENTS, len(mask)), mask.device if is_tensor(mask) else None)
+    return with_axes(mask, masked.ndim) & ~masked
 
 
 def writable(values: Array) -> Array:
@@ -67,68 +145,39 @@ def writable(values: Array) -> Array:
     return own_copy(values) if is_tensor(values) and values.is_inference() else values
 
 
-def _follows(slots: Slots, valid: np.ndarray, ended: Array, in_a_row: Any) -> tuple[Array, Any]:
-    """Return for each step whether the next is a transition that starts at its `next_obs`.
-
-    `in_a_row` counts on from earlier rollouts, since a short one cannot show a steady mismatch.
-    """
-    held = len(valid)
-    first, follows = to_numpy(slots.view("first", held)), np.zeros_like(valid)
-    follows[:-1] = valid[1:] & (first[1:] != 1)
-    to_compare = (follows & valid & ~ended)[:-1] & (first[1:] == UNKNOWN)
-    if to_compare.any():
-        differs = to_compare & _mismatches(slots, held)
-        follows[:-1] &= ~differs
-        counts, compared = differs.sum(0), to_compare.sum(0)
-        in_a_row = (in_a_row + counts) * (counts == compared)
-        is_usual = counts.sum() > max(compared.sum() / 2, 2 * len(counts))
-        if is_usual or in_a_row.max() >= MISMATCH_LIMIT:
-            raise ValueError(MISMATCH_ADVICE)
-    return follows, in_a_row
+def _check_rewards(rewards: Any, device: Any, mask: Array, *flags: Array) -> Array:
+    leading = max((tuple(x.shape) for x in (mask, *flags)), key=len)
+    rewards = to_kind(leaves_of("rewards", check_numbers("rewards", rewards), leading)[""], device)
+    if (with_axes(mask, rewards.ndim) & ~(abs(rewards) < math.inf)).any():
+        raise ValueError("rewards must be finite wherever the rollout's mask is True")
+    return rewards
 
 
-def _by_agent(flags: Array) -> np.ndarray:
-    """Return flags on the host as [time, env, agent]."""
-    return to_numpy(flags).reshape(*flags.shape[:2], -1)
-
-
-def _rows_at_once(slots: Slots) -> int:
-    fitting = _CRITIC_BYTES // max(slots.stores["obs"].schema.nbytes, 1)
-    return max(slots.shape[1], min(fitting, _CRITIC_ROWS))
-
-
-def _mismatches(slots: Slots, held: int) -> np.ndarray:
-    """Return for all steps but the last whether `next_obs` differs from the next step's `obs`."""
-    num_envs, size = slots.shape[1], _rows_at_once(slots)
-    rows = (held - 1) * num_envs
-    differs = zeros((rows,), "bool", device := slots.working_device())
-    for path in slots.stores["obs"].columns:
-        obs, next_obs = (
-            to_kind(slots.stores[name].columns[path].bits(), device) for name in ("obs", "next_obs")
+def _check_values(name: str, values: Any, device: Any, *shapes: Any) -> Array:
+    """Require one of the shapes."""
+    found = tuple((values := check_numbers(name, values)).shape)
+    if found not in (shapes := tuple(map(tuple, shapes))):
+        squeeze = ", so add .squeeze(-1)" if found[-1:] == (1,) and found[:-1] in shapes else ""
+        raise ValueError(
+            f"{name} must be one for each reward, of shape {' or '.join(map(str, shapes))}, "
+            f"but you gave {found}{squeeze}"
         )
-        for at in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
-            differs[at] |= (next_obs[at] != obs[num_envs:][at]).any(1)
-    return to_numpy(differs).reshape(-1, num_envs)
+    values = to_kind(values, device)
+    return values if device is None else values.float()
 
 
-def _evaluate(critic: Any, slots: Slots, name: str, chosen: np.ndarray, values: Array) -> None:
+def _evaluate(critic: Any, slots: Steps, name: str, chosen: np.ndarray, values: Array) -> None:
     """Write the critic's values of the chosen steps' `obs` or `next_obs` into `values`."""
-    rows, size = np.flatnonzero(chosen), _rows_at_once(slots)
+    fitting = _CRITIC_BYTES // max(slots.stores["obs"].schema.nbytes, 1)
+    rows, size = np.flatnonzero(chosen), max(slots.shape[1], min(fitting, _CRITIC_ROWS))
     flat, torch = values.reshape(chosen.size, *values.shape[2:]), sys.modules.get("torch")
     device = slots.working_device()
-    on_device, read = to_kind(rows, device), slots.reader(slots.rows_of(name))
-    for start in range(0, len(rows), size):
-        part = on_device[start : start + size]
+    on_device, read = to_kind(rows, device), slots.reader(slots.rows_of("obs"))
+    for at in (slice(start, start + size) for start in range(0, len(rows), size)):
+        obs = read(on_device[at])[0] if name == "obs" else slots.next_obs(rows[at]).batch()
         with contextlib.nullcontext() if torch is None else torch.no_grad():
-            found = critic(*read(part))
+            found = critic(obs)
         if isinstance(found, tuple):
             raise TypeError("the critic gave a tuple: pass a function that gives the values alone")
-        found, shape = check_numbers("the critic's values", found), (len(part), *flat.shape[1:])
-        if found.shape != shape:
-            squeeze = ", so add .squeeze(-1)" if found.shape == (*shape, 1) else ""
-            raise ValueError(
-                f"the critic must give one value for each reward: shape {shape} for "
-                f"{len(part)} observations. It gave {tuple(found.shape)}{squeeze}"
-            )
-        found = to_kind(found, device)
-        flat[part] = found if device is None else found.float()
+        shape = len(rows[at]), *flat.shape[1:]
+        flat[on_device[at]] = _check_values("the critic's values", found, device, shape)

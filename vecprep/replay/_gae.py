@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from vecprep._arrays.backend import Array, is_compiling, takes_device_path, to_numpy
+from vecprep._arrays.backend import Array, host_view, is_compiling, is_tensor
 from vecprep._arrays.checks import (
     check_bool,
     check_float,
@@ -102,7 +102,8 @@ def _check_gamma(gamma: Any) -> Any:
     if isinstance(gamma, Real):
         return check_float("gamma", gamma, 0, 1)
     gamma = check_numbers("gamma", gamma)
-    if not takes_device_path(gamma) and (values := to_numpy(gamma)).size:
+    values = host_view(gamma) if is_tensor(gamma) else gamma
+    if values is not None and values.size:
         for extreme in values.min(), values.max():
             check_float("gamma", extreme, 0, 1)
     return gamma

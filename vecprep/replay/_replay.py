@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack, overload
 
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from vecprep._arrays.checks import check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor
 from vecprep._core.settings import FixedSetting
 from vecprep._ops.faults import check_counted
+from vecprep._ops.info import join_info
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
 from vecprep.replay._samples import KindT
@@ -106,6 +108,7 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         *,
         mask: ArrayLike | None = None,
         first: ArrayLike | None = None,
+        info: Mapping[str, AnyBatch] | None = None,
     ) -> None:
         """Store a copy of one step of every env. A refused step stores nothing.
 
@@ -120,9 +123,11 @@ class ReplayBuffer(TransitionBuffer[KindT]):
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, the two are compared bit by bit, and eight
                 differences in a row are an error.
+            info: More arrays by name, [env, ...], to come back under `"info"`.
         """
         with self._lock:
             check_counted(self._core.faults)
+            action = action if info is None else join_info(action, info)
             self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def _get_state(self) -> State:

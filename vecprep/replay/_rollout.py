@@ -1,29 +1,28 @@
 """One rollout of an on-policy learner: its steps, their advantages, and minibatches of them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vecprep._arrays import tree
 from vecprep._arrays.backend import refuse_in_capture, to_kind, to_numpy
-from vecprep._arrays.checks import check_float, check_int
+from vecprep._arrays.checks import check_bool, check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._core import HasCore
-from vecprep._ops.columns import Shape
 from vecprep._ops.faults import check_counted
+from vecprep._ops.info import join_info, split_info
 from vecprep._ops.slots import ROLLOUT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.replay._base import Buffer, assign, check_saved_count
 from vecprep.replay._engines import RolloutEngine, rollout_schemas
-from vecprep.replay._estimates import ESTIMATES, Finished, estimate, writable
+from vecprep.replay._estimates import ESTIMATES, Episodes, Finished, agents_mask, estimate, writable
 from vecprep.replay._samples import KindT
-from vecprep.replay._storage.slots import Slots, shuffled
-from vecprep.replay._storage.store import Schema
-
-_IN_MINIBATCHES = ("obs", "action")
+from vecprep.replay._storage.slots import shuffled
+from vecprep.replay._storage.steps import AGENTS, Steps
+from vecprep.replay._storage.store import Schema, Spec
 
 
 class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
@@ -101,12 +100,58 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     @property
     def action(self) -> Any:
         """A view of the actions, [time, env, ...]."""
-        return self._view("action")
+        return split_info(self._view("action"))["action"]
+
+    @property
+    def info(self) -> Any:
+        """Views of the entries that `RecordTransitions` has as `info_keys`, [time, env, ...]."""
+        return split_info(self._view("action")).get("info", {})
+
+    @property
+    def reward(self) -> KindT:
+        """A view of the rewards, [time, env, ...]."""
+        return self._view("reward")
+
+    @reward.setter
+    def reward(self, values: ArrayLike) -> None:
+        assign("reward", self.reward, values, self._device)
+
+    @property
+    def terminated(self) -> KindT:
+        """A view of the terminations, [time, env, ...]."""
+        return self._view("terminated")
+
+    @property
+    def truncated(self) -> KindT:
+        """A view of the truncations, [time, env, ...], with the steps that a reset cut short."""
+        return self._view("truncated")
+
+    @property
+    def next_obs(self) -> Any:
+        """A copy of what followed, [time, env, ...]: at an episode's end the final observation."""
+        with self._lock:
+            shape = self._view("mask").shape
+            rows = self._filled_slots("obs").next_obs(np.arange(shape[0] * shape[1]))
+            return _unflattened(rows.batch(), *shape)
+
+    @property
+    def first(self) -> KindT:
+        """Where `obs` begins an episode, [time, env]. Before `finish`, this waits for a GPU."""
+        with self._lock:
+            episodes = (finished := self._current()) and finished.episodes
+            return to_kind((episodes or self._episodes("first")).first.copy(), self._device)
 
     @property
     def mask(self) -> KindT:
-        """A view of which steps are transitions, [time, env]."""
-        return self._view("mask")
+        """Which steps are transitions, [time, env], with any axes that masks had for agents."""
+        with self._lock:
+            mask = finished.mask if (finished := self._current()) else self._view("mask")
+            return agents_mask(self._filled_slots("mask"), mask)
+
+    @property
+    def values(self) -> KindT:
+        """The values that `finish` used, [time, env, ...], and 0 where `mask` is False."""
+        return self._results("values").estimates["value"]
 
     @property
     def advantages(self) -> KindT:
@@ -126,7 +171,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     def returns(self, values: ArrayLike) -> None:
         assign("returns", self.returns, values, self._device)
 
-    def _filled_slots(self, wanted: str) -> Slots:
+    def _filled_slots(self, wanted: str) -> Steps:
         is_view = wanted in ROLLOUT  # which may be empty
         if self._core.slots is None or not (self._core.held or is_view):
             raise ValueError(f"the rollout is empty: add steps before asking for {wanted}")
@@ -136,6 +181,16 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         with self._lock:
             self._core.join()
             return self._filled_slots(name).view(name, self._core.held)
+
+    def _episodes(self, wanted: str) -> Episodes:
+        core, slots = self._core, self._filled_slots(wanted)
+        core.join()
+        core.doubt_firsts()
+        episodes = Episodes(slots, core.held, slots.starts & (core.recorder is None))
+        episodes.find_firsts(self._mismatches)
+        if core.recorder is not None:  # which alone knows whether the envs show a final observation
+            episodes.leads_on[-1:] = ~to_numpy(core.recorder.first)
+        return episodes
 
     def _results(self, wanted: str) -> Finished:
         if (finished := self._current()) is None:
@@ -160,6 +215,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         *,
         mask: ArrayLike | None = None,
         first: ArrayLike | None = None,
+        info: Mapping[str, AnyBatch] | None = None,
     ) -> None:
         """Store a copy of one step of every env. A refused step stores nothing.
 
@@ -170,17 +226,27 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             next_obs: What followed: at an episode's end the final observation, not the reset one.
             terminated: [env], or with more of the axes of `reward`.
             truncated: Likewise.
-            mask: [env]; False where the step is no transition. All of such a row is ignored.
+            mask: Likewise; False where the step is no transition. All of such a row is ignored.
             first: [env]; True where `obs` comes from an outside reset, and False where it is the
                 previous `next_obs`. Without it, `finish` compares the two bit by bit, and raises
                 if they keep differing.
+            info: More arrays by name, [env, ...], to come back under `"info"`.
         """
         with self._lock:
             self._core.check_room()
+            action = action if info is None else join_info(action, info)
             self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def finish(
-        self, critic: Callable[[Any], ArrayLike], *, gamma: float = 0.99, lambda_: float = 0.95
+        self,
+        critic: Callable[[Any], ArrayLike] | None = None,
+        *,
+        values: ArrayLike | None = None,
+        next_values: ArrayLike | None = None,
+        rewards: ArrayLike | None = None,
+        gamma: float | ArrayLike = 0.99,
+        lambda_: float = 0.95,
+        episodic: bool = True,
     ) -> None:
         """Estimate the advantages and returns of the steps held, as `gae` does.
 
@@ -188,21 +254,28 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             critic: From a batch of observations to their values, in units of return: [batch], and
                 then any further axes that rewards have. It is called without gradients, on large
                 batches: once for each transition, and once more where a sum is cut short.
-            gamma: The discount.
+            values: In place of a critic, those of `obs`, shaped like the rewards.
+            next_values: With `values`, those of `next_obs`. Or [env, ...], those of what the envs
+                show now; a truncated step whose final observation is in no row is then masked out.
+            rewards: [time, env, ...], to use in place of the stored ones, which stay.
+            gamma: The discount, or an array that broadcasts against the rewards.
             lambda_: 0 gives one-step errors, and 1 whole returns less the values.
+            episodic: False sums on through the ends of episodes.
         """
-        gamma, lambda_ = check_float("gamma", gamma, 0, 1), check_float("lambda_", lambda_, 0, 1)
-        if not callable(critic):
+        if (values is None, next_values is None) != (critic is not None,) * 2:
+            raise ValueError("pass finish either a critic, or both values= and next_values=")
+        if critic is not None and not callable(critic):
             raise TypeError(
                 f"critic must be a function of a batch of observations, got {type(critic).__name__}"
-                "; with values at hand, use vecprep.gae"
+                "; with values at hand, pass values= and next_values="
             )
-        slots, held_mask = self._filled_slots("finish()"), self._view("mask")
-        on_host = to_numpy(held_mask)  # which waits, so that every fault has arrived
-        check_counted(self._core.faults)
-        finished, mask = estimate(slots, on_host, critic, gamma, lambda_, self._mismatches)
+        options = {"gamma": gamma, "lambda_": lambda_, "episodic": check_bool("episodic", episodic)}
         with self._lock:
-            held_mask[...], self._finished = mask, finished
+            slots, episodes = self._filled_slots("finish()"), self._episodes("finish()")
+        check_counted(self._core.faults)  # that has waited, so every fault has arrived
+        finished = estimate(slots, episodes, critic, values, next_values, rewards, **options)
+        with self._lock:
+            self._finished = finished
 
     def minibatches(
         self, count: int, *, extras: Mapping[str, AnyBatch] | None = None
@@ -215,7 +288,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
 
         Returns:
             Dicts of `obs`, `action`, `value`, `advantage`, `return` and the extras, each a copy
-            shaped [sample, ...].
+            shaped [sample, ...]. They have any `info`, and `mask` if that has axes for agents.
         """
         count, finished = check_int("count", count, 1), self._results("minibatches")
         if count > self.steps * self.num_envs:
@@ -223,25 +296,94 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
                 f"{self.steps} steps in {self.num_envs} envs cannot fill {count} minibatches: "
                 "count is their number, not their size"
             )
+        own = {"mask": self.mask} if AGENTS in self._filled_slots("minibatches").stores else {}
+        deal, order, sizes = self._epoch(finished, finished.rows, count, extras, own)
+        return deal(order, sizes)
+
+    def sequences(
+        self, count: int, *, length: int | None = None, extras: Mapping[str, AnyBatch] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Go once through the transitions, in runs of one env's steps, for a recurrent policy.
+
+        Args:
+            count: How many minibatches. Their sizes differ by 1 at most, and none is empty.
+            length: The steps in a sequence, or None for all that are held. If too few are left for
+                an env's last one, masked steps fill it up.
+            extras: More arrays by name, [time, env, ...], such as the states before each step.
+
+        Returns:
+            What `minibatches` gives, with `first` and `mask`, shaped [time, sequence, ...].
+        """
+        count, finished = check_int("count", count, 1), self._results("sequences")
+        held, num_envs = finished.steps, self.num_envs
+        if (length := held if length is None else check_int("length", length, 1)) > self.steps:
+            raise ValueError(
+                f"length must be at most the rollout's {self.steps} steps, got {length}"
+            )
+        if count > (most := -(-held // length) * num_envs):
+            raise ValueError(
+                f"{most} sequences of {length} steps cannot fill {count} minibatches: lower count, "
+                "which is their number and not their size, or lower length"
+            )
+        rows = (
+            np.arange(most * length).reshape(-1, length, num_envs).swapaxes(1, 2).reshape(most, -1)
+        )
+        rows, own = (
+            rows[np.isin(rows, finished.rows).any(1)],
+            {"first": self.first, "mask": self.mask},
+        )
+        deal, rows, sizes = self._epoch(finished, rows, count, extras, own)
+        parts = [part.T for part in np.split(rows, np.cumsum(sizes, dtype=int))[:-1]]
+        order = np.concatenate([rows[:0], *parts], axis=None)
+        padded = np.minimum(order, (held - 1) * num_envs + order % num_envs)
+
+        def shaped(batch: dict[str, Any], part: np.ndarray) -> dict[str, Any]:
+            batch = _unflattened(batch, *part.shape)
+            if (is_padding := part >= held * num_envs).any():
+                for name in (*own, *ESTIMATES):
+                    batch[name][to_kind(is_padding, self._device)] = 0
+            return batch
+
+        return map(shaped, deal(padded, [part.size for part in parts]), parts)
+
+    def _epoch(
+        self, finished: Finished, rows: np.ndarray, count: int, extras: Any, own: dict[str, Any]
+    ) -> tuple[Callable[..., Iterator[dict[str, Any]]], np.ndarray, list[int]]:
+        """Return a function that deals rows, `rows` shuffled, and the sizes of their parts."""
+        slots = self._filled_slots("minibatches")
+        stored = split_info(slots.stores["action"].nesting)
+        taken = ("obs", *stored, *ESTIMATES, *own)
+        extras = finished.estimates | own | slots.check_extras(extras, taken, finished.steps)
 
         def check_current() -> None:
             if self._current() is not finished:
-                raise ValueError("the rollout has changed since minibatches() was called")
+                raise ValueError("the rollout has changed since its minibatches were asked for")
 
-        slots, taken = self._filled_slots("minibatches"), (*_IN_MINIBATCHES, *ESTIMATES)
-        extras = finished.estimates | slots.check_extras(extras, taken, self._core.held)
+        def deal(order: np.ndarray, sizes: list[int]) -> Iterator[dict[str, Any]]:
+            for batch in slots.minibatches(("obs", "action"), extras, order, sizes, check_current):
+                yield batch | split_info(batch["action"]) if "info" in stored else batch
+
         with self._lock:
-            order = shuffled(finished.rows, self._generator)
-        size, larger = divmod(len(order), count)
-        sizes = [size + (i < larger) for i in range(min(count, len(order)))]
-        return slots.minibatches(_IN_MINIBATCHES, extras, order, sizes, check_current)
+            rows = shuffled(rows, self._generator)
+        size, larger = divmod(len(rows), count)
+        return deal, rows, [size + (i < larger) for i in range(min(count, len(rows)))]
 
     def clear(self) -> None:
         """Make room for the next rollout, whose steps will overwrite the views of this one."""
         refuse_in_capture("clear", "call it between replays")
         with self._lock:
-            self._mismatches = self._finished.mismatches if self._finished else 0
-            run_atomically(partial(self._hold, 0, None))
+            core, episodes = self._core, self._finished and self._finished.episodes
+            self._mismatches = episodes.mismatches if episodes else 0
+            if (slots := core.slots) is None:
+                return
+            starts = np.zeros_like(slots.starts)  # a recorder flags them by itself
+            if core.recorder is None:
+                if not (episodes and self._current()):
+                    episodes = Episodes(slots, core.held, slots.starts)
+                starts = episodes.due[-1]
+            run_atomically(
+                lambda: self._hold(0, None), slots.clear, lambda: setattr(slots, "starts", starts)
+            )
 
     def _hold(self, steps: int, finished: Finished | None) -> None:
         self._core.hold(steps)
@@ -249,6 +391,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
 
     def _get_state(self) -> State:
         self._core.join_host()
+        self._core.doubt_firsts()
         finished = self._current()
         return {
             "num_envs": self.num_envs,
@@ -268,21 +411,25 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         self._core.join_host()
         if held or state["stores"]:
             own, is_empty = self._core.slots, not self._core.held
-            slots, fill = Slots.prepare_load(
-                state["stores"], ROLLOUT, self._shape, held, self._device, own, is_empty
+            names = *ROLLOUT, *state["stores"].keys() & {AGENTS}
+            slots, fill = Steps.prepare_load(
+                state["stores"], names, self._shape, held, self._device, own, is_empty
             )
-            reward_axes = _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
+            _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
+            fill = all_of(fill, slots.prepare_rest(state["stores"], held))
         self._core.check_reuse(slots is self._core.slots)
         if held and state["estimates"] is not None:
             rows = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
-            if ((rows < 0) | (rows >= held * self.num_envs)).any():
+            if rows.min(initial=0) < 0 or rows.max(initial=0) >= held * self.num_envs:
                 raise ValueError("the saved rows of the transitions are damaged")
-            shape, saved = (held, self.num_envs, *reward_axes), state["estimates"]
+            mask, saved = np.zeros((held, self.num_envs), np.bool_), state["estimates"]
+            mask.reshape(-1)[rows], shape = True, (*mask.shape, *saved["value"].shape[2:])
             arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
             # Copies only a view, which is what a shallow copy gets from `_get_state`.
             owned = {name: np.require(x, requirements=["O", "W"]) for name, x in arrays.items()}
             estimates = {name: writable(to_kind(x, self._device)) for name, x in owned.items()}
-            finished = Finished(held, np.require(rows, requirements=["O", "W"]), estimates)
+            rows = np.require(rows, requirements=["O", "W"])
+            finished = Finished(held, rows, estimates, to_kind(mask, self._device))
 
         def commit() -> None:
             fill()
@@ -296,11 +443,16 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         return {**super()._settings(), "num_envs": self.num_envs, "steps": self.steps}
 
 
-def _check_saved_schemas(schemas: dict[str, Schema]) -> Shape:
-    """Require what `add` would have allocated, and return the rewards' further axes."""
-    axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[3:6])
+def _unflattened(batch: Any, *leading: int) -> Any:
+    return tree.map_leaves(lambda _, leaf: leaf.reshape(*leading, *leaf.shape[1:]), batch)
+
+
+def _check_saved_schemas(schemas: dict[str, Schema]) -> None:
+    """Require what `add` would have allocated."""
+    axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[2:5])
     flag_axes = (axes[: len(x)] for x in flags)
     expected = rollout_schemas(schemas["obs"], schemas["action"], axes, *flag_axes)
+    if agents := schemas.get(AGENTS):
+        expected[AGENTS] = Schema(None, {"": Spec(axes[: len(agents.specs[""].shape)], "bool")})
     if any(schemas[name].specs != schema.specs for name, schema in expected.items()):
         raise ValueError("the saved rollout is damaged: its arrays do not fit together")
-    return axes

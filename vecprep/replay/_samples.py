@@ -1,6 +1,6 @@
 """What buffers return. The arrays are tensors if the buffer has a device."""
 
-from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Any, Generic, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
 KindT = TypeVar("KindT")
 """`NDArray` for a buffer without a device, and `Tensor` for one with."""
@@ -20,6 +20,7 @@ class Sample(TypedDict, Generic[KindT]):
     truncated: KindT
     discount: KindT
     steps: KindT
+    info: NotRequired[Any]
 
 
 class SequenceSample(TypedDict, Generic[KindT]):
@@ -33,6 +34,7 @@ class SequenceSample(TypedDict, Generic[KindT]):
     truncated: KindT
     mask: KindT
     first: KindT
+    info: NotRequired[Any]
 
 
 class PrioritizedSample(Sample[KindT]):

@@ -8,6 +8,7 @@ from vecprep._arrays.checks import check_float, check_int
 from vecprep._arrays.types import Device, TorchDevice
 from vecprep._core import HasCore
 from vecprep._ops.faults import check_counted
+from vecprep._ops.info import split_info
 from vecprep._ops.ring import HELD
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
@@ -138,7 +139,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             args = count, min(self._n_step, self._longest), length, beta
             if (batch := steps.last(*args)) is None and (batch := steps.lookup(*args)) is None:
                 batch = steps.bind(partial(core.bind_sample, starts), *args)
-            return batch
+            return batch | split_info(batch["action"]) if type(batch["action"]) is dict else batch
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "n_step": self._n_step, "gamma": self._gamma}

@@ -17,23 +17,27 @@ from vecprep._arrays.backend import (
     to_kind,
     to_numpy,
 )
-from vecprep._arrays.checks import check_numbers, leaves_of
-from vecprep._arrays.rows import copy_of, own_copy
+from vecprep._arrays.checks import check_numbers, leaves_of, listing
+from vecprep._arrays.formulas import library_of
+from vecprep._arrays.rows import copy_of, own_copy, pick_rows, with_axes
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
 from vecprep._core.settings import FixedSetting
 from vecprep._ops import row_reader
 from vecprep._ops.binding import BoundStep, StepCache, guarded, signature
+from vecprep._ops.info import join_info, split_info
 from vecprep._ops.recorder import Leaves, Recorder, nest, record, where
-from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.replay import ReplayBuffer, RolloutBuffer
-from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper, nest_of
-from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
+from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
+from vecprep.wrappers._episodes import UNMOVED, Mode, Reset, has_agents
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._order import check_guards
+from vecprep.wrappers._spaces import nest_of
 
+_FIRST = "vecprep_first"  # a key in pickles
 _OWN_ADDS = ReplayBuffer.add, RolloutBuffer.add
 BufferT = TypeVar("BufferT", bound=ReplayBuffer[Any] | RolloutBuffer[Any])
 
@@ -50,6 +54,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         buffer: Has as many envs as `env`. Its state is saved with the wrapper's.
         keys: The entries of a nested observation to record, such as `"camera/rgb"`; None for all.
             They keep their nesting.
+        info_keys: Entries of each step's `info` to record too. They come back under `"info"`.
         autoreset_mode: The env's mode, if it does not say so itself.
 
     Examples:
@@ -61,6 +66,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
     """
 
     keys = FixedSetting[tuple[str, ...] | None]()
+    info_keys = FixedSetting[tuple[str, ...] | None]()
 
     def __init__(
         self,
@@ -68,10 +74,13 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         buffer: BufferT,
         *,
         keys: Keys | None = None,
+        info_keys: Keys | None = None,
         autoreset_mode: Mode = None,
     ) -> None:
-        self._keys = tree.check_keys(keys)
-        super().__init__(env, autoreset_mode, buffer=buffer, keys=self._keys)
+        self._keys, self._info_keys = tree.check_keys(keys), tree.check_keys(info_keys, "info_keys")
+        super().__init__(
+            env, autoreset_mode, buffer=buffer, keys=self._keys, info_keys=self._info_keys
+        )
         if not isinstance(buffer, ReplayBuffer | RolloutBuffer):
             raise TypeError(
                 f"buffer must be a ReplayBuffer or a RolloutBuffer, got {type(buffer).__name__}"
@@ -101,6 +110,15 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         """The buffer that is being filled."""
         return self._buffer
 
+    @property
+    def first(self) -> Any:
+        """Where the newest observation begins an episode, [env], on the buffer's device."""
+        if self._recorder is None:
+            raise gym.error.ResetNeeded("call reset() on RecordTransitions before reading first")
+        with self._lock:
+            self._engine.join()
+            return copy_of(self._recorder.first)
+
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         device = self._buffer.device
         mask = self._all_envs if reset.mask is None else to_kind(reset.mask, device)
@@ -122,19 +140,21 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 fresh = where(mask, fresh, last)
             else:  # the other envs' rows are normalised anew, and the policy acts on those
                 self._engine.replace_next_obs(~mask, last, fresh)
-        self._keep(fresh)
+        self._keep(fresh).first[...] |= mask
         return observations
 
-    def _keep(self, obs: Leaves) -> None:
+    def _keep(self, obs: Leaves) -> Recorder:
         """Take over the last observation, into the same memory if a CUDA graph may use that."""
         if self._recorder is not None:
             if _formats(self._recorder.obs) == _formats(obs):
                 run_atomically(partial(self._recorder.show, obs))
-                return
+                return self._recorder
             self._engine.order.refuse_change("other observations", "record them in a new buffer")
         episodes = self._episodes
         modes = episodes.resets_next_step, episodes.resets_same_step
         self._recorder = Recorder(obs, self._buffer.device, episodes.needs_reset, *modes)
+        self._engine.recorder = self._recorder
+        return self._recorder
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and record what happened."""
@@ -166,15 +186,16 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 is_missed = False
             finally:
                 if is_missed and not is_capturing():
-                    run_atomically(partial(self._skip_step, recorder.updates != updates))
+                    run_atomically(partial(self._skip_step, recorder, recorder.updates != updates))
         if self._copies:
             obs, info = self._copied(result[0], result[4])
             result = obs, *result[1:4], info
         return result
 
-    def _skip_step(self, has_obs: bool) -> None:
+    def _skip_step(self, recorder: Recorder, has_obs: bool) -> None:
         """Let no transition or n-step window span a step that was not stored."""
         self._engine.end_episodes(self._all_envs, truncated=False)
+        recorder.first[...] = has_obs
         if not has_obs:
             self._episodes.skip_next_step()
 
@@ -202,24 +223,63 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
                 refuse_in_capture("the step after a load", "take one before the capture")
                 engine.end_episodes(self._restarted[0], truncated=False)
             self._restarted = None
+        *ends, alive = self._episodes.by_env(terminated, truncated)
         if info and recorder.resets_same_step:
-            has_final, finals = self._finals(obs, recorder.obs, info, terminated, truncated)
-        step = recorder, action, rewards, obs, terminated, truncated, has_final, finals
-        if getattr(self._buffer.add, "__func__", None) in _OWN_ADDS:
-            engine.add(*step)
+            has_final, finals = self._finals(obs, recorder.obs, info, *ends)
+        if self._info_keys is not None:
+            action = join_info(action, self._entries(info, self._info_keys, *ends))
+        step = action, rewards, obs, *ends, has_final, finals
+        if alive is not None and has_agents(rewards, alive):
+            self._record_by_add(recorder, step, (terminated, truncated, alive))
+        elif getattr(self._buffer.add, "__func__", None) in _OWN_ADDS:
+            engine.add(recorder, *step)
         else:
-            self._record_by_add(*step)
+            self._record_by_add(recorder, step, None)
 
-    def _record_by_add(self, recorder: Recorder, *raw: Any) -> None:
-        """Hand a subclass's `add` the transitions, as arrays that it may keep."""
+    def _entries(
+        self, info: Any, keys: tuple[str, ...], terminated: Array, truncated: Array
+    ) -> Any:
+        """Return the entries of the step's own info, which SAME_STEP moves aside at an end."""
+        found, final = _chosen(info, keys), info.get("final_info")
+        has_final = self._episodes.resets_same_step and isinstance(final, Mapping)
+        ended = has_final and (terminated != 0) | (truncated != 0)
+        paths = tree.flatten(
+            found := _merged(found, _chosen(final, keys) if has_final else {}, ended)
+        )
+        if absent := [key for key in keys if not any(tree.is_under(path, key) for path in paths)]:
+            stored = split_info(self._engine.stored_actions()).get("info")
+            if stored is None or not self._episodes.needs_reset.read().all():
+                raise ValueError(
+                    f"the step's info has no {listing(absent)}, only {listing(info)}: correct "
+                    "info_keys, or let the env give these in every step. This step was not stored"
+                )
+            rows = slice(self._num_envs)  # of zeros, for a step that only resets the envs
+            return tree.map_leaves(lambda _, x: library_of(x).zeros_like(x[rows]), stored)
+        return nest(found, leaves_of("info", found, self._shape))
+
+    def _record_by_add(self, recorder: Recorder, raw: Any, agents: Any) -> None:
+        """Hand the buffer's `add` the transitions, as arrays that a subclass may keep.
+
+        `agents` is None, or their own two flags and which of them were alive.
+        """
+        is_replay, device = self._engine.holds_raw_data, recorder.device
+        if is_replay and agents:
+            raise ValueError(
+                "a ReplayBuffer takes terminated and truncated for whole envs, not for each agent: "
+                "record in a RolloutBuffer, or let each agent be an env"
+            )
 
         def add(obs: Batch, action: Batch, reward: Any, next_obs: Batch, *flags: Any) -> None:
-            batches = obs, action, next_obs
+            batches, (*ends, mask, first) = (obs, action, next_obs), flags
             obs, action, next_obs = (nest(x, self._copy("a step", x)) for x in batches)
-            self._buffer.add(obs, action, reward, next_obs, *flags[:2], mask=flags[2])
+            if agents:
+                ends, alive = agents[:2], to_kind(agents[2], device)
+                mask = with_axes(mask, alive.ndim) & alive
+            named = {**split_info(action), "first": None if is_replay else copy_of(first)}
+            self._buffer.add(obs, named.pop("action"), reward, next_obs, *ends, mask=mask, **named)
 
         drop, last = partial(self._engine.end_episodes, truncated=True), recorder.obs
-        record(add, drop, self._engine.stacks_in(last), last, recorder.device, recorder, *raw)
+        record(add, drop, self._engine.stacks_in(last), last, device, recorder, *raw)
 
     def _copy(self, name: str, batch: Batch) -> Leaves:
         """Copy a batch's leaves to the buffer's device, since an env may reuse its arrays."""
@@ -252,7 +312,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         return known, nest(obs, spread)
 
     def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "buffer": self._buffer, "keys": self._keys}
+        keys = {"keys": self._keys, "info_keys": self._info_keys}
+        return {**super()._settings(), "buffer": self._buffer, **keys}
 
     def _contents(self) -> Any:
         self._engine.join_host()
@@ -262,15 +323,28 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         if contents is not None:
             self._keep(self._copy("the saved observation", contents))
 
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return {**super()._pickled(attributes), _FIRST: self._recorder and to_numpy(self.first)}
+
+    def _restore(self, state: Any) -> Any:
+        state = super()._restore(state)
+        first = state.pop(_FIRST, None) if isinstance(state, dict) else None
+        if first is not None and self._recorder is not None:
+            self._recorder.first[...] = to_kind(first, self._buffer.device)
+        return state
+
     def _get_state(self) -> State:
         buffer, recorder = get_state(self._buffer), self._recorder
         obs = recorder and {path: to_numpy(leaf) for path, leaf in recorder.obs.items()}
         running = ~self._episodes.needs_reset.read()
-        return {"buffer": buffer, "obs": obs, "running": running}
+        flags = {"running": running, "first": recorder and to_numpy(recorder.first)}
+        return {"buffer": buffer, "obs": obs, **flags, **self._episodes.saved_agents()}
 
     def _prepare_load(self, state: State) -> Commit:
         load_buffer = prepare_load(self._buffer, state["buffer"])
         flags = check_saved_array("running flags", state["running"], self._shape, np.bool_)
+        first = np.zeros_like(flags) if state.get("first") is None else state["first"]
+        check_saved_array("starts of episodes", first, self._shape, np.bool_)
         obs = None if state["obs"] is None else self._copy("the saved observation", state["obs"])
 
         def commit() -> None:
@@ -278,9 +352,19 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             if self._recorder is None:  # after a reset, the saved observation is out of date
                 self._episodes.resume(flags == 0)
                 if obs is not None:
-                    self._keep(obs)
+                    self._keep(obs).first[...] = to_kind(first, self._buffer.device)
 
-        return commit
+        return all_of(commit, self._episodes.prepare_agents(state))
+
+
+def _merged(own: Any, final: Any, ended: Array) -> Any:
+    """Take the entries of the envs that ended from `final`, and leave out Gymnasium's masks."""
+    if isinstance(own, Mapping) or isinstance(final, Mapping):
+        own, final = own or {}, final or {}
+        masks = {f"_{key}" for key in (*own, *final)}
+        keys = [key for key in {**own, **final} if key not in masks]
+        return {key: _merged(own.get(key), final.get(key), ended) for key in keys}
+    return own if final is None else final if own is None else pick_rows(ended, final, own)
 
 
 def _chosen(batch: Batch, keys: tuple[str, ...] | None, path: str = "") -> Batch:

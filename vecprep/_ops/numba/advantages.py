@@ -163,7 +163,7 @@ def bind(episodic: bool, axis: int, *example: Any) -> BoundStep:
     def estimate_tensors(*args: Any) -> tuple[Array, Array] | None:
         like = args[first_tensor]
         arrays = [_as_array(x) for x in args[:7]]
-        if not is_tensor(like) or (found := estimate(*arrays, args[7])) is None:
+        if not is_tensor(like) or (found := estimate(*arrays, *args[7:])) is None:
             return None
         return same_kind(found[0], like), same_kind(found[1], like)
 

@@ -147,7 +147,8 @@ def _ring_writers(state: Any) -> tuple[Callable[..., bool], Any]:
 
 def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Any]:
     cursors, columns = to_numpy(state.cursors), list(map(HostColumn, state.columns()))
-    targets = [x.values.reshape(state.steps, len(cursors), *x.values.shape[1:]) for x in columns]
+    envs, arrays = len(cursors), [x.values for x in columns]
+    targets = [x.reshape(len(x) // envs, envs, *x.shape[1:]) for x in arrays]
 
     def add(obs: Any, action: Any, reward: Any, next_obs: Any, *flags: Any) -> bool:
         _refuse_capture("adding to")
@@ -156,7 +157,7 @@ def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Any]:
         numbers += True if mask is None else mask, UNKNOWN if first is None else first
         leaves = map(HostColumn.convert, columns, state.leaves(obs, action, next_obs))
         for target, leaf in zip(targets, (*leaves, *numbers), strict=True):
-            target[cursors[0]] = leaf
+            target[cursors[0] % len(target)] = leaf
         cursors.fill(cursors[0] + 1)  # last, so that Ctrl-C leaves the whole step or none
         return True
 

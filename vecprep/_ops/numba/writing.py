@@ -83,7 +83,7 @@ def write_slot(
         terminations[row], truncations[row] = terminated[env], truncated[env]
     copy_row(obs_store, slot, bits[0], 0, obs.nbytes)
     copy_row(action_store, slot, bits[1], 0, action.nbytes)
-    copy_row(next_store, slot, bits[2], 0, obs.nbytes)
+    copy_row(next_store, slot % (len(next_store) // num_envs), bits[2], 0, obs.nbytes)
     for env in range(num_envs):
         cursors[env] = slot + 1
     return STORED

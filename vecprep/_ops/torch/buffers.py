@@ -122,7 +122,8 @@ def _bind_rollout(state: RolloutState, *example: Any) -> BoundStep:
         leaves = state.leaves(obs, action, next_obs) + numbers
         for column, leaf in zip(columns, leaves, strict=True):
             bits, new = column.bits(), Column(convert(leaf, device, column.values.dtype)).bits()
-            bits.index_copy_(0, rows, new.where(has_room[:, None], bits[rows]))
+            own = rows if len(bits) == state.steps * num_envs else rows % len(bits)
+            bits.index_copy_(0, own, new.where(has_room[:, None], bits[own]))
         cursors.add_(has_room)  # after the rows, so that Ctrl-C leaves the whole step or none
         state.faults.report(faults.BAD_REWARD, refused)
         state.faults.report(faults.OVERFULL, ~has_room[:1])

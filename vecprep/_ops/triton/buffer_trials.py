@@ -42,7 +42,7 @@ def try_add(bind: Bind, like: Any, modes: Any, example: Sequence[Any]) -> list[T
         step = obs, action, reward, next_obs, *flags
         bind(state, *step)(*step)
     if recorder:
-        written = [*recorder.obs.values(), recorder.needs_reset.on(recorder.device)]
+        written = [*recorder.obs.values(), recorder.first, recorder.needs_reset.on(recorder.device)]
     return _comparable(*_contents(state), *written)
 
 

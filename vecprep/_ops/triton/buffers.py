@@ -56,7 +56,8 @@ def _writer(state: Any, modes: tuple[bool, bool], *groups: list[Column]) -> Call
         following = state.next_observations.columns
         next_obs = tuple(following[path].bits() for path in state.observations.columns)
         memory += next_obs, tuple(values for values, _ in numbers)
-        fixed = *memory, num_envs, state.steps, *modes, envs, *sizes[:6], *sizes[8:10]
+        counts = num_envs, state.steps, len(next_obs[0]) // num_envs
+        fixed = *memory, *counts, *modes, envs, *sizes[:6], *sizes[8:10]
         return Launcher(writing.add_to_rollout, -(-num_envs // envs), fixed)
     envs, *sizes = tiling(*groups)
     rings = state.records, num_envs, *_ring_sizes(state), state.slots - state.records.shape[1]
@@ -85,7 +86,7 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
         finals = observations.leaves(other) if is_raw and other is not None else no_finals
         return (
             last or observations.leaves(obs), actions.leaves(action), observations.leaves(next_obs),
-            finals, reward, terminated, truncated, mask, None if is_raw else other,
+            finals, reward, terminated, truncated, mask, recorder.first if is_raw else other,
         )  # fmt: skip
 
     def converted(*step: Any) -> tuple[Any, ...]:

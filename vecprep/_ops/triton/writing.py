@@ -1,8 +1,8 @@
 """Adding a step to a replay buffer or a rollout, in one launch for all leaves.
 
 A program takes some envs and does all that concerns them, so it reads nothing that another writes.
-With `needs_reset` the step is a raw one, and `obs` is the recorder's. The stores of observations
-and actions come as bits, and the batches in the dtypes that those stand for.
+With `needs_reset` the step is a raw one, and `obs` and `first` are the recorder's. The stores of
+observations and actions come as bits, and the batches in the dtypes that those stand for.
 """
 
 # mypy: allow-untyped-defs
@@ -31,12 +31,14 @@ def _flags(flags, env, valid):
 
 @triton.jit
 def _outcome(
-    env, valid, finals, terminated, truncated, mask, needs_reset,
+    env, valid, finals, terminated, truncated, mask, first, needs_reset,
     NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr,
 ):  # fmt: skip
-    """Flag the envs that offer a transition, have a final observation, lack one, or are dropped."""
+    """Flag the envs that offer a transition, are first, have or lack a final, or are dropped."""
     offered, is_final = valid, tl.zeros_like(valid)
-    lacks_final, dropped = is_final, is_final
+    is_first, lacks_final, dropped = is_final, is_final, is_final
+    if first is not None:
+        is_first = _flags(first, env, valid)
     if needs_reset is None:
         if mask is not None:
             offered = _flags(mask, env, valid)
@@ -51,10 +53,13 @@ def _outcome(
         offered = valid & (waits == 0) & (dropped == 0)
         tl.debug_barrier()
         if SAME_STEP:
-            tl.store(needs_reset + env, tl.zeros_like(valid), valid)
+            waiting, started = tl.zeros_like(valid), ended | waits
         else:
-            tl.store(needs_reset + env, ended if NEXT_STEP else ended | waits, valid)
-    return offered, is_final, lacks_final, dropped
+            waiting = ended if NEXT_STEP else ended | waits
+            started = waits & (waiting == 0)
+        tl.store(needs_reset + env, waiting, valid)
+        tl.store(first + env, started, valid)
+    return offered, is_first, is_final, lacks_final, dropped
 
 
 @triton.jit
@@ -89,10 +94,10 @@ def _keep(stores, obs, next_obs, env, valid, WIDTHS, LANES, FRAMES):
         _copy(target, env, source, env, valid, WIDTHS[i] * FRAMES[i], LANES[i])
 
 
-@triton.jit(do_not_specialize=["num_envs", "steps"])
+@triton.jit(do_not_specialize=["num_envs", "steps", "window"])
 def add_to_rollout(
     obs, action, next_obs, finals, reward, terminated, truncated, mask, first, needs_reset,
-    cursors, faults, obs_stores, action_stores, next_stores, numbers, num_envs, steps,
+    cursors, faults, obs_stores, action_stores, next_stores, numbers, num_envs, steps, window,
     NEXT_STEP: tl.constexpr, SAME_STEP: tl.constexpr, ENVS: tl.constexpr,
     WIDTHS, LANES, FRAMES, RUNS, ACTION_WIDTHS, ACTION_LANES, NUMBER_WIDTHS, NUMBER_LANES,
 ):  # fmt: skip
@@ -100,10 +105,11 @@ def add_to_rollout(
     env = block_of(tl.program_id(0), ENVS)
     valid = env < num_envs
     held = tl.load(cursors + env, valid, other=0)
-    offered, is_final, lacks_final, _ = _outcome(
-        env, valid, finals[0], terminated, truncated, mask, needs_reset, NEXT_STEP, SAME_STEP
+    offered, is_first, is_final, lacks_final, _ = _outcome(
+        env, valid, finals[0], terminated, truncated, mask, first, needs_reset, NEXT_STEP, SAME_STEP
     )
     stores, row = valid & (held < steps), held * num_envs + env
+    next_row = (held.to(tl.int32) % window).to(tl.int64) * num_envs + env
     for i in tl.static_range(len(WIDTHS)):
         _copy(obs_stores[i], row, obs[i].to(obs_stores[i].dtype), env, stores, WIDTHS[i], LANES[i])
         for start in range(0, WIDTHS[i], LANES[i]):
@@ -113,7 +119,7 @@ def add_to_rollout(
                 next_stores[i], obs[i], next_obs[i], finals[i], place, place, inside,
                 is_final, lacks_final,
             )  # fmt: skip
-            tl.store(next_stores[i] + row[:, None] * WIDTHS[i] + lane, bits, inside)
+            tl.store(next_stores[i] + next_row[:, None] * WIDTHS[i] + lane, bits, inside)
     for i in tl.static_range(len(ACTION_WIDTHS)):
         store = action_stores[i]
         _copy(store, row, action[i].to(store.dtype), env, stores, ACTION_WIDTHS[i], ACTION_LANES[i])
@@ -131,7 +137,7 @@ def add_to_rollout(
     if first is None:
         tl.store(numbers[4] + row, _UNKNOWN, stores)
     else:
-        tl.store(numbers[4] + row, _flags(first, env, valid).to(tl.int8), stores)
+        tl.store(numbers[4] + row, is_first.to(tl.int8), stores)
     report(faults, _BAD_REWARD, offered != is_transition)
     report(faults, _OVERFULL, (env == 0) & (held >= steps))
     tl.debug_barrier()
@@ -209,15 +215,19 @@ def add_to_rings(
     added = tl.load(own + ADDED * num_envs, valid, other=0)
     flags = tl.where(_flags(terminated, env, valid), TERMINATED, 0)
     flags += tl.where(_flags(truncated, env, valid), TRUNCATED, 0)
-    offered, is_final, lacks_final, dropped = _outcome(
-        env, valid, finals[0], terminated, truncated, mask, needs_reset, NEXT_STEP, SAME_STEP
+    offered, is_first, is_final, lacks_final, dropped = _outcome(
+        env, valid, finals[0], terminated, truncated, mask, first, needs_reset, NEXT_STEP, SAME_STEP
     )
 
     finite, differs, unshifted = offered, tl.zeros_like(valid), tl.zeros_like(valid)
     for which in range(REWARDS):
         number = tl.load(reward + env * REWARDS + which, valid, other=0).to(tl.float32)
         finite &= tl.abs(number) <= _MAX_REWARD
-    compared = is_open if first is None else tl.zeros_like(valid)
+    compared = is_open
+    if needs_reset is not None:  # a raw step is compared, since the buffer may have been loaded
+        is_first = tl.zeros_like(valid)
+    elif first is not None:
+        compared = tl.zeros_like(valid)
     for i in tl.static_range(len(WIDTHS)):
         is_new, is_stuck = _compare(
             obs_stores[i], obs[i], next_obs[i], finals[i], env, finite, compared, is_final,
@@ -231,7 +241,7 @@ def add_to_rings(
     report(faults, _BAD_REWARD, offered != finite)
     report(faults, _BAD_STACK, unshifted)
     report(faults, _MISMATCH, at_limit)
-    continues = stores & is_open & ((differs if first is None else _flags(first, env, valid)) == 0)
+    continues = stores & is_open & ((differs | is_first) == 0)
     slot = tl.where(continues, head, back(head, capacity, slots))  # which is `DEPTH` slots on
     new_slots = tl.where(continues, 1, DEPTH + 1)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Slots:
     @classmethod
     def empty(
         cls, schemas: dict[str, Schema], shape: tuple[int, ...], device: Any, what: str, advice: str
-    ) -> "Slots":
+    ) -> Self:
         rows = math.prod(shape)
         with claiming(what, rows * sum(each.nbytes for each in schemas.values()), device, advice):
             stores = {name: Store.empty(each, rows, device) for name, each in schemas.items()}
@@ -48,8 +48,7 @@ class Slots:
 
     def rows_of(self, name: str) -> Batch:
         """View a store as [row, ...], with rows counted through all slots and envs."""
-        store = self.stores[name]
-        return store.nested([values for values, _ in store.columns.values()])
+        return self.stores[name].batch()
 
     def reader(self, *batches: Batch) -> Callable[[Array], Sequence[Batch]]:
         """Return a function that copies rows out of batches, all leaves at once."""
@@ -138,14 +137,14 @@ class Slots:
     @classmethod
     def prepare_load(
         cls, state: State, names: Iterable[str], shape: tuple[int, ...], held: int, device: Any,
-        own: "Slots | None", is_empty: bool,
-    ) -> tuple["Slots", Commit]:  # fmt: skip
+        own: Self | None, is_empty: bool,
+    ) -> tuple[Self, Commit]:  # fmt: skip
         """Return slots, in the memory of `own` where that fits, and the commit that fills them."""
         groups, stores, fills = (1, *shape), {}, []
         if own is not None:
             own.join()
         for name in names:
-            old = None if own is None else own.stores[name]
+            old = None if own is None else own.stores.get(name)
             stores[name], fill = Store.prepare_load(
                 name, state[name], groups, held, device, old, is_empty=is_empty
             )

@@ -89,8 +89,8 @@ class Agent(nn.Module):
         """What relates the critic's units to returns, or None if they are the same."""
         return self.critic if isinstance(self.critic, PopArt) else self.value_normalizer
 
-    def expected_return(self, frames: Tensor) -> Tensor:
-        scale, (_, values) = self.value_scale, self(frames)
+    def to_returns(self, values: Tensor) -> Tensor:
+        scale = self.value_scale
         return values if scale is None else scale.denormalize(values)
 
     def to_values(self, returns: Tensor) -> Tensor:

@@ -82,10 +82,11 @@ class Training:
     def collect(self) -> Tensor:
         """Fill and finish `rollout`, set the learning rate, and give the actions' log-probs."""
         self.optimizer.param_groups[0]["lr"] = self.learning_rate(self.step)
-        log_probs, self.episodes = [], []  # the raw return and length of each that ends
+        log_probs, values, self.episodes = [], [], []  # the raw return and length of each that ends
         self.rollout.clear()
         while not self.rollout.full:
-            logits, _ = self.agent(self.frames)
+            logits, value = self.agent(self.frames)
+            values.append(value)
             actions = sample_actions(logits)
             log_probs.append(log_prob(logits, actions))
             frames, *_, info = self.recorder.step(actions.cpu().numpy())
@@ -93,9 +94,9 @@ class Training:
             for env in np.flatnonzero(info.get("_episode", ())):
                 ended = info["episode"]
                 self.episodes.append((ended["r"].item(env), ended["l"].item(env)))
-        self.rollout.finish(
-            self.agent.expected_return, gamma=self.gamma, lambda_=self.options.gae_lambda
-        )
+        expected = self.agent.to_returns(torch.stack([*values, self.agent(self.frames)[1]]))
+        estimator = {"gamma": self.gamma, "lambda_": self.options.gae_lambda}
+        self.rollout.finish(values=expected[:-1], next_values=expected[-1], **estimator)
         self.step += self.rollout.mask.numel() * self.ranks.count
         if self.options.scale_rewards:
             self.ranks.merge_statistics({"env": self.env})

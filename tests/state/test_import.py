@@ -345,3 +345,11 @@ def test_skrl_settings_in_torchs_old_format_and_on_to_a_vecprep_file(tmp_path):
     assert_matches(import_normalizer(tmp_path / "old.pt", epsilon=0.3, clip=2.0), module, 3)
     vecprep.save(import_normalizer(module), tmp_path / "ours")
     assert_matches(vecprep.load_normalizer(tmp_path / "ours"), module, 3)
+
+
+def test_a_critic_is_told_from_a_model_that_is_also_the_policy():
+    statistics = {"running_mean": [10.0], "running_var": [4.0], "count": 100}
+    assert vecprep.import_normalizer({"actor_critic": {"norm": statistics}}).stats.mean == 10
+    for critic in "critic", "critics", "value_net", "qf1", "teacher_policy":
+        with pytest.raises(ValueError, match="pass name="):
+            vecprep.import_normalizer({critic: {"norm": statistics}})

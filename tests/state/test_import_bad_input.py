@@ -156,7 +156,7 @@ FILES = {
     "huge length": (b"\x80\x04\x8e" + (2**50).to_bytes(8, "little"), "damaged or cut off"),
     "huge memo": (b"\x80\x04}r\xff\xff\xff\xff.", "it has nothing"),
     "slow hash": (nested_tuple_key(200), "it has nothing"),
-    "deep": (b"\x80\x04)" + b"\x85" * 20_000 + b".", "no statistics"),
+    "deep": (b"\x80\x04)" + b"\x85" * 20_000 + b".", "1,000 deep, which no statistics"),
     "loop": (b"\x80\x04]q\x00h\x00a.", "no statistics"),
 }
 

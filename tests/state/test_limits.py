@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 import tracemalloc
 import zipfile
 
@@ -84,4 +85,51 @@ def test_another_librarys_file_of_countless_values(tmp_path, monkeypatch, form):
 def test_a_checkpoint_with_a_large_value_is_read(tmp_path):
     statistics = {"running_mean": [10.0], "running_variance": [4.0], "current_count": 100}
     torch.save({"notes": "a" * 5_000_000, "state_preprocessor": statistics}, tmp_path / "file")
+    assert vecprep.import_normalizer(tmp_path / "file").stats.mean == 10
+
+
+def write_pickle(file, form, opcodes):
+    if form == "pickle":
+        file.write_bytes(b"\x80\x02" + opcodes + b".")
+    else:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("archive/data.pkl", b"\x80\x02" + opcodes + b".")
+            archive.writestr("archive/version", "3")
+    return file
+
+
+DEEP = {
+    "a tuple as a key": b"})" + b"\x85" * 500_000 + b"Ns",  # hashing it overflows the C stack
+    "lists": b"]" * 1002 + b"a" * 1001,
+    "lists with marks": b"](" * 1001 + b"N" + b"e" * 1001,
+    "dicts": b"}K\x00" * 1001 + b"N" + b"s" * 1001,
+}
+
+
+@pytest.mark.parametrize("form", ["pickle", "torch"])
+@pytest.mark.parametrize("name", DEEP)
+def test_another_librarys_file_that_is_nested_too_deeply(tmp_path, form, name):
+    file = write_pickle(tmp_path / "file", form, DEEP[name])
+    assert refusal("nested over 1,000 deep", vecprep.import_normalizer, file) < 2
+
+
+def test_a_torch_file_whose_key_would_be_hashed_for_ever(tmp_path):
+    doubling = b"q\x00h\x00\x86"  # key = (key, key)
+    file = write_pickle(tmp_path / "file", "torch", b"})" + doubling * 60 + b"Ns")
+    assert refusal("tuples repeat", vecprep.import_normalizer, file) < 2
+
+
+def test_a_long_key_that_many_dicts_share(tmp_path):
+    key = "a." + "k" * 100_000
+    (file := tmp_path / "file").write_bytes(pickle.dumps([{key: 0} for _ in range(4000)]))
+    assert refusal("too large to search", vecprep.import_normalizer, file) < 20
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_long_list_is_not_a_deep_one(tmp_path, protocol):
+    statistics = {"running_mean": [10.0], "running_variance": [4.0], "current_count": 100}
+    cycle = ([], 1, 2, 3)
+    cycle[0].append(cycle)
+    content = {"log": [(t, 0.5) for t in range(1100)], "cycle": cycle, "observation": statistics}
+    (tmp_path / "file").write_bytes(pickle.dumps(content, protocol))
     assert vecprep.import_normalizer(tmp_path / "file").stats.mean == 10

@@ -17,7 +17,7 @@ from vecprep.state.foreign._unpickle import (
     OversizedError,
     PickledObject,
     RunsCodeError,
-    check_length,
+    check_limits,
     unpickle,
 )
 
@@ -67,7 +67,7 @@ def read_checkpoint(path: FilePath) -> Any:
         elif start.startswith(_OLD_TORCH):
             with file.open("rb") as stream:
                 for _ in range(5):  # so many pickles come before the tensors
-                    check_length(stream)
+                    check_limits(stream, hashes_tuples=True)
         with warnings.catch_warnings(action="ignore"):  # about the file's format, not its numbers
             if start.startswith((_ZIP, _OLD_TORCH)):
                 return _load_with_torch(file)
@@ -123,7 +123,7 @@ def _check_archive(path: Path) -> None:
             if entry.filename == f"{names[0].partition('/')[0]}/data.pkl":  # the one torch reads
                 entry.CRC = entry.CRC or None  # type: ignore[assignment]
                 with io.BufferedReader(archive.open(entry)) as stream:  # type: ignore[type-var]
-                    check_length(stream)
+                    check_limits(stream, hashes_tuples=True)
             if entry.CRC:
                 with archive.open(entry) as stream:
                     while stream.read(1 << 20):

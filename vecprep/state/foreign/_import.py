@@ -28,7 +28,9 @@ from vecprep.stats import Normalizer
 
 _LARGEST_VAR = LARGEST**2
 # "assymetric" is how rl_games spells its central critic.
-_NOT_THE_POLICY = {"amp", "assymetric", "central", "critic", "privileged", "rnd", "teacher"}
+_NOT_THE_POLICY = {"amp", "assymetric", "central", "privileged", "rnd", "teacher"}
+_CRITIC = {"critic", "critics", "qf", "value", "vf"}
+_POLICY = {"actor", "policy"}  # a model that is called actor_critic is also the policy
 
 
 class _Role(IntEnum):
@@ -113,7 +115,7 @@ def _role(name: str, found: Found) -> _Role:
         return _Role.REWARDS
     if own & {"value", "reward"}:  # rl_games also calls its values' statistics reward_mean_std
         return _Role.VALUES
-    if any(words & _NOT_THE_POLICY for words in steps):
+    if any(words & _NOT_THE_POLICY or (words & _CRITIC and not words & _POLICY) for words in steps):
         return _Role.OTHER_INPUTS
     return _Role.STATES if found.library == "skrl" and "state" in own else _Role.OBSERVATIONS
 

@@ -27,10 +27,12 @@ class Budget:
 
     def __init__(self, label: str) -> None:
         self._label, self._entries, self._numbers = label, 2_000_000, 1 << 25
+        self._characters = 10_000_000
 
-    def spend(self, *, entries: int = 0, numbers: int = 0) -> None:
+    def spend(self, *, entries: int = 0, numbers: int = 0, characters: int = 0) -> None:
+        self._characters -= characters
         self._entries, self._numbers = self._entries - entries, self._numbers - numbers
-        if min(self._entries, self._numbers) < 0:
+        if min(self._entries, self._numbers, self._characters) < 0:
             raise ValueError(
                 f"{self._label} is too large to search: pass only the part with the statistics"
             )
@@ -73,7 +75,8 @@ class Node:
     def _read_fields(self) -> Mapping[Any, Any]:
         value = self.value.state if isinstance(self.value, PickledObject) else self.value
         if isinstance(value, Mapping):
-            self.budget.spend(entries=len(value))  # many may fall into one group
+            characters = sum(len(key) for key in value if isinstance(key, str))  # these are copied
+            self.budget.spend(entries=len(value), characters=characters)
             return _group_by_prefix(value)
         if isinstance(value, list | tuple):
             return dict(enumerate(value))

@@ -8,7 +8,6 @@ are followed here, and objects come out as `PickledObject`s.
 import math
 import pickletools
 import re
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,10 @@ _VALUE_OPCODES = re.compile(
     r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)[1248]?"
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_FILLING = ("APPEND", "ADDITEMS", "SETITEM", "BUILD")  # these add to their first operand
 MAX_VALUES = 1_000_000
+_MAX_DEPTH = 1000  # Python's default recursion limit, so `pickle` writes nothing deeper
+_MAX_HASHED = 100_000_000
 
 
 class RunsCodeError(ValueError):
@@ -54,10 +56,10 @@ class RunsCodeError(ValueError):
 
 
 class OversizedError(ValueError):
-    """The file holds too many values to be read in little time and memory."""
+    """The file is past the limits within which it can be read in little time and memory."""
 
     def __str__(self) -> str:
-        return f"it lists over {MAX_VALUES:,} values or many thousands of files"
+        return super().__str__() or f"it lists over {MAX_VALUES:,} values or thousands of files"
 
 
 class PickledObject:
@@ -74,15 +76,53 @@ class PickledObject:
         self.state = state
 
 
-def check_length(source: Any) -> None:
-    """Count the opcodes of a pickle, or of a stream's next one, without building anything."""
-    if next(islice(pickletools.genops(source), MAX_VALUES, None), None):
-        raise OversizedError
+def check_limits(source: Any, *, hashes_tuples: bool) -> None:
+    """Bound the length and nesting of a pickle, or of a stream's next one, and build nothing.
+
+    Torch's reader hashes tuples, and a tuple that holds another twice doubles the time for that.
+    """
+    stack: list[Any] = []  # None for a mark; for a value, its depth and the items in its hash
+    memo: dict[int, Any] = {}
+    hashed = 0
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
+        if count >= MAX_VALUES:
+            raise OversizedError
+        if opcode.name == "MARK":
+            stack.append(None)
+        elif opcode.name.endswith(("PUT", "MEMOIZE")):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif opcode.name.endswith("GET"):
+            stack.append(memo[argument])
+            hashed += memo[argument][1]
+            if hashes_tuples and hashed > _MAX_HASHED:
+                raise OversizedError(f"its tuples repeat over {_MAX_HASHED:,} values")
+        else:
+            operands = _pop_operands(stack, opcode.stack_before)
+            if opcode.stack_after:
+                stack.append(_measure(opcode.name, operands))
+
+
+def _pop_operands(stack: list[Any], kinds: list[Any]) -> list[Any]:
+    """Pop what an opcode takes, from the top down. A mark stands for all the values above it."""
+    operands = []
+    if pickletools.markobject in kinds:
+        operands = list(iter(stack.pop, None))
+        kinds = kinds[: kinds.index(pickletools.markobject)]
+    return operands + [stack.pop() for _ in kinds]
+
+
+def _measure(opcode: str, operands: list[Any]) -> tuple[int, int]:
+    """Return the depth of an opcode's result, and the items in its hash."""
+    own = operands.pop()[0] if opcode.startswith(_FILLING) else 0
+    if (depth := max([own, *(inner + 1 for inner, _ in operands)])) > _MAX_DEPTH:
+        raise OversizedError(f"it is nested over {_MAX_DEPTH:,} deep, which no statistics need")
+    items = sum(size + 1 for _, size in operands) if opcode.startswith("TUPLE") else 0
+    return depth, min(items, _MAX_HASHED)
 
 
 def unpickle(data: bytes) -> Any:
     """Return a pickle as plain data and `PickledObject`s, in time and memory linear in its size."""
-    check_length(data)
+    check_limits(data, hashes_tuples=False)
     machine = _Machine()
     for opcode, argument, _ in pickletools.genops(data):
         machine.follow(opcode.name, argument)

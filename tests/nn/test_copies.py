@@ -1,6 +1,8 @@
 """Target networks and averaged models, which copy a module's buffers or its `running_` entries."""
 
 import copy
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 import vecprep
-from vecprep.nn import Normalize, PopArt
+from vecprep.nn import Normalize, PopArt, SkrlScaler
 from vecprep.wrappers import NormalizeObservation
 
 DATA = 1000 + 2 * torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
@@ -102,3 +104,23 @@ def test_a_subclass_keeps_buffers_of_its_own():
 def test_shared_memory_is_refused(make):
     with pytest.raises(RuntimeError, match=r"vecprep\.sync"):
         torch.nn.Sequential(make(4)).share_memory()
+
+
+def test_a_module_that_was_sent_to_another_process_goes_on_as_before():
+    module, target = Normalize(4), Normalize(4)
+    module.update(DATA[:10])
+    by_buffers(module, target)
+    sent = pickle.loads(ForkingPickler.dumps(module))
+    module.update(DATA[10:])
+    by_buffers(module, target)
+    assert_applies(module, DATA)
+    assert_applies(target, DATA)
+    assert_applies(sent, DATA[:10])
+
+
+def test_a_copy_keeps_the_slots_of_a_trainers_module():
+    class Named(SkrlScaler):
+        __slots__ = ("name",)
+
+    (scaler := Named(4, "cpu")).name = "actor"
+    assert copy.deepcopy(scaler).name == "actor"

@@ -211,6 +211,17 @@ def inside_trainers(rank):
         assert rsl_rl.count == rl_games.count == skrl.current_count == weights.sum()
 
 
+def replaced_inside_distributed_data_parallel(rank):
+    model = torch.nn.Sequential(RlGamesMeanStd((3,)), torch.nn.Linear(3, 1))
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    assert replace_normalizers(parallel) == 1
+    for _ in range(2):
+        parallel(torch.full((2, 3), 13.0 * rank)).sum().backward()
+    sync(parallel)
+    assert model[0].count == 13  # with the sample at 0 that it starts with
+    assert_allclose(model[0].running_mean, 12)
+
+
 SCENARIOS = [
     zeros_and_tens,
     drifting_with_an_idle_rank_that_has_no_shape,
@@ -221,6 +232,7 @@ SCENARIOS = [
     distributed_data_parallel,
     mismatches_are_errors_on_every_rank,
     inside_trainers,
+    replaced_inside_distributed_data_parallel,
     subgroups,
     accelerate,
 ]

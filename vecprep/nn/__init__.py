@@ -14,5 +14,13 @@ from vecprep.nn._trainers import (  # noqa: E402, F401 (pickles name the first t
     replace_normalizers,
 )
 
-__all__ = ["Normalize", "PopArt", "SkrlScaler", "replace_normalizers"]
-__all__ += ["entropy", "kl", "log_prob", "sample_actions"]
+__all__ = [
+    "Normalize",
+    "PopArt",
+    "SkrlScaler",
+    "entropy",
+    "kl",
+    "log_prob",
+    "replace_normalizers",
+    "sample_actions",
+]

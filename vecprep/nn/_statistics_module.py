@@ -26,7 +26,23 @@ _FLOAT32 = np.finfo(np.float32)
 _viewed_tables: "WeakKeyDictionary[StatisticsModule, dict[str, Tensor]]" = WeakKeyDictionary()
 
 
-class StatisticsModule(torch.nn.Module, HasCore[Any]):
+class CoreModule(torch.nn.Module, HasCore[Any]):
+    """A module with statistics in its buffers, which pickles by its public name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_by_name(self, self.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | slots_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(fill_slots(self, state))
+
+    def _statistics_buffers(self) -> dict[str, Tensor | None]:
+        return self._buffers
+
+
+class StatisticsModule(CoreModule):
     """Shows a normaliser's statistics in `buffers()` and `state_dict()`, and moves them with it.
 
     The buffers are views of the statistics' own memory, so a copy into them takes effect.
@@ -39,14 +55,14 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
     def _held(self) -> NormalizerCore:
         raise NotImplementedError
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_by_name(self, self.__getstate__())
-
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | slots_of(self)
+        # Without the views: torch.multiprocessing would move them away from the statistics.
+        state = super().__getstate__()
+        views = [name for name in state["_buffers"] if name.startswith(MOMENTS)]
+        return state | {"_buffers": state["_buffers"] | dict.fromkeys(views)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(fill_slots(self, state))
+    def _statistics_buffers(self) -> dict[str, Tensor | None]:
+        return {name: view for name, view in self._buffers.items() if name.startswith(MOMENTS)}
 
     def _locks(self) -> tuple[Lock, ...]:
         return (self._held().lock,)
@@ -122,42 +138,33 @@ class StatisticsModule(torch.nn.Module, HasCore[Any]):
         self._probe = fn(self._probe)
         for stats in self._held().statistics().values():
             stats.table.move_to(self._probe.device)
-        own = {id(buffer) for name, buffer in self._buffers.items() if name.startswith(MOMENTS)}
+        own = {id(view) for view in self._statistics_buffers().values()}
         return super()._apply(lambda x: x if id(x) in own else fn(x), recurse)  # they stay float64
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(_state_dicts.save(self._held(), prefix, self._probe.device))
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, missing_keys, _, errors = args
         rest = dict(state_dict)
         try:
             run_atomically(_state_dicts.prepare_load(self._held(), prefix, rest, missing_keys))
         except ValueError as error:
-            error_msgs.append(str(error))
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+            errors.append(str(error))
+        super()._load_from_state_dict(rest, prefix, *args)
 
 
-@register_module_module_registration_hook
-def _keep_statistics_local(parent: torch.nn.Module, _: str, model: torch.nn.Module | None) -> None:
+def keep_statistics_local(parent: torch.nn.Module, _: str, model: torch.nn.Module | None) -> None:
     """Stop DistributedDataParallel from overwriting each rank's statistics with rank 0's."""
     if isinstance(parent, DistributedDataParallel) and model is not None:
         for prefix, module in model.named_modules():
-            names = dict(module.named_buffers(prefix, recurse=False))
-            if isinstance(module, HasCore):  # all buffers of a trainer's module are statistics
-                mark = MOMENTS if isinstance(module, StatisticsModule) else ""
-                parent.parameters_to_ignore.update(name for name in names if mark in name)
+            if isinstance(module, CoreModule):
+                for name in module._statistics_buffers():  # noqa: SLF001
+                    parent.parameters_to_ignore.add(f"{prefix}.{name}" if prefix else name)
+
+
+register_module_module_registration_hook(keep_statistics_local)
 
 
 def _constant_terms(normalizer: NormalizerCore) -> dict[str, Tensor]:

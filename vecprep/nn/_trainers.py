@@ -8,22 +8,23 @@ import gymnasium as gym
 import torch
 from torch import Tensor, distributed
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from vecprep._arrays.backend import is_compiling
 from vecprep._arrays.checks import check_float, check_shape
 from vecprep._arrays.tree import where
-from vecprep._core import HasCore, core_of, pooling
+from vecprep._core import core_of, pooling
 from vecprep._core.moments import MomentsCore
 from vecprep._core.settings import fixed_settings
 from vecprep._ops.table import MEAN, VAR, WEIGHT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
-from vecprep._persistence.pickling import reduce_by_name
 from vecprep._persistence.saved import State
+from vecprep.nn._statistics_module import CoreModule, keep_statistics_local
 from vecprep.pickles import Lock
 from vecprep.stats import Normalizer
 
 
-class TrainerModule(Module, HasCore[Any]):
+class TrainerModule(CoreModule):
     """Learns in vecprep's float64 table, and publishes the result in a trainer's own buffers.
 
     `forward` reads those buffers alone, so checkpoints, copies and exports need nothing of vecprep.
@@ -40,9 +41,6 @@ class TrainerModule(Module, HasCore[Any]):
             for name, buffer in buffers.items():
                 self.register_buffer(name, buffer.detach().clone())
         self._load_buffers()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_by_name(self, self.__getstate__())
 
     @property
     def _moments(self) -> MomentsCore:
@@ -292,6 +290,10 @@ def replace_normalizers(model_or_runner: object) -> int:
             "give SkrlScaler as the agent's observation_preprocessor"
         )
     run_atomically(*swaps)
+    for parallel in model_or_runner, *seen.values():
+        if isinstance(parallel, DistributedDataParallel):  # which has listed the old buffers
+            keep_statistics_local(parallel, "module", parallel.module)
+            parallel._assign_modules_buffers()  # noqa: SLF001
     return sum(id(new) != old for old, new in seen.items())
 
 

@@ -106,7 +106,11 @@ def test_state_moves_between_paths(path, file):
 
 @pytest.mark.filterwarnings("ignore:.*normalised twice")
 def test_pieces_are_named_by_key_and_kind():
-    twice = NormalizeObservation(inner := NormalizeObservation(cartpole()))
+    env = gym.make("CartPole-v1")
+    space = gym.spaces.Dict(a=env.observation_space, b=env.observation_space)
+    env = gym.wrappers.TransformObservation(env, lambda x: {"a": x, "b": x}, space)
+    inner = NormalizeObservation(gym.vector.SyncVectorEnv([lambda: env]), keys="a")
+    twice = NormalizeObservation(inner, keys="b")
     pieces = find_objects({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})
     assert list(pieces) == [
         "train/env/NormalizeObservation",
@@ -323,3 +327,15 @@ def test_common_slips_are_told_the_way_on(tmp_path):
     path.write_bytes(pickle.dumps({"mean": 0}))
     with pytest.raises(ValueError, match="import_normalizer"):
         load(envs, path)
+
+
+def test_serving_a_file_without_statistics_is_refused(file):
+    batch = np.array([[0.0], [4.0]])
+    save({"shapeless": Normalizer(), "nested": Normalizer({"actor": 1})}, file)
+    for served in load_normalizer(file, "shapeless"), load_normalizer(file, "nest").select("actor"):
+        with pytest.raises(RuntimeError, match="before it had statistics"):
+            served(batch)
+        served.update(batch)
+        assert served(batch + 2).tolist() == [[0], [2]]
+    (learning := load_normalizer(file, "shapeless")).unfreeze()
+    assert learning(batch).tolist() == [[-1], [1]]

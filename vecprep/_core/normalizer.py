@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 from vecprep._arrays import nesting, tree
-from vecprep._arrays.backend import Array, Batch, is_capturing
+from vecprep._arrays.backend import Array, Batch, is_capturing, is_compiling
 from vecprep._arrays.checks import check_bool, check_choice, check_int
 from vecprep._arrays.out import check_outs, overlaps
 from vecprep._core import shape_specs
@@ -129,6 +129,12 @@ class NormalizerCore:
         self, steps: _OperationCache, batch: Batch, mask: Any, out: Any, finals: Any
     ) -> Any:
         """Check a whole call before anything changes, and then run it in a new step."""
+        is_served = not (self.caller.on or is_compiling()) and steps.switch is self.caller
+        if is_served and not is_capturing() and self.is_empty():
+            raise RuntimeError(
+                "this normaliser was saved before it had statistics, and calling it does not "
+                "learn, so it would only clip: load a later file, or call unfreeze() to learn"
+            )
         if not self.entries:
             return self._run_first(steps, batch, mask, out, finals)
         arrays, masks = self.check(batch, mask if finals is None else None)

@@ -30,7 +30,8 @@ from vecprep.state import _container
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
-_SHARING_VERSION = 2  # of a file in which one array has several owners; others keep their version
+# A reader of version 1 would call a file damaged in which one array has several owners.
+_SHARING_VERSION = 2
 _MAX_DEPTH, _MAX_NAME, _MAX_OWNERS = 64, 500, 64
 _ATTEMPTS = 3
 

@@ -189,7 +189,7 @@ def load_normalizer(path: FilePath, name: str | None = None) -> Normalizer:
     """Build a saved `Normalizer` with its settings. No env is needed.
 
     Calling it does not learn, unless `unfreeze` is called first. Its `update` does, and so does a
-    learning wrapper or module that is given it.
+    learning wrapper or module that is given it. Calling one that has no statistics raises.
 
     Args:
         path: A file from `save`. The normaliser may lie in a wrapper or module there.

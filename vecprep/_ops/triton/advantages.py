@@ -15,7 +15,7 @@ from vecprep._arrays.backend import is_tensor, to_tensor
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.torch import advantages as reference
 from vecprep._ops.triton.buffer_trials import try_advantages
-from vecprep._ops.triton.launch import Launcher, trusted
+from vecprep._ops.triton.launch import Launcher, readable, trusted
 
 _TILE, _LANES = 1024, 32
 
@@ -95,11 +95,8 @@ def bind(episodic: bool, axis: int, *example: Any) -> BoundStep:
     device = next((x.device for x in example if is_tensor(x) and not x.is_cpu), torch.device("cpu"))
 
     def converted(given: Any) -> list[Any]:
-        tensors = [x if x is None else to_tensor(x, device).contiguous() for x in given[:6]]
-        gamma = (
-            None if is_number else to_tensor(given[6], device).expand_as(tensors[0]).contiguous()
-        )
-        return [*tensors, gamma]
+        gamma = None if is_number else to_tensor(given[6], device).expand(given[0].shape)
+        return [readable(device, x) for x in (*given[:6], gamma)]
 
     is_number = type(example[6]) is float
     given = converted(example)

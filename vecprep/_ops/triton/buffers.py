@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import is_tensor
 from vecprep._ops import faults
 from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.columns import Column, while_current
@@ -20,7 +19,7 @@ from vecprep._ops.slots import RolloutState
 from vecprep._ops.torch import buffers as reference
 from vecprep._ops.triton import buffer_trials as trials
 from vecprep._ops.triton import priorities, replay, writing
-from vecprep._ops.triton.launch import Launcher, trusted
+from vecprep._ops.triton.launch import Launcher, readable, trusted
 from vecprep._ops.triton.ring import tiling
 from vecprep._persistence.interrupts import all_of, run_or_repair
 
@@ -36,14 +35,6 @@ def _formats(columns: Sequence[Column]) -> tuple[Any, ...]:
 def _ring_sizes(state: ReplayState) -> tuple[int, ...]:
     _, capacity, fields = state.records.shape
     return capacity, state.slots, fields, *reward_fields(fields)
-
-
-def _convert(device: torch.device, x: Any, dtype: torch.dtype | None = None) -> Any:
-    """Return an argument as a kernel can read it, which is the very one if it can already."""
-    if x is None:
-        return None
-    is_there = is_tensor(x) and x.device == device and dtype in (None, x.dtype)
-    return (x if is_there else reference.convert(x, device, dtype)).contiguous()
 
 
 def _writer(state: Any, modes: tuple[bool, bool], *groups: list[Column]) -> Callable[..., Any]:
@@ -72,7 +63,7 @@ def _writer(state: Any, modes: tuple[bool, bool], *groups: list[Column]) -> Call
 def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     observations, actions, device = state.observations, state.actions, state.cursors.device
     groups = [list(store.columns.values()) for store in (observations, actions)]
-    is_raw, convert = isinstance(example[0], Recorder), partial(_convert, device)
+    is_raw, convert = isinstance(example[0], Recorder), partial(readable, device)
     recorder: Any = example[0] if is_raw else None
     no_finals = (None,) * len(observations.columns)
     last = is_raw and tuple(recorder.obs[path] for path in observations.columns)
@@ -228,7 +219,7 @@ def bind_refresh(state: Any) -> BoundStep:
 
 def bind_update(state: ReplayState, *example: Any) -> BoundStep:
     device = state.cursors.device
-    index, given = _convert(device, example[0], torch.int64), _convert(device, example[1])
+    index, given = readable(device, example[0], torch.int64), readable(device, example[1])
     trial = partial(trials.try_update, bind_update, state, given.dtype)
     if not trusted("updating priorities", device, given.dtype, trial):
         return reference.bind_update(state, *example)

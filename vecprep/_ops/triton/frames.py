@@ -13,15 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import is_tensor, suits_fused_kernels, to_tensor
+from vecprep._arrays.backend import is_tensor, suits_fused_kernels
 from vecprep._ops.binding import guarded
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_from
 from vecprep._ops.torch import frames as reference
-from vecprep._ops.triton.launch import Constants, Launcher, trusted
+from vecprep._ops.triton.launch import MOST_LEAVES, Constants, Launcher, readable, trusted
 from vecprep._ops.triton.trials import try_frames
 
 _TILE, _WIDE_TILE = 2048, 8192
-_MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
 
 
 @triton.jit(do_not_specialize=["count", "padding"])
@@ -84,7 +83,7 @@ def _launcher(rings: list[FrameRing], ends: bool, waits: bool) -> Launcher | Non
     (held, rows, repeats), widths = rings[0], tuple(x.frames[0].numel() for x in rings)
     # A batch on a GPU may have some leaves on the host.
     are_reachable = all(x.device == held.device and suits_fused_kernels(x) for x, _, _ in rings)
-    if not are_reachable or 0 in widths or len(rings) > _MOST_LEAVES:
+    if not are_reachable or 0 in widths or len(rings) > MOST_LEAVES:
         return None
     dtypes, size = tuple(x.frames.dtype for x in rings), rows.shape[1]
     variant = dtypes, widths, size, repeats, ends, waits
@@ -117,8 +116,8 @@ def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
     def step(batch: Any, terminated: Any, truncated: Any) -> Any:
         frames = tuple(map(Tensor.contiguous, map(tree.flatten(batch).__getitem__, paths)))
         stacks = tuple(map(Tensor.new_empty, held, shapes))
-        terminated = to_tensor(terminated, device).contiguous() if ends else None
-        truncated = to_tensor(truncated, device).contiguous() if ends else None
+        terminated = readable(device, terminated) if ends else None
+        truncated = readable(device, truncated) if ends else None
         with state.lock:
             needs_reset.order.join(held[0])
             waiting = needs_reset.on(device, write=True) if waits else None

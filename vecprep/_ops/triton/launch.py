@@ -14,9 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from vecprep._arrays.backend import refuse_in_capture
+from vecprep._ops.torch.buffers import convert
 
 Trial = Callable[[], Sequence[Tensor]]
 
+MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
 _NO_HOOKS = None, None, None  # a profiler's data, and its calls before and after a launch
 _verdicts: dict[tuple[str, torch.device, Hashable], bool] = {}
 _reported: set[tuple[torch.device, str]] = set()
@@ -94,6 +96,14 @@ class Launcher:
             code.run(*self._grid, stream, code.function, code.packed_metadata, *_NO_HOOKS, *args)
 
 
+def readable(device: torch.device, x: Any, dtype: torch.dtype | None = None) -> Any:
+    """Return an argument as a kernel can read it, which is the very one if it can already."""
+    if x is None:
+        return None
+    is_there = isinstance(x, Tensor) and x.device == device and dtype in (None, x.dtype)
+    return (x if is_there else convert(x, device, dtype)).contiguous()
+
+
 @functools.cache  # and never freed, since a captured graph may read it
 def constant(device: torch.device, values: tuple[float, ...] | Literal[True]) -> Tensor:
     """Return float64 settings on a device, or a switch that is always on."""
@@ -123,7 +133,11 @@ def trusted(name: str, device: torch.device, variant: Hashable, trial: Trial) ->
 
 def _passes(name: str, device: torch.device, trial: Trial) -> bool:
     try:
-        for found, expected in zip(_run(trial, True), _run(trial, False), strict=True):
+        with deciding(fused=True):
+            by_kernels = trial()
+        with deciding(fused=False):
+            by_torch = trial()
+        for found, expected in zip(by_kernels, by_torch, strict=True):
             # Rounding may differ by one level of a pixel; any other integer is exact.
             levels: Any = {"atol": 1, "rtol": 0} if expected.dtype is torch.uint8 else {}
             torch.testing.assert_close(found.cpu(), expected.cpu(), equal_nan=True, **levels)
@@ -139,11 +153,6 @@ def _passes(name: str, device: torch.device, trial: Trial) -> bool:
             )
         return False
     return True
-
-
-def _run(trial: Trial, fused: bool) -> Sequence[Tensor]:
-    with deciding(fused=fused):
-        return trial()
 
 
 @contextlib.contextmanager

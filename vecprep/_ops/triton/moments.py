@@ -22,14 +22,13 @@ from vecprep._ops.table import MOMENT_ROWS, TABLE_ROWS, FeatureLayout
 from vecprep._ops.torch import moments as reference
 from vecprep._ops.triton import moment_kernels as kernels
 from vecprep._ops.triton import trials
-from vecprep._ops.triton.launch import Constants, Launcher, constant, trusted
+from vecprep._ops.triton.launch import MOST_LEAVES, Constants, Launcher, constant, trusted
 
 _TILE, _WARPS = 2048, 8
 _MERGED = 1024  # the most moments of chunks that one program pools
 _CHUNK_VALUES = 128  # the fewest of a feature in a chunk, so that scratch stays small
 _ENOUGH_PROGRAMS = 256
 _MOST_VALUES = 2**31 - 2**24  # the kernels count in int32
-_MOST_LEAVES = 64  # a kernel's arguments must fit in 4 KB
 _CHUNKS = "measured", "written"
 _BYTES = torch.bool, torch.uint8, torch.int8
 _DTYPES = {*_BYTES, torch.short, torch.int, torch.long, torch.half, torch.bfloat16}
@@ -129,7 +128,7 @@ def bind(state: Normalization, batch: Any, mask: Any, out: Any, finals: Any) -> 
         return () if nest is None else tuple(map(tree.flatten(nest).__getitem__, paths))
 
     sources, head = leaves_of(batch) + leaves_of(finals), None if has_output else out
-    if len(paths) > _MOST_LEAVES or not _suit(sources, head or leaves_of(out)):
+    if len(paths) > MOST_LEAVES or not _suit(sources, head or leaves_of(out)):
         return reference.bind(state, *example)
     may_learn = state.learns or state.switch is not None  # a graph must be able to start learning
     learn: Any = may_learn and _plan(state._replace(learns=True), sources, mask, head)

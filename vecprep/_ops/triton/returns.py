@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from vecprep._arrays.backend import to_tensor
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.scaler import Scaled, ScalerState, bind_general
@@ -16,7 +15,7 @@ from vecprep._ops.table import MOMENT_ROWS
 from vecprep._ops.torch import returns as reference
 from vecprep._ops.torch.returns import accumulate, rollout
 from vecprep._ops.triton import return_kernels, trials
-from vecprep._ops.triton.launch import Launcher, constant, trusted
+from vecprep._ops.triton.launch import Launcher, constant, readable, trusted
 
 __all__ = ["accumulate", "bind", "rollout", "scale"]
 
@@ -80,12 +79,12 @@ def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) 
     launches, always = [plan(False), plan(True)], constant(device, True)
     flag = scaler.learner.flag(device) if scaler.learner else None
     scratch_size = size + (tiles[0] + 1) * MOMENT_ROWS * (features + 1)
-    are_ready = all(x is None or _is_ready(x, device) for x in example[:4])
+    are_ready = all(x is readable(device, x) for x in example[:4])
 
     def step(scaler: ScalerState, needs_reset: Any, *given: Any) -> Scaled:
         *arrays, learn = given
         if not are_ready:
-            arrays = [x if x is None else to_tensor(x, device).contiguous() for x in arrays]
+            arrays = [readable(device, x) for x in arrays]
         rewards, terminated, truncated, mask = arrays
         flags = needs_reset.on(device, write=True) if needs_reset else mask
         returns, table = scaler.returns.on(device, write=True), scaler.stats.table
@@ -99,7 +98,3 @@ def bind(scaler: ScalerState, needs_reset: MirroredArray | None, *example: Any) 
         return results
 
     return bind_general(step, scaler, needs_reset, *example)
-
-
-def _is_ready(x: Any, device: torch.device) -> bool:
-    return isinstance(x, Tensor) and x.device == device and x.is_contiguous()

@@ -14,7 +14,7 @@ from torch import Tensor
 from vecprep._ops import stage as rule
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._ops.torch import images as reference
-from vecprep._ops.triton.launch import Launcher, trusted
+from vecprep._ops.triton.launch import Launcher, constant, trusted
 from vecprep._ops.triton.splitmix import STEP, mix
 from vecprep._ops.triton.trials import try_drawing
 
@@ -35,7 +35,8 @@ def make_draw(
     def launcher(key: Any, copies: int) -> Launcher:
         own = rules[key]
         programs = min(triton.cdiv(count * len(own), _BLOCK.value), copies)
-        fixed = (count, copies, *own.shape, bool((own[:, rule.KIND] == rule.NORMAL).any()))
+        has_normal = bool((own[:, rule.KIND] == rule.NORMAL).any())
+        fixed = constant(device, tuple(own.ravel().tolist())), count, copies, *own.shape, has_normal
         return Launcher(_draw, programs, fixed, enable_fp_fusion=False)
 
     def draw(state: MirroredArray) -> dict[Any, Tensor]:
@@ -47,17 +48,12 @@ def make_draw(
             trial = functools.partial(try_drawing, make_draw, own, device)
             if trusted("drawing augmentations", device, content, trial):
                 copies = state.on(device, write=True)
-                launcher(key, copies.shape[0])(drawn[key], copies, _on(device, content))
+                launcher(key, copies.shape[0])(drawn[key], copies)
             else:
                 drawn |= reference.draw({key: own}, count, device, state)
         return drawn
 
     return draw
-
-
-@functools.cache  # never evicted, since a captured CUDA graph may read the tensor
-def _on(device: Any, rules: bytes) -> Tensor:
-    return torch.tensor(np.frombuffer(rules), device=device)
 
 
 @triton.jit(do_not_specialize=["count"])

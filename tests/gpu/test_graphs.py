@@ -9,12 +9,19 @@ import pytest
 import torch
 
 import vecprep
-from testing.free_env import free_simulator
-from testing.gpu.watching import captured, tensors_in
+from testing.free_env import FreeEnv, free_simulator
+from testing.gpu.watching import captured, name_of, tensors_in, torch_operations
 from testing.paths import KERNELS, PATHS
-from vecprep.augment import Flip
+from vecprep.augment import Crop, Flip
 from vecprep.nn import Normalize, PopArt
-from vecprep.wrappers import AugmentObservation, NormalizeObservation, NormalizeReward
+from vecprep.replay import RolloutBuffer
+from vecprep.wrappers import (
+    AugmentObservation,
+    FrameStack,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordTransitions,
+)
 
 DEVICE_PATHS = [KERNELS] if KERNELS.device != "cpu" else [PATHS[2], KERNELS]
 
@@ -107,6 +114,70 @@ def test_each_user_of_one_normaliser_has_its_own_switch(x):
     copy.deepcopy(second).eval()
     replay()
     assert shared.stats.count == 5 + 2
+
+
+def test_a_graph_that_sets_the_mode_follows_a_freeze(x):
+    layer = Normalize(3).to(x.device)
+
+    def step():
+        return layer.eval()(x), layer.train()(x)
+
+    step()
+    replay, counts = captured(step, KERNELS.device), []
+    for on in True, False, True:
+        freezing(layer)(on)
+        replay()
+        counts.append(layer.normalizer.stats.count)
+    assert counts == [8, 8, 12]
+
+
+def test_a_graph_captured_just_after_a_reset_draws_for_each_episode(x):
+    env = FreeEnv(torch.arange(4 * 64.0, device=x.device).view(4, 1, 8, 8))
+    envs = AugmentObservation(env, Crop(3, seed=0), redraw="episode")
+    envs.reset(), envs.step(None), envs.reset()
+    replay = captured(lambda: envs.step(None)[0], KERNELS.device)
+    envs.reset()
+    env.result[2][:2] = True
+    first, second = replay().clone(), replay()
+    assert [torch.equal(*pair) for pair in zip(first, second, strict=True)] == [0, 0, 1, 1]
+    assert torch.equal(copy.deepcopy(envs).step(None)[0], replay())
+
+
+def test_a_captured_frame_stack_keeps_its_memory(x):
+    envs = FrameStack(env := free_simulator(x), 2)
+    envs.reset(), envs.step(None)
+    captured(lambda: envs.step(None), KERNELS.device)
+    env.result = x.double(), *env.result[1:]
+    with pytest.raises(RuntimeError, match="could not follow another dtype"):
+        envs.reset()
+
+
+def test_a_capture_refuses_to_copy_state_to_or_from_the_host(x):
+    (normalizer := vecprep.Normalizer())(x)
+    mean, unused = normalizer.stats.mean, vecprep.RunningMeanStd(3)
+    load = partial(normalizer.load_state_dict, vecprep.Normalizer(3).state_dict())
+    for call in lambda: normalizer.stats.mean, load, partial(unused.update, x):
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            captured(call, KERNELS.device)
+    np.testing.assert_array_equal(normalizer.stats.mean, mean)
+
+
+def test_the_minibatches_of_a_replayed_rollout_read_nothing_back(x):
+    rollout, operations = RolloutBuffer(4, 2, device=x.device), []
+    envs = RecordTransitions(free_simulator(x), rollout)
+    envs.reset(), envs.step(x)
+    captured(partial(envs.step, x), KERNELS.device)()
+    rollout.finish(lambda obs: obs[:, 0])
+
+    def note(operation, args, kwargs):
+        operations.append(name_of(operation))
+        return operation(*args, **kwargs)
+
+    batches = rollout.minibatches(3)
+    next(batches)  # which tries the kernel
+    with torch_operations(note):
+        assert len(list(batches)) == 2
+    assert "_local_scalar_dense" not in operations
 
 
 def test_a_graph_follows_updates_on_the_host_and_they_follow_it(x):

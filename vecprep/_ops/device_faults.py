@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from vecprep._arrays.backend import refuse_in_capture
+
 
 class DeviceFaults:
     """A count for each kind of fault, in pinned host memory that a GPU writes to by itself.
@@ -16,6 +18,7 @@ class DeviceFaults:
     """
 
     def __init__(self, kinds: int, device: Any) -> None:
+        refuse_in_capture("a first step", "run the same step once before the capture")
         torch = sys.modules["torch"]
         with torch.inference_mode(False):
             pinned = device.type == "cuda"

@@ -9,6 +9,7 @@ from vecprep._arrays.backend import (
     CACHE_LINE,
     has_float64,
     is_compiling,
+    refuse_in_capture,
     takes_device_path,
     to_numpy,
 )
@@ -74,6 +75,8 @@ class MirroredArray:
 
     def assign(self, values: np.ndarray) -> None:
         """Replace the values on both sides."""
+        if self._tensor is not None:
+            self.order.join_host(self._tensor)  # first, since it may refuse
         self._store(values)
         if self._tensor is not None:
             self._upload()
@@ -141,7 +144,6 @@ class MirroredArray:
 
     def _upload(self) -> None:
         torch = sys.modules["torch"]
-        self.order.join_host(self._tensor)
         with torch.inference_mode(self._tensor.is_inference()):
             self._tensor.copy_(torch.from_numpy(self._array))
         self._uploaded = None
@@ -151,6 +153,7 @@ class MirroredArray:
         # A tensor that compiled code made in inference mode takes no update outside that mode.
         if tensor is None or tensor.device != device or tensor.is_inference():
             self.order.refuse_change(f"its state to {device}", "use a copy of the object there")
+            refuse_in_capture("a first step", "run the same step once before the capture")
             if self._tensor_is_newer:
                 self._store(self.read())
             with torch.inference_mode(False):
@@ -158,6 +161,7 @@ class MirroredArray:
             self._tensor, self._uploaded = tensor, None
         elif self._uploaded is not None:
             if not np.array_equal(self._uploaded, self._array):  # a graph can capture no upload
+                self.order.join_host(tensor)
                 self._upload()
             self._uploaded = None
         return tensor

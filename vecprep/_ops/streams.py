@@ -6,6 +6,8 @@ A lock orders only the launches. So a call on another stream than the last waits
 import sys
 from typing import Any
 
+from vecprep._arrays.backend import refuse_in_capture
+
 
 class StreamOrder:
     """The stream on which some state was last used.
@@ -42,7 +44,9 @@ class StreamOrder:
 
     def join_host(self, state: Any) -> None:
         """Call this before a copy to or from the host. A graph may be replayed on any stream."""
-        if not self.join(state) and self.is_captured and state.is_cuda:
+        refuse_in_capture("reading or setting state on the host", "do that between replays")
+        self.join(state)
+        if self.is_captured and state.is_cuda:
             sys.modules["torch"].cuda.synchronize(state.device)
 
     def refuse_change(self, what: str, advice: str) -> None:

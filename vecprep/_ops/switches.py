@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 
 from vecprep._arrays.backend import forced_path, is_capturing, is_compiling, refuse_in_capture
 
-_sent: "WeakKeyDictionary[Switch, bool]" = WeakKeyDictionary()  # what the devices were last told
+# What the devices were last told: `on`, and `frozen`.
+_sent: "WeakKeyDictionary[Switch, tuple[bool, bool]]" = WeakKeyDictionary()
 
 
 class Switch:
@@ -14,23 +15,30 @@ class Switch:
 
     def __init__(self, core: Any, on: bool = True) -> None:
         self.core, self.on = core, on
-        self._flags: dict[Any, Any] = {}  # by device
+        self._flags: dict[Any, Any] = {}  # by device: whether it learns, and whether it may
 
     def set(self, on: bool) -> None:
-        self.on, learns = on, on and not self.core.frozen
-        for flag in list(self._flags.values()):
-            flag.fill_(learns)
-            _sent[self] = learns
+        self.on, frozen = on, self.core.frozen
+        if not self._flags:
+            return
+        for learns, may_learn in list(self._flags.values()):
+            if frozen != _sent[self][1]:
+                may_learn.fill_(not frozen)
+            if on:  # not a constant: a captured `train()` would then undo every later freeze
+                learns.copy_(may_learn)
+            else:
+                learns.fill_(False)
+        _sent[self] = on, frozen
 
     def flag(self, device: Any) -> Any:
         """Return a boolean tensor that follows the switch."""
         if device not in self._flags:
             refuse_in_capture("a first step", "run the same step once before the capture")
-            torch, learns = sys.modules["torch"], self.on and not self.core.frozen
+            torch, frozen = sys.modules["torch"], self.core.frozen
+            _sent[self], values = (self.on, frozen), (self.on and not frozen, not frozen)
             with torch.inference_mode(False):
-                self._flags[device] = torch.full((), learns, device=device)
-            _sent[self] = learns
-        return self._flags[device]
+                self._flags[device] = [torch.full((), x, device=device) for x in values]
+        return self._flags[device][0]
 
     def gate(self, learns: bool, batch: Any) -> Any:
         """Return `learns` or, while a graph is captured, the flag that stands for it."""
@@ -43,5 +51,5 @@ class Switch:
 def send_switches() -> None:
     """Call this after an engine's `frozen` has changed. It waits for no device."""
     for reference in _sent.keyrefs():  # a list, since another thread may add to them
-        if (switch := reference()) and _sent[switch] != (switch.on and not switch.core.frozen):
+        if (switch := reference()) and _sent[switch] != (switch.on, switch.core.frozen):
             switch.set(switch.on)

@@ -233,7 +233,8 @@ class RolloutEngine(_Engine):
         with self.lock:
             self.join_host()
             held = int(self._cursors[0])
-            self._held = None if self.order.is_captured else held
+            # No replay changes a full rollout, so its minibatches need not wait again.
+            self._held = None if self.order.is_captured and held < self._shape[0] else held
         return held
 
     def hold(self, steps: int) -> None:

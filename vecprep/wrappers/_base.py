@@ -203,8 +203,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
             needs_reset, stepped = state.pop(_NEEDS_RESET)
             self._episodes.prepare_agents(state)()
             state.pop("ended_agents", None)
-            self._episodes.resume(needs_reset)
-            self._episodes.stepped = stepped and needs_reset is not None
+            self._episodes.resume(needs_reset, stepped=stepped)
             known = state.pop(_KNOWN, (False, None, True, False))
             self._episodes.was_reset, self._episodes.lost, self._is_checked, is_guarded = known
             self._guards = check_order(self) if is_guarded else []

@@ -250,9 +250,7 @@ class RecordEpisodeStatistics(Wrapper):
         ended = flags.ended if valid is None else flags.ended & valid
         report = {key: x.where(with_axes(ended, x.ndim), 0) for key, x in totals.items()}
         self._ended.write(report, ended)
-        # Unlike `started`, this is right in a graph that is captured just after a reset.
-        started = ~valid if self._episodes.resets_next_step else flags.started
-        for total in () if started is None else totals.values():
+        for total in () if (started := flags.started) is None else totals.values():
             total.masked_fill_(with_axes(started, total.ndim), 0)
         return report, ended
 

@@ -81,8 +81,6 @@ class EpisodeTracker:
         needs_reset: The envs whose episode has ended and that are yet to be reset. With
             `resets_next_step`, a bound step may read and update it instead of `advance`.
         agents: Those that have ended while their env goes on, or None if no flags had agents.
-        stepped: Whether `advance` has set `needs_reset` since a full reset. Until then `started` is
-            None, so that a caller draws no random numbers for it.
         was_reset: Whether it has seen a reset. From then on, saved episodes are not these.
         lost: The envs that may have moved unseen, or None. It is set during a step or a reset, and
             so stays set if that raises.
@@ -93,10 +91,18 @@ class EpisodeTracker:
         self.resets_next_step = mode is AutoresetMode.NEXT_STEP
         self.resets_same_step = mode is AutoresetMode.SAME_STEP
         self.needs_reset = MirroredArray(np.zeros(num_envs, np.bool_))
-        self.stepped = self.was_reset = False
+        self._stepped = self.was_reset = False
         self.all_envs = np.ones(num_envs, np.bool_)
         self.lost: Array | None = None
         self.agents: MirroredArray | None = None
+
+    @property
+    def stepped(self) -> bool:
+        """Whether `advance` may have set `needs_reset` since a full reset, as a graph does unseen.
+
+        Until then `started` is None, so that a caller draws no random numbers for it.
+        """
+        return self._stepped or self.needs_reset.order.is_captured
 
     def by_env(self, terminated: Any, truncated: Any) -> tuple[Any, Any, Array | None]:
         """Record the agents' flags, if any. Return the envs', and `StepFlags.alive`.
@@ -153,14 +159,14 @@ class EpisodeTracker:
             started, needs_reset[...] = ~valid if self.stepped else None, ended
         else:
             needs_reset[...] = False if self.resets_same_step else ended | ~valid
-        self.stepped = True
+        self._stepped = True
         return StepFlags(terminated, truncated, ended, valid, started, alive)
 
     def reset(self, reset: Reset) -> None:
         self.needs_reset.clear(mask := reset.mask)
         if self.agents is not None:
             self.agents.clear(None if mask is None else with_axes(mask, len(self.agents.shape)))
-        self.stepped, self.was_reset = self.stepped and reset.mask is not None, True
+        self._stepped, self.was_reset = self._stepped and reset.mask is not None, True
 
     def failed(self, error: Exception, lost: Array | None) -> None:
         """After an error in the env's step, lose all envs, or only `lost` if none has moved."""
@@ -179,10 +185,10 @@ class EpisodeTracker:
             "episodes: call reset() before the next step"
         )
 
-    def resume(self, saved: np.ndarray | None) -> None:
+    def resume(self, saved: np.ndarray | None, *, stepped: bool = True) -> None:
         """Load a saved `needs_reset`; None stands for envs that were all just reset."""
         self.needs_reset.assign(np.zeros(self.shape, np.bool_) if saved is None else saved != 0)
-        self.stepped = saved is not None
+        self._stepped = stepped and saved is not None
 
     def saved(self, key: str = "waiting") -> State:
         """Return the entries of a wrapper's state that say which envs and agents have ended."""

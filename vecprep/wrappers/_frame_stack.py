@@ -194,6 +194,8 @@ class FrameStack(Wrapper):
         elif all(ring.fits(frames[path]) for path, ring in rings.items()):
             return self._held
         else:
+            advice = "let reset() and step() give the same"
+            self._episodes.needs_reset.order.refuse_change("another dtype or device", advice)
             stacks = {path: cast_like(ring.stacks(), frames[path]) for path, ring in rings.items()}
         return self._holding(stacks)
 

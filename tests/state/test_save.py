@@ -241,7 +241,9 @@ def test_every_cut_and_every_changed_byte_is_noticed(file):
     damaged += [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole))]
     for content in damaged:
         file.write_bytes(content)
-        with pytest.raises(ValueError, match=r"damaged|not a vecprep state|not from vecprep"):
+        with pytest.raises(
+            ValueError, match=r"damaged|not a vecprep state|not from vecprep|has format version 3"
+        ):
             load(target, file)
     assert target.stats.mean == 9
 

@@ -16,7 +16,7 @@ from vecprep._arrays.backend import is_tensor, to_numpy
 from vecprep._persistence.blocks import blocks_of
 from vecprep._persistence.locks import with_locks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 State: TypeAlias = dict[str, Any]
 
@@ -41,14 +41,14 @@ def reporting_damage(what: str) -> Iterator[None]:
         raise ValueError(f"{what} is damaged: {error}") from error
 
 
-def check_version(version: Any, what: str, newest: int = FORMAT_VERSION) -> None:
+def check_version(version: Any, what: str) -> None:
     """Require a format that this release can read."""
     if type(version) is not int or version < 1:
         raise ValueError(f"{what} is not from vecprep: it has no valid format version")
-    if version > newest:
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{what} has format version {version}, and this vecprep reads up to version "
-            f"{newest}: upgrade vecprep"
+            f"{FORMAT_VERSION}: upgrade vecprep"
         )
 
 

@@ -30,8 +30,6 @@ from vecprep.state import _container
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
-# A reader of version 1 would call a file damaged in which one array has several owners.
-_SHARING_VERSION = 2
 _MAX_DEPTH, _MAX_NAME, _MAX_OWNERS = 64, 500, 64
 _ATTEMPTS = 3
 
@@ -49,23 +47,21 @@ def write_states(take: Callable[[], Mapping[str, State]], path: FilePath) -> Non
 def _write_once(take: Callable[[], Mapping[str, State]], file: BinaryIO) -> bool:
     """Write the states, and return whether they stayed the same: not all changes take locks."""
     states = take()
-    text, arrays, version = _split(states)
+    text, arrays = _split(states)
     before = _fingerprint(states)
-    metadata = {"format": _FORMAT, "format_version": str(version), "pieces": text}
+    metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "pieces": text}
     file.truncate(0)
     _container.write(file, metadata, text, arrays)
     after = take()
     return (text, before) == (_split(after)[0], _fingerprint(after))
 
 
-def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any], int]:
-    """Return the JSON of states, their arrays by name, and the format version that this needs."""
+def _split(states: Mapping[str, State]) -> tuple[str, dict[str, Any]]:
+    """Return the JSON of states, and their arrays by name."""
     arrays: dict[str, Any] = {}
-    owners: dict[int, list[str]] = defaultdict(list)
-    plain = _take_arrays(states, "", arrays, owners)
+    plain = _take_arrays(states, "", arrays, defaultdict(list))
     _check_limits(plain)
-    is_shared = any(len(names) > 1 for names in owners.values())
-    return json.dumps(plain), arrays, _SHARING_VERSION if is_shared else FORMAT_VERSION
+    return json.dumps(plain), arrays
 
 
 def _check_limits(value: Any, depth: int = 0, length: int = 0) -> None:
@@ -116,7 +112,7 @@ class _Reader:
             raise ValueError(f"{path} is a safetensors file, but not a vecprep state file")
         text = metadata.get("format_version", "")
         version = int(text) if text.isdecimal() and len(text) < 10 else None
-        check_version(version, str(path), max(FORMAT_VERSION, _SHARING_VERSION))
+        check_version(version, str(path))
         with _as_damage(path, "damaged or cut off"):
             self._stored = _container.find_arrays(file, entries)
         self._path, self._metadata, self._owners = path, metadata, Counter[str]()

@@ -82,7 +82,7 @@ def check_limits(source: Any, *, hashes_tuples: bool) -> None:
     Torch's reader hashes tuples, and a tuple that holds another twice doubles the time for that.
     """
     stack: list[Any] = []  # None for a mark; for a value, its depth and the items in its hash
-    memo: dict[int, Any] = {}
+    memo: dict[Any, Any] = {}
     hashed = 0
     for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
         if count >= MAX_VALUES:

@@ -17,7 +17,7 @@ from vecprep._ops.slots import ROLLOUT
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
 from vecprep._persistence.saved import State, check_same_settings, check_saved_array
 from vecprep.replay._base import Buffer, assign, check_saved_count
-from vecprep.replay._engines import RolloutEngine, rollout_schemas
+from vecprep.replay._engines.rollout import RolloutEngine, rollout_schemas
 from vecprep.replay._estimates import ESTIMATES, Episodes, Finished, agents_mask, estimate, writable
 from vecprep.replay._samples import KindT
 from vecprep.replay._storage.slots import shuffled

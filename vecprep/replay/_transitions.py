@@ -13,7 +13,7 @@ from vecprep._ops.ring import HELD
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 from vecprep.replay._base import Buffer, check_saved_count
-from vecprep.replay._engines import ReplayEngine
+from vecprep.replay._engines.replay import ReplayEngine
 from vecprep.replay._samples import Ends, KindT, Sample, SequenceSample
 
 

@@ -26,6 +26,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These run in an environment or a process of their own, so the search for doctests skips them.
+collect_ignore = ["compat", "gpu/direct_launch.py"]
+
 LONGEST = (
     "tests/gpu/test_cases.py::test_every_kernel_compiles",
     "tests/augment/test_bounds.py",

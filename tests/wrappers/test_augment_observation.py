@@ -192,6 +192,7 @@ class Still(VectorEnv):
         )
 
     def reset(self, *, seed=None, options=None):
+        self.restarted = (options or {}).get("reset_mask")  # an env that ignores it is refused
         return self.observations, {}
 
     def step(self, actions):

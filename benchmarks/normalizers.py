@@ -67,6 +67,7 @@ def sb3_stepper(env: FreeEnv, **options) -> Call:
 def observations(make, *, ending: int = 0, learning: bool = True, **options) -> Contest:
     batch = make()
     ours = NormalizeObservation(FreeEnv(batch, ending), **options)
+    ours.normalizer.update(batch)  # one that does not learn needs statistics
     ours.update_running_mean = learning
     peers = {"SB3": sb3_stepper(FreeEnv(batch, ending), norm_reward=False, training=learning)}
     if not ending and not isinstance(batch, dict):  # Gymnasium's takes neither

@@ -46,8 +46,11 @@ def oldest(requirements: list[str]) -> list[str]:
 
 BOTH_NEED = [*EXTRAS["demos"], *EXTRAS["procgen"], *EXTRAS["viz"]]
 CORE_NEEDS = [*BOTH_NEED, *PEERS]
-RAY_NEEDS = [*BOTH_NEED, "mpe2", "pettingzoo", "tensorboard", "tqdm", "tyro"]
-TORCH_PEERS = ["cloudpickle", "onnxruntime", "onnxscript", "rsl-rl-lib", "scipy", "tensordict"]
+RAY_NEEDS = [*BOTH_NEED, "mpe2", "opencv-python-headless", "pettingzoo", "tensorboard", "tyro"]
+TORCH_PEERS = [
+    *("cloudpickle", "onnxruntime", "onnxscript", "rsl-rl-lib", "scipy", "stable-baselines3"),
+    "tensordict",
+]
 # The interpreter of torch 2.7's Triton calls int() on arrays, which newer NumPy refuses.
 TORCH_NEEDS = [*EXTRAS["demos"], *EXTRAS["viz"], *TORCH_PEERS, "numpy<2.4"]
 TORCH_TESTS = [

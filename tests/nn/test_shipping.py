@@ -16,7 +16,9 @@ DATA = 1000 + 2 * torch.randn(50, 3, generator=torch.Generator().manual_seed(0))
 IMAGES = torch.randint(256, (50, 3, 4, 5), generator=torch.Generator().manual_seed(0)).byte()
 EXPORTS = {"script": lambda model, _: torch.jit.script(model), "trace": torch.jit.trace}
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore::DeprecationWarning", "ignore:Guards may run slower on Python 3.13.0"
+)
 each_export = pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
 
 

@@ -7,6 +7,7 @@ import gc
 from typing import Any
 
 import torch
+from torch._dynamo import symbolic_convert
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -17,7 +18,8 @@ def _object_with(identity: int) -> Any:
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Ask outside the trace, in which torch 2.7 also says True for `torch.compile`."""
-    return torch.compiler.is_exporting()
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)  # only it shows 2.7's strict export
+    return torch.compiler.is_exporting() or (tracer is not None and tracer.export)
 
 
 @torch.compiler.assume_constant_result

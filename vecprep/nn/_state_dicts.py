@@ -28,7 +28,9 @@ _NAMES = (*_REQUIRED, "feature_counts", MOMENTS)
 def live_moments(stats: MomentsCore, device: torch.device) -> Tensor:
     """Return the rows of weights, means and variances. Updates show in them, and edits count."""
     with torch.inference_mode(False):
-        return stats.table.share(device)[:SKIPPED]
+        rows = stats.table.share(device)[:SKIPPED]
+        # A storage of its own: safetensors refuses a view, and torch 2.7's export breaks on one.
+        return rows if rows.is_meta else torch.from_dlpack(rows)
 
 
 def save(normalizer: NormalizerCore, prefix: str, device: torch.device) -> dict[str, Tensor]:
@@ -39,9 +41,7 @@ def save(normalizer: NormalizerCore, prefix: str, device: torch.device) -> dict[
         copies = _views(state["table"], stats) | {"ledger": np.stack([state["table"], synced])}
         for name, values in copies.items():
             entries[_key(prefix, path, name)] = torch.tensor(values, device=place)
-        live = live_moments(stats, device)
-        # A storage of its own size, since safetensors refuses a part of a larger one.
-        entries[_key(prefix, path, MOMENTS)] = live if live.is_meta else torch.from_dlpack(live)
+        entries[_key(prefix, path, MOMENTS)] = live_moments(stats, device)
     return entries
 
 

@@ -10,7 +10,7 @@ NEWEST_GYMNASIUM := .venv/gymnasium-newest
 # The tests start a hundred processes, and each would compile vecprep's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick types newest-gymnasium gpu kernels compat bench conformance stress install-check docs
+.PHONY: demo test quick types newest-gymnasium gpu kernels compat bench conformance stress install-check api docs
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/procgen_ppo.py --out runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
@@ -56,6 +56,9 @@ stress: .venv/dev.installed
 
 install-check: .venv/dev.installed
 	$(BIN)/python -m checks.install $(ARGS)
+
+api: .venv/dev.installed
+	$(BIN)/python docs/api_page.py
 
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict

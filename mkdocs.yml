@@ -27,6 +27,7 @@ nav:
   - learning.md
   - architecture.md
   - api.md
+  - docstrings.md
 plugins:
   - search
   - mkdocstrings:

@@ -206,6 +206,7 @@ def test_importing_vecprep_imports_no_extra():
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_is_documented(package):
-    module, reference = importlib.import_module(f"vecprep.{package}"), ROOT / "docs" / "api.md"
-    assert f"::: vecprep.{package}\n" in reference.read_text()
+    module = importlib.import_module(f"vecprep.{package}")
+    assert f"## vecprep.{package}\n" in (ROOT / "docs" / "api.md").read_text()
+    assert f"::: vecprep.{package}\n" in (ROOT / "docs" / "docstrings.md").read_text()
     assert [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))] == []

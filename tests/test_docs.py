@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from docs import api_page
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -24,3 +26,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+
+
+def test_the_api_page_is_current():
+    assert api_page.PAGE.read_text() == api_page.page(), "docs/api.md is stale: run `make api`"

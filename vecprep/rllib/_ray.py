@@ -4,7 +4,6 @@
 
 import importlib
 import pickle
-import traceback
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +12,8 @@ from typing import Any
 
 import ray
 from packaging.version import Version  # comes with Ray
+
+from vecprep._core.callers import running_call
 
 OLDEST_RAY, NEWEST_TESTED_RAY = "2.55", "2.61"
 STATE_KEY = "vecprep"
@@ -102,18 +103,12 @@ def check_algorithm(algorithm: Any) -> str | None:
 
 def algorithm_being_built() -> Any:
     """Return the algorithm that is making its callbacks, or None. RLlib passes them nothing."""
-    frame = _running(Algorithm.setup)
-    return frame and frame.f_locals["self"]
+    return (running_call(Algorithm.setup) or {}).get("self")
 
 
 def is_opening_checkpoint() -> bool:
     """Return whether `from_checkpoint` is building the algorithm, from a config that was stored."""
-    return _running(Algorithm.from_checkpoint) is not None
-
-
-def _running(method: Any) -> Any:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next((frame for frame in frames if frame.f_code is method.__code__), None)
+    return running_call(Algorithm.from_checkpoint) is not None
 
 
 def replays_episodes(config: Any) -> bool:

@@ -12,9 +12,9 @@ from vecprep._arrays import tree
 from vecprep._arrays.backend import is_capturing
 from vecprep._core import core_of
 from vecprep._core.augment.ranges import parts_of
+from vecprep._core.callers import callers
 from vecprep._core.layers import is_ours, is_stateless, layers_of
 from vecprep.augment import Crop, Flip, Rotate90, Translate
-from vecprep.wrappers._callers import callers
 from vecprep.wrappers._episodes import UNMOVED
 from vecprep.wrappers._simulators import beneath, identify
 

@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization as _stock_s
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, to_numpy
 from vecprep._core import core_of
+from vecprep._core.callers import callers
 from vecprep._core.layers import find_layers, layers_of
 from vecprep._core.settings import fixed_settings
 from vecprep._persistence.interrupts import all_of
@@ -30,7 +31,6 @@ from vecprep._persistence.loading import load_atomically
 from vecprep._persistence.saved import from_state_dict
 from vecprep._persistence.stateful import kind_of, prepare_load
 from vecprep.pickles import blank
-from vecprep.wrappers._callers import callers
 from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 from vecprep.wrappers._normalize_reward import NormalizeReward

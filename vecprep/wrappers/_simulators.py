@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from vecprep._arrays import tree
+from vecprep._core.callers import callers
 from vecprep._core.layers import is_ours, layers_of
-from vecprep.wrappers._callers import callers
 from vecprep.wrappers._spaces import leaf_spaces, open_box
 
 

@@ -1,10 +1,12 @@
 """The one module that reads the call stack.
 
-Another library's wrapper, adapter or algorithm holds a stack, and tells it nothing. So a mistake
-that involves what is *outside* a wrapper shows only in who calls that wrapper.
+Other libraries' wrappers, adapters and algorithms hold our wrappers and callbacks, and pass them no
+reference to themselves. So what is *outside* one of ours shows only in who calls it.
 """
 
 import sys
+import traceback
+from types import FunctionType
 from typing import Any
 
 
@@ -20,3 +22,9 @@ def callers(*methods: str) -> list[dict[str, Any]]:
         found.append(frame.f_locals)
         frame = frame.f_back
     return found
+
+
+def running_call(function: FunctionType) -> dict[str, Any] | None:
+    """Return the local variables of the innermost call of `function` that led here, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next((frame.f_locals for frame in frames if frame.f_code is function.__code__), None)

@@ -265,6 +265,18 @@ def test_it_has_the_members_of_a_vec_normalize():
     assert ppo(to_sb3(vector())).get_vec_normalize_env() is None
 
 
+def test_nothing_is_normalised_without_statistics_unless_it_learns():
+    envs = to_sb3(both(vector()))
+    envs.training = False
+    raw = envs.reset()
+    for refused in envs.normalize_obs, envs.unnormalize_obs, envs.step:
+        with pytest.raises(RuntimeError, match="no statistics"):
+            refused(raw)
+    envs.obs_rms.mean, envs.obs_rms.var = [990], [25]
+    assert_allclose(envs.normalize_obs(envs.get_original_obs()), 2)
+    envs.step(idle(envs))  # the refused step did not reach the envs, so no reset is needed
+
+
 EVALUATIONS = {
     "both": lambda: to_sb3(NormalizeReward(frozen(vector(count=1)), update_running_mean=False)),
     "observations": lambda: to_sb3(frozen(vector())),

@@ -33,12 +33,17 @@ def test_a_frozen_wrapper_steps_only_once_it_has_statistics(stop):
     empty = vecprep.state_dict(training)
     stop(evaluation)
     for _ in range(2):  # and again after it has lost them
-        evaluation.reset()
+        batch = evaluation.reset()[0]
         with pytest.raises(RuntimeError, match="no statistics"):
             evaluation.step(ACTIONS)
+        with pytest.raises(RuntimeError, match="no statistics"):
+            evaluation.env.observations(batch)
         run(training, 5)
         vecprep.load_state_dict(evaluation, vecprep.state_dict(training))
         evaluation.step(ACTIONS)  # the refused step did not reach the env, so no reset is needed
+        assert_allclose(
+            evaluation.env.observations(batch), training.env.normalizer.normalize(batch)
+        )
         assert count_of(evaluation) == count_of(training)
         vecprep.load_state_dict(evaluation, empty)
 

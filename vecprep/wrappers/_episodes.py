@@ -18,11 +18,17 @@ from vecprep._arrays.rows import with_axes
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_saved_array
+from vecprep.wrappers._finals import FinalObservations, find_finals
 from vecprep.wrappers._simulators import autoreset_mode_of
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
 Mode: TypeAlias = AutoresetMode | ModeName | None
-UNMOVED = "The envs have not moved."  # the note on an error that needs no reset to follow it
+UNMOVED = "The envs have not moved."  # a note to add to an error; see `has_not_moved`
+
+
+def has_not_moved(error: Exception) -> bool:
+    """Return whether an error came before the envs stepped, so that they need no reset."""
+    return UNMOVED in getattr(error, "__notes__", ())
 
 
 class StepFlags(NamedTuple):
@@ -132,6 +138,13 @@ class EpisodeTracker:
         done[...] = over & ~with_axes(ended, len(shape))
         return ended & ~is_cut, ended & is_cut, alive
 
+    def finals(
+        self, info: dict[str, Any], terminated: Any, truncated: Any
+    ) -> FinalObservations | None:
+        """Record the agents' flags, if any, and return the final observations in `info`."""
+        terminated, truncated, _ = self.by_env(terminated, truncated)
+        return find_finals(info, terminated, truncated) if info else None
+
     def advance(
         self, terminated: Any, truncated: Any, device: Any, *, waits_for_reset: bool = False
     ) -> StepFlags:
@@ -170,7 +183,7 @@ class EpisodeTracker:
 
     def failed(self, error: Exception, lost: Array | None) -> None:
         """After an error in the env's step, lose all envs, or only `lost` if none has moved."""
-        self.lost = lost if UNMOVED in getattr(error, "__notes__", ()) else self.all_envs
+        self.lost = lost if has_not_moved(error) else self.all_envs
 
     def skip_next_step(self) -> None:
         """After a step that was missed, make the next invalid. Without autoreset, await a reset."""

@@ -17,7 +17,6 @@ from vecprep._persistence.saved import State
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
-from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import LearningWrapper, given_or_new
 from vecprep.wrappers._spaces import map_space, nest_of
 
@@ -105,50 +104,55 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
     def _prepare_load(self, state: State) -> Commit:
         return all_of(super()._prepare_load(state), self._fit_space)
 
-    def _require_statistics(self) -> None:
-        if not is_capturing() and self._core.is_empty():  # a capture cannot read the device
+    def _require_statistics(self, *notes: str) -> None:
+        """Refuse to normalise with no statistics and no way to get any."""
+        core = self._core
+        if core.has_statistics or (self._learner.on and not core.frozen):
+            return
+        if not is_capturing() and core.is_empty():  # a capture cannot read the device
             error = RuntimeError(
                 "this NormalizeObservation does not learn and has no statistics, so it would only "
                 "clip: give it the training envs' with normalizer=vecprep.normalizer_of(envs), or "
                 "load them with vecprep.load, before its first step"
             )
-            error.add_note(UNMOVED)
+            error.__notes__ = list(notes)
             raise error
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
         self._fit_space()
         mask = reset.mask if reset.returned_envs(observations) is None else None
-        result = self._core.run(observations, self._learning, mask, None, self._learner)
+        result = self._core.run(observations, self._learner.on, mask, None, self._learner)
         if self._last is not None:
             self._last = observations, {}, result
         return result
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs, and learn from the new observations and any final ones."""
-        if not self._core.has_statistics and (self._core.frozen or not self._learning):
-            self._require_statistics()
+        learner, episodes = self._learner, self._episodes  # a wrapper's attributes are slow to read
+        core = learner.core
+        if not core.has_statistics and (core.frozen or not learner.on):
+            self._require_statistics(UNMOVED)
         with self._step_lock:
-            raw, rewards, terminated, truncated, raw_info = self.env.step(actions)
-            info, episodes = raw_info, self._episodes
-            ends = episodes.resets_same_step and (terminated, truncated)
-            if ends and not getattr(terminated, "ndim", 0) == getattr(truncated, "ndim", 0) == 1:
-                ends = episodes.by_env(*ends)[:2]  # a call that a plain step is spared
-            if ends and info and (finals := find_finals(info, *ends)):
-                observations, last = self._core.run_with_finals(
-                    raw, self._learning, finals.batch, finals.mask, self._learner
+            raw, rewards, terminated, truncated, info = step = self.env.step(actions)
+            if episodes.resets_same_step and (
+                finals := episodes.finals(info, terminated, truncated)
+            ):
+                observations, last = core.run_with_finals(
+                    raw, learner.on, finals.batch, finals.mask, learner
                 )
                 info = finals.replaced(info, last)
             else:
-                observations = self._core.run(raw, self._learning, None, None, self._learner)
+                observations = core.run(raw, learner.on, None, None, learner)
         if self._last is not None:
-            self._last = raw, raw_info, observations
+            self._last = raw, step[4], observations
         if self._copies:
             observations, info = self._copied(observations, info)
         return observations, rewards, terminated, truncated, info
 
     def observations(self, observations: BatchT) -> BatchT:
         """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
-        return self._core.run(observations, self._learning, None, None, self._learner)
+        self._require_statistics()
+        return self._core.run(observations, self._learner.on, None, None, self._learner)
 
 
 def _fit(core: NormalizerCore, space: gym.Space) -> gym.Space:

@@ -19,7 +19,7 @@ from vecprep._ops.frame_ring import cast_like
 from vecprep._persistence import pickling
 from vecprep.pickles import blank
 from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
-from vecprep.wrappers._episodes import find_mode
+from vecprep.wrappers._episodes import find_mode, has_not_moved
 from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 from vecprep.wrappers._order import check_guards, check_order
@@ -130,7 +130,11 @@ class StackVecEnv(VecEnv):
         if self._device is not None:
             actions = tree.map_leaves(lambda _, leaf: to_tensor(leaf, self._device), actions)
         previous, self._observations = self._observations, None  # until the step is through
-        observations, rewards, terminated, truncated, info = self._logged.step(actions)
+        try:
+            observations, rewards, terminated, truncated, info = self._logged.step(actions)
+        except Exception as error:
+            self._observations = previous if has_not_moved(error) else None
+            raise
         if rewards.shape != (self.num_envs,):
             raise ValueError(
                 f"Stable-Baselines3 takes one reward an env, got shape {tuple(rewards.shape)}"

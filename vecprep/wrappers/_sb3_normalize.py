@@ -243,6 +243,7 @@ class StackVecNormalize(VecNormalize):
     def _apply(self, method: str, observations: Batch) -> Any:
         self._require_unchanged()
         for wrapper in () if self._stores_raw is False else find_layers(self, NormalizeObservation):
+            wrapper._require_statistics()  # noqa: SLF001
             observations = getattr(wrapper.normalizer, method)(observations)
         return observations
 

@@ -12,10 +12,9 @@ from testing.conformance.libraries import VECTOR, Scripted
 NEXT_STEP, SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 CONVENTIONS = {
-    "prior": "The statistics start from a made-up sample of weight 1e-4, mean 0 and variance 1 "
-    "(the `epsilon` of its `RunningMeanStd`).",
-    "unbiased": "The variance is the unbiased one, with n - 1 below the line.",
-    "cut": "The running return is cut before a terminal reward is added, not after.",
+    "prior": "The statistics start from a made-up sample of weight 1e-4, mean 0 and variance 1.",
+    "unbiased": "The variance is the unbiased one, divided by n - 1.",
+    "cut": "The running return restarts before a terminal reward is added, not after.",
     "goes on": "The running return goes on across a truncation.",
     "final": "A final observation is normalised but not learned from.",
 }
@@ -238,7 +237,7 @@ def equal_first_rewards(library):
     return library.step(reward_wrapper(library, [(0.1, False, False)], 3)[0])[0][:1]
 
 
-@case(REWARDS, "Finite outputs for rewards 1, NaN, 1, 1", (3,), "wrap_rewards")
+@case(REWARDS, "Number of finite outputs for rewards 1, NaN, 1, 1", (3,), "wrap_rewards")
 def nan_reward(library):
     env, _ = reward_wrapper(library, [GOES_ON, (np.nan, False, False), GOES_ON, GOES_ON])
     return [sum(np.isfinite(library.step(env)[0][0]) for _ in range(4))]
@@ -306,7 +305,7 @@ def partial_reset(library):
 
 @case(
     WRAPPERS,
-    "Outputs, of two, that lie in the wrapped space of a uint8 image env",
+    "How many of two normalised uint8 images lie in the wrapper's space",
     (2,),
     "wrap_observations",
 )

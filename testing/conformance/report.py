@@ -1,7 +1,7 @@
 """A library's verdict on each case, and the manual's page of all verdicts."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -14,27 +14,16 @@ VERDICTS = ("agrees", "differs", "raises", "misses", "n/a")
 INTRODUCTION = """\
 # Conformance
 
-The same small cases, run on vecprep and on the normalisers of four other libraries. Each right
-value follows from the definitions in [Statistics](statistics.md), worked out apart from any of
-them. `make conformance` runs the cases and writes this page.
+Small cases with known right values, run on five libraries' normalisers. `make conformance` writes
+this page. vecprep chose the cases, so they show what changes when you switch, and are no ranking.
 
-vecprep chose these cases, from faults that it set out to avoid, so the table shows where results
-change when you switch. It is no ranking: a library that misses a case may never have promised it.
+A library *agrees* to 0.1%, *differs* by one of its [conventions](#conventions), *raises* an error,
+*misses* with an unexplained value, or lacks the feature (*n/a*).
 
-| verdict | meaning |
-|---|---|
-| agrees | The right value, to 0.1%. |
-| differs | Another value: the one that a convention of the library gives, named in a note. |
-| raises | The library refuses the case with an error, and gives no wrong number. |
-| misses | Another value, which none of the conventions below explains. |
-| n/a | The library has no such feature. |
-
-What runs: Gymnasium's vector `NormalizeObservation` and `NormalizeReward`; Stable-Baselines3's
-`VecNormalize`, whose envs reset as under `SAME_STEP`; TorchRL's `VecNormV2` with
-`reduce_batch_dims=True`, and `decay=1` unless the case has a decay; and RLlib's `MeanStdFilter`
-connector, whose filter takes one sample at a time. The last two do not scale rewards by returns,
-and are not wrappers of a Gymnasium vector env. Unless a case says otherwise, observations are
-float32 and envs reset under the [autoreset mode](wrappers.md#episode-ends) `SAME_STEP`.
+The peers are Gymnasium's vector wrappers, Stable-Baselines3's `VecNormalize`, TorchRL's `VecNormV2`
+(with `reduce_batch_dims=True`, and `decay=1` unless the case has a decay) and RLlib's
+`MeanStdFilter`. The last two have no reward scaling or autoreset modes. Unless a case says
+otherwise, observations are float32 and envs reset under [`SAME_STEP`](wrappers.md#episode-ends).
 """
 
 
@@ -75,22 +64,34 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)) + "\n"
 
 
-def cell(verdict, values, convention):
-    note = f" (note {list(CONVENTIONS).index(convention) + 1})" if convention else ""
-    return f"{verdict}: {values}{note}" if values else verdict
+def outcome(verdict, values, convention):
+    if convention:
+        return f"{values} (note {list(CONVENTIONS).index(convention) + 1})"
+    return "raises" if verdict == "raises" else values
+
+
+def disagreements(results):
+    """Name the libraries that do not agree on a case, grouped by what they give."""
+    groups = defaultdict(list)
+    for name, result in results.items():
+        if result[0] not in ("agrees", "n/a"):
+            # A release is named only where another release of its library gives something else.
+            library = name.rpartition(" ")[0]
+            releases = {outcome(*each) for key, each in results.items() if key.startswith(library)}
+            groups[outcome(*result)].append(library if len(releases) == 1 else name)
+    return "; ".join(f"{', '.join(dict.fromkeys(names))}: {text}" for text, names in groups.items())
 
 
 def page(columns):
     counts = {name: Counter(result[0] for result in results) for name, results in columns.items()}
     summary = [[name, *(str(count[key]) for key in VERDICTS)] for name, count in counts.items()]
-    parts = [INTRODUCTION, "## Summary\n", table(["library", *VERDICTS], summary)]
-    for topic in dict.fromkeys(case.topic for case in CASES):
-        indices = [index for index, case in enumerate(CASES) if case.topic == topic]
-        shown = {n: c for n, c in columns.items() if any(c[i][0] != "n/a" for i in indices)}
-        rows = [
-            [CASES[i].statement, show(CASES[i].right), *(cell(*c[i]) for c in shown.values())]
-            for i in indices
-        ]
-        parts += [f"## {topic}\n", table(["case", "right", *shown], rows)]
+    parts = [INTRODUCTION, table(["library", *VERDICTS], summary)]
+    parts += ["The tables below name only the libraries that differ, raise or miss.\n"]
+    rows = defaultdict(list)
+    for index, case in enumerate(CASES):
+        others = disagreements({name: results[index] for name, results in columns.items()})
+        rows[case.topic].append([case.statement, show(case.right), others or "none"])
+    for topic, of_topic in rows.items():
+        parts += [f"## {topic}\n", table(["case", "right", "other results"], of_topic)]
     notes = "".join(f"{number}. {text}\n" for number, text in enumerate(CONVENTIONS.values(), 1))
     return "\n".join([*parts, "## Conventions\n", notes])

@@ -22,6 +22,7 @@ nav:
   - saving.md
   - deployment.md
   - migrating.md
+  - troubleshooting.md
   - performance.md
   - conformance.md
   - learning.md

@@ -1,4 +1,8 @@
-"""The Python blocks of each page run in order, in one namespace and an empty folder."""
+"""The `python` blocks of each page run in order, in one namespace and an empty folder.
+
+A `py` block needs a GPU, a simulator or a trainer's config. tests/test_trainers.py and tests/compat
+run those that they can; here they are only compiled.
+"""
 
 import re
 from pathlib import Path
@@ -9,11 +13,8 @@ from docs import api_page
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if BLOCK.search(page.read_text())
-]
+MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+PAGES = [page for page in MARKDOWN if BLOCK.search(page.read_text())]
 
 
 @pytest.mark.slow
@@ -26,6 +27,15 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))
+def test_no_block_escapes(page):
+    text = page.read_text()
+    fences = re.findall(r"^[ >]*(?:```|~~~).*", text, re.MULTILINE)
+    assert set(fences[::2]) <= {"```python", "```py", "```sh", "```text", "```diff"}
+    for code in re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        compile(code, str(page), "exec")
 
 
 def test_the_api_page_is_current():

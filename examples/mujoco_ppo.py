@@ -36,8 +36,8 @@ OUTPUTS = "checkpoint.pt", "policy.onnx", "learning_curve.png", "scores.json"
 @dataclass(frozen=True)
 class Options:
     env: str = "Hopper-v4"  # one of EnvPool's MuJoCo tasks
-    seed: int = 0
-    total_steps: int = 1_000_000  # rounded up to whole rollouts
+    seed: int = 0  # seeds the network, the envs and the minibatches
+    total_steps: int = 1_000_000  # env steps, rounded up to whole rollouts
     out: Path = Path("runs/mujoco")  # the folder for all that the run writes
     normalize_observations: bool = True  # give each feature mean 0 and variance 1
     normalize_rewards: bool = True  # divide by the spread of the discounted return

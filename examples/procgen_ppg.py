@@ -33,7 +33,9 @@ class PPGOptions(Options):
     augmentation: Augmentation = "crop-or-cutout"
     """The random transform of the auxiliary phase."""
     rollouts_per_phase: int = 16
+    """Rollouts between two auxiliary phases."""
     auxiliary_epochs: int = 2
+    """Passes through those rollouts in an auxiliary phase."""
     segments: int = 4
     """The size of an auxiliary minibatch, as a multiple of --rollout-steps."""
     clone_weight: float = 1.0

@@ -4,8 +4,8 @@
     python examples/procgen_ppo.py --out runs/ppo --resume --total-steps 2000000
     torchrun --nproc-per-node 2 examples/procgen_ppo.py --out runs/two
 
-This file is the algorithm; common/training.py sets up vecprep's objects. docs/learning.md has the
-flags, the outputs, the results and the departures from the papers.
+This file is the algorithm; common/training.py sets up vecprep's objects. README.md lists the
+outputs, and docs/learning.md the results and the departures from the papers.
 """
 
 from collections.abc import Callable

@@ -89,6 +89,7 @@ class Options(RunOptions):
     num_env_runners: int = 2
     """Processes that play; 0 plays in this one. It may change on --resume."""
     batch_size: int = 2048
+    """Env steps in an iteration, over all runners."""
     augment: bool = False
     """Learn to keep the outputs under random crops, by DrAC's consistency loss."""
     phasic: bool = False

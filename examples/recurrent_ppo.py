@@ -27,8 +27,8 @@ SCORED_EPISODES = 1000
 
 @dataclass(frozen=True)
 class Options:
-    seed: int = 0
-    total_steps: int = 60_000  # rounded up to whole rollouts
+    seed: int = 0  # seeds the network, the envs and the minibatches
+    total_steps: int = 60_000  # env steps, rounded up to whole rollouts
     memory: bool = True  # carry the GRU's state from step to step
 
 

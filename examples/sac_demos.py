@@ -40,6 +40,7 @@ class Options:
     total_steps: int = 5000
     """Env steps, over all envs."""
     seed: int = 0
+    """Seeds the networks, the envs and the samples."""
     demos: Path | None = None
     """A demonstration file to learn from as well."""
     demo_share: float = 0.5
@@ -47,18 +48,27 @@ class Options:
     record: Path | None = None
     """Write the last evaluation's episodes here, as demonstrations."""
     num_envs: int = 4
+    """Envs that step together."""
     updates_per_step: int = 2
     """Gradient steps after each step of all envs."""
     random_steps: int = 400
     """Steps with random actions, before learning starts."""
     n_step: int = 3
+    """Steps in each n-step return."""
     gamma: float = 0.98
+    """The discount."""
     batch_size: int = 256
+    """Transitions in each gradient step."""
     learning_rate: float = 2e-3
+    """Adam's learning rate."""
     target_rate: float = 0.01
+    """How far the target critics move towards the critics at each gradient step."""
     hidden: int = 64
+    """Units in each hidden layer."""
     evaluate_every: int = 1000
+    """Env steps between evaluations."""
     evaluation_episodes: int = 50
+    """Episodes in each evaluation, and so in the file of --record."""
 
     def __post_init__(self) -> None:
         for name in ("total_steps", "num_envs", "evaluate_every", "evaluation_episodes"):

@@ -27,6 +27,7 @@ class RunOptions:
     total_steps: int = 1_000_000
     """Env steps over all processes, rounded up to whole iterations."""
     seed: int = 0
+    """Repeats a run on the same CPU with the same number of threads."""
     out: Path = Path("runs/ppo")
     """The folder for everything that the run writes."""
     resume: bool = False
@@ -107,24 +108,36 @@ class Options(RunOptions):
     adaptive_discount: bool = False
     """Move gamma towards a horizon of three times the 80th percentile of episode lengths."""
     augmentation: Augmentation = "none"
-    """The random transform under which the agent learns to keep its outputs."""
+    """crop shifts by up to 12 pixels; cutout covers a box; crop-or-cutout picks either or none."""
     consistency_weight: float = 0.1
     """The weight of DrAC's loss between clean and augmented frames, in PPO."""
 
     difficulty: str = "easy"
+    """Procgen's level distribution, such as easy or hard."""
     network: Literal["small", "impala"] = "small"
+    """Three strided convolutions, chosen for starpilot, or the papers' residual network."""
     rollout_steps: int = 64
+    """Steps of each env in an iteration."""
     epochs: int = 2
+    """Passes through each rollout."""
     minibatches: int = 8
+    """Optimiser steps in each pass."""
     learning_rate: float = 1e-3
+    """Adam's learning rate at the start."""
     final_learning_rate: float = 1e-4
     """Reached in a straight line at --total-steps."""
     gamma: float = 0.99
+    """The discount; with --adaptive-discount, its first value."""
     gae_lambda: float = 0.95
+    """The lambda of generalised advantage estimation."""
     clip: float = 0.2
+    """How far PPO's probability ratio may move from 1."""
     entropy_weight: float = 0.01
+    """The weight of the entropy bonus."""
     value_weight: float = 0.5
+    """The weight of the value loss."""
     max_grad_norm: float = 0.5
+    """Gradients are clipped to this norm."""
     eval_episodes: int = 512
     """Episodes for each final score; 0 leaves out the scores and the GIF."""
 

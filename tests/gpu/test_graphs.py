@@ -1,8 +1,12 @@
 """A replayed graph does what the same call would do now, or the change that it misses raises."""
 
 import copy
+import re
 import warnings
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +14,10 @@ import torch
 
 import vecprep
 from testing.free_env import FreeEnv, free_simulator
-from testing.gpu.watching import captured, name_of, tensors_in, torch_operations
+from testing.gpu.watching import captured, name_of, recording, tensors_in, torch_operations
 from testing.paths import KERNELS, PATHS
 from vecprep.augment import Crop, Flip
-from vecprep.nn import Normalize, PopArt
+from vecprep.nn import Normalize, PopArt, log_prob, sample_actions
 from vecprep.replay import RolloutBuffer
 from vecprep.wrappers import (
     AugmentObservation,
@@ -178,6 +182,29 @@ def test_the_minibatches_of_a_replayed_rollout_read_nothing_back(x):
     with torch_operations(note):
         assert len(list(batches)) == 2
     assert "_local_scalar_dense" not in operations
+
+
+def test_the_manuals_captured_rollout_runs(x, monkeypatch):
+    @contextmanager
+    def imitated(graph):
+        graph.replay = torch.no_grad()(lambda: [step() for step in steps])
+        with recording(steps := []):
+            yield
+
+    if x.device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", SimpleNamespace)
+        monkeypatch.setattr(torch.cuda, "graph", imitated)
+    page = (Path(__file__).parents[2] / "docs" / "rollouts.md").read_text()
+    (code,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    rollout = RolloutBuffer(4, 3, device=x.device)
+    envs = RecordTransitions(NormalizeObservation(FreeEnv(x)), rollout)
+    names = {"torch": torch, "sample_actions": sample_actions, "log_prob": log_prob}
+    names |= {"envs": envs, "rollout": rollout}
+    names |= {"policy": lambda obs: obs[:, :2], "critic": lambda obs: obs[:, 0]}
+    exec(code.replace('"cuda"', repr(x.device.type)).replace("range(1000)", "range(2)"), names)
+    expected = log_prob(rollout.obs[..., :2], rollout.action)
+    torch.testing.assert_close(names["log_probs"], expected)
+    assert vecprep.normalizer_of(envs).stats.count == 4 * (1 + 1 + 2 * 3)  # reset, step, replays
 
 
 def test_a_graph_follows_updates_on_the_host_and_they_follow_it(x):

@@ -63,6 +63,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
 
     A subclass writes `transform_torch` or `transform_numpy`, or both, and `parameters` if it draws.
     Its constructor calls this one. Overriding `__call__`, `sample`, `apply` or `center` raises.
+    In a dict, images of one size share each value for which `parameters` gives an equal `Param`.
 
     Args:
         channel_axis: -1 for channels last, -3 for channels first (or the same axes counted from

@@ -36,6 +36,7 @@ def save(obj: Holder, path: FilePath) -> None:
     """Write state to one safetensors file. A crash leaves the old file or the new one, whole.
 
     It may run in another thread than the steps, which wait while the bytes are written.
+    It writes into a hidden folder, `.NAME.*.tmp`, which is safe to delete after a crash.
 
     Args:
         obj: A normaliser, buffer, transform or any other stateful object of vecprep's, an env

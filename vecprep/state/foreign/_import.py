@@ -59,7 +59,8 @@ def import_normalizer(
 ) -> Normalizer:
     """Build a `Normalizer` whose `normalize` gives the output of another library's.
 
-    No code in a file is run. Reward statistics give a normaliser that only scales.
+    No code in a file is run. Reward statistics give a normaliser that only scales, as does an
+    unnamed `RunningMeanStd` of shape (). `denormalize` never clips, unlike rl_games' and skrl's.
 
     Args:
         source: A file, a state dict or a live object (a normaliser, or the wrapper stack, model or
@@ -69,6 +70,7 @@ def import_normalizer(
             policy's observations, and never those of a critic, of values or of rewards.
         **options: Arguments of `Normalizer` that replace the imported ones. Torch checkpoints
             hold no `clip` or `epsilon`, so pass those if the run's were not the defaults.
+            rsl_rl's SAC is taken to have its default `reward_normalization_max_return`, 5.
 
     Raises:
         ValueError: The source is unknown, damaged or ambiguous, or the file would run code.

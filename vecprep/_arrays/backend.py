@@ -24,7 +24,7 @@ forced_path: ContextVar[str | None] = ContextVar("vecprep_device_path", default=
 
 @contextmanager
 def use_device_path(*, fused: bool = False) -> Iterator[None]:
-    """Treat CPU tensors like those on any other device, in this thread.
+    """Send CPU tensors through the code for GPUs, within a `with` block in this thread.
 
     Args:
         fused: Take the fused GPU kernels, and not torch's operations. On the CPU they need

@@ -187,7 +187,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
     # What a subclass writes. `image` has `channels`, `height`, `width` and `dtype`, as "uint8".
 
     def parameters(self, image: Layout) -> Sequence[Param]:
-        """Declare what is drawn for each sample. It is asked once for each kind of image."""
+        """List the `Param`s to draw for each sample. It is called once for each kind of image."""
         return []
 
     def transform_torch(self, images: Tensor, params: Mapping[str, Tensor]) -> Tensor:
@@ -201,7 +201,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
     def transform_numpy(
         self, images: NDArray[Any], params: Mapping[str, NDArray[Any]]
     ) -> NDArray[Any]:
-        """Do as `transform_torch` on arrays. Without that method, this serves CPU tensors too."""
+        """Like `transform_torch`, for arrays, and for CPU tensors if you do not define that."""
         return self._run_kernel(images, params)
 
     def output_size(self, image: Layout) -> Size:

@@ -106,7 +106,7 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
     def sample_sequences(
         self, batch_size: int, length: int, *, ends: Ends = "pad"
     ) -> SequenceSample[KindT]:
-        """Draw runs of single steps, for recurrent agents and world models.
+        """Draw sequences of consecutive steps, for recurrent agents and world models.
 
         Args:
             batch_size: How many to draw, uniformly among those that `ends` allows.

@@ -133,7 +133,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
         self._core.update(batch, mask)
 
     def select(self, keys: Keys) -> "Normalizer":
-        """Return a normaliser that shares the statistics of some entries, to serve those alone.
+        """Return a normaliser for only some entries, which shares their statistics with this one.
 
         Args:
             keys: One key, such as `"actor"`, whose value the result then takes bare. Or a list of
@@ -170,7 +170,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
         self._core.freeze(features)
 
     def unfreeze(self) -> None:
-        """Learn all features again, in calls too if this came from `load_normalizer`."""
+        """Resume learning, after `freeze` or `load_normalizer`."""
         self._core.unfreeze()
 
     @property
@@ -180,7 +180,7 @@ class Normalizer(BackedByCore[NormalizerCore]):
 
     @property
     def stats(self) -> Any:
-        """A `RunningMeanStd`, or those of a nested batch in its nesting; None with no shape yet."""
+        """A `RunningMeanStd` for each entry, nested like a batch. None until the shape is known."""
         return shape_specs.fill(self._core.spec, self._statistics())
 
     def report(self, batch: AnyBatch | None = None) -> Report:

@@ -15,7 +15,7 @@ from vecprep._ops.table import MEAN, VAR, WEIGHT, spread
 
 @dataclass(frozen=True, eq=False)
 class Health:
-    """The state of one key's statistics. The fields from `clipped` on need a batch.
+    """What `Normalizer.report` finds for one entry. The fields from `clipped` on need a batch.
 
     A feature is named by its index: a number for samples of one axis, a tuple otherwise.
 
@@ -58,7 +58,7 @@ class Health:
 
 
 class Report(dict[str, Health]):
-    """A `Health` for each key; that of a plain array is under `""`. It prints a line a key."""
+    """A printable dict of each entry's `Health`. A plain array has the key `""`."""
 
     __module__ = "vecprep.stats"
 

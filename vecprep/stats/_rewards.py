@@ -87,7 +87,7 @@ class RewardNormalizer(BackedByCore[RewardCore]):
 
     @property
     def stats(self) -> RunningMeanStd:
-        """The statistics of the time-reversed returns."""
+        """The statistics of the running returns."""
         return public_stats(self._core.moments)
 
     @property
@@ -164,7 +164,7 @@ class RewardNormalizer(BackedByCore[RewardCore]):
     @overload
     def normalize(self, rewards: _Listed) -> NDArray[Any]: ...
     def normalize(self, rewards: Any) -> Any:
-        """Scale rewards without learning. They end in `stats.shape`, after any other axes."""
+        """Scale rewards without learning. Their shape must end in `stats.shape`."""
         return self._core.scale(rewards, inverse=False)
 
     @overload
@@ -180,7 +180,7 @@ class RewardNormalizer(BackedByCore[RewardCore]):
         self._core.set_frozen(True)
 
     def unfreeze(self) -> None:
-        """Learn again."""
+        """Resume learning."""
         self._core.set_frozen(False)
 
     def _locks(self) -> tuple[Lock, ...]:
@@ -221,7 +221,7 @@ def backward_discounted_sum(
 def backward_discounted_sum(
     rewards: Any, firsts: Any, gamma: float, *, initial: Any = None, time_axis: int = 0
 ) -> Any:
-    """Sum past rewards with discount: the time-reversed return.
+    """Return the discounted sum of the episode's rewards so far, at each step.
 
         R[t] = rewards[t] + gamma * (0 if firsts[t] else R[t - 1])
 

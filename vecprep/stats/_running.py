@@ -114,7 +114,7 @@ class RunningMeanStd(BackedByCore[MomentsCore]):
 
     @property
     def count(self) -> float:
-        """The weight of the samples offered, finite or not."""
+        """The number of samples seen, finite or not. With `decay`, their total weight."""
         return self._core.count
 
     @count.setter
@@ -123,7 +123,7 @@ class RunningMeanStd(BackedByCore[MomentsCore]):
 
     @property
     def feature_counts(self) -> NDArray[np.float64]:
-        """The weight of the values taken, for each feature."""
+        """Like `count`, but of the values that each feature has learned from."""
         return self._core.row(WEIGHT)
 
     @property
@@ -132,7 +132,7 @@ class RunningMeanStd(BackedByCore[MomentsCore]):
         return int(self._core.read()[SKIPPED].sum())
 
     def update(self, batch: ArrayLike, mask: ArrayLike | None = None) -> None:
-        """Learn from a batch, or from where `mask` is True. No samples, no change.
+        """Learn from a batch, or from where `mask` is True. An empty one changes nothing.
 
         A mask has the batch's sample axes, and perhaps its next axes too, such as one of agents.
         """

@@ -23,7 +23,7 @@ from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformAction(FunctionWrapper):
-    """Applies a function to each batch of actions. A buffer holds them as they were before.
+    """Applies a function to each batch of actions. Buffers record the policy's own actions.
 
     Args:
         env: A vector env that takes arrays or tensors.
@@ -65,7 +65,7 @@ class TransformAction(FunctionWrapper):
         self._use(func, None, space)
 
     def actions(self, actions: Any) -> Any:
-        """Return the function of a batch."""
+        """Apply `func` to a batch of actions."""
         return self._func(actions)
 
     def step(self, actions: Any) -> StepResult:
@@ -96,7 +96,7 @@ def _copy(path: str, leaf: Any) -> Array:
 
 
 class ClipAction(TransformAction):
-    """Clips actions to the bounds of the env's Box. Its own space is unbounded."""
+    """Clips actions to the bounds of the env's Box, so the policy may send any value."""
 
     def __init__(self, env: AnyEnv) -> None:
         self._wrap(env)

@@ -19,7 +19,7 @@ from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformReward(FunctionWrapper):
-    """Applies a function to each batch of rewards. The zero of a step that only resets stays zero.
+    """Applies a function to each batch of rewards. A step that only resets an env still pays 0.
 
     Args:
         env: A vector env that gives arrays or tensors.
@@ -37,7 +37,7 @@ class TransformReward(FunctionWrapper):
         self._check_stack()
 
     def rewards(self, rewards: Any) -> Any:
-        """Return the function of a batch. It gets a copy, which it may change."""
+        """Apply `func` to a copy of a batch of rewards."""
         return self._func(copy_of(rewards))
 
     def _needs_episodes(self) -> bool:

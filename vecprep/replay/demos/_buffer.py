@@ -140,7 +140,7 @@ class DemoBuffer(TransitionBuffer[KindT]):
         cls, episodes: Iterable[Mapping[str, Any]], *, n_step: int = 1, gamma: float = 0.99,
         device: Device | None = None, seed: int | None = None,
     ) -> "DemoBuffer[Any]":  # fmt: skip
-        """Copy episodes that are in memory, so that a few lines of your own can read any format.
+        """Make a buffer from episodes in memory, for formats that it cannot read itself.
 
         Args:
             episodes: For each episode of T steps, a dict of arrays or tensors: `obs` [T + 1, ...]

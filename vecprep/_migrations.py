@@ -331,6 +331,10 @@ def _upgrade_pickle(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     if isinstance(obj, stats.Normalizer) and pickling.OWN_KEY in attributes:
         settings, contents = attributes[pickling.OWN_KEY]
         attributes[pickling.OWN_KEY] = settings, (*contents, True)[:4]  # 0.2.0's calls all learned
+    if isinstance(obj, wrappers.RecordTransitions) and pickling.OWN_KEY in attributes:
+        settings, contents = attributes[pickling.OWN_KEY]
+        if isinstance(contents, dict):  # the observation alone, with no `first`
+            attributes[pickling.OWN_KEY] = settings, (contents, False)
     return attributes
 
 

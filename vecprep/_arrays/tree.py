@@ -116,6 +116,21 @@ def select(paths: Iterable[str], keys: Iterable[str] | None) -> list[str]:
     return [path for path in paths if named_by[path]]
 
 
+def pruned(batch: Any, keys: tuple[str, ...] | None, path: str = "") -> Any:
+    """Keep the entries at or beneath `keys`, in their nesting. None keeps all."""
+    if keys is None or path in keys or not isinstance(batch, (Mapping, tuple)):
+        return batch
+    kept = {}
+    for key, child in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+        inner = join(path, key)
+        if any(is_under(wanted, inner) for wanted in keys):
+            kept[key] = pruned(child, keys, inner)
+    if isinstance(batch, Mapping):
+        return kept
+    children = list(kept.values())
+    return tuple_like(batch, children) if len(kept) == len(batch) else tuple(children)
+
+
 def _groups_of(path: str) -> list[str]:
     """Return a path and all its ancestors."""
     steps = path.split("/")

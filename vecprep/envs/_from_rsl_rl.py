@@ -9,8 +9,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Batch, to_numpy, to_tensor
-from vecprep.wrappers._spaces import open_box
+from vecprep._arrays.backend import Array, Batch, to_numpy, to_tensor
+from vecprep.wrappers._spaces import open_box, space_of
 
 
 class FromRslRl(VectorEnv):
@@ -24,7 +24,7 @@ class FromRslRl(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         observations = _with_extras(env.get_observations())[0]  # the one way to know their shapes
         self.device = next(iter(tree.flatten(observations).values())).device
-        self.single_observation_space = _space_of(observations)
+        self.single_observation_space = space_of(tree.map_leaves(_box_of, observations))
         self.single_action_space = open_box((env.num_actions,), np.dtype(np.float32))
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -71,7 +71,5 @@ def _plain(batch: Any) -> Batch:
     return {key: _plain(x) for key, x in batch.items()} if isinstance(batch, Mapping) else batch
 
 
-def _space_of(batch: Batch) -> spaces.Space:
-    if isinstance(batch, dict):
-        return spaces.Dict([(key, _space_of(child)) for key, child in batch.items()])
+def _box_of(path: str, batch: Array) -> spaces.Space:
     return open_box(tuple(batch.shape[1:]), to_numpy(batch[:0]).dtype)

@@ -155,13 +155,13 @@ class AugmentObservation(Wrapper):
         with self._lock:
             ends = self._episodes.by_env(terminated, truncated)[:2]
             advance = partial(self._advance, bound, batch, *ends, info)
-            # State on a device is not copied for an undo, as each step would wait for it.
+            # An undo needs a copy of the state, for which a device would make each step wait.
             can_undo = bound.device is None
             info = run_or_repair(advance, self._prepare_undo()) if can_undo else advance()
         return self._apply(bound, batch, self._drawn), rewards, terminated, truncated, info
 
     def _draw(self, bound: BoundPlans, batch: Batch) -> DrawnByKey:
-        """Draw for a batch. An episode gets its draw in any case, as `enabled` may change in it."""
+        """Draw parameters. With redraw="episode" always, since `enabled` may change mid-episode."""
         return bound.draw(batch, self._generator) if self._enabled or self._follows_episodes else {}
 
     def _advance(
@@ -271,16 +271,14 @@ class AugmentObservation(Wrapper):
             "tables": {
                 name: to_numpy(self._drawn[key]) for key, name in _names(self._drawn).items()
             },
-            "ended": self._episodes.needs_reset.read() if self._episodes.stepped else None,
-            **self._episodes.saved_agents(),
+            **self._episodes.saved("ended"),
+            **({} if self._episodes.stepped else {"ended": None}),
         }
 
     def _prepare_load(self, state: State) -> Commit:
         load_generator = self._generator.prepare_load(state["random"])
         count = check_int("num_envs", state["num_envs"], 1)
-        drawn, ended, saved = {}, state["ended"], state["tables"]
-        if ended is not None:
-            check_saved_array("ends of episodes", ended, (count,), np.bool_)
+        drawn, saved = {}, state["tables"]
         plans = {plan.key: plan for plan in self._plans.values()} if saved else {}
         for key, name in _names(plans).items():
             if name not in saved:
@@ -288,14 +286,8 @@ class AugmentObservation(Wrapper):
             shape = (count, plans[key].stage.columns)
             values = check_saved_array("draws", saved[name], shape, np.float32)
             drawn[key] = check_values(values, plans[key].fields)
-
-        def commit() -> None:
-            load_generator()
-            if count == self._num_envs and not self._episodes.was_reset:  # the same episodes
-                self._keep(drawn)
-                self._episodes.resume(ended)
-
-        return all_of(commit, self._episodes.prepare_agents(state))
+        resume = self._episodes.prepare_resume(state, partial(self._keep, drawn), key="ended")
+        return all_of(load_generator, resume) if count == self._num_envs else load_generator
 
 
 def _names(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:

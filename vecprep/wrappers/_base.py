@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Batch, is_tensor, to_numpy
+from vecprep._arrays.backend import Batch, is_tensor
 from vecprep._arrays.rows import copy_of
 from vecprep._arrays.types import AnyArray
 from vecprep._core.layers import (
@@ -31,14 +31,13 @@ from vecprep.wrappers._resets import prepare_reset
 from vecprep.wrappers._simulators import AnyEnv as AnyEnv
 from vecprep.wrappers._simulators import autoreset_mode_of, beneath, check_declared_spaces, identify
 from vecprep.wrappers._spaces import leaf_spaces
-from vecprep.wrappers._spaces import nest_of as nest_of
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 _SPACES = ("_observation_space", "_action_space")
 # Gymnasium's attributes, which a subclass or a user may have set.
 _KEPT = ("_saved_kwargs", "_metadata", *_SPACES, *(f"_single{name}" for name in _SPACES))
-_NEEDS_RESET, _KNOWN = "vecprep_waiting", "vecprep_known"  # keys in pickles
+_EPISODES, _ORDER = "vecprep_waiting", "vecprep_order"  # keys in pickles
 
 
 class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
@@ -50,7 +49,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
 
     _follows_episodes = True  # so it needs the autoreset mode, and a reset after a failure
     _is_optional = False  # whether a saved stack may lack it
-    _is_checked = False  # whether the order of its stack has passed, or was stored
+    _is_checked = False  # whether the order of its stack has been checked; a pickle's was
     autoreset_mode = FixedSetting[AutoresetMode]()
 
     def __init__(self, env: AnyEnv, autoreset_mode: Mode, /, **arguments: Any) -> None:
@@ -61,7 +60,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
         self._step_lock = Lock()  # held while the env steps, so that saves come between steps
         has_mode = self._follows_episodes or autoreset_mode is not None or autoreset_mode_of(env)
         self._mode = mode = find_mode(env, autoreset_mode) if has_mode else None
-        # With no mode, it takes any final observations that come.
+        # With an unknown mode, assume the one under which `info` may hold final observations.
         self._episodes = EpisodeTracker(mode or AutoresetMode.SAME_STEP, self._num_envs)
         self._env_kind = identify(env)
         self._guards: list[Mistake] = []
@@ -76,6 +75,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
             self._normalizers_in_workers = normalizers_in_workers(env)
 
     def _note_switch(self, training: bool) -> None:
+        """Tell the stack's other wrappers that this one trains, or evaluates."""
         (self._evaluating.discard if training else self._evaluating.add)(id(self))
 
     def _check_stack(self) -> None:
@@ -90,7 +90,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
         if "" in self._paths or any(x._paths or x._copies for x in inner):  # noqa: SLF001
             return False
         reuses = self._env_kind.reuses_memory(beneath(self.env)[-1])
-        if not self._paths:  # all would be copied, which is too dear on a mere suspicion
+        if not self._paths:  # copying every entry is slow, so do it only where it is surely needed
             return reuses is True
         paths = leaf_spaces(self.single_observation_space)
         return reuses is not False and any(path not in self._paths for path in paths)
@@ -112,13 +112,16 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
             )
             reset, episodes = Reset(mask, seed), self._episodes
             lost = reset.others(episodes.lost)
+            # Until the reset is through, its envs are lost too.
             episodes.lost = mask if mask is not None and lost is None else episodes.all_envs
             observations, info = reset_envs()
             with self._lock:
                 episodes.reset(reset)
                 try:
                     observations, episodes.lost = self._after_reset(observations, reset), lost
-                except Exception:  # wrong spaces do no harm to a wrapper that ignores them
+                except (
+                    Exception
+                ):  # name the cause, if that is a space which the env declares wrongly
                     check_declared_spaces(self.env, observations)
                     raise
             return self._copied(observations, info) if self._copies else (observations, info)
@@ -139,10 +142,7 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
                 raise
             result = self._after_step(result)
             episodes.lost = lost
-        if not self._copies:
-            return result
-        observations, info = self._copied(result[0], result[4])
-        return observations, *result[1:4], info
+        return self._copied(*result) if self._copies else result
 
     def _needs_episodes(self) -> bool:
         """Return whether its results now depend on where the envs are in their episodes."""
@@ -156,15 +156,16 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
         """Update the state after a step of the envs, and return the result to pass on."""
         return result
 
-    def _copied(self, observations: Batch, info: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
-        """Copy the entries that pass through, final ones too, since the env may reuse them."""
+    def _copied(self, *result: Any) -> Any:
+        """Return a reset's or a step's result with copies of the entries that pass through."""
+        observations, *rest, info = result
 
         def own(path: str, leaf: Any) -> Any:
             is_array = is_tensor(leaf) or isinstance(leaf, np.ndarray)
             return copy_of(leaf) if is_array and path not in self._paths else leaf
 
         finals = {key: tree.map_leaves(own, info[key]) for key in FINAL_KEYS if key in info}
-        return tree.map_leaves(own, observations), {**info, **finals}
+        return tree.map_leaves(own, observations), *rest, {**info, **finals}
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state of this wrapper and of all beneath it, as plain data."""
@@ -190,21 +191,15 @@ class Wrapper(EnvProxy, gym.utils.RecordConstructorArgs, Stateful, Pickled):
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
-            kept, episodes = {name: vars(self)[name] for name in _KEPT}, self._episodes
-            kept[_NEEDS_RESET] = episodes.needs_reset.read().copy(), episodes.stepped
-            lost = episodes.lost
-            lost = lost if lost is None else to_numpy(lost)
-            kept[_KNOWN] = episodes.was_reset, lost, self._is_checked, bool(self._guards)
-            return {**super()._pickled(attributes), **kept, **episodes.saved_agents()}
+            kept = {name: vars(self)[name] for name in _KEPT}
+            kept[_EPISODES] = self._episodes.contents()
+            kept[_ORDER] = self._is_checked, bool(self._guards)
+            return {**super()._pickled(attributes), **kept}
 
     def _restore(self, state: Any) -> Any:
         state = super()._restore(state)
-        if isinstance(state, dict) and _NEEDS_RESET in state:
-            needs_reset, stepped = state.pop(_NEEDS_RESET)
-            self._episodes.prepare_agents(state)()
-            state.pop("ended_agents", None)
-            self._episodes.resume(needs_reset, stepped=stepped)
-            known = state.pop(_KNOWN, (False, None, True, False))
-            self._episodes.was_reset, self._episodes.lost, self._is_checked, is_guarded = known
+        if isinstance(state, dict) and _EPISODES in state:
+            self._episodes.fill(*state.pop(_EPISODES))
+            self._is_checked, is_guarded = state.pop(_ORDER, (True, False))
             self._guards = check_order(self) if is_guarded else []
         return state

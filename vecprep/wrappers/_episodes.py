@@ -5,6 +5,7 @@ An env whose episode ends is reset by its next step (NEXT_STEP), within the step
 have axes for agents, its episode ends when the last agent's does.
 """
 
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,11 +15,10 @@ from gymnasium.vector import AutoresetMode
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_tensor, to_kind, to_numpy, to_tensor
 from vecprep._arrays.checks import check_flags, check_numbers
-from vecprep._arrays.rows import with_axes
+from vecprep._arrays.rows import any_from, with_axes
 from vecprep._ops.mirrored import MirroredArray
 from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State, check_saved_array
-from vecprep.wrappers._finals import FinalObservations, find_finals
 from vecprep.wrappers._simulators import autoreset_mode_of
 
 ModeName = Literal["NextStep", "SameStep", "Disabled", "NEXT_STEP", "SAME_STEP", "DISABLED"]
@@ -86,10 +86,11 @@ class EpisodeTracker:
         resets_same_step: Whether an episode's last step returns the next one's first observation.
         needs_reset: The envs whose episode has ended and that are yet to be reset. With
             `resets_next_step`, a bound step may read and update it instead of `advance`.
-        agents: Those that have ended while their env goes on, or None if no flags had agents.
-        was_reset: Whether it has seen a reset. From then on, saved episodes are not these.
-        lost: The envs that may have moved unseen, or None. It is set during a step or a reset, and
-            so stays set if that raises.
+        agents: The agents that have ended while their env goes on, or None without agents.
+        was_reset: Whether it has seen a reset. After one, a loaded state describes other episodes
+            than the running ones, and is not applied here.
+        lost: The envs that may have stepped without this tracker seeing the result, or None. It is
+            set during a step or a reset, and so stays set if that raises.
     """
 
     def __init__(self, mode: AutoresetMode, num_envs: int) -> None:
@@ -104,16 +105,16 @@ class EpisodeTracker:
 
     @property
     def stepped(self) -> bool:
-        """Whether `advance` may have set `needs_reset` since a full reset, as a graph does unseen.
+        """Whether the envs may have stepped since a full reset. A CUDA graph's replays count.
 
-        Until then `started` is None, so that a caller draws no random numbers for it.
+        Until then `StepFlags.started` is None, so that a caller draws no random numbers for it.
         """
         return self._stepped or self.needs_reset.order.is_captured
 
     def by_env(self, terminated: Any, truncated: Any) -> tuple[Any, Any, Array | None]:
-        """Record the agents' flags, if any. Return the envs', and `StepFlags.alive`.
+        """Reduce flags for each agent to flags for each env. Return those and `StepFlags.alive`.
 
-        An agent may be flagged only as it ends, or from then on.
+        It notes which agents have ended, since an env may flag an agent only in its last step.
         """
         if getattr(terminated, "ndim", 0) == getattr(truncated, "ndim", 0) == 1:
             return terminated, truncated, None
@@ -128,22 +129,12 @@ class EpisodeTracker:
             with_axes(to_kind(check_flags(name, x, shape[: x.ndim or 1]), device), len(shape))
             for name, x in named.items()
         )
-        self.agents, done = (
-            agents,
-            agents.write() if device is None else agents.on(device, write=True),
-        )
+        self.agents = agents
+        done = agents.write() if device is None else agents.on(device, write=True)
         alive, over = ~done, done | terminated | truncated
-        ended = over.reshape(len(done), -1).all(1)
-        is_cut = (alive & ~terminated).reshape(len(done), -1).any(1)
+        ended, is_truncated = ~any_from(~over, 1), any_from(alive & ~terminated, 1)
         done[...] = over & ~with_axes(ended, len(shape))
-        return ended & ~is_cut, ended & is_cut, alive
-
-    def finals(
-        self, info: dict[str, Any], terminated: Any, truncated: Any
-    ) -> FinalObservations | None:
-        """Record the agents' flags, if any, and return the final observations in `info`."""
-        terminated, truncated, _ = self.by_env(terminated, truncated)
-        return find_finals(info, terminated, truncated) if info else None
+        return ended & ~is_truncated, ended & is_truncated, alive
 
     def advance(
         self, terminated: Any, truncated: Any, device: Any, *, waits_for_reset: bool = False
@@ -182,7 +173,7 @@ class EpisodeTracker:
         self._stepped, self.was_reset = self._stepped and reset.mask is not None, True
 
     def failed(self, error: Exception, lost: Array | None) -> None:
-        """After an error in the env's step, lose all envs, or only `lost` if none has moved."""
+        """After an error in the env's step, mark all envs lost, or only `lost` if none stepped."""
         self.lost = lost if has_not_moved(error) else self.all_envs
 
     def skip_next_step(self) -> None:
@@ -198,33 +189,49 @@ class EpisodeTracker:
             "episodes: call reset() before the next step"
         )
 
-    def resume(self, saved: np.ndarray | None, *, stepped: bool = True) -> None:
-        """Load a saved `needs_reset`; None stands for envs that were all just reset."""
-        self.needs_reset.assign(np.zeros(self.shape, np.bool_) if saved is None else saved != 0)
-        self._stepped = stepped and saved is not None
+    def resume(self, ended: np.ndarray | None, stepped: bool = True, agents: Any = None) -> None:
+        """Set `needs_reset`, where None stands for envs that were all just reset."""
+        self.needs_reset.assign(np.zeros(self.shape, np.bool_) if ended is None else ended != 0)
+        self._stepped = stepped and ended is not None
+        if agents is not None:
+            self.agents = MirroredArray(agents)
 
     def saved(self, key: str = "waiting") -> State:
         """Return the entries of a wrapper's state that say which envs and agents have ended."""
-        return {key: self.needs_reset.read(), **self.saved_agents()}
+        agents = {} if self.agents is None else {"ended_agents": self.agents.read().copy()}
+        return {key: self.needs_reset.read(), **agents}
 
     def prepare_resume(self, state: State, *also: Commit, key: str = "waiting") -> Commit:
-        """Return the commit that loads those and runs `also`, unless they are of other episodes."""
-        ended = check_saved_array("ends of episodes", state[key], (len(state[key]),), np.bool_)
-        resume = all_of(lambda: self.resume(ended), self.prepare_agents(state), *also)
-        return all_of() if self.was_reset or ended.shape != self.shape else resume
+        """Return the commit that loads those entries, and then runs `also`.
 
-    def saved_agents(self) -> State:
-        """Return the entry of a wrapper's state that says which agents have ended, if any."""
-        return {} if self.agents is None else {"ended_agents": self.agents.read().copy()}
+        It does nothing if they describe other episodes: after a reset, or for another `num_envs`.
+        """
+        ended, agents = state[key], state.get("ended_agents")
+        shape = self.shape if ended is None else (len(ended),)
+        if ended is not None:
+            check_saved_array("ends of episodes", ended, shape, np.bool_)
+        if agents is not None:
+            check_saved_array("ends of agents", agents, shape + agents.shape[1:], np.bool_)
+        if self.was_reset or shape != self.shape:
+            return all_of()
+        return all_of(partial(self.resume, ended, True, agents), *also)
 
-    def prepare_agents(self, state: State) -> Commit:
-        """Return the commit that loads that entry, unless it is of other episodes."""
-        if (saved := state.get("ended_agents")) is None:
-            return all_of()
-        check_saved_array("ends of agents", saved, saved.shape, np.bool_)
-        if self.was_reset or saved.shape[:1] != self.shape:
-            return all_of()
-        return lambda: setattr(self, "agents", MirroredArray(saved))
+    def contents(self) -> tuple[Any, ...]:
+        """Return the arguments of `fill`, for a pickle."""
+        agents = self.agents and self.agents.read().copy()
+        lost = None if self.lost is None else to_numpy(self.lost)
+        return self.needs_reset.read().copy(), self.stepped, agents, self.was_reset, lost
+
+    def fill(
+        self,
+        ended: Any,
+        stepped: bool,
+        agents: Any = None,
+        was_reset: bool = False,
+        lost: Any = None,
+    ) -> None:
+        self.resume(ended, stepped, agents)
+        self.was_reset, self.lost = was_reset, lost
 
 
 def has_agents(rewards: Any, alive: Array | None) -> bool:

@@ -1,6 +1,7 @@
 """The final observations that SAME_STEP envs put in `info`, as one batch."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch, is_tensor, to_numpy
 from vecprep._arrays.checks import check_flags
+from vecprep._arrays.rows import copy_of
+from vecprep._ops.frame_ring import cast_like
 
 FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's
 
@@ -61,6 +64,19 @@ def find_finals(
     if len(samples) < len(envs):
         raise ValueError(f"info[{key!r}] lacks an observation for one of the envs {envs.tolist()}")
     return FinalObservations(key, _stack(samples), envs, None) if samples else None
+
+
+def with_rows(batch: Batch, envs: Any, rows: Batch) -> Batch:
+    """Return a copy of a batch that has these rows, cast to its dtypes, in the places of `envs`."""
+    if isinstance(rows, Mapping):
+        return {key: with_rows(child, envs, rows[key]) for key, child in batch.items()}
+    if isinstance(rows, tuple):
+        return tuple(with_rows(child, envs, own) for child, own in zip(batch, rows, strict=True))
+    if isinstance(batch, tuple):  # text
+        return tuple((dict(enumerate(batch)) | dict(zip(envs, rows, strict=True))).values())
+    result = copy_of(batch)
+    result[envs] = cast_like(rows, batch)
+    return result
 
 
 def _stack(samples: list[Any]) -> Batch:

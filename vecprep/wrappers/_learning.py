@@ -34,33 +34,31 @@ class LearningWrapper(Wrapper, HasCore[Core]):
         super().__init__(env, autoreset_mode, **arguments)
         if arguments["epsilon"] is not None:
             check_bound("epsilon", arguments["epsilon"], 0, above=True)
-        self._learning = check_bool("update_running_mean", arguments["update_running_mean"])
+        check_bool("update_running_mean", arguments["update_running_mean"])
 
     @property
     def update_running_mean(self) -> bool:
         """Whether this wrapper learns from its steps. Like torch's `training`, it is not saved."""
-        return self._learning
+        return self._learner.on
 
     @update_running_mean.setter
     def update_running_mean(self, setting: bool) -> None:
-        self._learning = check_bool("update_running_mean", setting)
-        self._learner.set(self._learning)
-        self._note_switch(self._learning)
+        self._learner.set(check_bool("update_running_mean", setting))
+        self._note_switch(setting)
 
-    def _use(self, normalizer: Any) -> None:
+    def _use(self, normalizer: Any, learns: bool) -> None:
         self._normalizer, self._core = normalizer, core_of(normalizer)
-        self._learner = core_of(normalizer).new_learner(self._learning)  # which a graph follows
-        self._note_switch(self._learning)
+        self._learner = core_of(normalizer).new_learner(bool(learns))  # a CUDA graph reads this
+        self._note_switch(learns)
 
     def _settings(self) -> dict[str, Any]:
         return {**super()._settings(), "normalizer": self._normalizer}
 
     def _contents(self) -> Any:
-        return self._normalizer, self._learning
+        return self._normalizer, self._learner.on
 
     def _fill(self, contents: Any) -> None:
-        normalizer, self._learning = contents
-        self._use(normalizer)  # the constructor may have made another, with the same statistics
+        self._use(*contents)  # the constructor may have made another, with the same statistics
 
     def _get_state(self) -> State:
         return {"normalizer": get_state(self._normalizer)}

@@ -17,6 +17,7 @@ from vecprep._persistence.saved import State
 from vecprep.stats import Normalizer
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED, Mode, Reset
+from vecprep.wrappers._finals import find_finals
 from vecprep.wrappers._learning import LearningWrapper, given_or_new
 from vecprep.wrappers._spaces import map_space, nest_of
 
@@ -66,11 +67,12 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             update_running_mean=update_running_mean,
             **normalizer_options,
         )
-        self._use(
-            given_or_new(Normalizer, normalizer, options={**normalizer_options}, epsilon=epsilon)
-        )
+        options = {**normalizer_options}
+        normalizer = given_or_new(Normalizer, normalizer, options=options, epsilon=epsilon)
+        self._use(normalizer, update_running_mean)
         self._raw_space = self.single_observation_space
-        self._last: Any = None  # unless None, it becomes the next batch, its info and the result
+        # A list that is put here gets each call's raw observations, raw info and result.
+        self._tap: list[Any] | None = None
         self._fit_space()
         self._check_stack()
 
@@ -122,8 +124,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
         self._fit_space()
         mask = reset.mask if reset.returned_envs(observations) is None else None
         result = self._core.run(observations, self._learner.on, mask, None, self._learner)
-        if self._last is not None:
-            self._last = observations, {}, result
+        if self._tap is not None:
+            self._tap.append((observations, {}, result))
         return result
 
     def step(self, actions: Any) -> StepResult:
@@ -134,20 +136,18 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
             self._require_statistics(UNMOVED)
         with self._step_lock:
             raw, rewards, terminated, truncated, info = step = self.env.step(actions)
-            if episodes.resets_same_step and (
-                finals := episodes.finals(info, terminated, truncated)
-            ):
+            ends = episodes.resets_same_step and episodes.by_env(terminated, truncated)
+            if ends and info and (finals := find_finals(info, ends[0], ends[1])):
                 observations, last = core.run_with_finals(
                     raw, learner.on, finals.batch, finals.mask, learner
                 )
                 info = finals.replaced(info, last)
             else:
                 observations = core.run(raw, learner.on, None, None, learner)
-        if self._last is not None:
-            self._last = raw, step[4], observations
-        if self._copies:
-            observations, info = self._copied(observations, info)
-        return observations, rewards, terminated, truncated, info
+        if self._tap is not None:
+            self._tap.append((raw, step[4], observations))
+        result = observations, rewards, terminated, truncated, info
+        return self._copied(*result) if self._copies else result
 
     def observations(self, observations: BatchT) -> BatchT:
         """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
@@ -174,7 +174,7 @@ def _fit(core: NormalizerCore, space: gym.Space) -> gym.Space:
     own = core.shapes()
     if own == {path: leaves[path].shape for path in named}:
         shapes = own
-    elif not own or own == shapes:  # which has not met the discrete entries before
+    elif not own or own == shapes:  # then learn from the space which entries are discrete
         spec = tree.map_leaves(lambda p, _: list(shapes[p]) if p in shapes else None, nest)
         core.set_shapes(spec, None if len(chosen) == len(named) else tuple(chosen))
     else:

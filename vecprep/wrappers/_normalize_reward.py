@@ -82,7 +82,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
             epsilon=epsilon,
             gamma=gamma,
         )
-        self._use(_claim(normalizer, self._num_envs))
+        self._use(_claim(normalizer, self._num_envs), update_running_mean)
         self._check_stack()
 
     @property
@@ -130,9 +130,10 @@ class NormalizeReward(LearningWrapper[RewardCore]):
 
     def step(self, actions: Any) -> StepResult:
         """Step the envs and scale their rewards."""
-        episodes = self._episodes  # `Wrapper.step` in line, since its one more call would show
+        # This repeats `Wrapper.step`, since one more call would add a tenth to a small step.
+        episodes, learns = self._episodes, self._learner.on
         with self._step_lock:
-            if (lost := episodes.lost) is not None and self._learning and not self._core.frozen:
+            if (lost := episodes.lost) is not None and learns and not self._core.frozen:
                 raise episodes.reset_needed("NormalizeReward")
             episodes.lost = episodes.all_envs  # until the step is through
             try:
@@ -141,38 +142,39 @@ class NormalizeReward(LearningWrapper[RewardCore]):
                 episodes.failed(error, lost)
                 raise
             step = self._steps.last  # quicker than calling it as a method
-            result = step(rewards, terminated, truncated, None, self._learning)
-            scaled, raw, present = result or self._scale(rewards, terminated, truncated)
+            result = step(rewards, terminated, truncated, None, learns)
+            scaled, raw, present = result or self._scale(rewards, terminated, truncated, learns)
             episodes.lost = lost
         if self._copies:
             observations, info = self._copied(observations, info)
         own = {"raw_reward": raw, "_raw_reward": present}
         return observations, scaled, terminated, truncated, {**info, **own} if info else own
 
-    def _scale(self, rewards: Any, terminated: Any, truncated: Any) -> Scaled:
-        if result := self._steps.lookup(rewards, terminated, truncated, None, self._learning):
+    def _scale(self, rewards: Any, terminated: Any, truncated: Any, learns: bool) -> Scaled:
+        """Check a step that the last bound step did not accept, and scale its rewards."""
+        if result := self._steps.lookup(rewards, terminated, truncated, None, learns):
             return result
         episodes, core = self._episodes, self._core
         is_masked = np.ma.isMaskedArray(rewards)
         rewards = rewards if is_masked else core.check_rewards(rewards)
         terminated, truncated, alive = episodes.by_env(terminated, truncated)
-        if (is_apart := has_agents(rewards, alive)) or is_masked:
+        if (by_agent := has_agents(rewards, alive)) or is_masked:
             device = rewards.device if is_tensor(rewards) else None
             flags = episodes.advance(terminated, truncated, device)
             ended, valid = flags.ended, flags.valid
-            if is_apart:  # an agent that has ended adds nothing to the statistics
+            if by_agent:  # an agent that has ended adds nothing to the statistics
                 alive = to_kind(alive, device)
                 valid = alive if valid is None else alive & with_axes(valid, alive.ndim)
-            scaled = core.step(rewards, ended, valid, self._learning)
+            scaled = core.step(rewards, ended, valid, learns)
             return scaled, copy_of(rewards), library_of(ended).ones_like(flags.ended)
         terminated = check_flags("terminated", terminated, episodes.shape)
         truncated = check_flags("truncated", truncated, episodes.shape)
         check_one_device({"rewards": rewards, "terminated": terminated, "truncated": truncated})
         bind = partial(self._core.bind, episodes.needs_reset if episodes.resets_next_step else None)
-        return self._steps.bind(bind, rewards, terminated, truncated, None, self._learning)
+        return self._steps.bind(bind, rewards, terminated, truncated, None, learns)
 
-    def _use(self, normalizer: RewardNormalizer) -> None:
-        super()._use(normalizer)
+    def _use(self, normalizer: RewardNormalizer, learns: bool) -> None:
+        super()._use(normalizer, learns)
         self._step_lock, self._steps = self._core.step_lock, StepCache()
         self._core.episodes = self._episodes
 
@@ -185,7 +187,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
 
 
 def _claim(normalizer: RewardNormalizer, num_envs: int) -> RewardNormalizer:
-    """Return a normaliser for a wrapper: this one if it is free, or one with its statistics."""
+    """Return this normaliser if no wrapper has it yet, or else one that shares its statistics."""
     core = core_of(normalizer)
     if core.is_wrapped or num_envs != core.num_envs:
         if core.per_env and num_envs != core.num_envs:

@@ -1,6 +1,5 @@
 """Recording the steps of a vector env in a replay buffer."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -19,12 +18,12 @@ from vecprep._arrays.backend import (
 )
 from vecprep._arrays.checks import check_numbers, leaves_of, listing
 from vecprep._arrays.formulas import library_of
-from vecprep._arrays.rows import copy_of, own_copy, pick_rows, with_axes
+from vecprep._arrays.rows import copy_of, own_copy, with_axes
 from vecprep._arrays.types import Keys
 from vecprep._core import core_of
 from vecprep._core.settings import FixedSetting
 from vecprep._ops import row_reader
-from vecprep._ops.binding import BoundStep, StepCache, guarded, signature
+from vecprep._ops.binding import BoundStep, StepCache, guarded
 from vecprep._ops.info import join_info, split_info
 from vecprep._ops.recorder import Leaves, Recorder, nest, record, where
 from vecprep._persistence.interrupts import Commit, all_of, run_atomically
@@ -33,11 +32,10 @@ from vecprep._persistence.stateful import get_state, prepare_load
 from vecprep.replay import ReplayBuffer, RolloutBuffer
 from vecprep.wrappers._base import AnyEnv, StepResult, Wrapper
 from vecprep.wrappers._episodes import UNMOVED, Mode, Reset, has_agents
-from vecprep.wrappers._finals import FINAL_KEYS, find_finals
 from vecprep.wrappers._order import check_guards
 from vecprep.wrappers._spaces import nest_of
+from vecprep.wrappers._step_info import final_batch, info_entries
 
-_FIRST = "vecprep_first"  # a key in pickles
 _OWN_ADDS = ReplayBuffer.add, RolloutBuffer.add
 BufferT = TypeVar("BufferT", bound=ReplayBuffer[Any] | RolloutBuffer[Any])
 
@@ -99,7 +97,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         self._env_rows = to_kind(np.arange(self._num_envs), buffer.device)
         self._recorder: Recorder | None = None
         self._copy_steps = StepCache()
-        # The envs that were reset since the last step, and the buffer's loads before that.
+        # The envs that were reset since the last step, and how often the buffer had been loaded.
         self._restarted: tuple[Array, int] | None = None
         if self._keys is not None:
             tree.select(tree.flatten(nest_of(self.single_observation_space)), self._keys)
@@ -125,7 +123,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         self._engine.end_episodes(mask, truncated=False)
         earlier, loads = self._restarted or (mask, self._engine.loads)
         self._restarted = mask | earlier, loads
-        chosen = _chosen(observations, self._keys)
+        chosen = tree.pruned(observations, self._keys)
         try:
             fresh = self._copy("the observation", reset.with_all_envs(chosen))
         except TypeError as error:
@@ -144,7 +142,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         return observations
 
     def _keep(self, obs: Leaves) -> Recorder:
-        """Take over the last observation, into the same memory if a CUDA graph may use that."""
+        """Store the newest observation: in place where it fits, since a CUDA graph reads it."""
         if self._recorder is not None:
             if _formats(self._recorder.obs) == _formats(obs):
                 run_atomically(partial(self._recorder.show, obs))
@@ -187,10 +185,7 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
             finally:
                 if is_missed and not is_capturing():
                     run_atomically(partial(self._skip_step, recorder, recorder.updates != updates))
-        if self._copies:
-            obs, info = self._copied(result[0], result[4])
-            result = obs, *result[1:4], info
-        return result
+        return self._copied(*result) if self._copies else result
 
     def _skip_step(self, recorder: Recorder, has_obs: bool) -> None:
         """Let no transition or n-step window span a step that was not stored."""
@@ -217,15 +212,15 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         obs, rewards, terminated, truncated, info = result
         engine, has_final, finals = self._engine, None, None
         if self._keys is not None:
-            obs = _chosen(obs, self._keys)
+            obs = tree.pruned(obs, self._keys)
         if self._restarted is not None:
-            if self._restarted[1] != engine.loads:  # its loaded episodes end at the reset too
+            if self._restarted[1] != engine.loads:  # that reset ends the loaded episodes too
                 refuse_in_capture("the step after a load", "take one before the capture")
                 engine.end_episodes(self._restarted[0], truncated=False)
             self._restarted = None
         *ends, alive = self._episodes.by_env(terminated, truncated)
         if info and recorder.resets_same_step:
-            has_final, finals = self._finals(obs, recorder.obs, info, *ends)
+            has_final, finals = final_batch(info, self._keys, obs, recorder.obs, *ends)
         if self._info_keys is not None:
             action = join_info(action, self._entries(info, self._info_keys, *ends))
         step = action, rewards, obs, *ends, has_final, finals
@@ -236,16 +231,10 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         else:
             self._record_by_add(recorder, step, None)
 
-    def _entries(
-        self, info: Any, keys: tuple[str, ...], terminated: Array, truncated: Array
-    ) -> Any:
-        """Return the entries of the step's own info, which SAME_STEP moves aside at an end."""
-        found, final = _chosen(info, keys), info.get("final_info")
-        has_final = self._episodes.resets_same_step and isinstance(final, Mapping)
-        ended = has_final and (terminated != 0) | (truncated != 0)
-        paths = tree.flatten(
-            found := _merged(found, _chosen(final, keys) if has_final else {}, ended)
-        )
+    def _entries(self, info: Any, keys: tuple[str, ...], *ends: Array) -> Any:
+        """Return the entries of a step's info to store, checked."""
+        found = info_entries(info, keys, self._episodes.resets_same_step, *ends)
+        paths = tree.flatten(found)
         if absent := [key for key in keys if not any(tree.is_under(path, key) for path in paths)]:
             stored = split_info(self._engine.stored_actions()).get("info")
             if stored is None or not self._episodes.needs_reset.read().all():
@@ -258,9 +247,9 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         return nest(found, leaves_of("info", found, self._shape))
 
     def _record_by_add(self, recorder: Recorder, raw: Any, agents: Any) -> None:
-        """Hand the buffer's `add` the transitions, as arrays that a subclass may keep.
+        """Store a step through the buffer's public `add`, as copies that a subclass may keep.
 
-        `agents` is None, or their own two flags and which of them were alive.
+        `agents` is None, or each agent's `terminated`, `truncated` and whether it was alive.
         """
         is_replay, device = self._engine.holds_raw_data, recorder.device
         if is_replay and agents:
@@ -286,100 +275,42 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
         leaves, device = leaves_of(name, batch, self._shape), self._buffer.device
         return {path: own_copy(to_kind(leaf, device)) for path, leaf in leaves.items()}
 
-    def _finals(self, obs: Batch, like: Leaves, info: Any, *flags: Array) -> tuple[Any, Batch]:
-        """Return which envs have a final observation, and a batch of all envs that holds those."""
-        for key in FINAL_KEYS:  # a simulator's whole batch serves as it is
-            if key in info and signature(batch := _chosen(info[key], self._keys)) == signature(obs):
-                return info.get(f"_{key}"), batch
-        if (finals := find_finals(info, *flags)) is None:
-            return None, None
-        batch, known, rows = _chosen(finals.batch, self._keys), finals.mask, slice(None)
-        count = self._num_envs
-        if finals.envs is not None:
-            known, count = np.zeros(self._shape, np.bool_), len(finals.envs)
-            known[finals.envs] = True
-            rows = known.cumsum() - 1
-        leaves, spread = leaves_of(f"info[{finals.key!r}]", batch, (count,)), {}
-        for path, own in like.items():
-            if path not in leaves or leaves[path].shape[1:] != own.shape[1:]:
-                raise ValueError(
-                    f"info[{finals.key!r}] must hold observations of shape "
-                    f"{tuple(own.shape[1:])}{tree.where(path)}, as the env's others are"
-                )
-            leaf = to_kind(leaves[path], self._buffer.device)[rows]
-            # Gymnasium casts a batch to the space's dtype, and not the final observations.
-            spread[path] = leaf.to(own.dtype) if is_tensor(leaf) else leaf.astype(own.dtype)
-        return known, nest(obs, spread)
-
     def _settings(self) -> dict[str, Any]:
         keys = {"keys": self._keys, "info_keys": self._info_keys}
         return {**super()._settings(), "buffer": self._buffer, **keys}
 
     def _contents(self) -> Any:
         self._engine.join_host()
-        return self._recorder and self._copy("the observation", self._recorder.obs)
+        if self._recorder is not None:
+            return self._copy("the observation", self._recorder.obs), to_numpy(self.first)
 
     def _fill(self, contents: Any) -> None:
         if contents is not None:
-            self._keep(self._copy("the saved observation", contents))
+            self._restore_newest(self._copy("the saved observation", contents[0]), contents[1])
 
-    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        return {**super()._pickled(attributes), _FIRST: self._recorder and to_numpy(self.first)}
-
-    def _restore(self, state: Any) -> Any:
-        state = super()._restore(state)
-        first = state.pop(_FIRST, None) if isinstance(state, dict) else None
-        if first is not None and self._recorder is not None:
-            self._recorder.first[...] = to_kind(first, self._buffer.device)
-        return state
+    def _restore_newest(self, obs: Leaves, first: np.ndarray) -> None:
+        self._keep(obs).first[...] = to_kind(first, self._buffer.device)
 
     def _get_state(self) -> State:
         buffer, recorder = get_state(self._buffer), self._recorder
         obs = recorder and {path: to_numpy(leaf) for path, leaf in recorder.obs.items()}
-        running = ~self._episodes.needs_reset.read()
-        flags = {"running": running, "first": recorder and to_numpy(recorder.first)}
-        return {"buffer": buffer, "obs": obs, **flags, **self._episodes.saved_agents()}
+        episodes = self._episodes.saved()
+        flags = {
+            "running": ~episodes.pop("waiting"),
+            "first": recorder and to_numpy(recorder.first),
+        }
+        return {"buffer": buffer, "obs": obs, **flags, **episodes}
 
     def _prepare_load(self, state: State) -> Commit:
         load_buffer = prepare_load(self._buffer, state["buffer"])
-        flags = check_saved_array("running flags", state["running"], self._shape, np.bool_)
-        first = np.zeros_like(flags) if state.get("first") is None else state["first"]
+        running = check_saved_array("running flags", state["running"], self._shape, np.bool_)
+        first = np.zeros_like(running) if state.get("first") is None else state["first"]
         check_saved_array("starts of episodes", first, self._shape, np.bool_)
         obs = None if state["obs"] is None else self._copy("the saved observation", state["obs"])
-
-        def commit() -> None:
-            load_buffer()
-            if self._recorder is None:  # after a reset, the saved observation is out of date
-                self._episodes.resume(flags == 0)
-                if obs is not None:
-                    self._keep(obs).first[...] = to_kind(first, self._buffer.device)
-
-        return all_of(commit, self._episodes.prepare_agents(state))
-
-
-def _merged(own: Any, final: Any, ended: Array) -> Any:
-    """Take the entries of the envs that ended from `final`, and leave out Gymnasium's masks."""
-    if isinstance(own, Mapping) or isinstance(final, Mapping):
-        own, final = own or {}, final or {}
-        masks = {f"_{key}" for key in (*own, *final)}
-        keys = [key for key in {**own, **final} if key not in masks]
-        return {key: _merged(own.get(key), final.get(key), ended) for key in keys}
-    return own if final is None else final if own is None else pick_rows(ended, final, own)
-
-
-def _chosen(batch: Batch, keys: tuple[str, ...] | None, path: str = "") -> Batch:
-    """Keep the entries at or beneath `keys`, in their nesting."""
-    if keys is None or path in keys or not isinstance(batch, Mapping | tuple):
-        return batch
-    kept = {}
-    for key, child in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
-        inner = tree.join(path, key)
-        if any(tree.is_under(wanted, inner) for wanted in keys):
-            kept[key] = _chosen(child, keys, inner)
-    if isinstance(batch, Mapping):
-        return kept
-    children = list(kept.values())
-    return tree.tuple_like(batch, children) if len(kept) == len(batch) else tuple(children)
+        restore = all_of() if obs is None else partial(self._restore_newest, obs, first)
+        resume = self._episodes.prepare_resume({**state, "waiting": running == 0}, restore)
+        # Once it has an observation of its own, the saved one is out of date.
+        return all_of(load_buffer, resume) if self._recorder is None else load_buffer
 
 
 def _formats(leaves: Leaves) -> Any:

@@ -183,7 +183,7 @@ class StackVecNormalize(VecNormalize):
     def _tap(self) -> list[Any]:
         """Return the observations' normalisers, and have each keep its next input and result."""
         for wrapper in (wrappers := find_layers(self, NormalizeObservation)):
-            wrapper._last = ()  # noqa: SLF001
+            wrapper._tap = []  # noqa: SLF001
         return wrappers
 
     def _keep(
@@ -191,7 +191,7 @@ class StackVecNormalize(VecNormalize):
     ) -> None:
         raw_finals: dict[int, Any] = {env: {} for env in np.flatnonzero(dones).tolist()}
         for wrapper in wrappers:
-            (raw, info, result), wrapper._last = wrapper._last, None  # noqa: SLF001
+            (raw, info, result), wrapper._tap = wrapper._tap[-1], None  # noqa: SLF001
             raw, result = tree.flatten(raw), tree.flatten(result)
             known = finals_by_env(info, dones, dones) if raw_finals else {}
             for path in wrapper._paths:  # noqa: SLF001

@@ -18,15 +18,9 @@ class BoundError(InvalidBound, ValueError):
     """A setting out of its range, for code that catches Gymnasium's error or Python's."""
 
 
-def map_space(function: Callable[[str, gym.Space], Any], space: gym.Space, path: str = "") -> Any:
+def map_space(function: Callable[[str, gym.Space], Any], space: gym.Space) -> Any:
     """Build the same Dict and Tuple nesting with `function(path, leaf)` for each other space."""
-    if isinstance(space, gym.spaces.Dict):
-        pairs = [(k, map_space(function, s, tree.join(path, k))) for k, s in space.spaces.items()]
-        return gym.spaces.Dict(pairs)  # pairs keep their order, where a dict would be sorted
-    if isinstance(space, gym.spaces.Tuple):
-        children = [map_space(function, s, tree.join(path, i)) for i, s in enumerate(space.spaces)]
-        return gym.spaces.Tuple(children)
-    return function(path, space)
+    return space_of(tree.map_leaves(function, nest_of(space)))
 
 
 def nest_of(space: gym.Space) -> Any:
@@ -36,6 +30,13 @@ def nest_of(space: gym.Space) -> Any:
     if isinstance(space, gym.spaces.Tuple):
         return tuple(nest_of(child) for child in space.spaces)
     return space
+
+
+def space_of(nest: Any) -> gym.Space:
+    """Undo `nest_of`."""
+    if isinstance(nest, dict):  # pairs keep their order, where a dict would be sorted
+        return gym.spaces.Dict([(key, space_of(child)) for key, child in nest.items()])
+    return gym.spaces.Tuple(map(space_of, nest)) if isinstance(nest, tuple) else nest
 
 
 def leaf_spaces(space: gym.Space) -> dict[str, Any]:

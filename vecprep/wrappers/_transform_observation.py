@@ -1,6 +1,6 @@
 """Applying a function to observations, final ones included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -9,10 +9,9 @@ import numpy as np
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor
 from vecprep._arrays.rows import copy_of
-from vecprep._ops.frame_ring import cast_like
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Reset
-from vecprep.wrappers._finals import FinalObservations, find_finals
+from vecprep.wrappers._finals import FinalObservations, find_finals, with_rows
 from vecprep.wrappers._spaces import check_fit
 from vecprep.wrappers._stateless import FunctionWrapper
 
@@ -35,7 +34,7 @@ class TransformObservation(FunctionWrapper):
     """
 
     _paths = ("",)
-    _takes_any_rows = False  # a user's function may hold a value for each env
+    _takes_any_rows = False  # a user's function may need a row for every env
 
     def __init__(
         self,
@@ -82,7 +81,9 @@ class TransformObservation(FunctionWrapper):
         if finals.envs is None:
             return self.observations(given)
         envs, listed = finals.envs.tolist(), given.copy()
-        batch = finals.batch if self._takes_any_rows else _spread(finals.batch, observations, envs)
+        batch = (
+            finals.batch if self._takes_any_rows else with_rows(observations, envs, finals.batch)
+        )
         result, space = self.observations(batch), self.single_observation_space
         for row, env in enumerate(envs):
             listed[env] = _rows(result, space, row if self._takes_any_rows else env)
@@ -106,16 +107,3 @@ def _rows(batch: Batch, space: gym.Space, index: Any) -> Batch:
     if isinstance(space, gym.spaces.Tuple):
         return tuple(_rows(x, child, index) for x, child in zip(batch, space, strict=True))
     return batch[index]
-
-
-def _spread(rows: Batch, batch: Batch, envs: list[int]) -> Batch:
-    """Return a copy of a batch that has these rows in the places of `envs`."""
-    if isinstance(rows, Mapping):
-        return {key: _spread(rows[key], child, envs) for key, child in batch.items()}
-    if isinstance(rows, tuple):
-        return tuple(_spread(own, child, envs) for own, child in zip(rows, batch, strict=True))
-    if isinstance(batch, tuple):  # text
-        return tuple((dict(enumerate(batch)) | dict(zip(envs, rows, strict=True))).values())
-    spread = copy_of(batch)
-    spread[envs] = cast_like(rows, batch)
-    return spread

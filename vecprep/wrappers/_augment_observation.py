@@ -118,7 +118,7 @@ class AugmentObservation(Wrapper):
 
     @property
     def enabled(self) -> bool:
-        """Set it to False for evaluation: observations go through `center`. It is not saved."""
+        """Whether it augments. If False, it applies the transform's `center`. It is not saved."""
         return self._enabled
 
     @enabled.setter

@@ -83,7 +83,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
 
     @property
     def obs_rms(self) -> Any:
-        """The normaliser's `stats`. Assigning vecprep's shares them; Gymnasium's are copied."""
+        """The statistics. Assign vecprep's to share them, or Gymnasium's to copy them."""
         return self._normalizer.stats
 
     @obs_rms.setter
@@ -150,7 +150,7 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
         return self._copied(*result) if self._copies else result
 
     def observations(self, observations: BatchT) -> BatchT:
-        """Treat a batch as `step` does, learning included, as Gymnasium's method does."""
+        """Learn from a batch and normalise it, as `step` does."""
         self._require_statistics()
         return self._core.run(observations, self._learner.on, None, None, self._learner)
 

@@ -27,7 +27,7 @@ from vecprep.wrappers._learning import LearningWrapper, check_bound, given_or_ne
 
 @fixed_settings(RewardOptions.__annotations__)
 class NormalizeReward(LearningWrapper[RewardCore]):
-    """Scales rewards by the spread of time-reversed returns; see `RewardNormalizer`.
+    """Divides rewards by the standard deviation of discounted returns; see `RewardNormalizer`.
 
     Each reward counts once: under NEXT_STEP, the zero of the step that resets an env is not
     a reward, and nor is a masked value of a masked array. `info["raw_reward"]` holds them unscaled.
@@ -101,7 +101,7 @@ class NormalizeReward(LearningWrapper[RewardCore]):
 
     @property
     def return_rms(self) -> RunningMeanStd:
-        """The normaliser's `stats`. Assigning vecprep's shares them; Gymnasium's are copied."""
+        """The statistics. Assign vecprep's to share them, or Gymnasium's to copy them."""
         return self._normalizer.stats
 
     @return_rms.setter

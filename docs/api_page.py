@@ -49,7 +49,7 @@ def heading(name, thing):
     if inspect.isclass(thing) and issubclass(thing, dict):
         return f"**`{name}`**"
     if hasattr(thing, "of"):  # RLlib takes a callback's class, which `of` configures
-        return f"**`{name}.of`**`{signature(thing.of)}`"
+        return f"**`{name}.of`**`{signature(thing.__init__)}`"
     return f"**`{name}`**`{signature(thing)}`"
 
 

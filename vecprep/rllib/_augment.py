@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from gymnasium.vector.utils import create_empty_array
@@ -38,6 +38,14 @@ class AugmentCallback(Callback):
 
     For DQN and SAC the train batch is augmented, with one draw for `obs` and `next_obs`.
 
+    Args:
+        transform: A transform, or a function of a tensor of images. It must keep their shape.
+            With a seed, a run repeats its draws, and they still differ between learners and go
+            on changing after a restore.
+        keys: The images of a nested observation; None finds them as the transform does.
+        consistency: The weight of DrAC's term; None is 0.1 for PPO, APPO and IMPALA. False
+            augments PPO's batch itself, which biases its probability ratio and its KL term.
+
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> from vecprep.augment import Crop
@@ -51,17 +59,7 @@ class AugmentCallback(Callback):
         consistency: Consistency = None,
     ) -> None:
         super().__init__()
-        if isinstance(transform, type) or not callable(transform):
-            raise TypeError(
-                "AugmentCallback needs a transform from vecprep.augment or a function of images, "
-                f"as in AugmentCallback.of(Crop(4)), got {transform!r}"
-            )
-        if isinstance(transform, Transform) and core_of(transform).converts:
-            raise ValueError(
-                "AugmentCallback changes only what is learned from, so with ToFloat the module "
-                "would act on other inputs: leave it out, and scale the frames in the module"
-            )
-        self._transform, self._keys = transform, tree.check_keys(keys)
+        self._transform, self._augment = transform, AugmentBatch(transform, tree.check_keys(keys))
         if consistency is None:
             consistency = _migrations.rllib_defaults(type(self)).get("consistency")
         elif consistency is not False:
@@ -69,25 +67,9 @@ class AugmentCallback(Callback):
         self._consistency = consistency
         self._attribute = f"vecprep_augment_{uuid.uuid4().hex}"  # a config may list several
 
-    @classmethod
-    def of(
-        cls, transform: Augmentation, keys: Keys | None = None, consistency: Consistency = None
-    ) -> type[Self]:
-        """Return a callback class for `config.callbacks`.
-
-        Args:
-            transform: A transform, or a function of a tensor of images. It must keep their shape.
-                With a seed, a run repeats its draws, and they still differ between learners and go
-                on changing after a restore.
-            keys: The images of a nested observation; None finds them as the transform does.
-            consistency: The weight of DrAC's term; None is 0.1 for PPO, APPO and IMPALA. False
-                augments PPO's batch itself, which biases its probability ratio and its KL term.
-        """
-        return cls._with(transform, keys, consistency)
-
     def _start(self, run: Run) -> None:
         weight = self._weight_for(run.family("AugmentCallback"))
-        add = partial(_add_to_learner, self._transform, self._keys, self._attribute, weight)
+        add = partial(_add_to_learner, self._augment, self._attribute, weight)
         if mistake := max(_ray.on_learners(run.algorithm, add)[0], default=""):
             run.refuse_training(mistake)
 
@@ -122,9 +104,22 @@ refuse_assignment(AugmentCallback, "transform", "keys", "consistency")
 class AugmentBatch(_ray.ConnectorV2):
     """Augments each module's part of a batch of tensors."""
 
-    def __init__(self, transform: Augmentation, keys: tuple[str, ...] | None) -> None:
+    def __init__(self, transform: Any, keys: tuple[str, ...] | None) -> None:
         super().__init__()
+        if isinstance(transform, type) or not callable(transform):
+            raise TypeError(
+                "the callback needs a transform from vecprep.augment or a function of images, "
+                f"as in .of(transform=Crop(4)), got {transform!r}"
+            )
         self.transform, self.keys = Compose(transform, seed=0), keys
+        if core_of(self.transform).converts:
+            raise ValueError(
+                "the transform changes only what is learned from, so with ToFloat the module "
+                "would act on other inputs: leave it out, and scale the frames in the module"
+            )
+
+    def reseed(self, seed: int | list[int] | None) -> None:
+        core_of(self.transform).generator.reseed(seed)
 
     def __call__(self, *, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         for columns in batch.values():
@@ -134,8 +129,9 @@ class AugmentBatch(_ray.ConnectorV2):
         return batch
 
     def try_on(self, module_id: str, space: Any, device: Any) -> str:
-        """Require that the transform fits a space, and return what is wrong with its range.
+        """Raise if the transform cannot take a space's images, or changes their shape.
 
+        Return a message if it takes floats to lie from 0 to 1 and these do not, and otherwise "".
         Unbounded images count as normalised ones.
         """
         (given,) = self.transform.transforms
@@ -168,10 +164,9 @@ def _shapes(batch: Any) -> Any:
 
 
 def _add_to_learner(
-    transform: Any, keys: Any, attribute: str, weight: float | None, learner: Any
+    augment: AugmentBatch, attribute: str, weight: float | None, learner: Any
 ) -> list[str]:
     """Have a learner augment, and return what is wrong with the range of each module's images."""
-    augment = AugmentBatch(transform, keys)
     mistakes = [
         augment.try_on(module_id, module.unwrapped().observation_space, learner.device)
         for module_id, module in learner.module.items()
@@ -187,8 +182,7 @@ def _add_to_learner(
 
 
 def _reseed(learner: Any, attribute: str, seed: list[int] | None) -> None:
-    generator = core_of(getattr(learner, attribute).transform).generator
-    generator.reseed(seed and [*seed, _ray.learner_index(learner)])
+    getattr(learner, attribute).reseed(seed and [*seed, _ray.learner_index(learner)])
 
 
 def _with_term(

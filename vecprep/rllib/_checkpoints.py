@@ -4,10 +4,11 @@ import itertools
 import os
 import pickle
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import msgpack  # comes with RLlib, as pyarrow does
 from pyarrow.fs import FileSystem, FileType, LocalFileSystem
+from ray.tune import Checkpoint
 
 from vecprep._arrays.checks import check_choice, listing
 from vecprep._arrays.types import FilePath
@@ -17,9 +18,6 @@ from vecprep.rllib._normalizers import NAMES, Name, Normalizers, by_module, froz
 from vecprep.rllib._ray import PIPELINE, STATE_KEY, Algorithm, unpack_with_arrays
 from vecprep.state.foreign import MAX_VALUES, OversizedError, RunsCodeError, unpickle
 from vecprep.stats import Normalizer, RewardNormalizer, ValueNormalizer
-
-if TYPE_CHECKING:
-    from ray.tune import Checkpoint
 
 _Observations = Literal["observations"]
 _Rewards = Literal["rewards"]
@@ -60,18 +58,18 @@ def normalizer_of(
 
 @overload
 def normalizer_from_checkpoint(
-    path: "FilePath | Checkpoint", module_id: str | None = ..., *, name: _Observations = ...
+    path: FilePath | Checkpoint, module_id: str | None = ..., *, name: _Observations = ...
 ) -> Normalizer: ...
 @overload
 def normalizer_from_checkpoint(
-    path: "FilePath | Checkpoint", module_id: str | None = ..., *, name: _Rewards
+    path: FilePath | Checkpoint, module_id: str | None = ..., *, name: _Rewards
 ) -> RewardNormalizer: ...
 @overload
 def normalizer_from_checkpoint(
-    path: "FilePath | Checkpoint", module_id: str | None = ..., *, name: _Values
+    path: FilePath | Checkpoint, module_id: str | None = ..., *, name: _Values
 ) -> ValueNormalizer: ...
 def normalizer_from_checkpoint(
-    path: "FilePath | Checkpoint", module_id: str | None = None, *, name: Name = "observations"
+    path: FilePath | Checkpoint, module_id: str | None = None, *, name: Name = "observations"
 ) -> Any:
     """Read a module's normaliser, frozen, from a checkpoint. Ray need not be running.
 
@@ -113,7 +111,7 @@ def _statistics_in(states: Mapping[str, Any]) -> Mapping[str, Any]:
     return by_module(states.get("NormalizeCallback", {}))
 
 
-def _trained(names: Collection[str]) -> str:
+def _in_words(names: Collection[str]) -> str:
     if not names:
         return "without NormalizeCallback"
     shown = (f"{name}={name in names}" for name in NAMES if name != "values" or name in names)
@@ -125,8 +123,8 @@ def check_normalized_alike(own: Normalizers, states: Mapping[str, Any]) -> None:
     saved = {name for module in _statistics_in(states).values() for name in module}
     if saved != own.options.keys():
         raise ValueError(
-            f"the checkpoint was trained {_trained(saved)}, and its weights depend on that, but "
-            f"this algorithm is built {_trained(own.options)}: build it in the same way"
+            f"the checkpoint was trained {_in_words(saved)}, and its weights depend on that, but "
+            f"this algorithm is built {_in_words(own.options)}: build it in the same way"
         )
 
 
@@ -150,10 +148,10 @@ def prepare_warm_start(
         for module_id, names in saved.items():
             # A new scale of rewards changes no action.
             if (own.names(module_id) ^ names.keys()) - {"rewards"} - given:
-                cause = f"was trained {_trained(names)}" if is_inside else "is in no checkpoint"
+                cause = f"was trained {_in_words(names)}" if is_inside else "is in no checkpoint"
                 raise ValueError(
                     f"{folder} {cause}, but module {module_id!r} is built "
-                    f"{_trained(own.names(module_id))}, so weights and statistics would not match. "
+                    f"{_in_words(own.names(module_id))}, so weights and statistics would not match. "
                     "Restore from inside the checkpoint of an algorithm that normalises alike, or "
                     "take weights alone with algorithm.learner_group.set_weights"
                 )

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -35,6 +35,13 @@ class AdaptiveDiscountCallback(Callback):
 
     `result["vecprep"]` holds `gamma`, and `horizon` if an episode ended in the iteration.
 
+    Args:
+        window: How many of the latest training episodes count, over all env runners.
+        quantile: The quantile of their lengths that is the horizon.
+        best_only: Count only those in the window that have its highest raw return.
+        **options: For `AdaptiveDiscount`: `momentum`, `horizon_multiplier`, `bounds`, and
+            `gamma` to start from another value than the config's.
+
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> config = PPOConfig().callbacks(AdaptiveDiscountCallback.of(horizon_multiplier=3))
@@ -56,26 +63,6 @@ class AdaptiveDiscountCallback(Callback):
         self._episodes: deque[tuple[float, float]] = deque(maxlen=check_int("window", window, 1))
         check_names("AdaptiveDiscountCallback", options, _OPTIONS)
         self._options = options
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        window: int = 100,
-        quantile: float = 0.8,
-        best_only: bool = False,
-        **options: Unpack[DiscountOptions],
-    ) -> type[Self]:
-        """Return the class to pass to `config.callbacks`.
-
-        Args:
-            window: How many of the latest training episodes count, over all env runners.
-            quantile: The quantile of their lengths that is the horizon.
-            best_only: Count only those in the window that have its highest raw return.
-            **options: For `AdaptiveDiscount`: `momentum`, `horizon_multiplier`, `bounds`, and
-                `gamma` to start from another value than the config's.
-        """
-        return cls._with(window=window, quantile=quantile, best_only=best_only, **options)
 
     @always
     def on_episode_end(

@@ -14,7 +14,7 @@ from vecprep.rllib import _ray
 from vecprep.rllib._normalizers import OF_ENVS, Normalizers, normalize_each
 from vecprep.wrappers import NormalizeObservation, NormalizeReward
 
-Place = tuple[int, Hashable]
+AgentInEnv = tuple[int, Hashable]
 """An env's index, and an agent in it."""
 
 
@@ -43,7 +43,7 @@ class SingleAgentEnvs:
         if type(env_runner.env) is not DictInfoToList:  # another callback has wrapped it
             env_runner.env = DictInfoToList(_ListInfoToDict(env_runner.env))
         env: VectorEnv
-        env = self._raw = _Raw(env_runner.env.env)
+        env = self._raw = _RecordRaw(env_runner.env.env)
         space = env.single_observation_space
         _add_modules(normalizers, {_ray.DEFAULT_MODULE: space}, space)
         self._wrappers: list[Any] = []
@@ -55,7 +55,7 @@ class SingleAgentEnvs:
                 self._wrappers.append(wrapper)
         if "rewards" in normalizers.options:
             env = _PlainRawRewards(env)
-        env_runner.env.env = _RawAgain(env, self._raw) if keeps_raw else env
+        env_runner.env.env = _ReturnRaw(env, self._raw) if keeps_raw else env
 
     def set_learning(self, learning: bool) -> None:
         for wrapper in self._wrappers:
@@ -74,7 +74,7 @@ class _NormalizeObservation(NormalizeObservation):
         """An algorithm may be evaluated before it has trained, and then rightly has none."""
 
 
-class _Raw(VectorWrapper):
+class _RecordRaw(VectorWrapper):
     """Sums each env's rewards before they are scaled, and keeps the last step as it was."""
 
     def __init__(self, env: VectorEnv) -> None:
@@ -92,10 +92,10 @@ class _Raw(VectorWrapper):
         return self.last
 
 
-class _RawAgain(VectorWrapper):
-    """Returns the observations and rewards that a `_Raw` further in has kept."""
+class _ReturnRaw(VectorWrapper):
+    """Returns the observations and rewards that a `_RecordRaw` further in has kept."""
 
-    def __init__(self, env: VectorEnv, raw: _Raw) -> None:
+    def __init__(self, env: VectorEnv, raw: _RecordRaw) -> None:
         super().__init__(env)
         self._raw = raw
         self.observation_space = raw.observation_space
@@ -155,7 +155,7 @@ class _ListInfoToDict(VectorEnv):
 
 
 class MultiAgentEnvs:
-    """Normalises each agent's data with its module's statistics. Made as `SingleAgentEnvs` is.
+    """Normalises each agent's data with its module's statistics.
 
     A module's reward scaler has a running return for every agent of every env, since the module
     of an agent may change between episodes.
@@ -216,7 +216,7 @@ class MultiAgentEnvs:
             infos = list(map(_with_raw_rewards, infos, earned, observations))
         return observations, rewards, terminated, truncated, infos
 
-    def _group(self, by_env: Sequence[Mapping[Hashable, Any]]) -> dict[str, list[Place]]:
+    def _group(self, by_env: Sequence[Mapping[Hashable, Any]]) -> dict[str, list[AgentInEnv]]:
         """List the agents that are present, by module."""
         groups = defaultdict(list)
         for index, episode in enumerate(_ray.ongoing_episodes(self._runner)):

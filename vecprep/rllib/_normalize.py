@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
@@ -52,6 +52,15 @@ class NormalizeCallback(Callback):
     Each module has its own statistics. The runners' are merged exactly after each iteration, reach
     evaluation runners frozen, and go into checkpoints. RLlib's `episode_return_*` stay raw.
 
+    Args:
+        observations: True, False, or the options of `NormalizeObservation`.
+        rewards: True, False, or the options of `NormalizeReward`. Unless they fix `gamma`, it
+            is the algorithm's, and follows when a callback moves that.
+        values: For PPO: True, or the options of `ValueNormalizer`, to fit the critic to
+            normalised targets. Advantages come from its denormalised outputs.
+        on_replay: Keep episodes raw, and normalise each batch that is acted on or replayed
+            with the present statistics. None turns it on for DQN and SAC.
+
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> config = PPOConfig().callbacks(NormalizeCallback.of(observations={"clip": 5.0}))
@@ -82,31 +91,7 @@ class NormalizeCallback(Callback):
                 "their envs are not the same ones: remove it"
             )
         if "values" in self._options:
-            ValueNormalizer(**self._options["values"])
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        observations: bool | ObservationOptions = True,
-        rewards: bool | RewardWrapperOptions = True,
-        values: bool | ValueNormalizerOptions = False,
-        on_replay: bool | None = None,
-    ) -> type[Self]:
-        """Return what `config.callbacks` takes.
-
-        Args:
-            observations: True, False, or the options of `NormalizeObservation`.
-            rewards: True, False, or the options of `NormalizeReward`. Unless they fix `gamma`, it
-                is the algorithm's, and follows when a callback moves that.
-            values: For PPO: True, or the options of `ValueNormalizer`, to fit the critic to
-                normalised targets. Advantages come from its denormalised outputs.
-            on_replay: Keep episodes raw, and normalise each batch that is acted on or replayed
-                with the present statistics. None turns it on for DQN and SAC.
-        """
-        return cls._with(
-            observations=observations, rewards=rewards, values=values, on_replay=on_replay
-        )
+            ValueNormalizer(**self._options["values"])  # checks them
 
     def _add_options(self, name: Name, options: Any, known: type) -> None:
         if isinstance(options, Mapping):
@@ -125,12 +110,12 @@ class NormalizeCallback(Callback):
     def _replays(self, config: Any) -> bool:
         return self._on_replay is not False and _ray.replays_episodes(config)
 
-    def _obstacles(self, connectors: list[Any]) -> list[str]:
-        """Name the connectors after which it would be too late to normalise."""
+    def _changing_connectors(self, connectors: list[Any]) -> list[str]:
+        """Name the connectors that may change raw data before `NormalizeBatch` would get them."""
         own = [each for each in connectors if not _ray.only_arranges(each)]
         if "observations" not in self._options:
             own = [each for each in own if takes_rewards(each) and not self._on_replay]
-        elif self._on_replay:  # the user vouches for the values
+        elif self._on_replay:  # the user promises that they change no values, so check the spaces
             own = [each for each in own if each.observation_space != each.input_observation_space]
         return [type(each).__name__ for each in own if not isinstance(each, NormalizeBatch)]
 
@@ -139,7 +124,7 @@ class NormalizeCallback(Callback):
     @always
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
         wants_raw = self._wants_raw(env_runner.config)
-        keeps_raw = wants_raw and not self._obstacles(_ray.coming_connectors(env_runner))
+        keeps_raw = wants_raw and not self._changing_connectors(_ray.coming_connectors(env_runner))
         _runner.install(env_runner, self._options, keeps_raw)
 
     @always
@@ -163,7 +148,7 @@ class NormalizeCallback(Callback):
 
     @always
     def on_evaluate_start(self, *, algorithm: Any, **kwargs: Any) -> None:
-        if not algorithm.config.evaluation_parallel_to_training:  # else the runners are at work
+        if not algorithm.config.evaluation_parallel_to_training:  # else the runners are sampling
             self._merge()
             self._send()
         _set_learning_of_evaluating_runner(algorithm, False)
@@ -174,10 +159,10 @@ class NormalizeCallback(Callback):
 
     def _start(self, run: Run) -> None:
         algorithm, pipeline = run.algorithm, _ray.driver_pipeline(run.algorithm)
-        obstacles = self._obstacles(pipeline.connectors)
-        keeps_raw = self._wants_raw(algorithm.config) and not obstacles
+        changing = self._changing_connectors(pipeline.connectors)
+        keeps_raw = self._wants_raw(algorithm.config) and not changing
         self._learns_from_raw = keeps_raw and self._replays(algorithm.config)
-        self._check(run, obstacles)
+        self._check(run, changing)
         self._merged = run.normalizers = copy.deepcopy(_common_normalizers(algorithm))
         self._merged_at = 0
         for group in _ray.runner_groups(algorithm):
@@ -193,7 +178,7 @@ class NormalizeCallback(Callback):
             _ray.surround(algorithm.learner_group, "update", self._update_learners)
         self._mailbox = _ray.Mailbox(algorithm)
 
-    def _check(self, run: Run, obstacles: list[str]) -> None:
+    def _check(self, run: Run, changing: list[str]) -> None:
         algorithm, config = run.algorithm, run.algorithm.config
         if "values" in self._options and not (run.family("values=") == "PPO" and config.use_critic):
             raise ValueError(
@@ -211,10 +196,10 @@ class NormalizeCallback(Callback):
                 f"NormalizeCallback cannot reach the replay buffer of {type(algorithm).__name__}, "
                 "which would keep data on outdated scales: remove it, or pass on_replay=False"
             )
-        if obstacles and any(map(self._wants_raw, (config, algorithm.evaluation_config))):
+        if changing and any(map(self._wants_raw, (config, algorithm.evaluation_config))):
             run.refuse(
                 "a replay buffer and offline_data(output=...) get raw episodes, so "
-                f"NormalizeCallback would normalise only after {obstacles[0]}, which may change "
+                f"NormalizeCallback would normalise only after {changing[0]}, which may change "
                 "them: do that in a wrapper of the env. For a buffer, you can also pass "
                 "on_replay=True if it changes no observation, or on_replay=False to store "
                 "normalised data, whose scales go out of date"

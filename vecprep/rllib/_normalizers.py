@@ -50,29 +50,29 @@ class Normalizers:
 
     def __init__(self, options: Options, gamma: float, slots: int) -> None:
         self.options, self._gamma, self._slots = options, gamma, slots
-        self._made: dict[tuple[str, Name], Any] = {}
+        self._normalizers: dict[tuple[str, Name], Any] = {}
         self.spaces: dict[str, gym.Space] = {}  # what each module's agents observe, raw
-        self._unannounced: dict[str, gym.Space] = {}
+        self._new_spaces: dict[str, gym.Space] = {}  # those that the driver may not know yet
 
     def get(self, module_id: str, name: Name, space: gym.Space | None = None) -> Any:
         """Return a normaliser, or None if there is none. One for observations needs their space."""
         if space is not None and module_id not in self.spaces:
-            self.spaces[module_id] = self._unannounced[module_id] = space
-        if (module_id, name) not in self._made:
+            self.spaces[module_id] = self._new_spaces[module_id] = space
+        if (module_id, name) not in self._normalizers:
             if name not in self.options or (name == "observations" and space is None):
                 return None
             self._put(module_id, name, self._new(name, space))
-        return self._made[module_id, name]
+        return self._normalizers[module_id, name]
 
     def _put(self, module_id: str, name: Name, normalizer: Any) -> None:
-        """Hold a normaliser. What it has seen so far belongs to no delta."""
-        self._made[module_id, name] = normalizer
+        """Hold a normaliser. What it has seen so far counts as merged already."""
+        self._normalizers[module_id, name] = normalizer
         for stats in _statistics_of(normalizer).values():
             mark_synced(stats)
 
     def replace(self, module_id: str, name: Name, normalizer: Any) -> None:
         """Hold another normaliser that has the same statistics."""
-        self._made[module_id, name] = normalizer
+        self._normalizers[module_id, name] = normalizer
 
     def add_module(self, module_id: str, space: gym.Space | None) -> None:
         """Make all of a module's normalisers now, and not when they are first needed."""
@@ -80,14 +80,16 @@ class Normalizers:
             self.get(module_id, name, space)
 
     def modules(self) -> set[str]:
-        return {module_id for module_id, _ in self._made}
+        return {module_id for module_id, _ in self._normalizers}
 
     def names(self, module_id: str) -> set[Name]:
         """Return what is normalised for a module, or will be once it acts."""
-        return {name for name in self.options if self._made.get((module_id, name), 1) is not None}
+        return {
+            name for name in self.options if self._normalizers.get((module_id, name), 1) is not None
+        }
 
     def output_space(self, space: gym.Space) -> gym.Space:
-        wrapper = self._observing(space) if "observations" in self.options else None
+        wrapper = self._observation_wrapper(space) if "observations" in self.options else None
         return space if wrapper is None else wrapper.single_observation_space
 
     def follow_gamma(self, module_id: str, gamma: float) -> None:
@@ -97,7 +99,7 @@ class Normalizers:
 
     def statistics(self) -> Iterator[tuple[tuple[str, Name, str], MomentsCore]]:
         """Yield the statistics by module, name and path."""
-        for (module_id, name), normalizer in self._made.items():
+        for (module_id, name), normalizer in self._normalizers.items():
             for path, stats in _statistics_of(normalizer).items():
                 yield (module_id, name, path), stats
 
@@ -108,7 +110,7 @@ class Normalizers:
             if key[1] in names:
                 tables[key] = delta(stats)
                 mark_synced(stats)
-        return Deltas(tables, dict(self._unannounced))
+        return Deltas(tables, dict(self._new_spaces))
 
     def merge(self, reports: Sequence[Deltas]) -> None:
         """Add what other processes have seen."""
@@ -124,7 +126,7 @@ class Normalizers:
     def get_state(self, names: Collection[Name] = NAMES) -> dict[str, Any]:
         """Return plain data, without running returns, which end with their episodes."""
         modules: dict[str, Any] = {}
-        for (module_id, name), normalizer in self._made.items():
+        for (module_id, name), normalizer in self._normalizers.items():
             saved = modules.setdefault(module_id, {})
             if normalizer is None or name not in names:
                 continue
@@ -140,7 +142,7 @@ class Normalizers:
         loads = []
         for module_id, saved in by_module(state).items():
             for name in self.options.keys() & saved.keys():
-                entry, own = from_state_dict(saved[name]), self._made.get((module_id, name))
+                entry, own = from_state_dict(saved[name]), self._normalizers.get((module_id, name))
                 if own is None and name == "observations":
                     own = rebuild(Normalizer, entry)
                 elif own is None:
@@ -153,7 +155,7 @@ class Normalizers:
             for module_id, name, normalizer, load, gamma in loads:
                 load()
                 self._put(module_id, name, normalizer)
-                self._unannounced.pop(module_id, None)
+                self._new_spaces.pop(module_id, None)
                 if gamma is not None:
                     self.follow_gamma(module_id, gamma)
 
@@ -168,7 +170,7 @@ class Normalizers:
         if name == "values":
             return ValueNormalizer(**self.options[name])
         if name == "observations":
-            wrapper = self._observing(space)
+            wrapper = self._observation_wrapper(space)
         else:
             wrapper = NormalizeReward(_Spaces(self._slots), **copy.deepcopy(self.options[name]))
             if "gamma" not in self.options[name]:
@@ -177,7 +179,7 @@ class Normalizers:
             wrapper.normalizer.freeze()
         return wrapper and wrapper.normalizer
 
-    def _observing(self, space: Any) -> Any:
+    def _observation_wrapper(self, space: Any) -> Any:
         """Return a wrapper whose normaliser fits a space; None if there is nothing to normalise."""
         options = copy.deepcopy(self.options["observations"])
         leaves = tree.flatten(nest_of(space))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ import torch
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, to_numpy
 from vecprep._arrays.checks import check_float, check_int, leaves_of
-from vecprep._core import core_of
 from vecprep._persistence.interrupts import Commit
-from vecprep.augment import Compose
 from vecprep.replay import PhasicBuffer
 from vecprep.rllib import _ray
 from vecprep.rllib._augment import Augmentation, AugmentBatch
@@ -66,36 +64,11 @@ class PhasicCallback(Callback):
         self._epochs = check_int("epochs", epochs, 1)
         self._minibatch_size = check_int("minibatch_size", minibatch_size, 1)
         self._clone_weight = check_float("clone_weight", clone_weight, 0)
-        self._transform = transform
-        if transform is not None and core_of(Compose(transform, seed=0)).converts:
-            raise ValueError("transform cannot hold a ToFloat: scale the frames in the module")
+        self._augment = None if transform is None else AugmentBatch(transform, None)
         self._cooldown = check_int("cooldown", cooldown, 0)
         self._limit = math.inf if max_phases is None else check_int("max_phases", max_phases, 0)
-        self._phases = self._place = 0  # the place is negative during a cooldown
+        self._phases = self._batches = 0  # the batches of this phase; negative during a cooldown
         self._losses: dict[str, list[float]] = {}
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        iterations_per_phase: int = 32,
-        epochs: int = 6,
-        minibatch_size: int = 1024,
-        clone_weight: float = 1.0,
-        transform: Augmentation | None = None,
-        cooldown: int = 0,
-        max_phases: int | None = None,
-    ) -> type[Self]:
-        """Return the class to pass to `config.callbacks`."""
-        return cls._with(
-            iterations_per_phase=iterations_per_phase,
-            epochs=epochs,
-            minibatch_size=minibatch_size,
-            clone_weight=clone_weight,
-            transform=transform,
-            cooldown=cooldown,
-            max_phases=max_phases,
-        )
 
     def _start(self, run: Run) -> None:
         algorithm = run.algorithm
@@ -105,7 +78,7 @@ class PhasicCallback(Callback):
                 "remove it, or use PPO with use_critic=True"
             )
         nodes = _ray.on_learners(algorithm, lambda learner: learner.node)
-        _ray.on_learners(algorithm, partial(_join_learner, self._size, self._transform, nodes))
+        _ray.on_learners(algorithm, partial(_join_learner, self._size, self._augment, nodes))
         # PPO sends the weights to its runners, and evaluates, only after this call.
         _ray.surround(algorithm.learner_group, "update", self._update)
 
@@ -114,11 +87,12 @@ class PhasicCallback(Callback):
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         results = update(*args, **kwargs)
-        is_on = self._phases < self._limit
-        counts = self._on_learners(Phase.finish_update, is_on and 0 <= self._place < self._size)
-        if is_on:
-            self._place += 1
-            if self._place >= self._size:
+        has_phases_left = self._phases < self._limit
+        keeps = has_phases_left and 0 <= self._batches < self._size
+        counts = self._on_learners(Phase.finish_update, keeps)
+        if has_phases_left:
+            self._batches += 1
+            if self._batches >= self._size:
                 self._run_phase(counts)
         return results
 
@@ -132,7 +106,7 @@ class PhasicCallback(Callback):
             steps = math.ceil(max(rows) / self._minibatch_size)
             plan = module_id, self._epochs, steps, sum(rows) / len(rows), self._clone_weight, seed
             self._losses[module_id] = np.mean(self._on_learners(Phase.fit, *plan), 0).tolist()
-        self._phases, self._place = self._phases + 1, -self._cooldown
+        self._phases, self._batches = self._phases + 1, -self._cooldown
         self._on_learners(Phase.clear, self._phases >= self._limit)
 
     def _learn(self, result: dict[str, Any]) -> None:
@@ -144,7 +118,7 @@ class PhasicCallback(Callback):
 
     def _get_state(self) -> dict[str, Any]:
         shares = self._on_learners(Phase.copy_rows)
-        return {"phases": self._phases, "place": self._place, "learners": shares}
+        return {"phases": self._phases, "place": self._batches, "learners": shares}
 
     def _prepare_load(self, state: Mapping[str, Any]) -> Commit:
         phases = check_int("the saved count of phases", state["phases"], 0)
@@ -159,10 +133,10 @@ class PhasicCallback(Callback):
             self._on_learners(Phase.clear, True)
             batches = min(place, self._size) if phases < self._limit else 0
             for module_id, saved in shares.items():
-                for index in range(batches):  # dealt out anew, so the learners may be more or fewer
+                for index in range(batches):  # split anew, since the number of learners may differ
                     parts = [_part(rows, index, batches) for rows in saved]
                     self._on_learners(Phase.take_share, module_id, parts)
-            self._phases, self._place = phases, place
+            self._phases, self._batches = phases, place
 
         return commit
 
@@ -176,8 +150,8 @@ def _part(rows: Batch, index: int, parts: int) -> Batch:
     return tree.map_leaves(lambda _, leaf: leaf[start:stop], rows)
 
 
-def _join_learner(size: int, transform: Any, nodes: list[str], learner: Any) -> None:
-    phase = learner.vecprep_phase = Phase(learner, size, transform, nodes)
+def _join_learner(size: int, augment: Any, nodes: list[str], learner: Any) -> None:
+    phase = learner.vecprep_phase = Phase(learner, size, augment, nodes)
     # Right after the targets are made, and so before an `AugmentBatch`.
     connectors = _ray.learner_pipeline(learner).connectors
     last = _ray.advantage_estimators(learner, "auxiliary phase")[-1]
@@ -185,12 +159,11 @@ def _join_learner(size: int, transform: Any, nodes: list[str], learner: Any) -> 
 
 
 class Phase(_ray.ConnectorV2):
-    """One learner's stored batches and its part in a phase. As a connector it only looks on."""
+    """One learner's stored batches and its part in a phase. As a connector it changes nothing."""
 
-    def __init__(self, learner: Any, size: int, transform: Any, nodes: list[str]) -> None:
+    def __init__(self, learner: Any, size: int, augment: Any, nodes: list[str]) -> None:
         super().__init__()
-        self._learner, self._size, self._nodes = learner, size, nodes
-        self._augment = None if transform is None else AugmentBatch(transform, None)
+        self._learner, self._size, self._augment, self._nodes = learner, size, augment, nodes
         self._latest: dict[str, Any] = {}
         self.buffers: dict[str, PhasicBuffer] = {}
         for module_id in filter(self._trains, learner.module.keys()):
@@ -209,8 +182,7 @@ class Phase(_ray.ConnectorV2):
             )
         return isinstance(learner.module[module_id].unwrapped(), _ray.ValueFunctionAPI)
 
-    def _scale(self, module_id: str) -> Any:
-        """Return the normaliser of a module's value targets, or None."""
+    def _value_normalizer(self, module_id: str) -> Any:
         normalizers = getattr(self._learner, "vecprep_normalizers", None)
         return normalizers and normalizers.get(module_id, "values")
 
@@ -222,10 +194,10 @@ class Phase(_ray.ConnectorV2):
         """Store or drop the latest batch, and count the rows of each module that trains."""
         latest, self._latest = self._latest, {}
         for module_id in filter(self._trains, latest if keeps else ()):
-            columns, scale = latest[module_id], self._scale(module_id)
+            columns, normalizer = latest[module_id], self._value_normalizer(module_id)
             targets = columns[Columns.VALUE_TARGETS]
-            if scale is not None:  # its statistics will have moved by the time of the phase
-                targets = scale.denormalize(targets)
+            if normalizer is not None:  # its statistics will have moved by the time of the phase
+                targets = normalizer.denormalize(targets)
             rows = {"obs": columns[Columns.OBS], "value_targets": targets}
             # RLlib adds a row to each episode, which is no step and has no real target.
             is_step = columns.get(Columns.LOSS_MASK, torch.ones_like(targets))
@@ -274,12 +246,12 @@ class Phase(_ray.ConnectorV2):
         self, module_id: str, epochs: int, steps: int, mean_rows: float, weight: float, seed: Any
     ) -> list[float]:
         """Run a module's phase, and return its losses. `mean_rows` is over all learners."""
-        learner, rows, scale = self._learner, self._rows(module_id), self._scale(module_id)
+        learner, rows = self._learner, self._rows(module_id)
         module, targets = learner.module[module_id].unwrapped(), rows["value_targets"]
         policy_of = module.get_train_action_dist_cls().from_logits
         shuffler = np.random.default_rng(seed and [*seed, _ray.learner_index(learner)])
         if self._augment:
-            core_of(self._augment.transform).generator.reseed(int(shuffler.integers(2**63)))
+            self._augment.reseed(int(shuffler.integers(2**63)))
 
         def forward(part: torch.Tensor, augment: Any = None) -> tuple[Any, Any]:
             # A learner with fewer rows than steps still takes part in each, with a spare row.
@@ -291,7 +263,8 @@ class Phase(_ray.ConnectorV2):
         with torch.no_grad():
             parts = torch.arange(len(targets), device=targets.device).tensor_split(steps)
             before = torch.cat([forward(p)[1][Columns.ACTION_DIST_INPUTS] for p in parts])
-        targets = targets if scale is None else scale.normalize(targets)
+        if (normalizer := self._value_normalizer(module_id)) is not None:
+            targets = normalizer.normalize(targets)
         totals = targets.new_zeros(2)
         for _ in range(epochs):
             order = torch.from_numpy(shuffler.permutation(len(targets))).to(targets.device)
@@ -300,9 +273,9 @@ class Phase(_ray.ConnectorV2):
                 values = module.compute_values(batch, embeddings=outputs.get(Columns.EMBEDDINGS))
                 errors = (values[: len(part)] - targets[part]).square() / 2
                 policy = policy_of(outputs[Columns.ACTION_DIST_INPUTS])
-                gaps = policy_of(before[part] if len(part) else before[:1]).kl(policy)[: len(part)]
+                kl = policy_of(before[part] if len(part) else before[:1]).kl(policy)[: len(part)]
                 # Each row weighs the same, however many its learner has.
-                losses = torch.stack([errors.sum(), gaps.sum()]) * (steps / mean_rows)
+                losses = torch.stack([errors.sum(), kl.sum()]) * (steps / mean_rows)
                 gradients = learner.compute_gradients({module_id: losses[0] + weight * losses[1]})
                 learner.apply_gradients(learner.postprocess_gradients(gradients))
                 totals += losses.detach()

@@ -2,10 +2,11 @@
 
 # ruff: noqa: SLF001
 
+import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial, wraps
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, ParamSpec, Self, TypeVar
 
 from vecprep import _migrations
 from vecprep._arrays.checks import listing
@@ -18,6 +19,8 @@ from vecprep.rllib._hyperparameters import Value
 from vecprep.rllib._normalizers import Normalizers
 
 Hook = Callable[..., None]
+Options = ParamSpec("Options")
+Kind = TypeVar("Kind")
 
 
 def always(hook: Hook) -> Hook:
@@ -74,11 +77,21 @@ class Callback(_ray.RLlibCallback):
             hook(self, **kwargs)
 
     @classmethod
-    def _with(cls, *args: Any, **kwargs: Any) -> type[Self]:
-        """Bind arguments, since RLlib builds a callback with none."""
-        cls(*args, **kwargs)  # a wrong argument fails here, not in a remote process
-        members = {"__init__": BoundInit(cls, args, kwargs), "__module__": cls.__module__}
-        return type(cls.__name__, (cls,), members | {"_binds_defaults": True})
+    def of(
+        cls: Callable[Options, Kind], *args: Options.args, **kwargs: Options.kwargs
+    ) -> type[Kind]:
+        """Return a class with these options for `config.callbacks`, which passes a callback none.
+
+        The defaults are bound too, so a checkpoint keeps them if a later release has others.
+        """
+        base: Any = cls
+        ours = next(each for each in base.__mro__ if Callback in each.__bases__)
+        options = inspect.signature(ours.__init__).bind(None, *args, **kwargs)
+        options.apply_defaults()
+        init = BoundInit(base, options.args[1:], options.kwargs)
+        base(*init.args, **init.kwargs)  # a wrong option fails here, not in a remote process
+        members = {"__init__": init, "__module__": base.__module__, "_binds_defaults": True}
+        return type(base.__name__, (base,), members)
 
     @always
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
@@ -160,7 +173,7 @@ class Run:
             raise
 
     def refuse(self, mistake: str) -> None:
-        """Raise, unless the config is that of a stored run, which goes on as it was."""
+        """Raise, unless the config comes from a checkpoint, whose run must still resume."""
         if not self._is_stored:
             raise ValueError(mistake)
 
@@ -261,7 +274,7 @@ class Run:
         return state
 
     def _prepare_load(self, saved: Mapping[str, Any]) -> Commit:
-        """Check the callbacks' states. One that only the config has stays as it is."""
+        """Check the callbacks' states. A callback that has none in `saved` stays as it is."""
         own = self._stateful()
         with reporting_damage("vecprep's part of the checkpoint"):
             _checkpoints.check_normalized_alike(self.normalizers, saved)
@@ -276,7 +289,10 @@ class Run:
         self._apply()
 
     def _prepare_restore(self, path: Any, component: str | None, filesystem: Any = None) -> Commit:
-        """Check before any weights load. Of a whole checkpoint, `set_state` loads our part."""
+        """Check a checkpoint before any weights load, and return the commit for a component.
+
+        A whole checkpoint needs none, since RLlib passes it to `set_state`.
+        """
         place, module_ids = _checkpoints.locate(path, filesystem), self.algorithm.config.policies
         if component is not None:
             return _checkpoints.prepare_warm_start(self.normalizers, module_ids, component, *place)
@@ -289,5 +305,5 @@ class Run:
         try:
             restore(path, **kwargs)
             run_atomically(commit)
-        finally:  # a part, or a restore that failed halfway, may have brought an old rate
+        finally:  # even a partial or failed restore may have overwritten the learning rate
             self._apply()

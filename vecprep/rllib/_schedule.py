@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, Self, SupportsFloat, TypeAlias, TypedDict, Unpack
+from typing import Any, SupportsFloat, TypeAlias, TypedDict, Unpack
 
 from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
 from vecprep.rllib._hyperparameters import Value, module_values
@@ -40,6 +40,14 @@ class ScheduleCallback(Callback):
     Values are set when the algorithm is built or restored, and after every iteration.
     `result["vecprep"]` holds the values for the next one.
 
+    Args:
+        relative: Multiply the config's own value, that of each optimizer and module, by the
+            schedule. Tune can then search that value, and PBT can change it.
+        **schedules: For `lr`, `gamma`, `lambda_`, `entropy_coeff`, `clip_param`,
+            `vf_loss_coeff`, `grad_clip` or `tau`: any function from a step to a value, or a
+            number. `lr` drives every optimizer; SAC's can also be driven apart, as
+            `actor_lr`, `critic_lr` and `alpha_lr`.
+
     Examples:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
         >>> from vecprep.schedules import Linear
@@ -67,20 +75,6 @@ class ScheduleCallback(Callback):
                 "ScheduleCallback has nothing to drive: pass a schedule, as in "
                 "ScheduleCallback.of(lr=Linear(5e-4, 0, 1_000_000))"
             )
-
-    @classmethod
-    def of(cls, *, relative: bool = False, **schedules: Unpack[Schedules]) -> type[Self]:
-        """Return the class to pass to `config.callbacks`.
-
-        Args:
-            relative: Multiply the config's own value, that of each optimizer and module, by the
-                schedule. Tune can then search that value, and PBT can change it.
-            **schedules: For `lr`, `gamma`, `lambda_`, `entropy_coeff`, `clip_param`,
-                `vf_loss_coeff`, `grad_clip` or `tau`: any function from a step to a value, or a
-                number. `lr` drives every optimizer; SAC's can also be driven apart, as
-                `actor_lr`, `critic_lr` and `alpha_lr`.
-        """
-        return cls._with(relative=relative, **schedules)
 
     def _start(self, run: Run) -> None:
         for name, schedule in self._schedules.items():

@@ -14,6 +14,7 @@ from vecprep._arrays.rows import any_from, own_copy, with_axes
 from vecprep._ops.faults import MISMATCH_ADVICE
 from vecprep._ops.ring import MISMATCH_LIMIT
 from vecprep._ops.slots import ROLLOUT, UNKNOWN
+from vecprep._persistence.saved import State, check_saved_array
 from vecprep.replay._gae import gae
 from vecprep.replay._storage.memory import zeros
 from vecprep.replay._storage.steps import AGENTS, Steps
@@ -43,38 +44,41 @@ class Episodes:
         terminated: Where all unmasked agents are.
         truncated: Where any unmasked agent is.
         ended: Where all unmasked agents are one or the other.
-        due: Where the next transition begins an episode. It has a row for after the newest step.
+        next_is_first: Where the next transition begins an episode, with a row for after the last.
     """
 
     def __init__(self, slots: Steps, held: int, starts: np.ndarray) -> None:
         self._slots, names = slots, (*ROLLOUT[3:], *slots.stores.keys() & {AGENTS})
         views = [to_numpy(slots.view(name, held)) for name in names]
-        self.valid, self._told, axes = views[2], views[3], max(x.ndim for x in views)
+        self.valid, self._given_first, axes = views[2], views[3], max(x.ndim for x in views)
         terminated, truncated, _, _, *masked = (with_axes(x, axes) for x in views)
         alive = ~masked[0] if masked else True
         self.terminated = ~any_from(alive & ~terminated, 2)
         self.truncated = any_from(alive & truncated, 2)
         self.ended = ~any_from(alive & ~terminated & ~truncated, 2)
-        self.due = np.concatenate([starts[None], self.ended & self.valid])
+        self.next_is_first = np.concatenate([starts[None], self.ended & self.valid])
         if not self.valid.all():  # an end is carried over the masked steps that follow it
-            numbers = np.arange(1, held + 1)[:, None] * (self.valid | (self._told > 0))
-            self.due[1:] = np.take_along_axis(self.due, np.maximum.accumulate(numbers), 0)
+            numbers = np.arange(1, held + 1)[:, None] * (self.valid | (self._given_first > 0))
+            latest = np.maximum.accumulate(numbers)
+            self.next_is_first[1:] = np.take_along_axis(self.next_is_first, latest, 0)
 
-    def find_firsts(self, in_a_row: Any) -> "Episodes":
-        """Compare observations, and set `first`, `leads_on` and `mismatches`.
+    def find_firsts(self, earlier: Any) -> "Episodes":
+        """Compare observations, and set `first`, `continues` and `mismatches`.
 
-        `leads_on` flags the steps whose `next_obs` the following row has. `mismatches` counts on
-        from `in_a_row`, since a short rollout cannot show that `obs` keeps differing.
+        `continues` flags the steps whose `next_obs` the following row has. `mismatches` counts, for
+        each env, the steps in a row whose `obs` was not the previous `next_obs`. It goes on from
+        `earlier`, since one short rollout cannot show that they keep differing.
         """
-        valid, told, differs = self.valid, self._told, self._slots.differs(len(self.valid))[:-1]
-        to_compare = (valid & ~self.ended)[:-1] & valid[1:] & (told[1:] == UNKNOWN)
-        self.first, self.mismatches = (told > 0) | (self.due[:-1] & valid), in_a_row
+        valid, given = self.valid, self._given_first
+        differs = self._slots.differs(len(valid))[:-1]
+        to_compare = (valid & ~self.ended)[:-1] & valid[1:] & (given[1:] == UNKNOWN)
+        self.first, self.mismatches = (given > 0) | (self.next_is_first[:-1] & valid), earlier
         self.first[1:] |= (restarts := to_compare & differs)
-        self.leads_on = ~self.ended
-        self.leads_on[:-1] = ~self.first[1:] & (valid[1:] | ~differs)
+        self.continues = ~self.ended
+        self.continues[:-1] = ~self.first[1:] & (valid[1:] | ~differs)
         if to_compare.any():
             counts, compared = restarts.sum(0), to_compare.sum(0)
-            self.mismatches = (in_a_row + counts) * (counts == compared)
+            self.mismatches = (earlier + counts) * (counts == compared)
             is_usual = counts.sum() > max(compared.sum() / 2, 2 * len(counts))
             if is_usual or self.mismatches.max() >= MISMATCH_LIMIT:
                 raise ValueError(MISMATCH_ADVICE)
@@ -95,7 +99,8 @@ def estimate(
     held, device = len(episodes.valid), slots.working_device()
     on_device = partial(to_kind, device=device)
     rewards, terminated, truncated = (on_device(slots.view(name, held)) for name in ROLLOUT[2:5])
-    valid = episodes.valid & ~to_numpy(any_from(~(abs(rewards) < math.inf), 2))  # a file's NaN
+    # `add` refuses a reward that is not finite, but a load or an assignment may bring one.
+    valid = episodes.valid & ~to_numpy(any_from(~(abs(rewards) < math.inf), 2))
     if given_rewards is not None:
         mask = agents_mask(slots, on_device(valid))
         rewards = _check_rewards(given_rewards, device, mask, terminated, truncated)
@@ -114,17 +119,17 @@ def estimate(
         next_values[...] = given_next
         if given_next.ndim < values.ndim:
             # If the sum is not episodic, `gae` finds the value after each end but the last.
-            leads_on = episodes.leads_on if options["episodic"] else episodes.follows(valid)
-            inside = on_device(leads_on[:-1])
+            continues = episodes.continues if options["episodic"] else episodes.follows(valid)
+            inside = on_device(continues[:-1])
             next_values[:-1][inside] = values[1:][inside]
-            valid = valid & (leads_on | ~needs_next) if options["episodic"] else valid
-    mask, is_cut = agents_mask(slots, on_device(valid)), on_device(~episodes.follows(valid))
+            valid = valid & (continues | ~needs_next) if options["episodic"] else valid
+    mask, is_last = agents_mask(slots, on_device(valid)), on_device(~episodes.follows(valid))
     if critic is None or mask.ndim > 2:
         values[~mask] = 0
-    truncated = truncated | with_axes(is_cut, truncated.ndim)
+    truncated = truncated | with_axes(is_last, truncated.ndim)
     found = gae(rewards, values, next_values, terminated, truncated, mask=mask, **options)
     estimates = {
-        name: writable(to_kind(x, slots.device))
+        name: _writable(x, slots.device)
         for name, x in zip(ESTIMATES, (values, *found), strict=True)
     }
     is_same = np.array_equal(valid, episodes.valid)
@@ -140,8 +145,23 @@ def agents_mask(slots: Steps, mask: Array) -> Array:
     return with_axes(mask, masked.ndim) & ~masked
 
 
-def writable(values: Array) -> Array:
-    """Return values that can be changed in place, also outside torch's inference mode."""
+def load_finished(saved: State, rows: Any, shape: tuple[int, int], device: Any) -> Finished:
+    """Check the saved estimates of [time, env] steps, and the saved rows of their transitions."""
+    rows = check_saved_array("rows", rows, (len(rows),), np.int64)
+    if rows.min(initial=0) < 0 or rows.max(initial=0) >= math.prod(shape):
+        raise ValueError("the saved rows of the transitions are damaged")
+    mask, estimates = np.zeros(shape, np.bool_), {}
+    mask.reshape(-1)[rows] = True
+    own = partial(np.require, requirements=["O", "W"])  # `copy.copy` passes the original's views
+    for name in ESTIMATES:
+        values = check_saved_array(name, saved[name], shape + saved["value"].shape[2:], np.float32)
+        estimates[name] = _writable(own(values), device)
+    return Finished(shape[0], own(rows), estimates, to_kind(mask, device))
+
+
+def _writable(values: Array, device: Any) -> Array:
+    """Return values on a device that can be changed in place, also outside inference mode."""
+    values = to_kind(values, device)
     return own_copy(values) if is_tensor(values) and values.is_inference() else values
 
 

@@ -6,20 +6,16 @@ from numpy.typing import NDArray
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Array, Batch
-from vecprep._arrays.checks import check_bool, check_int, check_numbers, leaves_of
+from vecprep._arrays.checks import check_bool, check_int, leaves_of
 from vecprep._arrays.types import ArrayT, NestT
 
 
 def rollout_shape(name: str, rollout: Batch) -> tuple[int, int]:
     """Return the steps and envs of a rollout's first array."""
-    for path, leaf in tree.flatten(rollout).items():
-        shape = tuple(check_numbers(name + tree.where(path), leaf).shape)
-        if len(shape) < 2:
-            raise ValueError(
-                f"{name}{tree.where(path)} must have shape (time, env, ...), got {shape}"
-            )
-        return shape[0], shape[1]
-    raise ValueError(f"{name} must hold at least one array, got {rollout!r}")
+    path, leaf = next(iter(leaves_of(name, rollout, ()).items()))
+    if len(shape := tuple(leaf.shape)) < 2:
+        raise ValueError(f"{name}{tree.where(path)} must have shape (time, env, ...), got {shape}")
+    return shape[0], shape[1]
 
 
 @overload

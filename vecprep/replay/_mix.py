@@ -8,8 +8,8 @@ from typing import Any, overload
 import numpy as np
 
 from vecprep._arrays import tree
-from vecprep._arrays.backend import Array, is_tensor
 from vecprep._arrays.checks import check_float, check_int
+from vecprep._arrays.formulas import library_of
 from vecprep._core import core_of
 from vecprep.replay._prioritized import PrioritizedReplayBuffer
 from vecprep.replay._samples import Ends, KindT, Sample, SequenceSample
@@ -78,7 +78,9 @@ def mix(
         if share
     )
     leaves = [tree.flatten(batch) for batch in others]
-    return tree.map_leaves(lambda path, leaf: _join([leaf, *(o[path] for o in leaves)]), first)
+    return tree.map_leaves(
+        lambda path, leaf: library_of(leaf).concatenate([leaf, *(o[path] for o in leaves)]), first
+    )
 
 
 @lru_cache(maxsize=16)
@@ -130,11 +132,3 @@ def _check_alike(
         for name, own, other in zip(("obs", "action"), stores[first], stores[index], strict=True):
             if difference := own.schema.difference(other.schema):
                 raise ValueError(f"the {name} of buffer {index} {difference} as in buffer {first}")
-
-
-def _join(parts: list[Array]) -> Array:
-    if not is_tensor(parts[0]):
-        return np.concatenate(parts)
-    import torch
-
-    return torch.cat(parts)

@@ -15,14 +15,15 @@ from vecprep._persistence.saved import State, check_same_settings
 from vecprep._persistence.stateful import locked
 from vecprep.replay._base import Buffer, assign, check_saved_count
 from vecprep.replay._flatten import rollout_shape
+from vecprep.replay._minibatches import check_extras, read_minibatches, shuffled
 from vecprep.replay._storage.memory import is_host
-from vecprep.replay._storage.slots import Slots, shuffled
-from vecprep.replay._storage.store import Schema, Store
+from vecprep.replay._storage.slots import Slots
+from vecprep.replay._storage.store import Schema
 
 _NAMES = ("obs", "value_targets")
 _ROW = (1, 1)
 """The shape of a slot once rollouts have differed. Until then a slot is a whole rollout."""
-_HEADROOM = 1.05
+_HEADROOM = 1.05  # on the size of a phase, as estimated from the rollouts so far
 
 Shape = tuple[int, ...]
 
@@ -101,7 +102,10 @@ class PhasicBuffer(Buffer):
     def _view(self, name: str) -> Batch:
         if self._slots is None:
             raise ValueError(f"the buffer is empty: it has no {name} before a rollout is stored")
-        return self._slots.view(name, _slots_for(self._shapes, self._slots.shape[1:]))
+        return self._slots.view(name, self._used(self._slots))
+
+    def _used(self, slots: Slots) -> int:
+        return _slots_for(self._shapes, slots.shape[1:])
 
     def _is_finished(self) -> bool:
         return self._max_phases is not None and self._phases >= self._max_phases
@@ -134,7 +138,10 @@ class PhasicBuffer(Buffer):
             }
             slots = self._allocate(schemas, (self._size, *shape))
         with locked(self._lock):
-            batches = _check_rollout(slots.stores, shape, obs, value_targets)
+            batches = (
+                slots.stores["obs"].check("obs", obs, shape),
+                slots.stores["value_targets"].check(_NAMES[1], value_targets, shape, converts=True),
+            )
             if self._waiting:
                 self._slots, self._waiting = slots, self._waiting - 1
                 return False
@@ -144,8 +151,7 @@ class PhasicBuffer(Buffer):
             slot = shape if shape == slots.shape[1:] else _ROW
             if slot != slots.shape[1:] or _slots_for(shapes, slot) > slots.shape[0]:
                 # Free the unused room first, so that two phases need not fit in memory.
-                used = _slots_for(self._shapes, slots.shape[1:])
-                self._slots = slots = self._moved(slots, (used, *slots.shape[1:]))
+                self._slots = slots = self._moved(slots, (self._used(slots), *slots.shape[1:]))
                 slots = self._moved(slots, self._room_for(shapes, slot))
             _put(slots, start, math.prod(shape), batches)
             self._slots, self._shapes = slots, shapes
@@ -165,7 +171,7 @@ class PhasicBuffer(Buffer):
         """Return new slots with the rows held."""
         new = self._allocate({name: store.schema for name, store in old.stores.items()}, shape)
         if self._shapes:
-            held = [old.view(name, _slots_for(self._shapes, old.shape[1:])) for name in _NAMES]
+            held = [old.view(name, self._used(old)) for name in _NAMES]
             _put(new, 0, _slots_for(self._shapes, _ROW), held)
         return new
 
@@ -191,7 +197,7 @@ class PhasicBuffer(Buffer):
             if phase != self._phases:
                 raise ValueError("the phase that these minibatches belong to has ended")
 
-        extras = slots.check_extras(extras, _NAMES, _slots_for(self._shapes, slots.shape[1:]))
+        extras = check_extras(extras, _NAMES, (self._used(slots), *slots.shape[1:]))
         steps, num_envs = np.transpose(self._shapes)
         lengths, rows = np.repeat(steps, num_envs), np.arange(steps @ num_envs)
         with locked(self._lock):
@@ -205,7 +211,7 @@ class PhasicBuffer(Buffer):
             ends, lengths = np.cumsum(lengths)[order], lengths[order]
             order = by_segment[rows + np.repeat(ends - np.cumsum(lengths), lengths)]
             sizes = np.add.reduceat(lengths, np.arange(0, len(lengths), segments)).tolist()
-        return slots.minibatches(_NAMES, extras, order, sizes, check_current)
+        return read_minibatches(slots, _NAMES, extras, order, sizes, check_current)
 
     def end_phase(self) -> None:
         """Drop the rollouts held, count the phase and start the cooldown."""
@@ -269,15 +275,6 @@ def _slots_for(shapes: Sequence[Shape], slot: Shape) -> int:
 def _check_shape(saved: Any) -> Shape:
     steps, num_envs = (check_saved_count("shape", size) for size in saved)
     return check_int("steps", steps, 1), check_int("envs", num_envs, 1)
-
-
-def _check_rollout(
-    stores: dict[str, Store], shape: Shape, obs: Batch, value_targets: Batch
-) -> tuple[Batch, Batch]:
-    return (
-        stores["obs"].check("obs", obs, shape),
-        stores["value_targets"].check("value_targets", value_targets, shape, converts=True),
-    )
 
 
 def _put(slots: Slots, start: int, rows: int, batches: Sequence[Batch]) -> None:

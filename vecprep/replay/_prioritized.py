@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from vecprep._arrays.backend import Array, dtype_name, to_numpy
 from vecprep._arrays.checks import check_float, check_int, check_numbers
 from vecprep._arrays.types import ArrayLike, Device, Tensor
+from vecprep._core.settings import FixedSetting
 from vecprep._ops import sum_tree
 from vecprep._ops.faults import check_counted
 from vecprep._ops.ring import ADDED, HELD, NEXT
@@ -49,6 +50,8 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
     """
 
     _also_loads = ("ReplayBuffer",)
+    alpha = FixedSetting[float]()
+    epsilon = FixedSetting[float]()
 
     @overload
     def __init__(
@@ -76,16 +79,6 @@ class PrioritizedReplayBuffer(ReplayBuffer[KindT]):
         super().__init__(num_envs, capacity, device=device, **options)  # type: ignore[misc]
         tree = empty_tree(self._num_envs, self._capacity, alpha, epsilon, self._device)
         self._tree = self._core.tree = tree
-
-    @property
-    def alpha(self) -> float:
-        """How much priorities count."""
-        return self._tree.alpha
-
-    @property
-    def epsilon(self) -> float:
-        """What is added to each priority."""
-        return self._tree.epsilon
 
     def sample(self, batch_size: int, beta: float | Tensor = 0.4) -> PrioritizedSample[KindT]:
         """Draw n-step transitions by priority, with replacement.

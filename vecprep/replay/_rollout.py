@@ -6,23 +6,37 @@ from typing import Any, Generic, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from vecprep._arrays import tree
 from vecprep._arrays.backend import refuse_in_capture, to_kind, to_numpy
 from vecprep._arrays.checks import check_bool, check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor, TorchDevice
 from vecprep._core import HasCore
+from vecprep._core.settings import FixedSetting
 from vecprep._ops.faults import check_counted
 from vecprep._ops.info import join_info, split_info
 from vecprep._ops.slots import ROLLOUT
-from vecprep._persistence.interrupts import Commit, all_of, run_atomically
-from vecprep._persistence.saved import State, check_same_settings, check_saved_array
+from vecprep._persistence.interrupts import Commit, run_atomically
+from vecprep._persistence.saved import State, check_same_settings
 from vecprep.replay._base import Buffer, assign, check_saved_count
-from vecprep.replay._engines.rollout import RolloutEngine, rollout_schemas
-from vecprep.replay._estimates import ESTIMATES, Episodes, Finished, agents_mask, estimate, writable
+from vecprep.replay._engines.rollout import RolloutEngine
+from vecprep.replay._estimates import (
+    ESTIMATES,
+    Episodes,
+    Finished,
+    agents_mask,
+    estimate,
+    load_finished,
+)
+from vecprep.replay._minibatches import (
+    Read,
+    check_extras,
+    read_minibatches,
+    read_sequences,
+    sequence_rows,
+    shuffled,
+    unflattened,
+)
 from vecprep.replay._samples import KindT
-from vecprep.replay._storage.slots import shuffled
 from vecprep.replay._storage.steps import AGENTS, Steps
-from vecprep.replay._storage.store import Schema, Spec
 
 
 class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
@@ -53,6 +67,9 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         >>> rollout.clear()
     """
 
+    num_envs = FixedSetting[int]()
+    steps = FixedSetting[int]()
+
     @overload
     def __init__(
         self: "RolloutBuffer[NDArray[Any]]", num_envs: int, steps: int, *, device: None = None,
@@ -70,17 +87,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         super().__init__(device, seed)
         self._core = RolloutEngine(self._lock, self._shape, self._device)
         self._finished: Finished | None = None
-        self._mismatches: Any = 0  # those of the last rollout that was cleared
-
-    @property
-    def num_envs(self) -> int:
-        """How many envs each `add` brings."""
-        return self._shape[1]
-
-    @property
-    def steps(self) -> int:
-        """How many steps fill the buffer."""
-        return self._shape[0]
+        self._mismatches: Any = 0  # the count of `Episodes`, carried from rollout to rollout
 
     @property
     def device(self) -> TorchDevice | None:
@@ -132,7 +139,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
         with self._lock:
             shape = self._view("mask").shape
             rows = self._filled_slots("obs").next_obs(np.arange(shape[0] * shape[1]))
-            return _unflattened(rows.batch(), *shape)
+            return unflattened(rows.batch(), *shape)
 
     @property
     def first(self) -> KindT:
@@ -185,11 +192,11 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     def _episodes(self, wanted: str) -> Episodes:
         core, slots = self._core, self._filled_slots(wanted)
         core.join()
-        core.doubt_firsts()
+        core.forget_firsts()
         episodes = Episodes(slots, core.held, slots.starts & (core.recorder is None))
         episodes.find_firsts(self._mismatches)
         if core.recorder is not None:  # which alone knows whether the envs show a final observation
-            episodes.leads_on[-1:] = ~to_numpy(core.recorder.first)
+            episodes.continues[-1:] = ~to_numpy(core.recorder.first)
         return episodes
 
     def _results(self, wanted: str) -> Finished:
@@ -291,14 +298,15 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             shaped [sample, ...]. They have any `info`, and `mask` if that has axes for agents.
         """
         count, finished = check_int("count", count, 1), self._results("minibatches")
-        if count > self.steps * self.num_envs:
+        if count > self._shape[0] * self._shape[1]:
             raise ValueError(
                 f"{self.steps} steps in {self.num_envs} envs cannot fill {count} minibatches: "
                 "count is their number, not their size"
             )
         own = {"mask": self.mask} if AGENTS in self._filled_slots("minibatches").stores else {}
-        deal, order, sizes = self._epoch(finished, finished.rows, count, extras, own)
-        return deal(order, sizes)
+        read, rows = self._start_epoch(finished, finished.rows, extras, own)
+        size, larger = divmod(len(rows), count)
+        return read(rows, [size + (i < larger) for i in range(min(count, len(rows)))])
 
     def sequences(
         self, count: int, *, length: int | None = None, extras: Mapping[str, AnyBatch] | None = None
@@ -315,58 +323,39 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             What `minibatches` gives, with `first` and `mask`, shaped [time, sequence, ...].
         """
         count, finished = check_int("count", count, 1), self._results("sequences")
-        held, num_envs = finished.steps, self.num_envs
-        if (length := held if length is None else check_int("length", length, 1)) > self.steps:
-            raise ValueError(
-                f"length must be at most the rollout's {self.steps} steps, got {length}"
-            )
+        held, (steps, num_envs) = finished.steps, self._shape
+        if (length := held if length is None else check_int("length", length, 1)) > steps:
+            raise ValueError(f"length must be at most the rollout's {steps} steps, got {length}")
         if count > (most := -(-held // length) * num_envs):
             raise ValueError(
                 f"{most} sequences of {length} steps cannot fill {count} minibatches: lower count, "
                 "which is their number and not their size, or lower length"
             )
-        rows = (
-            np.arange(most * length).reshape(-1, length, num_envs).swapaxes(1, 2).reshape(most, -1)
-        )
-        rows, own = (
-            rows[np.isin(rows, finished.rows).any(1)],
-            {"first": self.first, "mask": self.mask},
-        )
-        deal, rows, sizes = self._epoch(finished, rows, count, extras, own)
-        parts = [part.T for part in np.split(rows, np.cumsum(sizes, dtype=int))[:-1]]
-        order = np.concatenate([rows[:0], *parts], axis=None)
-        padded = np.minimum(order, (held - 1) * num_envs + order % num_envs)
+        own = {"first": self.first, "mask": self.mask}
+        rows = sequence_rows(finished.rows, held, num_envs, length)
+        read, rows = self._start_epoch(finished, rows, extras, own)
+        return read_sequences(read, rows, count, held, num_envs, (*own, *ESTIMATES), self._device)
 
-        def shaped(batch: dict[str, Any], part: np.ndarray) -> dict[str, Any]:
-            batch = _unflattened(batch, *part.shape)
-            if (is_padding := part >= held * num_envs).any():
-                for name in (*own, *ESTIMATES):
-                    batch[name][to_kind(is_padding, self._device)] = 0
-            return batch
-
-        return map(shaped, deal(padded, [part.size for part in parts]), parts)
-
-    def _epoch(
-        self, finished: Finished, rows: np.ndarray, count: int, extras: Any, own: dict[str, Any]
-    ) -> tuple[Callable[..., Iterator[dict[str, Any]]], np.ndarray, list[int]]:
-        """Return a function that deals rows, `rows` shuffled, and the sizes of their parts."""
+    def _start_epoch(
+        self, finished: Finished, rows: np.ndarray, extras: Any, own: dict[str, Any]
+    ) -> tuple[Read, np.ndarray]:
+        """Return a function that reads minibatches with `own` and `extras`, and `rows` shuffled."""
         slots = self._filled_slots("minibatches")
         stored = split_info(slots.stores["action"].nesting)
-        taken = ("obs", *stored, *ESTIMATES, *own)
-        extras = finished.estimates | own | slots.check_extras(extras, taken, finished.steps)
+        taken, leading = ("obs", *stored, *ESTIMATES, *own), (finished.steps, self._shape[1])
+        extras = finished.estimates | own | check_extras(extras, taken, leading)
 
         def check_current() -> None:
             if self._current() is not finished:
                 raise ValueError("the rollout has changed since its minibatches were asked for")
 
-        def deal(order: np.ndarray, sizes: list[int]) -> Iterator[dict[str, Any]]:
-            for batch in slots.minibatches(("obs", "action"), extras, order, sizes, check_current):
+        def read(order: np.ndarray, sizes: list[int]) -> Iterator[dict[str, Any]]:
+            names = "obs", "action"
+            for batch in read_minibatches(slots, names, extras, order, sizes, check_current):
                 yield batch | split_info(batch["action"]) if "info" in stored else batch
 
         with self._lock:
-            rows = shuffled(rows, self._generator)
-        size, larger = divmod(len(rows), count)
-        return deal, rows, [size + (i < larger) for i in range(min(count, len(rows)))]
+            return read, shuffled(rows, self._generator)
 
     def clear(self) -> None:
         """Make room for the next rollout, whose steps will overwrite the views of this one."""
@@ -380,18 +369,18 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
             if core.recorder is None:
                 if not (episodes and self._current()):
                     episodes = Episodes(slots, core.held, slots.starts)
-                starts = episodes.due[-1]
-            run_atomically(
-                lambda: self._hold(0, None), slots.clear, lambda: setattr(slots, "starts", starts)
-            )
+                starts = episodes.next_is_first[-1]
 
-    def _hold(self, steps: int, finished: Finished | None) -> None:
-        self._core.hold(steps)
-        self._finished = finished
+            def commit() -> None:
+                core.hold(0)
+                slots.clear()
+                self._finished, slots.starts = None, starts
+
+            run_atomically(commit)
 
     def _get_state(self) -> State:
         self._core.join_host()
-        self._core.doubt_firsts()
+        self._core.forget_firsts()
         finished = self._current()
         return {
             "num_envs": self.num_envs,
@@ -406,53 +395,17 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     def _prepare_load(self, state: State) -> Commit:
         check_same_settings(state, {"num_envs": self.num_envs, "steps": self.steps})
         held = check_saved_count("number of steps", state["held"], self.steps)
-        draw, slots, finished = check_saved_count("draw", state["draw"]), None, None
-        fill = all_of()
-        self._core.join_host()
-        if held or state["stores"]:
-            own, is_empty = self._core.slots, not self._core.held
-            names = *ROLLOUT, *state["stores"].keys() & {AGENTS}
-            slots, fill = Steps.prepare_load(
-                state["stores"], names, self._shape, held, self._device, own, is_empty
-            )
-            _check_saved_schemas({n: x.schema for n, x in slots.stores.items()})
-            fill = all_of(fill, slots.prepare_rest(state["stores"], held))
-        self._core.check_reuse(slots is self._core.slots)
+        draw, finished = check_saved_count("draw", state["draw"]), None
+        load_steps = self._core.prepare_load(state["stores"], held)
         if held and state["estimates"] is not None:
-            rows = check_saved_array("rows", state["real"], (len(state["real"]),), np.int64)
-            if rows.min(initial=0) < 0 or rows.max(initial=0) >= held * self.num_envs:
-                raise ValueError("the saved rows of the transitions are damaged")
-            mask, saved = np.zeros((held, self.num_envs), np.bool_), state["estimates"]
-            mask.reshape(-1)[rows], shape = True, (*mask.shape, *saved["value"].shape[2:])
-            arrays = {n: check_saved_array(n, saved[n], shape, np.float32) for n in ESTIMATES}
-            # Copies only a view, which is what a shallow copy gets from `_get_state`.
-            owned = {name: np.require(x, requirements=["O", "W"]) for name, x in arrays.items()}
-            estimates = {name: writable(to_kind(x, self._device)) for name, x in owned.items()}
-            rows = np.require(rows, requirements=["O", "W"])
-            finished = Finished(held, rows, estimates, to_kind(mask, self._device))
+            shape = held, self.num_envs
+            finished = load_finished(state["estimates"], state["real"], shape, self._device)
 
         def commit() -> None:
-            fill()
-            self._core.slots, self._core.loads = slots, self._core.loads + 1
-            self._hold(held, finished)
-            self._generator.state = draw
+            load_steps()
+            self._finished, self._generator.state = finished, draw
 
         return commit
 
     def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "num_envs": self.num_envs, "steps": self.steps}
-
-
-def _unflattened(batch: Any, *leading: int) -> Any:
-    return tree.map_leaves(lambda _, leaf: leaf.reshape(*leading, *leaf.shape[1:]), batch)
-
-
-def _check_saved_schemas(schemas: dict[str, Schema]) -> None:
-    """Require what `add` would have allocated."""
-    axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[2:5])
-    flag_axes = (axes[: len(x)] for x in flags)
-    expected = rollout_schemas(schemas["obs"], schemas["action"], axes, *flag_axes)
-    if agents := schemas.get(AGENTS):
-        expected[AGENTS] = Schema(None, {"": Spec(axes[: len(agents.specs[""].shape)], "bool")})
-    if any(schemas[name].specs != schema.specs for name, schema in expected.items()):
-        raise ValueError("the saved rollout is damaged: its arrays do not fit together")
+        return {**super()._settings(), "num_envs": self._shape[1], "steps": self._shape[0]}

@@ -151,9 +151,9 @@ def prepare_warm_start(
                 cause = f"was trained {_in_words(names)}" if is_inside else "is in no checkpoint"
                 raise ValueError(
                     f"{folder} {cause}, but module {module_id!r} is built "
-                    f"{_in_words(own.names(module_id))}, so weights and statistics would not match. "
-                    "Restore from inside the checkpoint of an algorithm that normalises alike, or "
-                    "take weights alone with algorithm.learner_group.set_weights"
+                    f"{_in_words(own.names(module_id))}, so weights and statistics would not "
+                    "match. Restore from inside the checkpoint of an algorithm that normalises "
+                    "alike, or take weights alone with algorithm.learner_group.set_weights"
                 )
         return own.prepare_load({"modules": saved})
 

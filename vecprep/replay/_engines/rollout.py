@@ -5,20 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from vecprep._arrays.backend import (
-    Array,
-    Batch,
-    is_capturing,
-    refuse_in_capture,
-    to_kind,
-)
+from vecprep._arrays.backend import Array, Batch, is_capturing, refuse_in_capture, to_kind
 from vecprep._arrays.checks import check_mask, check_numbers
 from vecprep._arrays.formulas import library_of
 from vecprep._arrays.rows import any_from, pick_rows, with_axes
 from vecprep._ops import faults
 from vecprep._ops.columns import Shape, Stack
 from vecprep._ops.slots import ROLLOUT, UNKNOWN, RolloutState
-from vecprep._persistence.interrupts import run_or_repair
+from vecprep._persistence.interrupts import Commit, all_of, run_or_repair
+from vecprep._persistence.saved import State
 from vecprep.pickles import Lock
 from vecprep.replay._engines.base import Engine, bind_add, check_shaped, check_step, first_batches
 from vecprep.replay._storage.memory import zeros
@@ -46,7 +41,7 @@ class RolloutEngine(Engine):
         with self.lock:
             self.join_host()
             held = int(self._cursors[0])
-            # No replay changes a full rollout, so its minibatches need not wait again.
+            # No replay of a graph changes a full rollout, so its minibatches need not wait.
             self._held = None if self.order.is_captured and held < self._shape[0] else held
         return held
 
@@ -72,7 +67,7 @@ class RolloutEngine(Engine):
         held, slots = self._held, self.slots
         if slots is not None and held == slots.packed + slots.window:
             slots.pack(held)
-        self._held = None  # in case the step is cut short
+        self._held = None  # in case the step raises or is interrupted
         if slots is None:
             run_or_repair(partial(self._add_first, *step), self._release)
         elif AGENTS in slots.stores or not (
@@ -87,7 +82,7 @@ class RolloutEngine(Engine):
         (steps, num_envs), device = self._shape, self._device
         axes = _check_axes(num_envs, *numbers)
         schema = partial(Schema.of, leading=(num_envs,), device=device)
-        schemas = rollout_schemas(schema("obs", obs), schema("action", action), *axes)
+        schemas = _schemas(schema("obs", obs), schema("action", action), *axes)
         what = f"a rollout of {steps:,} steps in {num_envs:,} envs"
         self.slots = Steps.empty(schemas, self._shape, device, what, "lower steps")
         self._check_and_add(self.slots, *step)
@@ -134,11 +129,31 @@ class RolloutEngine(Engine):
         view, at = slots.view(AGENTS, self._shape[0]), self._cursors[:1]
         view[at % len(view)] = library_of(at).where(at < len(view), masked, view[:1])
 
-    def doubt_firsts(self) -> None:
-        """Have a recorder's steps compared, since it cannot know what the buffer has loaded."""
+    def forget_firsts(self) -> None:
+        """Distrust a recorder's `first=False`: a load may have replaced the step before it."""
         if self.recorder is not None and self.slots is not None:
             first = self.slots.view("first", self.held)
             first[first == 0] = UNKNOWN
+
+    def prepare_load(self, saved: State, held: int) -> Commit:
+        """Check the saved stores of `held` steps, and return the commit that loads them."""
+        self.join_host()
+        slots, fill = None, all_of()
+        if held or saved:
+            names = *ROLLOUT, *saved.keys() & {AGENTS}
+            slots, fill = Steps.prepare_load(
+                saved, names, self._shape, held, self._device, self.slots, not self.held
+            )
+            _check_saved_schemas({name: store.schema for name, store in slots.stores.items()})
+            fill = all_of(fill, slots.prepare_next_obs(saved, held))
+        self.check_reuse(slots is self.slots)
+
+        def commit() -> None:
+            fill()
+            self.slots, self.loads = slots, self.loads + 1
+            self.hold(held)
+
+        return commit
 
     def end_episodes(self, mask: Array, *, truncated: bool) -> None:
         """Flag these envs' newest step as truncated if it has not ended: a reset cuts it short."""
@@ -147,11 +162,8 @@ class RolloutEngine(Engine):
                 self.join()
                 names = ("terminated", "truncated", "mask")
                 terminated, newest, valid = (slots.view(name, held)[-1] for name in names)
-                ended = (
-                    [terminated, slots.view(AGENTS, held)[-1]]
-                    if AGENTS in slots.stores
-                    else [terminated]
-                )
+                masked = [slots.view(AGENTS, held)[-1]] if AGENTS in slots.stores else []
+                ended = terminated, *masked
                 axes = max(x.ndim for x in (*ended, newest))
                 running = with_axes(to_kind(mask, self._device) & valid, axes)
                 for flags in ended:
@@ -176,13 +188,23 @@ class RolloutEngine(Engine):
         return {}
 
 
-def rollout_schemas(
+def _schemas(
     obs: Schema, action: Schema, reward: Shape, terminated: Shape, truncated: Shape
 ) -> dict[str, Schema]:
     """Return each store's schema, given the axes that rewards and flags have after the env's."""
     specs = Spec(reward, "float32"), Spec(terminated, "bool"), Spec(truncated, "bool")
     numbers = (Schema(None, {"": spec}) for spec in (*specs, Spec((), "bool"), Spec((), "int8")))
     return dict(zip(ROLLOUT, (obs, action, *numbers), strict=True))
+
+
+def _check_saved_schemas(schemas: dict[str, Schema]) -> None:
+    """Require what `add` would have allocated."""
+    axes, *flags = (schemas[name].specs[""].shape for name in ROLLOUT[2:5])
+    expected = _schemas(schemas["obs"], schemas["action"], axes, *(axes[: len(x)] for x in flags))
+    if agents := schemas.get(AGENTS):
+        expected[AGENTS] = Schema(None, {"": Spec(axes[: len(agents.specs[""].shape)], "bool")})
+    if any(schemas[name].specs != schema.specs for name, schema in expected.items()):
+        raise ValueError("the saved rollout is damaged: its arrays do not fit together")
 
 
 def _check_axes(num_envs: int, reward: Any, terminated: Any, truncated: Any) -> list[Shape]:

@@ -1,4 +1,4 @@
-"""Loading rings into larger ones. Each env's is turned as it is copied, to begin at its oldest."""
+"""Loading rings into larger ones. Each env's is rotated as it is copied, so its oldest is first."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ def plan_growth(cursors: np.ndarray, saved_capacity: int, capacity: int, depth: 
     moved, slots = cursors.copy(), saved_capacity + depth
     moved[HEAD], moved[NEXT] = (cursors[USED] - 1) % (capacity + depth), cursors[HELD]
     oldest_slot = (cursors[HEAD] + 1 - cursors[USED]) % slots
-    positions = partial(_copy_turned, (cursors[NEXT] - cursors[HELD]) % saved_capacity)
+    positions = partial(_copy_rotated, (cursors[NEXT] - cursors[HELD]) % saved_capacity)
 
     def records(target: Array, index: Index, block: Array) -> None:
         block = to_numpy(block).copy()
@@ -33,10 +33,10 @@ def plan_growth(cursors: np.ndarray, saved_capacity: int, capacity: int, depth: 
         slot[...] = np.where((slot >= 0) & (slot < slots), (slot - shift) % slots, -1)  # or damaged
         positions(target, index, block)
 
-    return Growth(moved, partial(_copy_turned, oldest_slot), positions, records)
+    return Growth(moved, partial(_copy_rotated, oldest_slot), positions, records)
 
 
-def _copy_turned(oldest: np.ndarray, target: Array, index: Index, block: Array) -> None:
+def _copy_rotated(oldest: np.ndarray, target: Array, index: Index, block: Array) -> None:
     """Copy a block of [env, place, ...] so that each env's `oldest` place becomes its first."""
     spans: Any = [slice(i, i + 1) if type(i) is int else i for i in index if i is not ...]
     envs, places, *inner = spans + [slice(None)] * (2 - len(spans))

@@ -23,7 +23,7 @@ class Steps(Slots):
         recent: A ring of `window` steps that takes each `next_obs`. On the host it is short, and
             `pack` empties it. A device has it whole, since it could not pack without waiting.
         packed: How many steps have left the ring. Their `next_obs` is the following step's `obs`,
-            but for the rows that are kept apart.
+            except in the rows where the two differ, which are kept separately.
         starts: The envs whose first transition here begins an episode.
     """
 
@@ -41,12 +41,12 @@ class Steps(Slots):
 
     def clear(self) -> None:
         self.packed = 0
-        self._apart: list[tuple[np.ndarray, Store]] = []
+        self._differing: list[tuple[np.ndarray, Store]] = []
 
     def pack(self, held: int) -> None:
         """Free the ring of all steps but the newest."""
         if len(rows := self._differing_in_ring(held)):
-            self._apart.append((rows, self._copy(self.recent, rows % self.recent.rows)))
+            self._differing.append((rows, self._copy(self.recent, rows % self.recent.rows)))
         self.packed = held - 1
 
     def newest_next_obs(self, held: int) -> dict[str, Array]:
@@ -57,7 +57,7 @@ class Steps(Slots):
     def differs(self, held: int) -> np.ndarray:
         """Flag the steps whose `next_obs` is not the following `obs`. The newest has none."""
         flags = np.zeros((held, self.shape[1]), np.bool_)
-        for rows in (self._differing_in_ring(held), *(rows for rows, _ in self._apart)):
+        for rows in (self._differing_in_ring(held), *(rows for rows, _ in self._differing)):
             flags.reshape(-1)[rows] = True
         flags[-1:] = True
         return flags
@@ -69,7 +69,7 @@ class Steps(Slots):
             return self._copy(self.recent, rows % self.recent.rows)
         found, at = self._copy(obs, (rows + num_envs) % obs.rows), np.arange(older, len(rows))
         self._move(found, at, self.recent, rows[at] % self.recent.rows)
-        for own, store in self._apart:
+        for own, store in self._differing:
             at = rows.searchsorted(own) % len(rows)
             wanted = np.flatnonzero(rows[at] == own)
             self._move(found, at[wanted], store, wanted)
@@ -112,8 +112,8 @@ class Steps(Slots):
         next_obs = self.next_obs(rows).get_state((1, len(rows), 1), len(rows))
         return {**state, "next_obs": {**next_obs, "rows": rows}, "starts": self.starts}
 
-    def prepare_rest(self, state: State, held: int) -> Commit:
-        """Return the commit that loads what is not in `stores`, once those are filled."""
+    def prepare_next_obs(self, state: State, held: int) -> Commit:
+        """Return the commit that loads `next_obs` and `starts`, once `stores` are filled."""
         num_envs, saved = self.shape[1], state["next_obs"]
         starts = state.get("starts", np.zeros(num_envs, np.bool_))
         check_saved_array("starts of episodes", starts, (num_envs,), np.bool_)
@@ -134,7 +134,7 @@ class Steps(Slots):
             following = to_kind(rows[:older] + num_envs, self.working_device())
             kept = np.flatnonzero(to_numpy(self._compare(store, slice(older), following)))
             self._move(self.recent, newest % self.recent.rows, store, np.arange(older, len(rows)))
-            self._apart, self.starts = [(rows[kept], self._copy(store, kept))], starts.copy()
+            self._differing, self.starts = [(rows[kept], self._copy(store, kept))], starts.copy()
             self.packed = max(held - 1, 0)
 
         return commit

@@ -10,11 +10,12 @@ from typing import Any
 from vecprep._arrays.checks import listing
 from vecprep.replay._storage.store import Schema
 from vecprep.replay.demos import _formats, _hdf5
-from vecprep.replay.demos._formats import Outcomes, ReadOptions, Segment
+from vecprep.replay.demos._formats import ReadOptions, Segment
 from vecprep.replay.demos._loader import Loader
+from vecprep.replay.demos._success import Outcomes
 
 VERSION = 3
-"""Raised when files give other transitions than before, since saved states identify them."""
+"""Goes up when a file gives other transitions than before, since states hold their checksum."""
 
 _MAX_KEYS = 200  # in a summary
 
@@ -63,7 +64,7 @@ class Reader:
                     elif segment := _formats.describe(
                         layout, group, episode, self._options, success
                     ):
-                        if outcomes.is_cut_short(group):
+                        if outcomes.ran_out_of_time(group):
                             segment = replace(segment, terminated=None, success=False)
                             self.corrected = 2
                         segments.append(segment)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from tests.state.sync_ranks import RANKS, SCENARIOS
 from vecprep import RunningMeanStd, sync
 from vecprep._core import core_of, pooling
-from vecprep.state._sync import _carrier
+from vecprep.state._sync import _sending_device
 
 
 @pytest.fixture(scope="module")
@@ -107,4 +107,7 @@ def test_a_lone_process_changes_nothing_but_a_launched_one_must_have_joined(monk
 )
 def test_the_numbers_travel_on_the_groups_device_or_the_statistics(backend, devices, expected):
     backends = str(torch.distributed.BackendConfig(backend))
-    assert str(_carrier(backends, [name and torch.device(name) for name in devices])) == expected
+    assert (
+        str(_sending_device(backends, [name and torch.device(name) for name in devices]))
+        == expected
+    )

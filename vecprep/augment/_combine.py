@@ -12,7 +12,7 @@ from vecprep._core import core_of
 from vecprep._core.augment.plan import Param, Plan, count_columns
 from vecprep._ops.draws import skip
 from vecprep._ops.stage import Stage, chain
-from vecprep.augment._custom import on_batch
+from vecprep.augment._custom import function_plan
 from vecprep.augment._transform import Transform
 
 TransformLike: TypeAlias = Transform | Callable[[Any], Any]
@@ -29,7 +29,7 @@ class _Function(Transform):
         self._function = function
 
     def _built_in_plan(self, image: Layout) -> Plan:
-        return on_batch(self._function, image)
+        return function_plan(self._function, image)
 
 
 class _Combination(Transform):

@@ -38,13 +38,13 @@ def _describe(like: Array, shape: tuple[int, ...]) -> str:
     return f"{kind} with dtype {dtype_name(like.dtype)} of shape {shape}"
 
 
-def on_batch(function: Callable[[Any], Any], image: Layout) -> Plan:
+def function_plan(function: Callable[[Any], Any], image: Layout) -> Plan:
     """Return the plan of a plain function."""
     name = getattr(function, "__name__", type(function).__name__)
     return make_plan("custom", image, image, [], lambda x, _: _call(name, function, x, image.shape))
 
 
-def on_frames(
+def methods_plan(
     name: str,
     methods: dict[str, Callable[..., Any]],
     image: Layout,

@@ -25,7 +25,7 @@ from vecprep._persistence.interrupts import Commit, run_or_repair
 from vecprep._persistence.pickling import Pickled, own_class
 from vecprep._persistence.saved import State
 from vecprep._persistence.stateful import Stateful
-from vecprep.augment._custom import on_frames
+from vecprep.augment._custom import methods_plan
 from vecprep.augment._params import at_middle, check_declared, from_params, to_params
 
 Images = TypeVar("Images", bound=AnyArray | Nest)
@@ -230,7 +230,7 @@ class Transform(Stateful, Pickled, HasCore[Augmenter]):
             self._declared[image] = size, fields
         names = _overridden(cls, Transform, _METHODS) or _METHODS
         methods = {name: getattr(self, name) for name in names}
-        return on_frames(cls.__name__, methods, image, image.resized(size), fields)
+        return methods_plan(cls.__name__, methods, image, image.resized(size), fields)
 
     def _declare(self, image: Layout) -> tuple[Size, list[Param]]:
         size = check_size(f"{type(self).__name__}.output_size", self.output_size(image))

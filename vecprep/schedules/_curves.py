@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 from vecprep._arrays.checks import check_bool, check_float, unwrap_scalar
 from vecprep._persistence.pickling import reduce_by_name
 
-_LONG = 1000  # a schedule with more steps than this has no use for a part of its first
+_LONG = 1000  # in a longer schedule, a step between 0 and 1 is a fraction passed by mistake
 
 
 def _lerp(start: float, end: float, fraction: float) -> float:
@@ -29,7 +29,7 @@ def _set_fields(schedule: object, **values: Any) -> None:
 
 
 class _Schedule:
-    _last_step: Any = 0  # from which on the value stays
+    _last_step: Any = 0  # the value is constant from this step on
 
     def for_sb3(self, total_steps: float) -> Callable[[float], float]:
         """Return this schedule as Stable-Baselines3 calls one: with the progress that remains.

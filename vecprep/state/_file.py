@@ -30,7 +30,8 @@ from vecprep.state import _container
 
 _FORMAT = "vecprep"
 _ARRAY = "__array__"  # in the JSON, {"__array__": name} stands for an array
-_MAX_DEPTH, _MAX_NAME, _MAX_OWNERS = 64, 500, 64
+_MAX_DEPTH, _MAX_NAME = 64, 500
+_MAX_OWNERS = 64  # the places that may name one stored array, since each gets a copy
 _ATTEMPTS = 3
 
 
@@ -81,7 +82,7 @@ def _check_limits(value: Any, depth: int = 0, length: int = 0) -> None:
 
 
 def _fingerprint(value: Any, crc: int = 0, large: Collection[str] = ()) -> int:
-    """Hash all arrays but the large ones, whose cursors change with them."""
+    """Hash all arrays but a buffer's large ones: a change to those also moves its cursors."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         for block in blocks_of(value):
             crc = zlib.crc32(_container.bytes_of(block), crc)
@@ -163,8 +164,7 @@ class _Reader:
 @contextlib.contextmanager
 def open_states(path: FilePath) -> Iterator[dict[str, State]]:
     """Yield named states, once the file has proved whole and ours. Large arrays stay in it."""
-    check_path(path)
-    with open(path, "rb") as file:
+    with check_path(path).open("rb") as file:
         (reader := _Reader(file, path)).read()
         yield reader.states
 
@@ -179,8 +179,7 @@ def load_states(path: FilePath, prepare: Callable[[dict[str, State]], Commit]) -
             reader.read()  # damage, if there is any, is the cause to name
             raise
 
-    check_path(path)
-    with open(path, "rb") as file:
+    with check_path(path).open("rb") as file:
         reader = _Reader(file, path)
         load_atomically(check, reader.read)
 
@@ -225,6 +224,7 @@ def _as_damage(path: FilePath, how: str) -> Iterator[None]:
 
 
 def _take_arrays(value: Any, path: str, arrays: dict[str, Any], owners: Any) -> Any:
+    """Return a state as JSON, and put its arrays into `arrays`. `owners` has their names by id."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         if _container.stored_dtype(value) is None:
             raise TypeError(f"cannot save {path!r}: a file holds no arrays of dtype {value.dtype}")

@@ -41,10 +41,6 @@ def find_objects(
     return objects
 
 
-def is_wrapper(obj: object) -> bool:
-    return isinstance(obj, VectorEnv)
-
-
 def _walk(obj: Any, prefix: str, inside_models: bool, to_load: bool) -> Iterator[tuple[str, Any]]:
     if isinstance(obj, Mapping):
         found: list[tuple[str, Any]] = []
@@ -52,7 +48,7 @@ def _walk(obj: Any, prefix: str, inside_models: bool, to_load: bool) -> Iterator
             if not isinstance(key, str) or not key:
                 raise TypeError(f"the names of objects must be non-empty strings, got {key!r}")
             found += _walk(child, join(prefix, key), inside_models, to_load)
-    elif is_stateful(obj) and not is_wrapper(obj):
+    elif is_stateful(obj) and not isinstance(obj, VectorEnv):
         found = [(prefix or kind_of(obj), obj)]
     elif is_model(obj) and inside_models:
         modules = obj.named_modules()

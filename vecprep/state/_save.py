@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 from vecprep._arrays.checks import listing
 from vecprep._arrays.types import FilePath
 from vecprep._core import core_of
@@ -28,7 +30,7 @@ from vecprep._persistence.stateful import (
     prepare_load,
 )
 from vecprep.state._file import load_states, open_states, write_states
-from vecprep.state._objects import Holder, choose, find_objects, is_wrapper, states_in
+from vecprep.state._objects import Holder, choose, find_objects, states_in
 from vecprep.stats import Normalizer
 
 
@@ -120,6 +122,7 @@ def load_state_dict(obj: Holder, state: Mapping[str, Any]) -> None:
 def _prepare_all(
     objects: Mapping[str, StatefulObject], by_name: bool, saved: Mapping[str, State], source: str
 ) -> Commit:
+    """Find and check each object's state. Unless `by_name`, one under another name may serve."""
     states = states_in(saved)
     commits = []
     for name, stateful in objects.items():
@@ -127,7 +130,7 @@ def _prepare_all(
             candidates = [name]
         elif by_name:
             candidates = []
-        elif is_wrapper(stateful):
+        elif isinstance(stateful, VectorEnv):
             candidates = [other for other in saved if other.endswith(f"/{name}")]
         else:
             for kind in kinds_loaded_by(stateful):
@@ -178,7 +181,7 @@ def _prepare_one(stateful: StatefulObject, candidates: Mapping[str, State], sour
     if not fits:
         raise ValueError("; ".join(faults[:5]))
     if len(fits) > 1:
-        key = fits[0].rpartition("/")[0] if is_wrapper(stateful) else fits[0]
+        key = fits[0].rpartition("/")[0] if isinstance(stateful, VectorEnv) else fits[0]
         raise ValueError(
             f"several objects in {source} fit this {kind_of(stateful)}: {listing(fits)}; "
             f"choose one with a dict, as in load({{{key!r}: obj}}, path)"

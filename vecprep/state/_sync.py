@@ -23,8 +23,7 @@ from vecprep.state._objects import Holder, find_objects
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_calls: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
-
+_calls: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # how often each group has synced
 
 Core: TypeAlias = MomentsCore | NormalizerCore | RewardCore | PopArtCore
 
@@ -155,13 +154,13 @@ def _all_gather(values: np.ndarray, group: Any, devices: list[Any]) -> np.ndarra
     import torch
 
     backends = torch.distributed.get_backend_config(group)
-    own = torch.from_numpy(values).to(_carrier(backends, [group.bound_device_id, *devices]))
+    own = torch.from_numpy(values).to(_sending_device(backends, [group.bound_device_id, *devices]))
     gathered = own.new_empty((group.size(), *own.shape))
     torch.distributed.all_gather(list(gathered), own, group=group)
     return gathered.cpu().numpy()
 
 
-def _carrier(backends: str, preferred: list[Any]) -> Any:
+def _sending_device(backends: str, preferred: list[Any]) -> Any:
     """Return a device that a group can send from, by its backends: `"cpu:gloo,cuda:nccl"`."""
     kinds = [pair.partition(":")[0] for pair in backends.split(",")]
     usable = [device for device in preferred if device is not None and device.type in kinds]

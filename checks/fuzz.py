@@ -19,7 +19,7 @@ from pathlib import Path
 from random import Random
 
 from testing.fuzz.targets import TARGETS, pickles, torch_archive
-from testing.subjects import PIECES
+from testing.subjects import RECIPES
 
 EXTRA_MEMORY = 1 << 30
 CPU_SECONDS_A_TRIAL = 20  # enough to compile a kernel for a dtype that the damage brought in
@@ -62,7 +62,7 @@ def main():
     args = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    for prepare in (pickles, torch_archive, *(subject.used for subject in PIECES.values())):
+    for prepare in (pickles, torch_archive, *(subject.used for subject in RECIPES.values())):
         prepare()  # imports and compiles, before the caps
     set_caps()
     counts, faults = {target: Counter() for target in TARGETS}, {}

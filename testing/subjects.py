@@ -18,7 +18,9 @@ FRAMES = np.arange(2 * 6 * 6 * 3, dtype=np.uint8).reshape(2, 6, 6, 3)
 
 
 @dataclass(frozen=True)
-class Piece:
+class Recipe:
+    """How to make a stateful object, and a use that changes its state."""
+
     make: Callable[[], Any]
     use: Callable[[Any], Any]
 
@@ -136,38 +138,40 @@ def popart():
     return head
 
 
-PIECES = {
-    "moments": Piece(lambda: vecprep.RunningMeanStd(2), lambda stats: stats.update(SAMPLES)),
-    "normalizer": Piece(
+RECIPES = {
+    "moments": Recipe(lambda: vecprep.RunningMeanStd(2), lambda stats: stats.update(SAMPLES)),
+    "normalizer": Recipe(
         lambda: vecprep.Normalizer(keys="robot", clip=3.0, decay=0.5),
         lambda normalizer: normalizer(nested_batch()),
     ),
-    "rewards": Piece(
+    "rewards": Recipe(
         lambda: vecprep.RewardNormalizer(2, gamma=0.5),
         lambda scaler: scaler(np.array([2.0, 6.0]), np.array([False, True])),
     ),
-    "values": Piece(lambda: vecprep.ValueNormalizer(2), lambda values: values.update(SAMPLES)),
-    "discount": Piece(
+    "values": Recipe(lambda: vecprep.ValueNormalizer(2), lambda values: values.update(SAMPLES)),
+    "discount": Recipe(
         lambda: schedules.AdaptiveDiscount(0.5, momentum=0.5), lambda gamma: gamma.update(10)
     ),
-    "transform": Piece(lambda: augment.Crop(2, seed=0), lambda crop: crop(FRAMES)),
-    "stack": Piece(stack, play),
-    "logged": Piece(logged, lambda env: (play(env), list(env.return_queue))),
-    "replay": Piece(lambda: replay.ReplayBuffer(2, 8, n_step=2, gamma=0.5, seed=0), add_and_sample),
-    "stacked": Piece(lambda: replay.ReplayBuffer(2, 8, frame_stack=2, seed=0), add_stacks),
-    "prioritised": Piece(
+    "transform": Recipe(lambda: augment.Crop(2, seed=0), lambda crop: crop(FRAMES)),
+    "stack": Recipe(stack, play),
+    "logged": Recipe(logged, lambda env: (play(env), list(env.return_queue))),
+    "replay": Recipe(
+        lambda: replay.ReplayBuffer(2, 8, n_step=2, gamma=0.5, seed=0), add_and_sample
+    ),
+    "stacked": Recipe(lambda: replay.ReplayBuffer(2, 8, frame_stack=2, seed=0), add_stacks),
+    "prioritised": Recipe(
         lambda: replay.PrioritizedReplayBuffer(2, 8, alpha=1.0, seed=0), prioritise
     ),
-    "rollout": Piece(lambda: replay.RolloutBuffer(2, 1, seed=0), roll_out),
-    "frames": Piece(
+    "rollout": Recipe(lambda: replay.RolloutBuffer(2, 1, seed=0), roll_out),
+    "frames": Recipe(
         lambda: wrappers.FrameStack(gym.vector.SyncVectorEnv([Counter] * 2), 3), stack_frames
     ),
-    "recorder": Piece(recorder, record),
-    "demos": Piece(demos, lambda buffer: buffer.sample(16)),
-    "phasic": Piece(lambda: replay.PhasicBuffer(2, seed=0), fill_phase),
-    "module": Piece(lambda: nn.Normalize(2), lambda module: module(torch.from_numpy(SAMPLES))),
-    "scaler": Piece(
+    "recorder": Recipe(recorder, record),
+    "demos": Recipe(demos, lambda buffer: buffer.sample(16)),
+    "phasic": Recipe(lambda: replay.PhasicBuffer(2, seed=0), fill_phase),
+    "module": Recipe(lambda: nn.Normalize(2), lambda module: module(torch.from_numpy(SAMPLES))),
+    "scaler": Recipe(
         lambda: nn.SkrlScaler(2, "cpu"), lambda own: own(torch.from_numpy(SAMPLES), train=True)
     ),
-    "popart": Piece(popart, lambda head: head.update(torch.tensor([[0.0], [10.0]]))),
+    "popart": Recipe(popart, lambda head: head.update(torch.tensor([[0.0], [10.0]]))),
 }

@@ -1,4 +1,4 @@
-"""Every piece under Ctrl-C, beside a saving thread, and as it arrives in another process."""
+"""Every object under Ctrl-C, beside a saving thread, and as it arrives in another process."""
 
 import multiprocessing
 import pickle
@@ -29,7 +29,7 @@ def test_more_random_moments(name, device):
     assert not list(faults(name, device, dict(zip(TRIALS, (50, 10, 5, 2), strict=True)), seed=1))
 
 
-def test_the_trials_notice_a_careless_piece(monkeypatch):
+def test_the_trials_notice_a_careless_object(monkeypatch):
     def change(pair, t, _):
         for stats in pair.values():
             stats.update([t])
@@ -50,7 +50,7 @@ def read_only(array):
 
 
 @each_subject
-def test_a_piece_and_its_batches_may_lie_in_read_only_memory(name):
+def test_an_object_and_its_batches_may_lie_in_read_only_memory(name):
     subject = SUBJECTS[name]
     original = subject.make(None)
     for t in range(CHANGES):
@@ -75,22 +75,22 @@ DRAWS = {
 
 
 class Draws(torch.utils.data.IterableDataset):
-    def __init__(self, piece, draw):
-        self.piece, self.draw = piece, draw
+    def __init__(self, obj, draw):
+        self.obj, self.draw = obj, draw
 
     def __iter__(self):
-        yield digest(plain(self.draw(self.piece)))
+        yield digest(plain(self.draw(self.obj)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_loader_worker_draws_anew_in_each_epoch(name):
-    (changes, draw), piece = DRAWS[name], SUBJECTS[name].make(None)
+    (changes, draw), obj = DRAWS[name], SUBJECTS[name].make(None)
     for t in range(changes):
-        SUBJECTS[name].change(piece, t, np.copy)
-    draw(piece)  # compiles
+        SUBJECTS[name].change(obj, t, np.copy)
+    draw(obj)  # compiles
     forking = multiprocessing.get_context("fork")
     loader = torch.utils.data.DataLoader(
-        Draws(piece, draw), None, num_workers=2, multiprocessing_context=forking
+        Draws(obj, draw), None, num_workers=2, multiprocessing_context=forking
     )
     assert len({batch for _ in range(2) for batch in loader}) == 4

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.released.pieces import PIECES
+from tests.released.pieces import RECIPES
 from tests.test_architecture import PACKAGES
 from tests.wrappers.test_functions import CASES, acting, ours
 from vecprep import Normalizer, augment, nn, replay, wrappers
@@ -26,7 +26,7 @@ PUBLIC = {
 @pytest.fixture(scope="module")
 def objects():
     """One object of each public class."""
-    made = [piece.make() for name, piece in PIECES.items() if not name.startswith("synced")]
+    made = [recipe.make() for name, recipe in RECIPES.items() if not name.startswith("synced")]
     made += [ours(case, acting(case[1])) for case in CASES.values()]
     made.append(wrappers.NumpyToTorch(wrappers.RecordEpisodeStatistics(made[-1])))
     made += [augment.ToFloat(), nn.SkrlScaler(2)]

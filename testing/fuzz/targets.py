@@ -12,7 +12,7 @@ import torch
 
 import vecprep
 from testing.fuzz.mutations import damage_bytes, damage_structure
-from testing.subjects import PIECES, Counter
+from testing.subjects import RECIPES, Counter
 from vecprep.state import import_normalizer
 from vecprep.state._container import StoredArray
 from vecprep.state._file import open_states, write_states
@@ -44,16 +44,16 @@ def read_states(file):
 
 @cache
 def saved(name, file):
-    vecprep.save(PIECES[name].used(), file)
+    vecprep.save(RECIPES[name].used(), file)
     return file.read_bytes(), read_states(file)
 
 
 def state_bytes(random, file):
     """Damage that the checksum must catch."""
-    name = random.choice(list(PIECES))
+    name = random.choice(list(RECIPES))
     content, states = saved(name, file)
     file.write_bytes(damage_bytes(content, random))
-    if is_refused(vecprep.load, PIECES[name].make(), file):
+    if is_refused(vecprep.load, RECIPES[name].make(), file):
         return "refused"
     np.testing.assert_equal(read_states(file), states, "a changed state was accepted")
     return "accepted"
@@ -61,12 +61,12 @@ def state_bytes(random, file):
 
 def state_structure(random, file):
     """Damage under a right checksum, which each object's own checks must catch or survive."""
-    name = random.choice(list(PIECES))
+    name = random.choice(list(RECIPES))
     damaged = damage_structure(saved(name, file)[1], random)
     write_states(lambda: damaged, file)
     is_refused(vecprep.load_normalizer, file)
     is_refused(summarize, file)
-    stateful = PIECES[name].used() if random.random() < 0.5 else PIECES[name].make()
+    stateful = RECIPES[name].used() if random.random() < 0.5 else RECIPES[name].make()
     before = vecprep.state_dict(stateful)
     if is_refused(vecprep.load, stateful, file):
         np.testing.assert_equal(
@@ -75,7 +75,7 @@ def state_structure(random, file):
         return "refused"
     vecprep.save(stateful, file.with_suffix(".again"))
     try:
-        PIECES[name].use(stateful)
+        RECIPES[name].use(stateful)
     except (TypeError, ValueError) as error:  # the loaded shapes or dtypes may not be this data's
         if not error_is_ours(error):
             raise

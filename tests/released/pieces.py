@@ -1,4 +1,4 @@
-"""Every public piece, and a use of it that gives plain data. Stored files name this module."""
+"""Every public object, and a use of it that gives plain data. Stored files name this module."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ import torch
 
 import vecprep
 from testing import subjects as saved
-from testing.subjects import SAMPLES, Piece
+from testing.subjects import SAMPLES, Recipe
 from tests.released import subclasses as mine
 from vecprep import augment, nn, replay, schedules, wrappers
 
@@ -233,8 +233,8 @@ def use_shared(shared):
 
 
 def thrice(*arguments):
-    """Call often enough that a piece takes whatever shortcut it has for a repeated step."""
-    return lambda piece: [piece(*arguments) for _ in range(3)]
+    """Call often enough that an object takes whatever shortcut it has for a repeated step."""
+    return lambda obj: [obj(*arguments) for _ in range(3)]
 
 
 def add_steps(buffer, count=3):
@@ -305,15 +305,15 @@ def itself(result):
 
 
 def on_the_device_path(use):
-    def used(piece):
+    def used(obj):
         with vecprep.use_device_path():
-            return use(piece)
+            return use(obj)
 
     return used
 
 
 def curve(schedule):
-    return Piece(lambda: schedule, lambda curve: [curve(step) for step in (0, 3, 7, 99)])
+    return Recipe(lambda: schedule, lambda curve: [curve(step) for step in (0, 3, 7, 99)])
 
 
 TRANSFORMS = {
@@ -366,11 +366,11 @@ WRAPPERS = {
 
 
 def transform(make):
-    return Piece(lambda: make(seed=3), lambda made: (dict(made.sample(IMAGES)), made(IMAGES)))
+    return Recipe(lambda: make(seed=3), lambda made: (dict(made.sample(IMAGES)), made(IMAGES)))
 
 
 def after(change, read):
-    return lambda piece: (change(piece), read(piece))[1]
+    return lambda obj: (change(obj), read(obj))[1]
 
 
 def moments(stats):
@@ -390,51 +390,51 @@ TENSOR = torch.from_numpy(SAMPLES)
 STEP = SAMPLES[1], np.array([False, True])
 # These are stored before any use. 0.2.0 cannot pickle and load the `Whole` ones after it.
 UNUSED = {
-    "shapeless_normalizer": Piece(vecprep.Normalizer, thrice(SAMPLES)),
-    "empty_replay": Piece(partial(replay.ReplayBuffer, 2, 8, seed=0), add_and_sample_both_ways),
+    "shapeless_normalizer": Recipe(vecprep.Normalizer, thrice(SAMPLES)),
+    "empty_replay": Recipe(partial(replay.ReplayBuffer, 2, 8, seed=0), add_and_sample_both_ways),
     "whole_crop": transform(partial(mine.WholeCrop, 2)),
     "whole_compose": transform(partial(mine.WholeCompose, augment.Crop(2), augment.Flip())),
     "whole_custom": transform(partial(mine.WholeDarken, 4)),
-    "whole_replay": Piece(partial(mine.WholeReplayBuffer, 2, 8, seed=0), add_and_sample_both_ways),
-    "whole_prioritised": Piece(
+    "whole_replay": Recipe(partial(mine.WholeReplayBuffer, 2, 8, seed=0), add_and_sample_both_ways),
+    "whole_prioritised": Recipe(
         partial(mine.WholePrioritizedReplayBuffer, 2, 8, seed=0), saved.prioritise
     ),
-    "whole_rollout": Piece(partial(mine.WholeRolloutBuffer, 2, 3, seed=0), deal_and_refill),
-    "whole_phasic": Piece(partial(mine.WholePhasicBuffer, 2, seed=0), fill_phases),
-    "whole_augmenting_wrapper": Piece(
+    "whole_rollout": Recipe(partial(mine.WholeRolloutBuffer, 2, 3, seed=0), deal_and_refill),
+    "whole_phasic": Recipe(partial(mine.WholePhasicBuffer, 2, seed=0), fill_phases),
+    "whole_augmenting_wrapper": Recipe(
         lambda: mine.WholeAugmentObservation(two_robots("NextStep"), augment.Crop(1), seed=0),
         after(lambda envs: envs.reset(seed=0), drive),
     ),
 }
-PIECES = {
+RECIPES = {
     **UNUSED,
-    **{n: p for n, p in saved.PIECES.items() if n not in NOT_STORED},
-    **{n: Piece(saved.PIECES[n].make, after(saved.PIECES[n].use, r)) for n, r in READS.items()},
+    **{n: p for n, p in saved.RECIPES.items() if n not in NOT_STORED},
+    **{n: Recipe(saved.RECIPES[n].make, after(saved.RECIPES[n].use, r)) for n, r in READS.items()},
     **{name: transform(make) for name, make in TRANSFORMS.items()},
-    "next_step_stack": Piece(partial(stack, "NextStep"), play),
-    "same_step_stack": Piece(partial(stack, "SameStep"), play),
-    "sharers": Piece(sharers, play_both),
-    "subclass": Piece(lambda: Tagged("mine"), lambda tagged: (tagged(SAMPLES), tagged.tag)),
-    "partly_frozen": Piece(partly_frozen, lambda normalizer: normalizer(SAMPLES * 3)),
-    "per_env_rewards": Piece(
+    "next_step_stack": Recipe(partial(stack, "NextStep"), play),
+    "same_step_stack": Recipe(partial(stack, "SameStep"), play),
+    "sharers": Recipe(sharers, play_both),
+    "subclass": Recipe(lambda: Tagged("mine"), lambda tagged: (tagged(SAMPLES), tagged.tag)),
+    "partly_frozen": Recipe(partly_frozen, lambda normalizer: normalizer(SAMPLES * 3)),
+    "per_env_rewards": Recipe(
         lambda: vecprep.RewardNormalizer(2, per_env=True),
         lambda scaler: scaler.rollout(SAMPLES, SAMPLES == 1),
     ),
-    "device_normalizer": Piece(
+    "device_normalizer": Recipe(
         vecprep.Normalizer, on_the_device_path(lambda made: made(torch.from_numpy(SAMPLES)))
     ),
-    "tensor_replay": Piece(
+    "tensor_replay": Recipe(
         lambda: replay.ReplayBuffer(2, 8, device="cpu", seed=0), saved.add_and_sample
     ),
-    "model": Piece(
+    "model": Recipe(
         lambda: torch.nn.Sequential(nn.Normalize(2), torch.nn.Tanh()),
         lambda model: model(torch.from_numpy(SAMPLES)),
     ),
-    "params": Piece(
+    "params": Recipe(
         lambda: augment.Crop(2, seed=0).sample(IMAGES),
         lambda params: (augment.Crop(2).apply(IMAGES, params), params.image_size),
     ),
-    "report": Piece(lambda: partly_frozen().report(SAMPLES * 9), str),
+    "report": Recipe(lambda: partly_frozen().report(SAMPLES * 9), str),
     "constant": curve(schedules.Constant(2.0)),
     "linear": curve(schedules.Linear(1.0, 0.5, 10)),
     "cosine": curve(schedules.Cosine(1.0, 0.5, 10)),
@@ -442,7 +442,7 @@ PIECES = {
     "piecewise": curve(schedules.Piecewise([(0, 1.0), (5, 3.0)], interpolate=False)),
     "delayed": curve(schedules.Linear(1.0, 0.5, 10, begin=2)),
     "interpolated": curve(schedules.Piecewise({0: 1.0, 5: 3.0})),
-    "bounded_discount": Piece(
+    "bounded_discount": Recipe(
         partial(
             schedules.AdaptiveDiscount,
             0.5,
@@ -453,16 +453,16 @@ PIECES = {
         lambda discount: discount.update(10),
     ),
     # Statistics
-    "decaying_moments": Piece(
+    "decaying_moments": Recipe(
         partial(vecprep.RunningMeanStd, 2, decay=0.9, decay_per="sample"), learn
     ),
-    "loaded_moments": Piece(loaded(partial(vecprep.RunningMeanStd, 2)), learn),
-    "loaded_normalizer": Piece(loaded(partial(vecprep.Normalizer, decay=0.5)), sync_and_learn),
-    "synced_normalizer": Piece(partial(vecprep.Normalizer, decay=0.5), sync_and_learn),
-    "nested_normalizer": Piece(
+    "loaded_moments": Recipe(loaded(partial(vecprep.RunningMeanStd, 2)), learn),
+    "loaded_normalizer": Recipe(loaded(partial(vecprep.Normalizer, decay=0.5)), sync_and_learn),
+    "synced_normalizer": Recipe(partial(vecprep.Normalizer, decay=0.5), sync_and_learn),
+    "nested_normalizer": Recipe(
         vecprep.Normalizer, thrice({"a": SAMPLES, "b": (SAMPLES[0], SAMPLES)})
     ),
-    "pixel_normalizer": Piece(
+    "pixel_normalizer": Recipe(
         partial(
             vecprep.Normalizer,
             channel_axis=-1,
@@ -473,40 +473,40 @@ PIECES = {
         ),
         thrice(IMAGES[:2, :3]),
     ),
-    "frozen_normalizer": Piece(
+    "frozen_normalizer": Recipe(
         changed(partly_frozen, vecprep.Normalizer.freeze), thrice(SAMPLES * 3)
     ),
-    "skipping_normalizer": Piece(partial(vecprep.Normalizer, on_nonfinite="ignore"), skip_a_nan),
-    "shared_normalizer": Piece(shared_normalizer, use_shared),
-    "vector_rewards": Piece(
+    "skipping_normalizer": Recipe(partial(vecprep.Normalizer, on_nonfinite="ignore"), skip_a_nan),
+    "shared_normalizer": Recipe(shared_normalizer, use_shared),
+    "vector_rewards": Recipe(
         partial(vecprep.RewardNormalizer, 2, clip=2.0, reset_on_done=False, dtype="float64"),
         thrice(SAMPLES, STEP[1]),
     ),
-    "frozen_rewards": Piece(
+    "frozen_rewards": Recipe(
         partial(vecprep.RewardNormalizer, 2),
         lambda scaler: (scaler(*STEP), scaler.freeze(), scaler.returns),
     ),
-    "floored_values": Piece(
+    "floored_values": Recipe(
         partial(vecprep.ValueNormalizer, 2, decay=0.5, min_var=4.0, dtype="float64"),
-        after(saved.PIECES["values"].use, READS["values"]),
+        after(saved.RECIPES["values"].use, READS["values"]),
     ),
     # Modules
-    "nested_module": Piece(
+    "nested_module": Recipe(
         lambda: nn.Normalize({"a": (2,), "b": (2,)}, decay=0.5),
         thrice({"a": TENSOR, "b": TENSOR * 2}),
     ),
-    "evaluating_module": Piece(
+    "evaluating_module": Recipe(
         lambda: nn.Normalize.from_normalizer(partly_frozen()).eval(), thrice(TENSOR * 3)
     ),
-    "module_subclass": Piece(lambda: mine.ShiftedNormalize(3.0), thrice(TENSOR)),
+    "module_subclass": Recipe(lambda: mine.ShiftedNormalize(3.0), thrice(TENSOR)),
     # Buffers
-    "plain_replay": Piece(partial(replay.ReplayBuffer, 2, 16, seed=0), add_and_sample_both_ways),
-    "wrapped_replay": Piece(partial(replay.ReplayBuffer, 2, 2, seed=0), add_and_sample_both_ways),
-    "retuned_replay": Piece(partial(replay.ReplayBuffer, 2, 8, seed=0), retune),
-    "tensor_stacks": Piece(
+    "plain_replay": Recipe(partial(replay.ReplayBuffer, 2, 16, seed=0), add_and_sample_both_ways),
+    "wrapped_replay": Recipe(partial(replay.ReplayBuffer, 2, 2, seed=0), add_and_sample_both_ways),
+    "retuned_replay": Recipe(partial(replay.ReplayBuffer, 2, 8, seed=0), retune),
+    "tensor_stacks": Recipe(
         partial(replay.ReplayBuffer, 2, 8, frame_stack=2, device="cpu", seed=0), saved.add_stacks
     ),
-    "tensor_priorities": Piece(
+    "tensor_priorities": Recipe(
         partial(replay.PrioritizedReplayBuffer, 2, 8, n_step=2, epsilon=0.5, device="cpu", seed=0),
         lambda buffer: (
             buffer.update_priorities(
@@ -515,72 +515,74 @@ PIECES = {
             sample_both_ways(buffer),
         ),
     ),
-    "replay_subclass": Piece(partial(mine.DoublingReplay, 2), add_and_sample_both_ways),
-    "half_rollout": Piece(partial(replay.RolloutBuffer, 2, 4, seed=0), add_half),
-    "finished_rollout": Piece(partial(replay.RolloutBuffer, 2, 3, seed=0), deal_and_refill),
-    "half_tensor_rollout": Piece(
+    "replay_subclass": Recipe(partial(mine.DoublingReplay, 2), add_and_sample_both_ways),
+    "half_rollout": Recipe(partial(replay.RolloutBuffer, 2, 4, seed=0), add_half),
+    "finished_rollout": Recipe(partial(replay.RolloutBuffer, 2, 3, seed=0), deal_and_refill),
+    "half_tensor_rollout": Recipe(
         partial(replay.RolloutBuffer, 2, 4, device="cpu", seed=0), add_half
     ),
-    "finished_tensor_rollout": Piece(
+    "finished_tensor_rollout": Recipe(
         partial(replay.RolloutBuffer, 2, 3, device="cpu", seed=0), deal_and_refill
     ),
-    "cooling_phasic": Piece(
+    "cooling_phasic": Recipe(
         partial(replay.PhasicBuffer, 2, cooldown=2, max_phases=2, device="cpu", seed=0), fill_phases
     ),
-    "tensor_demos": Piece(partial(demos, n_step=2, device="cpu"), sample_both_ways),
-    "mix": Piece(lambda: {"replay": replay.ReplayBuffer(2, 8, seed=1), "demos": demos()}, mix),
+    "tensor_demos": Recipe(partial(demos, n_step=2, device="cpu"), sample_both_ways),
+    "mix": Recipe(lambda: {"replay": replay.ReplayBuffer(2, 8, seed=1), "demos": demos()}, mix),
     # Wrappers
     **{
-        f"{prefix}_{name}": Piece(partial(robots, wrap, mode), drive)
+        f"{prefix}_{name}": Recipe(partial(robots, wrap, mode), drive)
         for prefix, mode in MODES.items()
         for name, wrap in IN_EACH_MODE.items()
     },
-    **{name: Piece(partial(robots, wrap), drive) for name, wrap in WRAPPERS.items()},
-    "sb3": Piece(sb3, drive_sb3),
+    **{name: Recipe(partial(robots, wrap), drive) for name, wrap in WRAPPERS.items()},
+    "sb3": Recipe(sb3, drive_sb3),
     # Results
-    "samples": Piece(lambda: add_and_sample_both_ways(replay.ReplayBuffer(2, 8, seed=0)), itself),
-    "prioritised_samples": Piece(
+    "samples": Recipe(lambda: add_and_sample_both_ways(replay.ReplayBuffer(2, 8, seed=0)), itself),
+    "prioritised_samples": Recipe(
         lambda: add_and_sample_both_ways(replay.PrioritizedReplayBuffer(2, 8, seed=0)), itself
     ),
-    "minibatches": Piece(lambda: deal_and_refill(replay.RolloutBuffer(2, 3, seed=0)), itself),
-    "health": Piece(lambda: partly_frozen().report(SAMPLES * 9)[""], str),
-    "param": Piece(
+    "minibatches": Recipe(lambda: deal_and_refill(replay.RolloutBuffer(2, 3, seed=0)), itself),
+    "health": Recipe(lambda: partly_frozen().report(SAMPLES * 9)[""], str),
+    "param": Recipe(
         lambda: augment.Param("top", 0, 3, "int64", minus="side"), lambda p: (p.high, p.minus)
     ),
-    "nested_params": Piece(
+    "nested_params": Recipe(
         lambda: augment.Flip(seed=0).sample({"camera": torch.from_numpy(IMAGES)}),
         lambda params: augment.Flip().apply({"camera": IMAGES}, params),
     ),
     # Subclasses that pickle all their attributes; UNUSED and WRAPPERS have more.
-    "whole_moments": Piece(partial(mine.WholeRunningMeanStd, 2), learn),
-    "whole_normalizer": Piece(mine.WholeNormalizer, thrice(SAMPLES)),
-    "whole_nested_normalizer": Piece(mine.WholeNormalizer, thrice({"a": SAMPLES, "b": SAMPLES[0]})),
-    "whole_rewards": Piece(partial(mine.WholeRewardNormalizer, 2), thrice(*STEP)),
-    "whole_values": Piece(
-        partial(mine.WholeValueNormalizer, 2), after(saved.PIECES["values"].use, READS["values"])
+    "whole_moments": Recipe(partial(mine.WholeRunningMeanStd, 2), learn),
+    "whole_normalizer": Recipe(mine.WholeNormalizer, thrice(SAMPLES)),
+    "whole_nested_normalizer": Recipe(
+        mine.WholeNormalizer, thrice({"a": SAMPLES, "b": SAMPLES[0]})
     ),
-    "whole_discount": Piece(mine.WholeAdaptiveDiscount, lambda discount: discount.update(10)),
+    "whole_rewards": Recipe(partial(mine.WholeRewardNormalizer, 2), thrice(*STEP)),
+    "whole_values": Recipe(
+        partial(mine.WholeValueNormalizer, 2), after(saved.RECIPES["values"].use, READS["values"])
+    ),
+    "whole_discount": Recipe(mine.WholeAdaptiveDiscount, lambda discount: discount.update(10)),
 }
 
 
 def begin(name):
-    """Return a piece as it is when it is stored, and the results that it has given by then."""
-    made = PIECES[name].make()
-    return made, plain([] if name in UNUSED else PIECES[name].use(made))
+    """Return an object as it is when it is stored, and the results that it has given by then."""
+    made = RECIPES[name].make()
+    return made, plain([] if name in UNUSED else RECIPES[name].use(made))
 
 
 def holder(made):
-    """Return a piece in a form that `vecprep.save` takes."""
+    """Return an object in a form that `vecprep.save` takes."""
     return {str(i): each for i, each in enumerate(made)} if type(made) is tuple else made
 
 
 def use_after(name, load):
-    """Load a state into a new piece, reset its envs as the docs ask, and use it."""
-    load(held := holder(made := PIECES[name].make()))
+    """Load a state into a new object, reset its envs as the docs ask, and use it."""
+    load(held := holder(made := RECIPES[name].make()))
     for each in held.values() if type(held) is dict else [held]:
         if hasattr(each, "step"):
             each.reset()
-    return plain(PIECES[name].use(made))
+    return plain(RECIPES[name].use(made))
 
 
 def plain(result):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.released import stored
-from tests.released.pieces import PIECES, begin, plain
+from tests.released.pieces import RECIPES, begin, plain
 from tests.released.results import assert_same, results
 
 PICKLES, MODULES = stored("pickles/*"), stored("modules/*")
@@ -19,11 +19,11 @@ def released(release, name):
 
 
 def assert_goes_on(made, release, name):
-    assert_same(plain(PIECES[name].use(made)), results(release)[name]["second"])
+    assert_same(plain(RECIPES[name].use(made)), results(release)[name]["second"])
 
 
 @each_pickle
-def test_a_new_piece_gives_the_released_results(release, name):
+def test_a_new_object_gives_the_released_results(release, name):
     made, first = begin(name)
     assert_same(first, results(release)[name]["first"])
     assert_goes_on(made, release, name)

@@ -36,7 +36,7 @@ def test_a_released_state_dict_loads(release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), state_dicts("own_state_dicts"))
-def test_what_a_pieces_own_method_gave_loads(release, name):
+def test_what_an_objects_own_method_gave_loads(release, name):
     def load(new):
         options = {"strict": True} if isinstance(new, torch.nn.Module) else {}
         new.load_state_dict(state_dicts("own_state_dicts")[release, name], **options)

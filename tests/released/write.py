@@ -18,21 +18,21 @@ sys.path.append("examples")
 
 import vecprep
 from tests.released import algorithm, runs
-from tests.released.pieces import IMAGES, PIECES, begin, holder, plain, use_after
+from tests.released.pieces import IMAGES, RECIPES, begin, holder, plain, use_after
 from tests.released.results import write_results
 from tests.rllib.cluster import local_cluster
 
 
-def write_pieces(release):
+def write_objects(release):
     for folder in ("pickles", "modules", "states"):
         (release / folder).mkdir(parents=True)
     results, state_dicts, own_state_dicts = {}, {}, {}
-    for name, piece in PIECES.items():
+    for name, recipe in RECIPES.items():
         made, first = begin(name)
         (release / f"pickles/{name}.pickle").write_bytes(pickle.dumps(made))
         if isinstance(made, torch.nn.Module):
             torch.save(made, release / f"modules/{name}.pt")
-        results[name] = {"first": first, "second": plain(piece.use(made))}
+        results[name] = {"first": first, "second": plain(recipe.use(made))}
 
         made, _ = begin(name)  # anew, since the tensors of torch's state dicts are views
         if hasattr(made, "state_dict"):
@@ -123,7 +123,7 @@ def write_runs(release):
     write_folder(release, "mujoco_run", runs.start_mujoco, runs.use_mujoco)
 
 
-PARTS = {"pieces": write_pieces, "rllib": write_rllib, "runs": write_runs}
+PARTS = {"objects": write_objects, "rllib": write_rllib, "runs": write_runs}
 
 if __name__ == "__main__":
     version, *parts = sys.argv[1:]

@@ -67,9 +67,9 @@ def drifting_with_an_idle_rank_that_has_no_shape(rank):
 
 
 def one_collective(rank):
-    pieces = {"a": Normalizer({"x": 3, "y": 2}), "b": RunningMeanStd(), "c": PopArt(2)}
+    objects = {"a": Normalizer({"x": 3, "y": 2}), "b": RunningMeanStd(), "c": PopArt(2)}
     before = dist.group.WORLD._get_sequence_number_for_group()
-    sync(pieces)
+    sync(objects)
     assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
 
 
@@ -145,7 +145,7 @@ def mismatches_are_errors_on_every_rank(rank):
     trained.update([900.0, 1100.0])
     if rank == 0:
         head.load_state_dict(trained.state_dict())
-    for piece, message in [
+    for obj, message in [
         (RunningMeanStd(3 if rank else 4), r"shape \(4,\).*shape \(3,\)"),
         (RunningMeanStd((2, 3) if rank else (3, 2)), r"shape \(3, 2\)"),
         (RunningMeanStd(decay=0.5 if rank == 2 else None), "rank 2 has.*decay 0.5"),
@@ -153,7 +153,7 @@ def mismatches_are_errors_on_every_rank(rank):
         (head, "loaded on every rank"),
     ]:
         with pytest.raises(ValueError, match=message):
-            sync(piece)
+            sync(obj)
 
 
 def subgroups(rank):

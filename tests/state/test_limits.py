@@ -15,9 +15,9 @@ from vecprep.cli import main
 from vecprep.state.foreign import _checkpoint, _unpickle
 
 
-def state_file(pieces):
-    checksum = "sha256:" + hashlib.sha256(pieces.encode()).hexdigest()
-    metadata = {"format": "vecprep", "format_version": "1", "pieces": pieces, "checksum": checksum}
+def state_file(text):
+    checksum = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+    metadata = {"format": "vecprep", "format_version": "1", "pieces": text, "checksum": checksum}
     header = json.dumps({"__metadata__": metadata}).encode()
     return len(header).to_bytes(8, "little") + header
 

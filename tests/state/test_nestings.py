@@ -1,4 +1,4 @@
-"""What a batch was, keys and named tuples included, survives every way of storing a piece."""
+"""What a batch was, keys and named tuples included, survives every way of storing an object."""
 
 import enum
 import pickle
@@ -39,7 +39,7 @@ def sampled(buffer):
     return [batch["obs"], batch["action"], batch["next_obs"]]
 
 
-PIECES = {
+RECIPES = {
     "normalizer": (vecprep.Normalizer, lambda own: own(BATCH), lambda own: [own.stats]),
     "replay": (lambda: replay.ReplayBuffer(2, 4), add, sampled),
     "prioritised": (lambda: replay.PrioritizedReplayBuffer(2, 4), add, sampled),
@@ -49,17 +49,17 @@ PIECES = {
 
 
 @pytest.mark.parametrize("way", ["file", "state_dict", "pickle"])
-@pytest.mark.parametrize("name", PIECES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_keys_and_named_tuples_come_back(tmp_path, name, way):
-    make, fill, batches = PIECES[name]
-    fill(piece := make())
+    make, fill, batches = RECIPES[name]
+    fill(obj := make())
     if way == "file":
-        vecprep.save(piece, tmp_path / "state")
+        vecprep.save(obj, tmp_path / "state")
         vecprep.load(loaded := make(), tmp_path / "state")
     elif way == "state_dict":
-        vecprep.load_state_dict(loaded := make(), vecprep.state_dict(piece))
+        vecprep.load_state_dict(loaded := make(), vecprep.state_dict(obj))
     else:
-        loaded = pickle.loads(pickle.dumps(piece))
+        loaded = pickle.loads(pickle.dumps(obj))
     for batch in batches(loaded):
         assert list(batch) == list(BATCH)
         assert type(batch["pose"]) is Pose

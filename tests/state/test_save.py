@@ -105,21 +105,21 @@ def test_state_moves_between_paths(path, file):
 
 
 @pytest.mark.filterwarnings("ignore:.*normalised twice")
-def test_pieces_are_named_by_key_and_kind():
+def test_objects_are_named_by_key_and_kind():
     env = gym.make("CartPole-v1")
     space = gym.spaces.Dict(a=env.observation_space, b=env.observation_space)
     env = gym.wrappers.TransformObservation(env, lambda x: {"a": x, "b": x}, space)
     inner = NormalizeObservation(gym.vector.SyncVectorEnv([lambda: env]), keys="a")
     twice = NormalizeObservation(inner, keys="b")
-    pieces = find_objects({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})
-    assert list(pieces) == [
+    objects = find_objects({"train": {"env": stack(), "gamma": AdaptiveDiscount()}, "twice": twice})
+    assert list(objects) == [
         "train/env/NormalizeObservation",
         "train/env/NormalizeReward",
         "train/gamma",
         "twice/NormalizeObservation",
         "twice/NormalizeObservation_2",
     ]
-    assert pieces["twice/NormalizeObservation"] is inner
+    assert objects["twice/NormalizeObservation"] is inner
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_a_file_may_hold_more_than_the_target(file):
         np.testing.assert_array_equal(normalizer.stats.var, original.env.env.env.obs_rms.var)
 
 
-def test_a_lone_piece_takes_the_only_state_that_fits(file):
+def test_a_lone_object_takes_the_only_state_that_fits(file):
     save({"actor": trained([1, 2]), "critic": trained([3, 4, 5])}, file)
     load(critic := Normalizer(3), file)
     assert critic.stats.mean.tolist() == [3, 4, 5]
@@ -203,7 +203,7 @@ def test_a_lone_piece_takes_the_only_state_that_fits(file):
         load(Normalizer(7), file)
 
 
-def test_a_missing_piece_is_named_with_what_is_there(file):
+def test_a_missing_object_is_named_with_what_is_there(file):
     save(NormalizeObservation(cartpole()), file)
     with pytest.raises(ValueError, match="no 'NormalizeReward'; it has 'NormalizeObservation'"):
         load(stack(), file)
@@ -217,12 +217,12 @@ def test_nothing_loads_unless_everything_does(file):
     target = {"a": trained(8), "b": trained(9)}
     with pytest.raises(ValueError, match=r"'b'.*clip=3\.0"):
         load(target, file)
-    assert [piece.stats.mean.item() for piece in target.values()] == [8, 9]
+    assert [obj.stats.mean.item() for obj in target.values()] == [8, 9]
 
 
 def test_load_normalizer_brings_its_settings_and_takes_a_name(file):
-    pieces = {"critic": trained(0, 4, clip=1.5, center=False), "target_critic": trained(7)}
-    save(pieces | {"gamma": AdaptiveDiscount()}, file)
+    objects = {"critic": trained(0, 4, clip=1.5, center=False), "target_critic": trained(7)}
+    save(objects | {"gamma": AdaptiveDiscount()}, file)
     assert load_normalizer(file, "critic").normalize([[2.0], [9.0]]).tolist() == [[1.0], [1.5]]
     assert load_normalizer(file, "target").stats.mean == 7
     with pytest.raises(ValueError, match="name one of 'critic', 'target_critic'"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vecprep
-from testing.subjects import PIECES
+from testing.subjects import RECIPES
 from tests.released.pieces import plain
 from tests.state.test_save import cartpole, play, stack, trained
 from vecprep import Normalizer, load_state_dict, state_dict
@@ -19,17 +19,17 @@ def through_torch(state):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("name", PIECES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_it_loads_what_a_file_loads(tmp_path, name):
-    piece = PIECES[name]
-    used, from_file, from_dict = piece.used(), piece.make(), piece.make()
+    recipe = RECIPES[name]
+    used, from_file, from_dict = recipe.used(), recipe.make(), recipe.make()
     vecprep.save({"it": used}, tmp_path / "state")
     state = state_dict({"it": used})
-    piece.use(used)  # the state is a copy
+    recipe.use(used)  # the state is a copy
     vecprep.load({"it": from_file}, tmp_path / "state")
     load_state_dict({"it": from_dict}, through_torch(state))
     assert state_dict({"it": from_dict}) == state_dict({"it": from_file})
-    np.testing.assert_equal(plain(piece.use(from_dict)), plain(piece.use(from_file)))
+    np.testing.assert_equal(plain(recipe.use(from_dict)), plain(recipe.use(from_file)))
 
 
 def test_a_whole_stack_resumes_through_other_libraries_wrappers():
@@ -56,7 +56,7 @@ def test_the_methods_of_a_wrapper_cover_those_beneath_it():
     assert (partly.return_rms.count, partly.env.obs_rms.count) == (original.return_rms.count, 0)
 
 
-def test_a_pieces_own_state_dict_loads_too_and_the_reverse_says_how():
+def test_an_objects_own_state_dict_loads_too_and_the_reverse_says_how():
     load_state_dict(fresh := Normalizer(), trained(3).state_dict())
     assert fresh.stats.mean == 3
     with pytest.raises(ValueError, match=r"vecprep\.load_state_dict"):
@@ -79,4 +79,4 @@ def test_what_does_not_fit_changes_nothing():
             load_state_dict(target, wrong)
     with pytest.raises(TypeError, match="object comes first"):
         load_state_dict(state, target)
-    assert [piece.stats.mean.item() for piece in target.values()] == [8, 9]
+    assert [obj.stats.mean.item() for obj in target.values()] == [8, 9]

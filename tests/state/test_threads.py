@@ -50,7 +50,7 @@ def test_a_stack_is_saved_between_two_steps(file):
 
 
 class Outer(Holder):
-    """Changes together with the piece that it holds, and locks from the outside in."""
+    """Changes together with the object that it holds, and locks from the outside in."""
 
     def __init__(self):
         self.content, self.inner = 0, Holder(0)
@@ -72,7 +72,7 @@ class Outer(Holder):
 @pytest.mark.parametrize("order", [1, -1])
 def test_locks_taken_in_any_order_do_not_deadlock(order):
     outer, stop = Outer(), threading.Event()
-    pieces = dict([("outer", outer), ("inner", outer.inner)][::order])
+    objects = dict([("outer", outer), ("inner", outer.inner)][::order])
 
     def keep_changing():
         while not stop.wait(0.0005):
@@ -82,7 +82,7 @@ def test_locks_taken_in_any_order_do_not_deadlock(order):
     try:
         for _ in range(10):
             time.sleep(0.001)
-            states = vecprep.state_dict(pieces)["pieces"]
+            states = vecprep.state_dict(objects)["pieces"]
             assert states["outer"]["content"] == states["inner"]["content"]
     finally:
         stop.set()

@@ -9,7 +9,7 @@ import torch
 
 import vecprep
 from testing.fuzz.targets import read_states
-from testing.subjects import FRAMES, PIECES, demos
+from testing.subjects import FRAMES, RECIPES, demos
 from vecprep import augment, nn, replay, schedules, wrappers
 from vecprep._core.layers import is_stateless
 from vecprep._persistence.saved import FORMAT_VERSION
@@ -28,17 +28,17 @@ def loaded(folder):
     return partial(load, folder)
 
 
-def load(folder, name, piece=None):
-    piece = PIECES[name].make() if piece is None else piece
-    vecprep.load(piece, folder / f"{name}.safetensors")
-    return piece
+def load(folder, name, obj=None):
+    obj = RECIPES[name].make() if obj is None else obj
+    vecprep.load(obj, folder / f"{name}.safetensors")
+    return obj
 
 
 def moments(stats):
     return stats.mean.tolist(), stats.var.tolist(), stats.count
 
 
-def test_every_kind_of_piece_has_a_file_in_the_current_version():
+def test_every_kind_of_object_has_a_file_in_the_current_version():
     files = (FILES / f"version_{FORMAT_VERSION}").iterdir()
     saved = {state["kind"] for file in files for state in states_in(read_states(file)).values()}
     packages = (vecprep, nn, replay, schedules, wrappers)
@@ -100,8 +100,8 @@ def test_stack(loaded):
     ("name", "make"), [("transform", lambda: augment.Crop(2, seed=1)), ("demos", lambda: demos(1))]
 )
 def test_random_draws_go_on(name, make, loaded):
-    use = PIECES[name].use
-    np.testing.assert_equal(use(loaded(name, make())), use(PIECES[name].used()))
+    use = RECIPES[name].use
+    np.testing.assert_equal(use(loaded(name, make())), use(RECIPES[name].used()))
 
 
 def test_replay(loaded):

@@ -112,8 +112,8 @@ def sequence_rows(valid: np.ndarray, held: int, num_envs: int, length: int) -> n
 
     The result is [sequence, time]. An env's last sequence may reach past the `held` steps.
     """
-    rows = np.arange(math.ceil(held / length) * length * num_envs)
-    rows = rows.reshape(-1, length, num_envs).swapaxes(1, 2).reshape(-1, length)
+    in_time_order = np.arange(math.ceil(held / length) * length * num_envs)
+    rows = in_time_order.reshape(-1, length, num_envs).swapaxes(1, 2).reshape(-1, length)
     return rows[np.isin(rows, valid).any(1)]
 
 

@@ -70,7 +70,7 @@ class SingleAgentEnvs:
 
 
 class _NormalizeObservation(NormalizeObservation):
-    def _require_statistics(self) -> None:
+    def _require_statistics(self, *notes: str) -> None:
         """An algorithm may be evaluated before it has trained, and then rightly has none."""
 
 

@@ -145,9 +145,10 @@ def _require_available(what: str, needed: int, available: int | None, advice: st
 def check_fits(what: str, needed: int, advice: str) -> None:
     """Require that the host has `needed` bytes to spare, even when all other buffers are full."""
     _require_available(what, needed, available_bytes(), advice)
-    for drop_garbage in (lambda: None, gc.collect):
-        drop_garbage()
-        with _references_lock:  # unlike iterating, `valuerefs` bears a new buffer meanwhile
+    for collects in (False, True):  # before refusing, free the buffers that nothing refers to
+        if collects:
+            gc.collect()
+        with _references_lock:  # unlike iterating, `valuerefs` is safe if a buffer is added
             others = sum(getattr(array(), "nbytes", 0) for array in _claimed.valuerefs())
         room = available_bytes(min(others, _resident_bytes()))
         if room is None or not others <= room < others + needed:

@@ -29,7 +29,7 @@ Shape = tuple[int, ...]
 
 
 class PhasicBuffer(Buffer):
-    """Keep the observations and value targets of a phase, and return them in minibatches.
+    """Keeps observations and value targets for the auxiliary phase of Phasic Policy Gradient.
 
     The first `add` allocates a whole phase, in the dtypes that come: frames stay uint8.
 
@@ -178,7 +178,7 @@ class PhasicBuffer(Buffer):
     def minibatches(
         self, segments: int, *, extras: Mapping[str, AnyBatch] | None = None, flat: bool = False
     ) -> Iterator[dict[str, Any]]:
-        """Go once through every step held, in a new random order.
+        """Yield minibatches that cover every step held once, in a new random order.
 
         Args:
             segments: The size of a minibatch. A segment is one env's part of one rollout. The last

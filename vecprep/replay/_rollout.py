@@ -287,7 +287,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     def minibatches(
         self, count: int, *, extras: Mapping[str, AnyBatch] | None = None
     ) -> Iterator[dict[str, Any]]:
-        """Go once through the transitions, in a new random order.
+        """Yield `count` minibatches that cover each transition once, in a new random order.
 
         Args:
             count: How many minibatches. Their sizes differ by 1 at most, and none is empty.
@@ -311,7 +311,7 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     def sequences(
         self, count: int, *, length: int | None = None, extras: Mapping[str, AnyBatch] | None = None
     ) -> Iterator[dict[str, Any]]:
-        """Go once through the transitions, in runs of one env's steps, for a recurrent policy.
+        """Yield `count` minibatches of sequences of one env's steps, for a recurrent policy.
 
         Args:
             count: How many minibatches. Their sizes differ by 1 at most, and none is empty.

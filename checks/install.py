@@ -32,7 +32,7 @@ import h5py, numpy as np
 from vecprep.replay import DemoBuffer
 with h5py.File("demos.hdf5", "w") as file:
     file.update(observations=np.ones((5, 2)), actions=np.ones((5, 1)), rewards=np.ones(5),
-                terminals=np.arange(5) == 4)
+                terminals=np.arange(5) == 4, timeouts=np.zeros(5, bool))
 assert len(DemoBuffer("demos.hdf5")) == 5
 """,
     "procgen": """

@@ -2,7 +2,7 @@
 
 A *bound step* is a function that an implementation has specialised to one object's state and to an
 example of its arguments. For arguments that it cannot vouch for, it changes nothing and returns
-None. It always accepts arguments with its example's `signature`, and may accept more.
+None. It always accepts its example, and as a rule all arguments with the same `signature`.
 """
 
 import sys

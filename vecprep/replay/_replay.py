@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from vecprep._arrays.checks import check_int
 from vecprep._arrays.types import AnyBatch, ArrayLike, Device, Tensor
 from vecprep._core.settings import FixedSetting
-from vecprep._ops.faults import check_counted
 from vecprep._ops.info import join_info
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_same_settings
@@ -125,10 +124,12 @@ class ReplayBuffer(TransitionBuffer[KindT]):
                 differences in a row are an error.
             info: More arrays by name, [env, ...], to come back under `"info"`.
         """
-        with self._lock:
-            check_counted(self._core.faults)
+        core = self._core
+        with core.lock:
+            if core.faults is not None:
+                core.check_room()
             action = action if info is None else join_info(action, info)
-            self._core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
+            core.add(obs, action, reward, next_obs, terminated, truncated, mask, first)
 
     def _get_state(self) -> State:
         sizes = {"num_envs": self._num_envs, "capacity": self._capacity}

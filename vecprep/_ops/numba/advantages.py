@@ -1,6 +1,8 @@
 """Advantages in one pass from the last step to the first, with all envs in vector registers."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from vecprep._arrays.backend import (
     takes_device_path,
     to_numpy,
 )
-from vecprep._ops.binding import BoundStep, signature
+from vecprep._ops.binding import BoundStep
+from vecprep._ops.numba.direct import matcher
 from vecprep._ops.numba.jit import inline, lean_kernel
 
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.float64)
@@ -116,40 +119,25 @@ def _as_array(x: Any) -> Any:
 
 
 def bind(episodic: bool, axis: int, *example: Any) -> BoundStep:
-    *numbers, terminated, truncated, mask, gamma = map(_as_array, example[:7])
-    shape, dtypes, array = numbers[0].shape, tuple(x.dtype for x in numbers), np.ndarray
-    flag_shapes = terminated.shape, truncated.shape
-    flag_dtypes, mask_signature = (terminated.dtype, truncated.dtype), signature(mask)
-    dtype = _FLOAT64 if dtypes[1].char in "dg" else _FLOAT32
+    like = *map(_as_array, example[:7]), example[7]
+    shape, accepts = like[0].shape, matcher(*like)
+    dtype = _FLOAT64 if like[1].dtype.char in "dg" else _FLOAT32
+    dtypes = dtype, dtype, dtype, _BOOL, _BOOL, _BOOL
     size, steps, lanes = math.prod(shape), shape[axis], math.prod(shape[axis + 1 :])
-    scan, gamma_signature = _scan if lanes >= _FEW_LANES else _scan_few_lanes, signature(gamma)
+    scan = _scan if lanes >= _FEW_LANES else _scan_few_lanes
 
-    def estimate(
-        rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, mask: Any,
-        gamma: Any, lambda_: float,
-    ) -> tuple[np.ndarray, np.ndarray] | None:  # fmt: skip
-        if not (  # `guarded` would take as long as a small rollout's scan
-            type(rewards) is type(values) is type(next_values) is array
-            and type(terminated) is type(truncated) is array
-            and rewards.shape == values.shape == next_values.shape == shape
-            and (terminated.shape, truncated.shape) == flag_shapes
-            and (rewards.dtype, values.dtype, next_values.dtype) == dtypes
-            and (terminated.dtype, truncated.dtype) == flag_dtypes
-            and (mask is None or signature(mask) == mask_signature)
-            and (type(gamma) is float or signature(gamma) == gamma_signature)
-        ):
+    def prepared(arrays: Sequence[Any]) -> list[Any]:
+        pairs = zip(arrays, dtypes, strict=True)
+        return [x if x is None else _prepared(x, shape, kind) for x, kind in pairs]
+
+    is_prepared = all(map(operator.is_, prepared(like[:6]), like))
+
+    def estimate(*args: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        if not accepts(args):
             return None
+        gamma, lambda_ = args[6:]
         advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
-        arrays: Any = (
-            advantages,
-            returns,
-            _prepared(rewards, shape, dtype),
-            _prepared(values, shape, dtype),
-            _prepared(next_values, shape, dtype),
-            _prepared(terminated, shape, _BOOL),
-            _prepared(truncated, shape, _BOOL),
-            None if mask is None else _prepared(mask, shape, _BOOL),
-        )
+        arrays: Any = advantages, returns, *(args[:6] if is_prepared else prepared(args[:6]))
         if size:
             if axis or len(shape) != 2:
                 arrays = [x if x is None else x.reshape(-1, lanes) for x in arrays]

@@ -22,6 +22,7 @@ from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.columns import Column, Shape, while_current
 from vecprep._ops.faults import check_beta, check_rewards, check_stacks, refuse_update
 from vecprep._ops.numba import priorities, replay, writing
+from vecprep._ops.numba.direct import bind_kernel, matcher
 from vecprep._ops.numba.rows import fetch, regroup
 from vecprep._ops.recorder import Recorder, bind_record
 from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
@@ -104,12 +105,20 @@ def bind_fetch(*example: Array) -> BoundStep:
 def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     if isinstance(example[0], Recorder):
         return bind_record(bind_add, state, *example)
-    add, write_flat = (_ring_writers if isinstance(state, ReplayState) else _rollout_writers)(state)
     arrays = _host_views(example)
-    is_contiguous = all(x.flags.c_contiguous for x in arrays if type(x) is np.ndarray)
-    if not (is_contiguous and write_flat):
+    writers = _ring_writers if isinstance(state, ReplayState) else _rollout_writers
+    add, write_flat = writers(state, arrays if _suits_one_kernel(state, *arrays) else None)
+    if write_flat is None:
         return while_current(state.cursors, guarded(add, *example))
-    add_arrays = _bind_flat(state, write_flat, guarded(add, *arrays))
+    accepts = matcher(*arrays)
+
+    def add_arrays(*step: Any) -> bool | None:
+        if not accepts(step) or (status := write_flat(*step)) is None:
+            return None
+        if status != writing.STORED:
+            check_rewards(step[2], step[6])
+            raise ValueError(_MISMATCH)
+        return True
 
     def add_tensors(*step: Any) -> bool | None:
         _refuse_capture("adding to")
@@ -118,8 +127,8 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     return while_current(state.cursors, add_tensors if any(map(is_tensor, example)) else add_arrays)
 
 
-def _ring_writers(state: Any) -> tuple[Callable[..., bool], Any]:
-    """Return a function that adds any step, and for `_bind_flat` a kernel or None."""
+def _ring_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
+    """Return a function that adds any step, and the kernel for steps like `flat`, if given."""
     views = ReplayViews(state, HostColumn, to_numpy)
     cursors, records, scratch, slots, *leaves = views.ring
     fixed = scratch, cursors, records, slots, *map(tuple, leaves)
@@ -139,13 +148,11 @@ def _ring_writers(state: Any) -> tuple[Callable[..., bool], Any]:
             raise ValueError(_MISMATCH)
         return True
 
-    if not _is_flat(state):
-        return add, None
-    flat = _with_priorities(views, writing.write_flat)
-    return add, partial(flat, scratch, cursors, records, leaves[0][0], leaves[1][0])
+    stores = scratch, cursors, records, *leaves[0], *leaves[1]
+    return add, flat and _with_priorities(views, bind_kernel(writing.write_flat, stores, flat))
 
 
-def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Any]:
+def _rollout_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
     cursors, columns = to_numpy(state.cursors), list(map(HostColumn, state.columns()))
     envs, arrays = len(cursors), [x.values for x in columns]
     targets = [x.reshape(len(x) // envs, envs, *x.shape[1:]) for x in arrays]
@@ -161,10 +168,8 @@ def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Any]:
         cursors.fill(cursors[0] + 1)  # last, so that Ctrl-C leaves the whole step or none
         return True
 
-    if not _is_flat(state):
-        return add, None
-    stores = *(x.bits for x in columns[:3]), *(x.values for x in columns[3:])
-    return add, partial(writing.write_slot, cursors, *stores)
+    stores = cursors, *(x.bits for x in columns[:3]), *(x.values for x in columns[3:])
+    return add, flat and bind_kernel(writing.write_slot, stores, flat)
 
 
 def _as_flags(flags: Any) -> np.ndarray:
@@ -179,48 +184,23 @@ def _with_priorities(views: ReplayViews, write: Callable[..., Any]) -> Callable[
     return lambda *step: run_atomically(partial(write, *step), admit)[0]
 
 
-def _bind_flat(state: Any, write: Callable[..., Any], fallback: BoundStep) -> BoundStep:
-    """Bind a step that hands its arguments to the kernel as they are, wherever they allow that.
+def _suits_one_kernel(state: Any, *step: Any) -> bool:
+    """Return whether a checked step can go to a kernel as it is.
 
     With few envs, converting the arguments would take several times as long as the kernel.
     """
-    stores = state.observations, state.actions
-    obs_rows, action_rows = (to_numpy(store.columns[""].values) for store in stores)
-    envs, array = (state.cursors.shape[-1],), np.ndarray
-    obs_shape, obs_dtype = envs + obs_rows.shape[1:], obs_rows.dtype
-    action_shape, action_dtype = envs + action_rows.shape[1:], action_rows.dtype
-
-    def are_flags(value: Any) -> bool:
-        return type(value) is array and value.dtype is _BOOL and value.shape == envs
-
-    def add(
-        obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-        mask: Any, first: Any,
-    ) -> bool | None:  # fmt: skip
-        if not (
-            type(obs) is type(next_obs) is type(action) is type(reward) is array
-            and type(terminated) is type(truncated) is array
-            and obs.dtype is next_obs.dtype is obs_dtype
-            and action.dtype is action_dtype
-            and (reward.dtype is _FLOAT64 or reward.dtype is _FLOAT32)
-            and terminated.dtype is truncated.dtype is _BOOL
-            and obs.shape == next_obs.shape == obs_shape
-            and action.shape == action_shape
-            and reward.shape == terminated.shape == truncated.shape == envs
-            and (mask is None or are_flags(mask))
-            and (first is None or are_flags(first))
-        ):
-            return fallback(obs, action, reward, next_obs, terminated, truncated, mask, first)
-        status = write(
-            obs, action, next_obs, reward, terminated, truncated,
-            _ABSENT if mask is None else mask, _ABSENT if first is None else first,
-        )  # fmt: skip
-        if status:
-            check_rewards(reward, mask)
-            raise ValueError(_MISMATCH)
-        return None if status is None else True
-
-    return add
+    obs, action, reward, next_obs, *flags = step
+    given = [x for x in step if x is not None]
+    if not (_is_flat(state) and all(type(x) is np.ndarray and x.flags.contiguous for x in given)):
+        return False
+    stored = (to_numpy(x.columns[""].values).dtype for x in (state.observations, state.actions))
+    return (
+        (obs.dtype, action.dtype) == tuple(stored)
+        and next_obs.dtype == obs.dtype
+        and reward.dtype in (_FLOAT32, _FLOAT64)
+        and all(x is None or (x.dtype, x.shape) == (_BOOL, (len(obs),)) for x in flags)
+        and reward.ndim == 1
+    )
 
 
 def bind_sample(state: ReplayState) -> BoundStep:

@@ -8,6 +8,7 @@ import numpy as np
 from vecprep._arrays.backend import Array, is_tensor
 from vecprep._ops.binding import BoundStep
 from vecprep._ops.frame_ring import FrameRing, FrameState, FrameSteps, steps_from
+from vecprep._ops.numba.direct import bind_kernel, matcher
 from vecprep._ops.numba.jit import lean_kernel
 from vecprep._ops.numba.rows import copy_row
 
@@ -16,10 +17,12 @@ _BYTE, _FLAG = np.dtype(np.uint8), np.dtype(np.bool_)
 
 def bind(state: FrameState, example: tuple[Any, ...]) -> FrameSteps:
     steps = steps_from(_push_leaf, _as_array, state, example)
-    if type(example[0]) is np.ndarray:
-        autoresets, dtype = state.resets_next_step or state.resets_same_step, example[0].dtype
-        if autoresets and dtype.isnative and dtype != np.float16:  # dtypes that Numba has
-            return steps._replace(step=_one_kernel_step(state, steps.step))
+    if len(example) == 3 and all(type(x) is np.ndarray for x in example):
+        frames, terminated, truncated = example
+        is_readable = frames.dtype.isnative and frames.dtype != np.float16  # by Numba
+        autoresets = state.resets_next_step or state.resets_same_step
+        if autoresets and is_readable and terminated.dtype == truncated.dtype == _FLAG:
+            return steps._replace(step=_one_kernel_step(state, example))
     return steps
 
 
@@ -39,27 +42,19 @@ def _push_leaf(ring: FrameRing, frames: np.ndarray, started: Any) -> tuple[np.nd
     return stacks, rows
 
 
-def _one_kernel_step(state: FrameState, otherwise: BoundStep) -> BoundStep:
+def _one_kernel_step(state: FrameState, example: tuple[Any, ...]) -> BoundStep:
     """Return the step of a plain array. Ctrl-C cannot split one kernel, so it needs no commit."""
     (held, rows, repeats), needs_reset = state.rings[""], state.needs_reset
-    shape, dtype, flags = (len(rows), *held.shape[1:]), held.dtype, (len(rows),)
-    sizes, memory = rows.shape + shape[1:], held.ravel().view(_BYTE)
-    padding, width, resets_next_step = len(held) - 1, held[0].nbytes, state.resets_next_step
+    shape, dtype, accepts = rows.shape + held.shape[1:], held.dtype, matcher(*example)
+    ring = held.ravel().view(_BYTE), rows, repeats, len(held) - 1, held[0].nbytes
+    arrays = np.empty(shape, dtype), example[0].ravel(), *example[1:], needs_reset.write()
+    kernel = bind_kernel(_step, (*ring, state.resets_next_step), arrays)
 
     def step(frames: Any, terminated: Any, truncated: Any) -> Any:
-        if not (
-            type(frames) is type(terminated) is type(truncated) is np.ndarray
-            and terminated.dtype is truncated.dtype is _FLAG
-            and terminated.shape == flags == truncated.shape
-            and frames.dtype is dtype
-            and frames.shape == shape
-        ):
-            return otherwise(frames, terminated, truncated)
-        stacks = np.empty(sizes, dtype)
-        _step(
-            stacks, memory, frames.ravel(), rows, terminated, truncated, needs_reset.write(),
-            resets_next_step, repeats, padding, width,
-        )  # fmt: skip
+        if not accepts((frames, terminated, truncated)):
+            return None
+        stacks = np.empty(shape, dtype)
+        kernel(stacks, frames.ravel(), terminated, truncated, needs_reset.write())
         return stacks
 
     return step
@@ -88,9 +83,9 @@ def _push(
 
 @lean_kernel
 def _step(
-    stacks: np.ndarray, ring: np.ndarray, frames: np.ndarray, rows: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, needs_reset: np.ndarray,
-    resets_next_step: bool, repeats: bool, padding: int, width: int,
+    ring: np.ndarray, rows: np.ndarray, repeats: bool, padding: int, width: int,
+    resets_next_step: bool, stacks: np.ndarray, frames: np.ndarray, terminated: np.ndarray,
+    truncated: np.ndarray, needs_reset: np.ndarray,
 ) -> None:  # fmt: skip
     # Under SAME_STEP the envs that ended start now, and `needs_reset` is scratch space for them.
     for env in range(0 if resets_next_step else len(needs_reset)):

@@ -11,6 +11,7 @@ from numpy import empty, ndarray  # a step is so short that looking these up wou
 from vecprep._arrays.backend import host_view, same_kind, to_numpy
 from vecprep._ops.normalization import Leaf, LeafStep, Normalization
 from vecprep._ops.numba import moment_kernels as kernels
+from vecprep._ops.numba.direct import matcher
 from vecprep._ops.numba.simd import LANES
 from vecprep._ops.table import Decay
 from vecprep._ops.threads import get_num_threads
@@ -130,7 +131,25 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
                 warn()
         return result
 
-    return step
+    is_plain = "" in state.leaves and like is example and is_flat and not (has_mask or has_out)
+    if not (is_plain and by_columns):
+        return step
+
+    def plain_step(
+        batch: Any, mask: Any, out: Any, finals: Any, commits: Any = None, factor: Any = None
+    ) -> Any:
+        """Do the same for the commonest call, whose time goes mostly to the branches above."""
+        table = statistics.writable
+        if commits is not None or table is None or not accepts((batch, mask, out, finals)):
+            return step(batch, mask, out, finals, commits, factor)
+        result = empty(shape, target)
+        if kernel(batch, result, table, inner, scaling, usual_factor, None):
+            for warn in state.on_skipped:
+                warn()
+        return result
+
+    accepts = matcher(example, None, None, None)
+    return plain_step
 
 
 def _bind_with_finals(state: Normalization, leaf: Leaf, example: Any, has_mask: bool) -> Any:

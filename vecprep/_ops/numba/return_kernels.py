@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 
+from vecprep._ops.numba.direct import array_at
 from vecprep._ops.numba.jit import inline, kernel, lean_kernel
 from vecprep._ops.numba.moment_kernels import absorb, is_usable
 from vecprep._ops.numba.simd import LANES, cast, clip, every, load, prefetch, store, total, where
@@ -130,26 +131,14 @@ def _step(rewards: Any, terminated: Any, truncated: Any, raw: Any, rest: Any) ->
     """Call `_take_step` if the arrays' types suit it, and otherwise return False."""
 
 
-@intrinsic
-def _array_at(typing: Any, address: Any, like: Any) -> Any:
-    """View the memory at an address as an array like another."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array = context.make_array(like)(context, builder, args[1])
-        array.data = builder.inttoptr(args[0], array.data.type)
-        return array._getvalue()  # noqa: SLF001
-
-    return like(address, like), generate
-
-
 @overload(_step)
 def _choose_step(rewards, terminated, truncated, raw, rest):  # type: ignore[no-untyped-def]
     def is_row(array: Any, dtype: Any) -> bool:
         return array.ndim == 1 and array.layout == "C" and array.aligned and array.dtype == dtype
 
     def at_addresses(rewards, terminated, truncated, raw, rest):  # type: ignore[no-untyped-def]
-        flags = _array_at(terminated, rest[0]), _array_at(truncated, rest[0])
-        return _take_step(_array_at(rewards, raw), flags[0], flags[1], raw, rest)
+        flags = array_at(terminated, raw.size, np.bool_), array_at(truncated, raw.size, np.bool_)
+        return _take_step(array_at(rewards, raw.size, raw.dtype), flags[0], flags[1], raw, rest)
 
     if isinstance(rewards, types.Integer):
         return at_addresses

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 
 from vecprep._arrays.backend import CACHE_LINE
 from vecprep._ops import ring, threads
+from vecprep._ops.numba.copying import emit_copy
 from vecprep._ops.numba.jit import inline, kernel, lean_kernel
 from vecprep._ops.numba.simd import emit_prefetch
 
@@ -66,7 +67,8 @@ def copy_row(typing: Any, target: Any, to: Any, source: Any, at: Any, width: Any
     """Copy row `at` of `source` to row `to` of `target`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, *_two_rows(context, builder, signature, args), args[4], 1)
+        into, origin = _two_rows(context, builder, signature, args)
+        emit_copy(builder, origin, into, args[4])
 
     return types.none(target, types.intp, source, types.intp, types.intp), generate
 
@@ -98,27 +100,6 @@ def prefetch_row(typing: Any, array: Any, row: Any, width: Any) -> Any:
         emit_prefetch(builder, builder.gep(start, [last]))
 
     return types.none(array, types.intp, types.intp), generate
-
-
-@intrinsic
-def as_bytes(typing: Any, array: Any) -> Any:
-    """View an array as flat bytes, which must not outlive it. Empty unless it is in C order."""
-    flat = types.Array(types.uint8, 1, "C")
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        given = context.make_array(array)(context, builder, args[0])
-        view, one = context.make_array(flat)(context, builder), given.itemsize.type(1)
-        data, size = (
-            builder.bitcast(given.data, view.data.type),
-            builder.mul(given.nitems, given.itemsize),
-        )
-        size = size if array.layout == "C" else size.type(0)
-        context.populate_array(
-            view, data=data, shape=[size], strides=[one], itemsize=one, meminfo=None
-        )
-        return view._getvalue()  # noqa: SLF001
-
-    return flat(array), generate
 
 
 @intrinsic

@@ -3,16 +3,17 @@
 import numpy as np
 
 from vecprep._ops import ring as at
-from vecprep._ops.numba.jit import lean_kernel
+from vecprep._ops.numba.direct import Untyped, address_of, array_at
+from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import (
     after,
-    as_bytes,
     back,
     copy_row,
     prefetch_row,
     reward_fields,
     rows_differ,
 )
+from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT
 from vecprep._ops.slots import UNKNOWN
 
@@ -20,8 +21,8 @@ STORED, INVALID, MISMATCHING = range(3)  # the outcomes of a write
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
 
 
-@lean_kernel
-def write(
+@inline
+def _write(
     scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int,
     obs_stores: tuple[np.ndarray, ...], action_stores: tuple[np.ndarray, ...],
     frames: tuple[int, ...], obs: tuple[np.ndarray, ...], action: tuple[np.ndarray, ...],
@@ -29,8 +30,8 @@ def write(
     truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
 ) -> int:  # fmt: skip
     """Write all leaves in one call, which Ctrl-C cannot split. Flags not given are empty."""
-    for row in range(at.HELD_SO_FAR):
-        for env in range(scratch.shape[1]):
+    for env in range(scratch.shape[1]):
+        for row in range(at.HELD_SO_FAR):
             scratch[row, env] = -1
     for i in range(len(obs)):
         _compare(scratch, cursors, obs_stores[i], obs[i], next_obs[i], frames[i], not len(first))
@@ -43,20 +44,28 @@ def write(
     return status
 
 
+write = lean_kernel(_write)
+
+
 @lean_kernel
 def write_flat(
     scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray,
-    obs_store: np.ndarray, action_store: np.ndarray,
-    obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray, reward: np.ndarray,
-    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
-) -> int | None:  # fmt: skip
-    """Write arrays of any dtype, or return None if one is not contiguous."""
-    bits = as_bytes(obs), as_bytes(action), as_bytes(next_obs)
-    if len(bits[0]) + len(bits[1]) + len(bits[2]) < obs.nbytes + action.nbytes + next_obs.nbytes:
-        return None
-    return write(
+    obs_store: np.ndarray, action_store: np.ndarray, obs: Untyped, action: Untyped,
+    reward: np.ndarray, next_obs: Untyped, terminated: np.ndarray, truncated: np.ndarray,
+    mask: np.ndarray | None, first: np.ndarray | None,
+) -> int:  # fmt: skip
+    """Write contiguous arrays that have the stores' dtypes."""
+    size, action_size = len(records) * obs_store.shape[1], len(records) * action_store.shape[1]
+    bits = (
+        array_at(address_of(obs), size, np.uint8),
+        array_at(address_of(action), action_size, np.uint8),
+        array_at(address_of(next_obs), size, np.uint8),
+    )
+    absent = terminated[:0]
+    return _write(
         scratch, cursors, records, records.shape[1] + 1, (obs_store,), (action_store,),
-        (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated, mask, first,
+        (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated,
+        absent if mask is None else mask, absent if first is None else first,
     )  # fmt: skip
 
 
@@ -64,32 +73,32 @@ def write_flat(
 def write_slot(
     cursors: np.ndarray, obs_store: np.ndarray, action_store: np.ndarray, next_store: np.ndarray,
     rewards: np.ndarray, terminations: np.ndarray, truncations: np.ndarray, masks: np.ndarray,
-    firsts: np.ndarray, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray,
-    reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray,
-    first: np.ndarray,
+    firsts: np.ndarray, obs: Untyped, action: Untyped, reward: np.ndarray, next_obs: Untyped,
+    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray | None,
+    first: np.ndarray | None,
 ) -> int | None:  # fmt: skip
     """Do for a rollout what `write_flat` does for rings. A full one declines the step."""
-    bits, slot = (as_bytes(obs), as_bytes(action), as_bytes(next_obs)), cursors[0]
-    num_envs = len(cursors)
-    is_whole = len(bits[0]) + len(bits[1]) + len(bits[2]) == 2 * obs.nbytes + action.nbytes
-    if not is_whole or (slot + 1) * num_envs > len(masks):
+    num_envs, slot = len(cursors), cursors[0]
+    if (slot + 1) * num_envs > len(masks):
         return None
     for env in range(num_envs):
         row, is_finite = slot * num_envs + env, abs(reward[env]) <= at.MAX_REWARD
-        masks[row], firsts[row] = not len(mask) or mask[env], first[env] if len(first) else UNKNOWN
+        masks[row] = mask is None or mask[env]
+        firsts[row] = UNKNOWN if first is None else first[env]
         if masks[row] and not is_finite:
             return INVALID
         rewards[row] = reward[env] if is_finite else 0
         terminations[row], truncations[row] = terminated[env], truncated[env]
-    copy_row(obs_store, slot, bits[0], 0, obs.nbytes)
-    copy_row(action_store, slot, bits[1], 0, action.nbytes)
-    copy_row(next_store, slot % (len(next_store) // num_envs), bits[2], 0, obs.nbytes)
+    for store, values in (obs_store, obs), (action_store, action), (next_store, next_obs):
+        size = num_envs * store.shape[1]
+        row = slot % (len(store) // num_envs)  # `next_store` may hold only the last few steps
+        copy_row(store, row, array_at(address_of(values), size, np.uint8), 0, size)
     for env in range(num_envs):
         cursors[env] = slot + 1
     return STORED
 
 
-@lean_kernel
+@inline
 def _compare(
     scratch: np.ndarray, cursors: np.ndarray, store: np.ndarray,
     obs: np.ndarray, next_obs: np.ndarray, frames: int, with_newest: bool,
@@ -110,7 +119,7 @@ def _compare(
                 scratch[at.UNSHIFTED, env] = 1
 
 
-@lean_kernel
+@inline
 def _place(
     scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, slots: int, reward: np.ndarray,
     terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray, first: np.ndarray,
@@ -174,7 +183,7 @@ def _place(
     return STORED
 
 
-@lean_kernel
+@inline
 def _scatter_stacks(rows: np.ndarray, store: np.ndarray, obs: np.ndarray, frames: int) -> None:
     """Write all frames of an episode's first observation. Other envs have the row -1."""
     slots = len(store) // len(rows)
@@ -184,7 +193,7 @@ def _scatter_stacks(rows: np.ndarray, store: np.ndarray, obs: np.ndarray, frames
             copy_row(store, env * slots + slot, obs, env * frames + frame, store.shape[1])
 
 
-@lean_kernel
+@inline
 def _scatter(rows: np.ndarray, store: np.ndarray, values: np.ndarray, frames: int) -> None:
     """Write each env's action or newest frame, unless its row is -1."""
     for env in range(len(rows)):
@@ -193,3 +202,4 @@ def _scatter(rows: np.ndarray, store: np.ndarray, values: np.ndarray, frames: in
             prefetch_row(store, rows[later], store.shape[1])
         if rows[env] >= 0:
             copy_row(store, rows[env], values, (env + 1) * frames - 1, store.shape[1])
+            prefetch(store, (rows[env] + 2) * store.shape[1], True)  # for the next step

@@ -107,12 +107,20 @@ class ReplayEngine(Engine):
         kept[length, ends] = StartIndex(Starts(sums, length, ends == "cross"), self._device)
         return kept[length, ends]
 
-    def add(self, *step: Any) -> None:
+    def add(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+        mask: Any, first: Any,
+    ) -> None:  # fmt: skip
         """Take a step as `Buffers.bind_add` has it. The first one allocates the stores."""
-        self.join()
-        steps, empty = self.rings.add_steps, self.rings
+        if self._device is not None:
+            self.join()
         self.adds += 1
-        if steps.last(*step) or steps.lookup(*step):
+        last = self.rings.add_steps.last
+        if not last(obs, action, reward, next_obs, terminated, truncated, mask, first):
+            self._add_other(obs, action, reward, next_obs, terminated, truncated, mask, first)
+
+    def _add_other(self, *step: Any) -> None:
+        if (empty := self.rings).add_steps.lookup(*step):
             return
         if empty.stores:
             self._check_and_add(*step)

@@ -15,6 +15,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from vecprep._ops.numba.copying import (
+    emit_copies,
+    emit_copy,
+    load_vector,
+    rolled_loop,
+    store_vector,
+)
 from vecprep._ops.numba.jit import inline
 from vecprep._ops.numba.simd import address, emit_prefetch, repeat, shuffle
 
@@ -49,17 +56,6 @@ def _run_address(context: Any, builder: Any, kind: Any, runs: Any, run: Any, cou
     array, first, stride = runs
     index = builder.add(first, builder.mul(run, stride))
     return address(context, builder, kind, array, index, count)
-
-
-def load_vector(builder: Any, pointer: Any, lane: Any, count: int) -> Any:
-    """Emit an unaligned load."""
-    vector = ir.VectorType(lane, count)
-    return builder.load(builder.bitcast(pointer, vector.as_pointer()), typ=vector, align=1)
-
-
-def store_vector(builder: Any, pointer: Any, vector: Any) -> None:
-    """Emit an unaligned store."""
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
 def _fence(builder: Any, vector: Any) -> Any:
@@ -102,7 +98,8 @@ def copy(typing: Any, source: Any, start: Any, target: Any, at: Any, count: Any)
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         origin = address(context, builder, source, args[0], args[1], args[4])
         destination = address(context, builder, target, args[2], args[3], args[4])
-        cgutils.raw_memcpy(builder, destination, origin, args[4], source.dtype.bitwidth // 8)
+        size = builder.mul(args[4], args[4].type(source.dtype.bitwidth // 8))
+        emit_copy(builder, origin, destination, size)
 
     return types.none(source, _INTP, target, _INTP, _INTP), generate
 
@@ -118,18 +115,6 @@ def fill(typing: Any, target: Any, at: Any, count: Any, byte: Any) -> Any:
     return types.none(target, _INTP, _INTP, types.uint8), generate
 
 
-@contextmanager
-def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """Emit a loop that LLVM must not unroll, as it then runs out of registers for the addresses."""
-    with cgutils.for_range(builder, count) as loop:
-        yield loop.index
-        last_block = builder.block
-    module = builder.module
-    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
-    hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
-    last_block.terminator.set_metadata("llvm.loop", hints)
-
-
 @intrinsic
 def copy_runs(
     typing: Any,
@@ -142,36 +127,18 @@ def copy_runs(
     runs: Any,
     count: Any,
 ) -> Any:
-    """Copy `runs` runs of `count` bytes, each a stride further on, without a memcpy for each.
-
-    A run is copied in vectors of the largest power of two that fits; the last one may overlap.
-    """
+    """Copy `runs` runs of `count` bytes, each a stride further on."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         runs, count = args[6:]
-        constant = count.type
-        done = builder.append_basic_block("copied")
-        for width in (64, 32, 16, 8, 4, 2, 1):
-            with builder.if_then(builder.icmp_signed(">=", count, constant(width))):
-                last = builder.sub(count, constant(width))
-                with _rolled_loop(builder, runs) as run:
-                    origin = _run_address(context, builder, source, args[:3], run, count)
-                    destination = _run_address(context, builder, target, args[3:6], run, count)
 
-                    def move(offset: Any, ends: Any = (origin, destination, width)) -> None:
-                        value = load_vector(builder, builder.gep(ends[0], [offset]), _I8, ends[2])
-                        store_vector(builder, builder.gep(ends[1], [offset]), value)
+        @contextmanager
+        def each_run() -> Iterator[Any]:
+            with rolled_loop(builder, runs) as run:
+                origin = _run_address(context, builder, source, args[:3], run, count)
+                yield origin, _run_address(context, builder, target, args[3:6], run, count)
 
-                    if width == 64:
-                        lines = builder.lshr(builder.sub(count, constant(1)), constant(6))
-                        with _rolled_loop(builder, lines) as line:
-                            move(builder.mul(line, constant(64)))
-                    elif width > 1:
-                        move(constant(0))
-                    move(last)
-                builder.branch(done)
-        builder.branch(done)
-        builder.position_at_end(done)
+        emit_copies(builder, each_run, count)
 
     return types.none(source, _INTP, _INTP, target, _INTP, _INTP, _INTP, _INTP), generate
 
@@ -213,7 +180,7 @@ def mask_runs(
                 last = builder.sub(count, constant(LINE))  # may overlap the line before
                 offsets = [*map(constant, range(0, size - LINE, LINE)), last]
                 masks = [mask_at(offset) for offset in offsets]
-                with _rolled_loop(builder, runs) as run:
+                with rolled_loop(builder, runs) as run:
                     origin = _run_address(context, builder, source, args[:3], run, count)
                     into = _run_address(context, builder, target, args[3:6], run, count)
                     for offset, mask in zip(offsets, masks, strict=True):

@@ -12,12 +12,8 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from vecprep._ops.numba.images.moves import (
-    load_triples,
-    load_vector,
-    store_triples,
-    store_vector,
-)
+from vecprep._ops.numba.copying import load_vector, store_vector
+from vecprep._ops.numba.images.moves import load_triples, store_triples
 from vecprep._ops.numba.jit import inline
 from vecprep._ops.numba.simd import LANES, Vector, address, shuffle
 from vecprep._ops.stage import BLUE_WEIGHT, RED_WEIGHT

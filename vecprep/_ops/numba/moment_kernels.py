@@ -111,7 +111,9 @@ def _measure_usable(x: Any, starts: Any, column: int, count: int) -> Any:
 def _add_row(x: Any, index: int, count: int, sums: Any) -> Any:
     pivot, total, squares = sums
     deviation = cast(load(x, index, count), _sum_dtype(x)) - pivot
-    return pivot, total + deviation, squares + deviation * deviation
+    # A factor of 1 that the compiler cannot see moves this sum to the otherwise idle multipliers.
+    one = cast(x.ctypes.data > 0, _sum_dtype(x))
+    return pivot, total + deviation * one, squares + deviation * deviation
 
 
 @inline

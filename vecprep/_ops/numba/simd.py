@@ -13,11 +13,14 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from vecprep._ops.numba.jit import inline
 
 LANES = 16
+HAS_WIDE_REGISTERS = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+"""Whether one register holds a vector of float32. Cached kernels are kept apart by this too."""
 
 _INDEX = ir.IntType(32)
 

@@ -14,11 +14,22 @@ from vecprep._ops.numba.images.moves import (
 )
 from vecprep._ops.numba.images.rgb import absolute, frame_start, load_rgb, luma, store_rgb
 from vecprep._ops.numba.jit import inline, kernel
-from vecprep._ops.numba.simd import LANES, cast, clip, load, prefetch, store, total, where
+from vecprep._ops.numba.simd import (
+    HAS_WIDE_REGISTERS,
+    LANES,
+    cast,
+    clip,
+    load,
+    prefetch,
+    store,
+    total,
+    where,
+)
 from vecprep._ops.stage import Stage
 
 _SUM_PIXELS = 64 * LANES  # few enough for a float32 sum
-_ROWS = 4  # convolved at once: 12 sums keep the multipliers busy, and share each weight
+# Rows that are convolved at once share each weight, but their sums must stay in registers.
+_ROWS = 4 if HAS_WIDE_REGISTERS else 1
 _BAND = 16  # rows held as float32, few enough for the first-level cache
 
 
@@ -58,13 +69,22 @@ def _multiply(
         if not is_chosen(chosen, sample):
             continue
         factor, stop = drawn[sample, column], (sample + 1) * size
-        for at in range(sample * size, stop, LANES):
-            values = load(source, at, stop - at)
-            if source.itemsize == 1:  # float32 has no fractions from 2^23 on, so the sum rounds
-                levels = clip(cast(values, np.float32) * factor, 0, 255) + 2**23 - 2**23
-                store(target, at, stop - at, cast(levels, np.int32))
-            else:
-                store(target, at, stop - at, values * factor)
+        whole = stop - size % LANES
+        for at in range(sample * size, whole, LANES):  # a constant count leaves no branch
+            _multiply_block(source, target, at, LANES, factor)
+        _multiply_block(source, target, whole, stop - whole, factor)
+
+
+@inline
+def _multiply_block(
+    source: np.ndarray, target: np.ndarray, at: int, count: int, factor: Any
+) -> None:
+    values = load(source, at, count)
+    if source.itemsize == 1:  # float32 has no fractions from 2^23 on, so the sum rounds
+        levels = clip(cast(values, np.float32) * factor, 0, 255) + 2**23 - 2**23
+        store(target, at, count, cast(levels, np.int32))
+    else:
+        store(target, at, count, values * factor)
 
 
 @kernel
@@ -266,9 +286,10 @@ def _sum_taps(
                 )
                 at = corner + (3 * y + channel) * line + x
                 first = _add(first, load(memory, at, LANES), weights)
-                second = _add(second, load(memory, at + 3 * line, LANES), weights)
-                third = _add(third, load(memory, at + 6 * line, LANES), weights)
-                fourth = _add(fourth, load(memory, at + 9 * line, LANES), weights)
+                if _ROWS > 1:
+                    second = _add(second, load(memory, at + 3 * line, LANES), weights)
+                    third = _add(third, load(memory, at + 6 * line, LANES), weights)
+                    fourth = _add(fourth, load(memory, at + 9 * line, LANES), weights)
     return (first, second, third, fourth)
 
 

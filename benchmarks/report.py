@@ -119,19 +119,30 @@ def write(page: Path, tables: dict[str, str]) -> None:
 
 
 def draw(page: str) -> None:
+    """Chart the common kinds of work, and every row in which a peer is ahead."""
     from matplotlib.figure import Figure
 
-    cells = [[cell.strip() for cell in row.split("|")[1:]] for row in page.splitlines()]
-    found = {row[0]: row for row in cells if row and row[0] in CHARTED}
-    rows = [found[name] for name in CHARTED if name in found]
-    figure = Figure(figsize=(8, 0.9 + 0.3 * len(rows)), layout="constrained")
+    cells = [[cell.strip() for cell in row.split("|")[1:-1]] for row in page.splitlines()]
+    timed = [row for row in cells if len(row) == 5 and row[3].endswith("x")]
+    ratios = [(float(row[3].rstrip("x")), row) for row in timed]
+    charted = sorted(
+        (pair for pair in ratios if pair[0] < 1 or pair[1][0] in CHARTED), reverse=True
+    )
+    speed_ups, rows = zip(*charted, strict=True)
+    figure = Figure(figsize=(9, 0.9 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    speed_ups = [float(row[3].rstrip("x")) for row in rows]
-    bars = axes.barh([row[0] for row in rows], speed_ups, color="#2b6cb0")
-    labels = [f"{row[3]} {row[2].rpartition(', ')[0]}" for row in rows]
-    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    colors = ["#2b6cb0" if ratio >= 1 else "#c05621" for ratio in speed_ups]
+    names, lengths = [row[0] for row in rows], [ratio - 1 for ratio in speed_ups]
+    axes.barh(names, lengths, left=1, color=colors)
+    for place, (ratio, row) in enumerate(charted):
+        label = f" {row[3]} {row[2].rpartition(', ')[0]}"
+        axes.text(max(ratio, 1), place, label, va="center", fontsize=9)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlim=(0.7 * min(*speed_ups, 0.7), 5 * speed_ups[0]))
+    ticks = [tick for tick in (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100) if tick > axes.get_xlim()[0]]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.minorticks_off()
     axes.set(xlabel="times as fast as the row's fastest peer, on one thread")
-    axes.set_xlim(0, 1.35 * max(speed_ups, default=1))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, dpi=110)

@@ -43,7 +43,7 @@ class Normalize(StatisticsModule):
     """
 
     learn_in_forward = True
-    _learner = None  # by which a CUDA graph follows `training`
+    _learner = None  # a switch that a captured CUDA graph reads in place of `training`
     dtype = refused("dtype", "pass it to the constructor, or cast the module with to()")
     frozen = refused("frozen", "call freeze() or unfreeze(), and read normalizer.frozen")
     shape = refused("shape", "make a new one for another")
@@ -95,10 +95,10 @@ class Normalize(StatisticsModule):
     def update(self, batch: AnyBatch, mask: ArrayLike | None = None) -> None:
         """In `train()`, learn from a batch, or from where `mask` is True."""
         if not (is_compiling() or _is_tracing()):
-            self._held().update(batch, mask, None, self._learner or self._new_learner())
+            self._core.update(batch, mask, None, self._learner or self._new_learner())
         elif self.training:
-            self._check_if_exporting(True)
-            self._held().update(batch, mask)
+            self._check_export(True)
+            self._core.update(batch, mask)
 
     def freeze(self, features: Any = None) -> None:
         """Stop learning even in `train()`; see `Normalizer.freeze`."""
@@ -110,12 +110,12 @@ class Normalize(StatisticsModule):
 
     def extra_repr(self) -> str:
         """Return the shapes, for printing the model."""
-        shapes = self._held().shapes()
+        shapes = self._core.shapes()
         return str(shapes.get("", shapes))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn_in_forward" and check_bool(name, value) != self.learn_in_forward:
-            for moments in self._held().statistics().values():
+            for moments in self._core.statistics().values():
                 moments.table.order.refuse_change(name, "use train() and eval()")
         super().__setattr__(name, value)
         if name == "normalizer":
@@ -127,13 +127,12 @@ class Normalize(StatisticsModule):
         return {name: value for name, value in super().__getstate__().items() if name != "_learner"}
 
     def _new_learner(self) -> Any:
-        vars(self)["_learner"] = learner = self._held().new_learner(bool(self.training))
+        vars(self)["_learner"] = learner = self._core.new_learner(bool(self.training))
         return learner
 
-    def _held(self) -> NormalizerCore:
+    @property
+    def _core(self) -> NormalizerCore:
         return core_of(self.normalizer)
-
-    _core: Any = property(_held)
 
     def _settings(self) -> dict[str, Any]:
         return {"normalizer": self.normalizer}
@@ -146,7 +145,7 @@ class Normalize(StatisticsModule):
     def _run(self, x: Batch, may_learn: bool, inverse: bool) -> Batch:
         core, learn, user = self.normalizer._core, may_learn and self.training, None  # noqa: SLF001
         if is_compiling() or _is_tracing():
-            self._check_if_exporting(learn)
+            self._check_export(learn)
             if torch.jit.is_tracing():
                 return self._map(lambda path, leaf: self._traced(leaf, path, inverse), x)
         elif may_learn:
@@ -159,7 +158,7 @@ class Normalize(StatisticsModule):
 
     def _map(self, function: Any, batch: Batch) -> Batch:
         """Change the entries that are normalised."""
-        paths = self._held().shapes()
+        paths = self._core.shapes()
         return tree.map_leaves(lambda p, leaf: function(p, leaf) if p in paths else leaf, batch)
 
     def __prepare_scriptable__(self) -> Self:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
 
 from vecprep._arrays.backend import Array, to_numpy
 from vecprep._arrays.checks import check_int, check_numbers
@@ -13,8 +15,8 @@ from vecprep._arrays.types import ArrayLike, ArrayT, Numbers
 from vecprep._core import core_of
 from vecprep._core.normalizer import NormalizerCore
 from vecprep._core.options import ValueNormalizerOptions
-from vecprep._core.popart import PopArtCore
 from vecprep._core.settings import fixed_settings, refused
+from vecprep._ops.normalization import prepare_rescaling
 from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State, check_saved_array
 from vecprep._persistence.stateful import get_state, prepare_load
@@ -57,7 +59,9 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         in_features = check_int("in_features", in_features, 1)
         out_features = check_int("out_features", out_features, 1)
         self._values = ValueNormalizer(out_features, **value_normalizer_options)
-        super().__init__(in_features, out_features)  # which asks for the buffers
+        super().__init__(
+            in_features, out_features
+        )  # second, since it reads the statistics' buffers
 
     @property
     def stats(self) -> RunningMeanStd:
@@ -66,8 +70,9 @@ class PopArt(StatisticsModule, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Return normalised values."""
-        if not torch.jit.is_scripting():
-            self._check_if_exporting()
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this very test)
+            if is_compiling() or _is_tracing():
+                self._check_export()
         return torch.nn.functional.linear(input, self.weight, self.bias)
 
     def update(self, targets: ArrayLike, mask: ArrayLike | None = None) -> None:
@@ -81,7 +86,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         flag_each = mask is not None and check_numbers("mask", mask).ndim == values.ndim
         if self.out_features == 1 and (flag_each or values.shape[-1:] != (1,)):
             values = values[..., None]
-        self._held().update(values, mask, (self.weight, self.bias))
+        self._core.update(values, mask, (self.weight, self.bias))
 
     if TYPE_CHECKING:
 
@@ -112,7 +117,8 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         return self._scripted(values, "", inverse).reshape(values.shape)
 
     def _run(self, values: Array, inverse: bool) -> Array:
-        self._check_if_exporting()
+        if is_compiling() or _is_tracing():
+            self._check_export()
         values, single = check_numbers("values", values), self.out_features == 1
         values = values[..., None] if single else values
         if torch.jit.is_tracing():
@@ -121,12 +127,14 @@ class PopArt(StatisticsModule, torch.nn.Linear):
             result = self._values.denormalize(values) if inverse else self._values.normalize(values)
         return result[..., 0] if single else result
 
-    def _held(self) -> NormalizerCore:
+    @property
+    def _core(self) -> NormalizerCore:
         return core_of(self._values)
 
-    @property
-    def _core(self) -> PopArtCore:
-        return PopArtCore(self._held(), self.weight, self.bias)
+    def _prepare_sync(self) -> Commit:
+        """Return the commit that keeps the unnormalised outputs once the statistics are merged."""
+        table = self._core.statistics()[""].table
+        return prepare_rescaling(table, self._core.scaling, self.weight, self.bias)
 
     def _settings(self) -> dict[str, Any]:
         return {"normalizer": self._values}

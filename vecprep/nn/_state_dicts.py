@@ -15,12 +15,13 @@ from vecprep._persistence.interrupts import Commit, all_of
 from vecprep._persistence.saved import State
 
 MOMENTS = "running_moments"
-"""The one live entry. Stable-Baselines3 gives its targets those that have "running_" in the name.
+"""The one entry that is a view of the statistics, so that writing into it takes effect.
 
-The others are copies, or a Polyak average over all entries would move each number twice.
+Stable-Baselines3 copies the entries with "running_" in their name to its target networks. The
+others are copies, or a Polyak average over all entries would move each number twice.
 """
 
-# "ledger" is the whole table and that of the last sync, so the last two add nothing to it.
+# "ledger" holds the whole table and that of the last sync. The other entries repeat parts of it.
 _REQUIRED = ("mean", "var", "count", "ledger")
 _NAMES = (*_REQUIRED, "feature_counts", MOMENTS)
 
@@ -82,7 +83,7 @@ def _views(table: np.ndarray, stats: MomentsCore) -> dict[str, np.ndarray]:
 
 
 def _from_arrays(stats: MomentsCore, arrays: dict[str, np.ndarray]) -> State:
-    """Return the ledger's state, with the live moments, and then any entry that was edited."""
+    """Return the state in "ledger", overridden by `MOMENTS` and then by any entry that differs."""
     ledger = np.stack([empty_table(stats.features)] * 2)
     views = _views(ledger[0], stats)
     for name, place in {"ledger": ledger, MOMENTS: ledger[0, :SKIPPED], **views}.items():

@@ -22,7 +22,7 @@ from vecprep.nn._state_dicts import MOMENTS, live_moments
 from vecprep.pickles import Lock
 
 _FLOAT32 = np.finfo(np.float32)
-# What each module's buffers are views of. It is kept outside, so that a copy makes its own.
+# The tables that each module's buffers view. Kept outside the module, so that a copy has none.
 _viewed_tables: "WeakKeyDictionary[StatisticsModule, dict[str, Tensor]]" = WeakKeyDictionary()
 
 
@@ -52,9 +52,6 @@ class StatisticsModule(CoreModule):
 
     __jit_unused_properties__: ClassVar = ["_buffers", "_core", "stats", "dtype", "frozen", "shape"]
 
-    def _held(self) -> NormalizerCore:
-        raise NotImplementedError
-
     def __getstate__(self) -> dict[str, Any]:
         # Without the views: torch.multiprocessing would move them away from the statistics.
         state = super().__getstate__()
@@ -65,10 +62,10 @@ class StatisticsModule(CoreModule):
         return {name: view for name, view in self._buffers.items() if name.startswith(MOMENTS)}
 
     def _locks(self) -> tuple[Lock, ...]:
-        return (self._held().lock,)
+        return (self._core.lock,)
 
     def _output_dtype(self) -> torch.dtype:
-        return getattr(torch, self._held().scaling.dtype)
+        return getattr(torch, self._core.scaling.dtype)
 
     @property
     def _buffers(self) -> dict[str, Tensor | None]:
@@ -77,7 +74,7 @@ class StatisticsModule(CoreModule):
         if is_compiling():
             return buffers
         viewed = _viewed_tables.setdefault(self, {})
-        for index, stats in enumerate(self._held().statistics().values()):
+        for index, stats in enumerate(self._core.statistics().values()):
             name, table = f"{MOMENTS}_{index}", stats.table.share(self._probe.device)
             if viewed.get(name) is not table:
                 viewed[name], buffers[name] = table, live_moments(stats, self._probe.device)
@@ -88,18 +85,19 @@ class StatisticsModule(CoreModule):
     def _buffers(self, buffers: dict[str, Tensor | None]) -> None:
         vars(self)["_buffers"] = buffers
 
-    def _check_if_exporting(self, learns: bool = False) -> None:
+    def _check_export(self, learns: bool = False) -> None:
+        """Call this while torch traces or scripts the module. A plain `torch.compile` passes."""
         if is_compiling():
             from vecprep._arrays.exporting import is_exporting, untraced
 
             if is_exporting():
-                untraced(StatisticsModule._check_export, id(self), learns)
-        elif torch.jit.is_tracing():
-            self._check_export(learns)
+                untraced(StatisticsModule._refuse_wrong_export, id(self), learns)
+        else:
+            self._refuse_wrong_export(learns)
 
-    def _check_export(self, learns: bool) -> None:
+    def _refuse_wrong_export(self, learns: bool) -> None:
         """Refuse an export that would not do what this module does, or has nothing to apply."""
-        normalizer, name = self._held(), type(self).__name__
+        normalizer, name = self._core, type(self).__name__
         if learns and not normalizer.frozen:
             raise RuntimeError(
                 f"an exported or scripted {name} cannot learn, but this one is in train(): "
@@ -113,14 +111,14 @@ class StatisticsModule(CoreModule):
 
     def _traced(self, x: Tensor, path: str, inverse: bool) -> Tensor:
         """Normalise for `torch.jit.trace`: with the present statistics as constants, unchecked."""
-        normalizer = self._held()
+        normalizer = self._core
         terms, limit = _constant_terms(normalizer)[path], normalizer.scaling.limit
         return _scale(x, terms, limit, self._output_dtype(), inverse)
 
     def __prepare_scriptable__(self) -> Self:
         # Torch puts the result in this module's place, also in the model that it was given.
-        self._check_export(False)
-        normalizer = self._held()
+        self._check_export()
+        normalizer = self._core
         terms, device = _constant_terms(normalizer), self._probe.device
         self._terms = {p: x.to(device) if has_float64(device) else x for p, x in terms.items()}
         self._limit, self._dtype = normalizer.scaling.limit, self._output_dtype()
@@ -136,27 +134,31 @@ class StatisticsModule(CoreModule):
                 "give each process its own module, and merge them with vecprep.sync"
             )
         self._probe = fn(self._probe)
-        for stats in self._held().statistics().values():
+        for stats in self._core.statistics().values():
             stats.table.move_to(self._probe.device)
         own = {id(view) for view in self._statistics_buffers().values()}
         return super()._apply(lambda x: x if id(x) in own else fn(x), recurse)  # they stay float64
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(_state_dicts.save(self._held(), prefix, self._probe.device))
+        destination.update(_state_dicts.save(self._core, prefix, self._probe.device))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, missing_keys, _, errors = args
         rest = dict(state_dict)
         try:
-            run_atomically(_state_dicts.prepare_load(self._held(), prefix, rest, missing_keys))
+            run_atomically(_state_dicts.prepare_load(self._core, prefix, rest, missing_keys))
         except ValueError as error:
             errors.append(str(error))
         super()._load_from_state_dict(rest, prefix, *args)
 
 
 def keep_statistics_local(parent: torch.nn.Module, _: str, model: torch.nn.Module | None) -> None:
-    """Stop DistributedDataParallel from overwriting each rank's statistics with rank 0's."""
+    """Stop DistributedDataParallel from overwriting each rank's statistics with rank 0's.
+
+    It reads its list of buffers to ignore from the root module alone, which a layer cannot reach.
+    So this runs as a hook, when it takes the model as its child.
+    """
     if isinstance(parent, DistributedDataParallel) and model is not None:
         for prefix, module in model.named_modules():
             if isinstance(module, CoreModule):

@@ -59,7 +59,7 @@ class TrainerModule(CoreModule):
         return table, list(zip(rows, (count, mean, var), strict=True))
 
     def _take_edits(self) -> None:
-        """Copy the values that are no longer those published, without waiting for a device."""
+        """Copy into the table what was written to the buffers, without waiting for a device."""
         table, ((count, given), *rows) = self._rows()
         given, weights = given.to(table.device), table[WEIGHT, :-1]
         per_feature = given * self._moments.values_per_sample
@@ -108,6 +108,9 @@ class TrainerModule(CoreModule):
 
     def _locks(self) -> tuple[Lock, ...]:
         return (self._moments.lock,)
+
+    def _prepare_sync(self) -> Commit:
+        return self._publish
 
     def _get_state(self) -> State:
         return {"stats": self._core.get_state()}

@@ -13,11 +13,11 @@ from vecprep._arrays.checks import require
 from vecprep._core import HasCore, core_of, pooling, shape_specs
 from vecprep._core.moments import MomentsCore
 from vecprep._core.normalizer import NormalizerCore
-from vecprep._core.popart import PopArtCore
 from vecprep._core.rewards import RewardCore
 from vecprep._ops.table import WEIGHT
 from vecprep._persistence.interrupts import run_atomically
 from vecprep._persistence.locks import lock, with_locks
+from vecprep._persistence.stateful import kind_of
 from vecprep.state._objects import Holder, find_objects
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _calls: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # how often each group has synced
 
-Core: TypeAlias = MomentsCore | NormalizerCore | RewardCore | PopArtCore
+Core: TypeAlias = MomentsCore | NormalizerCore | RewardCore
 
 
 def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
@@ -58,7 +58,7 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     group = distributed.group.WORLD if group is None else group
     if distributed.get_rank(group) < 0:
         raise ValueError("this rank is not in the group that it was asked to sync with")
-    _agree_on_shapes(cores, _exchange(_describe(cores), group))
+    _agree_on_shapes(cores, _exchange(_describe(cores, objects), group))
     statistics = list(_distinct_statistics(cores).values())
     if not statistics:
         return
@@ -74,10 +74,9 @@ def sync(obj: Holder, group: "ProcessGroup | None" = None) -> None:
     def adopt() -> None:
         for each in (*(objects[name] for name in reversed(cores)), *statistics):
             lock(each)
-        heads = [core for core in cores.values() if isinstance(core, PopArtCore)]
-        # The trainers' modules apply a copy of their statistics.
-        publishing = [x._publish for x in objects.values() if hasattr(x, "_publish")]  # noqa: SLF001
-        run_atomically(*commits, *[head.prepare_rescaling() for head in heads], *publishing)
+        # Some modules hold values that follow from their statistics.
+        updates = [x._prepare_sync() for x in objects.values() if hasattr(x, "_prepare_sync")]  # noqa: SLF001
+        run_atomically(*commits, *updates)
 
     with_locks(adopt, writes=True)
 
@@ -91,7 +90,7 @@ def _distinct_statistics(cores: dict[str, Core]) -> dict[tuple[str, str], Moment
     return dict(found.values())
 
 
-def _describe(cores: dict[str, Core]) -> dict[str, Any]:
+def _describe(cores: dict[str, Core], objects: dict[str, Any]) -> dict[str, Any]:
     """Return as JSON what the ranks must agree on."""
     described: dict[str, Any] = {name: {"statistics": {}} for name in cores}
     for (name, path), moments in _distinct_statistics(cores).items():
@@ -103,7 +102,7 @@ def _describe(cores: dict[str, Core]) -> dict[str, Any]:
             options = {key: core.settings()[key] for key in ("channel_axis", "decay", "decay_per")}
             spec = nesting.to_json(core.spec) if core.entries else None
             described[name] |= {"options": options, "spec": spec, "keys": core.keys}
-        elif isinstance(core, PopArtCore):
+        if kind_of(objects[name]) == "PopArt":
             # DistributedDataParallel hands out rank 0's head, which fits only rank 0's statistics.
             loaded = core.statistics()[""].baseline()[WEIGHT].any()
             advice = "; a PopArt head must be loaded on every rank"

@@ -68,7 +68,7 @@ def _find_old_name(module: str, name: str) -> Any:
     if name in _PRIVATE_CLASSES.split():
         return _Record
     if name in ("StackVecEnv", "StackVecNormalize", "SavedVecNormalize"):
-        return pkgutil.resolve_name(f"vecprep.wrappers._sb3_normalize:{name}")
+        return pkgutil.resolve_name(f"vecprep.wrappers._sb3:{name}")
     for package in (".".join(module.split(".")[:2]), "vecprep"):
         if callable(exported := vars(sys.modules[package]).get(name)):
             return exported

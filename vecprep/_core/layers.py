@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError
 from gymnasium.vector import AsyncVectorEnv
 
-from vecprep._persistence.stateful import is_stateful, kind_of
+from vecprep._persistence.stateful import is_ours, kind_of
 
 _INNER = ("env", "venv", "_env")  # Gymnasium's name, Stable-Baselines3's, and skrl's or TorchRL's
 _STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}  # Gymnasium's
@@ -29,17 +29,13 @@ def find_layers(env: Any, kind: Any) -> list[Any]:
     return [layer for layer in layers_of(env) if isinstance(layer, kind)]
 
 
-def is_ours(layer: object) -> bool:
-    """Return whether a layer is one of vecprep's wrappers, whatever it is named or forwards."""
-    return is_stateful(layer)
-
-
 def is_optional(obj: object) -> bool:
-    """Return whether a saved stack may lack this wrapper, since it at most follows episodes."""
+    """Return whether a saved stack may lack this wrapper, which holds nothing that is learned."""
     return getattr(obj, "_is_optional", False)
 
 
 def is_stateless(obj: Any) -> bool:
+    """Return whether a wrapper has nothing at all to save."""
     return is_optional(obj) and not obj._follows_episodes  # noqa: SLF001
 
 

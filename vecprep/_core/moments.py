@@ -63,7 +63,7 @@ class MomentsCore:
         lock: Held while the table changes. A normaliser and its statistics share one.
         values_per_sample: Of each feature; more than 1 where a feature is a channel of an image.
         synced: The table that all processes had after the last sync.
-        loaded: The table that was loaded or assigned since then, which they may have in common.
+        loaded: The table that was loaded or assigned since then, perhaps in all processes.
         warns_as: The key to name in the one warning about NaN or inf; None for no warning.
         public: The `RunningMeanStd` that users know these statistics as, once there is one.
     """
@@ -204,7 +204,7 @@ class MomentsCore:
         return values.ravel()
 
     def prepare_assign(self, rows: dict[int, Any]) -> Commit:
-        """Check a user's values for some rows. The result no longer descends from the last sync."""
+        """Check a user's values for some rows. Assigning them forgets the last sync."""
         checked = {row: self.check_row(row, value) for row, value in rows.items()}
 
         def commit() -> None:
@@ -289,8 +289,8 @@ class MomentsCore:
 
 def unwrap(stats: Any) -> Any:
     """Return the `MomentsCore` of a `RunningMeanStd`, and anything else as it is."""
-    is_ours = isinstance(stats, HasCore) and isinstance(core_of(stats), MomentsCore)
-    return core_of(stats) if is_ours else stats
+    core = core_of(stats) if isinstance(stats, HasCore) else None
+    return core if isinstance(core, MomentsCore) else stats
 
 
 def check_saved_shape(shape: Any, state: State, path: str = "") -> tuple[int, ...]:

@@ -99,7 +99,7 @@ class RewardCore:
         return {"": self.moments}
 
     def returns(self) -> ExposedArray:
-        """Return the running returns, in the shape that a sharer of the statistics may have set."""
+        """Return the running returns, reshaped first if the shared statistics have been."""
         if self.scaler.returns.shape[1:] != (axes := self._reward_shape()):
             self.scaler.returns = ExposedArray(np.zeros((self.num_envs, *axes)))
         return self.scaler.returns
@@ -197,7 +197,7 @@ class RewardCore:
         return self.moments.shape[len(self._env_axis) :]
 
     def _may_take(self, axes: tuple[int, ...]) -> bool:
-        """Return whether a reward may have this shape: its own, or any until one is fixed."""
+        """Return whether a reward may have this shape. Before the first, any shape may fit."""
         if axes == (own := self._reward_shape()):
             return True
         is_open = not own and self.fixed_shape is None and 0 not in axes

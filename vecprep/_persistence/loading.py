@@ -28,8 +28,8 @@ Check: TypeAlias = Callable[[Iterable[np.ndarray]], None]
 class Transfer:
     """A large array on its way from a file to its target.
 
-    A vacant target holds nothing but what may be zeroed, and is written at once. The blocks for any
-    other are staged until the commit.
+    A vacant target holds no data yet, so it is written at once, and zeroed if the load fails. For
+    any other, the blocks are kept in `staged` until the commit.
     """
 
     saved: Any

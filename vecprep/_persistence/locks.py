@@ -115,6 +115,7 @@ def _hold_for_fork() -> None:
 
 
 def _hold_all() -> None:
+    """Take Numba's compiler lock and all of ours, but those of a save, and any that stays busy."""
     numba = sys.modules.get("numba.core.compiler_lock")
     compiler = numba.global_compiler_lock._lock if numba else Lock()  # noqa: SLF001
     timeout, busy, stuck, start = _FIRST_TIMEOUT, compiler, set(), time.monotonic()

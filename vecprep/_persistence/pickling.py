@@ -59,7 +59,7 @@ def _blanks_in(value: Any) -> Iterator["Pickled"]:
 
 
 def _in_turn(setstate: Callable[[Any, Any], None], obj: Any, state: Any) -> None:
-    """Restore an object once all that it is made of is built, which in a cycle may be later."""
+    """Restore an object after the objects that it holds. In a reference cycle, it has to wait."""
     own = state.get(OWN_KEY) if isinstance(state, dict) else None
     for needed in _blanks_in(own):
         vars(needed).setdefault(_WAITING, []).append(partial(_in_turn, setstate, obj, state))

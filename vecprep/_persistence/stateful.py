@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Protocol, Self, TypeGuard
+from typing import Any, ClassVar, Protocol, Self
 
 from vecprep._arrays.backend import is_compiling
 from vecprep._persistence.interrupts import Commit, all_of
@@ -34,8 +34,8 @@ class StatefulObject(Protocol):
     def _prepare_load(self, state: State) -> Commit: ...
 
 
-def is_stateful(obj: object) -> TypeGuard[StatefulObject]:
-    """Return whether an object has state of its own, and does not merely forward attributes."""
+def is_ours(obj: object) -> bool:
+    """Return whether an object is one of vecprep's, and does not merely forward to one."""
     return any("_prepare_load" in vars(cls) for cls in type(obj).__mro__)
 
 
@@ -123,7 +123,7 @@ def get_state(obj: StatefulObject) -> State:
 
 
 def get_states(objects: dict[str, StatefulObject], asked: object = None) -> dict[str, State]:
-    """Return named states, each object's taken once. `asked` is one whose own method was called."""
+    """Return the states by name. A subclass that extends `state_dict` is refused unless `asked`."""
     visit = Visit()
     # From the outside in, as a step takes the wrappers' locks.
     states = visit.run(lambda: {name: get_state(objects[name]) for name in reversed(objects)})

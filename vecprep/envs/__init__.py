@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.vector import VectorEnv
 
 from vecprep._arrays.checks import check_bool, require
+from vecprep._core.layers import find_layers
 from vecprep.envs._from_rsl_rl import FromRslRl
 from vecprep.envs._procgen import make_procgen
+from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._simulators import AnyEnv
 
 if TYPE_CHECKING:
@@ -64,6 +66,7 @@ def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":
         (4, 4)
     """
     require("stable_baselines3", "sb3")
-    from vecprep.wrappers._sb3_normalize import adapt
+    from vecprep.wrappers._sb3 import StackVecEnv, StackVecNormalize
 
-    return adapt(envs, check_bool("bootstrap_from_previous", bootstrap_from_previous))
+    venv = StackVecEnv(envs, check_bool("bootstrap_from_previous", bootstrap_from_previous))
+    return StackVecNormalize(venv) if find_layers(envs, LearningWrapper) else venv

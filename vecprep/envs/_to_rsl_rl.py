@@ -52,7 +52,7 @@ class RslRlEnv(VecEnv):
 
     @property
     def episode_length_buf(self) -> Tensor:
-        """The simulator's count of each episode's steps, which rsl_rl may randomise, or our own."""
+        """Each episode's steps so far: the simulator's count if any, which rsl_rl randomises."""
         return getattr(self.unwrapped, "episode_length_buf", self._lengths)
 
     @episode_length_buf.setter

@@ -10,7 +10,7 @@ from vecprep._arrays.checks import listing
 from vecprep._arrays.tree import join
 from vecprep._core.layers import named_wrappers, refuse_foreign_statistics
 from vecprep._persistence.saved import State
-from vecprep._persistence.stateful import StatefulObject, is_stateful, kind_of
+from vecprep._persistence.stateful import StatefulObject, is_ours, kind_of
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -48,11 +48,11 @@ def _walk(obj: Any, prefix: str, inside_models: bool, to_load: bool) -> Iterator
             if not isinstance(key, str) or not key:
                 raise TypeError(f"the names of objects must be non-empty strings, got {key!r}")
             found += _walk(child, join(prefix, key), inside_models, to_load)
-    elif is_stateful(obj) and not isinstance(obj, VectorEnv):
+    elif is_ours(obj) and not isinstance(obj, VectorEnv):
         found = [(prefix or kind_of(obj), obj)]
     elif is_model(obj) and inside_models:
         modules = obj.named_modules()
-        found = [(join(prefix, name), module) for name, module in modules if is_stateful(module)]
+        found = [(join(prefix, name), module) for name, module in modules if is_ours(module)]
     else:
         found = [(join(prefix, name), wrapper) for name, wrapper in named_wrappers(obj).items()]
         if not to_load:

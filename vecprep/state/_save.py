@@ -24,7 +24,7 @@ from vecprep._persistence.saved import (
 from vecprep._persistence.stateful import (
     StatefulObject,
     get_states,
-    is_stateful,
+    is_ours,
     kind_of,
     kinds_loaded_by,
     prepare_load,
@@ -151,7 +151,7 @@ def _advice(stateful: StatefulObject, states: Mapping[str, State]) -> str:
     """Say how to go on if the file has what a wrapper or module holds, though not that itself."""
     normalizer = getattr(stateful, "normalizer", None)
     kinds = {state["kind"] for state in states.values()}
-    if is_stateful(normalizer) and kind_of(normalizer) in kinds:
+    if is_ours(normalizer) and kind_of(normalizer) in kinds:
         return f". For the statistics alone, load into the {kind_of(stateful)}'s .normalizer"
     return ""
 

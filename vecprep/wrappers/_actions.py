@@ -17,9 +17,9 @@ from vecprep._core.layers import find_layers
 from vecprep._core.settings import fixed_settings
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import UNMOVED
+from vecprep.wrappers._function import FunctionWrapper
 from vecprep.wrappers._record_transitions import RecordTransitions
 from vecprep.wrappers._spaces import BoundError, check_fit, rescaling
-from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformAction(FunctionWrapper):
@@ -45,7 +45,7 @@ class TransformAction(FunctionWrapper):
 
     def _use(self, func: Callable[[Any], Any], batched: Any, single: Any) -> None:
         self._func = func
-        self._unchecked: Any = self.single_action_space  # the env's, until a result has fitted it
+        self._unchecked: Any = self.single_action_space  # None once a result has fitted it
         self._recorders = find_layers(self.env, RecordTransitions)
         if batched is None and isinstance(single, gym.Space):
             batched = batch_space(single, self._num_envs)
@@ -71,7 +71,8 @@ class TransformAction(FunctionWrapper):
     def step(self, actions: Any) -> StepResult:
         """Step the envs with the transformed actions."""
         try:
-            # An action wrapper outside this one goes first. The function may work in place.
+            # Recorders beneath store the policy's actions, which the outermost action wrapper hands
+            # them. They get a copy, since the function may work in place.
             untold = self._recorders and [x for x in self._recorders if x._sent is None]  # noqa: SLF001
             sent = untold and tree.map_leaves(_copy, actions)
             actions = self.actions(actions)

@@ -36,12 +36,12 @@ _ONE = np.array(1)  # quicker to add than a Python number
 
 
 class _Queues:
-    """The last episodes. Those that end on a device wait there, in rings, until they are read."""
+    """The last episodes. Those that end on a device stay in ring buffers there until read."""
 
     def __init__(self, length: int) -> None:
         self.length, self.count = length, 0
         self.queues: dict[str, deque[Any]] = {key: deque(maxlen=length) for key in "rlt"}
-        self._rings: Episodes = {}  # their last row takes the envs that have not ended
+        self._rings: Episodes = {}  # the extra last row absorbs the writes of running envs
         self._unread: Any = None  # how many episodes have gone into them
         self._order = StreamOrder()
 
@@ -139,7 +139,8 @@ class RecordEpisodeStatistics(Wrapper):
         self._device: Any = None  # where the last step counted; None is the host
         self._clock = time.perf_counter()
         self._is_new = True  # until its first step
-        self._waits = not self._episodes.resets_same_step  # an episode ends only once
+        # An env that awaits its reset may repeat its flags, but its episode counts once.
+        self._waits = not self._episodes.resets_same_step
         self._check_stack()
 
     @property
@@ -263,7 +264,7 @@ class RecordEpisodeStatistics(Wrapper):
         return _zeros(shape)
 
     def _drop_loaded(self) -> None:
-        """A stack that begins by evaluating does not go on from the training's episodes."""
+        """Forget the loaded episodes of training, if this stack evaluates from its first step."""
         if self._is_new and self._evaluating:
             self._ended.replace({}, 0)
 

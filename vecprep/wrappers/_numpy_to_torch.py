@@ -11,7 +11,7 @@ from vecprep._arrays.backend import has_float64, is_tensor, refuse_in_capture, t
 from vecprep._arrays.checks import require
 from vecprep._core.settings import fixed_settings
 from vecprep.wrappers._base import AnyEnv, StepResult
-from vecprep.wrappers._stateless import FunctionWrapper
+from vecprep.wrappers._function import FunctionWrapper
 
 
 @fixed_settings(["device"])

@@ -1,4 +1,4 @@
-"""Stacks of wrappers that can only give wrong results."""
+"""Orders of wrappers that can only give wrong results, and their refusal."""
 
 import itertools
 import re
@@ -13,7 +13,8 @@ from vecprep._arrays.backend import is_capturing
 from vecprep._core import core_of
 from vecprep._core.augment.ranges import parts_of
 from vecprep._core.callers import callers
-from vecprep._core.layers import is_ours, is_stateless, layers_of
+from vecprep._core.layers import is_stateless, layers_of
+from vecprep._persistence.stateful import is_ours
 from vecprep.augment import Crop, Flip, Rotate90, Translate
 from vecprep.wrappers._episodes import UNMOVED
 from vecprep.wrappers._simulators import beneath, identify
@@ -27,7 +28,11 @@ _SYNONYMS |= {"VecMonitor": "RecordEpisodeStatistics"}
 
 
 class Mistake(NamedTuple):
-    """What is wrong with two wrappers. One that `applies` only at times is a guard on each step."""
+    """What is wrong with the order of two wrappers.
+
+    Some are wrong only while a setting is on, which `applies` tells. Those are *guards*: they pass
+    when the stack is built, and are checked before each step.
+    """
 
     message: str
     applies: Callable[[], bool] | None = None
@@ -41,9 +46,9 @@ class _InWorkers(NamedTuple):
 
 
 def check_order(env: Any) -> list[Mistake]:
-    """Refuse a misplaced wrapper, of `env` and those down to vecprep's next one. Return the guards.
+    """Refuse a misplaced wrapper, and return the guards.
 
-    That one has checked the rest already.
+    It checks `env`, and other libraries' wrappers beneath it. vecprep's next one checked the rest.
     """
     layers, guards = _all_layers(env), []
     for depth, outer in enumerate(layers):
@@ -65,7 +70,7 @@ def check_guards(guards: list[Mistake]) -> None:
 
 
 def check_outer_wrappers(env: Any) -> None:
-    """In `env.reset`, check other libraries' wrappers that were added last."""
+    """From within `env.reset`, check other libraries' wrappers around the whole stack."""
     holders = [variables.get("self") for variables in callers("reset")]
     outermost = next((x for x in holders[::-1] if any(y is env for y in layers_of(x))), env)
     if not is_ours(outermost):
@@ -150,8 +155,8 @@ class _Staleness:
 
     def __init__(self, wrapper: Any, buffer: Any) -> None:
         self._wrapper, self._buffer = wrapper, buffer
-        self._loads: int | None = None  # the buffer's, when its data were of `_statistics`
-        self._statistics: list[bytes] = []
+        self._loads: int | None = None  # how often the buffer had been loaded at the last call
+        self._statistics: list[bytes] = []  # as they were then
 
     def __call__(self) -> bool:
         if isinstance(wrapper := self._wrapper, _InWorkers):
@@ -177,9 +182,9 @@ def _name(layer: Any) -> str:
 
 
 def _kinds(layer: Any) -> set[str]:
-    """Return all that a layer is, in vecprep's words. Any library's is known by its class names."""
+    """Return the names of a layer's classes, with other libraries' translated to vecprep's."""
     names = {_name(layer), *(cls.__name__ for cls in type(layer).__mro__)}
-    if "VecNormalize" in names and "StackVecNormalize" not in names:  # which only shows the stack's
+    if "VecNormalize" in names and "StackVecNormalize" not in names:  # that is only a view
         names.update(itertools.compress(sorted(_NORMALIZERS), (layer.norm_obs, layer.norm_reward)))
     return {_SYNONYMS.get(name, name) for name in names}
 
@@ -197,7 +202,8 @@ def _are_apart(*wrappers: Any) -> bool:
 
 def _hides_rewards(layer: Any, statistics: Any) -> bool:
     """Return whether a layer keeps the raw rewards from a `RecordEpisodeStatistics` outside it."""
-    if not is_ours(statistics):  # beside a second one beneath the layer, scaled returns are meant
+    if not is_ours(statistics):
+        # If a second one beneath the layer logs raw returns, the user wants these scaled.
         has_raw = any("RecordEpisodeStatistics" in _kinds(inner) for inner in layers_of(layer))
         return "NormalizeReward" in _kinds(layer) and not has_raw
     changers = _REWARD_CHANGERS if isinstance(layer, VectorEnv) else {"NormalizeReward"}

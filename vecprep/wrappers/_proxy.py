@@ -42,7 +42,7 @@ class EnvProxy(VectorWrapper):
 
     def __init__(self, env: Any) -> None:
         check_env(env, type(self).__name__)
-        super().__init__(_NO_ENV)  # it refuses all but a VectorEnv
+        super().__init__(_NO_ENV)  # a stand-in, since Gymnasium refuses a simulator
         self.env: Any = env
         self._num_envs = count_envs(env)
         if isinstance(env, EnvProxy):

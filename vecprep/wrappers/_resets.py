@@ -17,10 +17,12 @@ from vecprep._arrays.checks import check_flags, check_mask, check_numbers, listi
 from vecprep._arrays.rows import copy_of
 from vecprep.wrappers._simulators import EnvKind, attribute, beneath, parameters_of
 
-_NAMING = ("reset_mask", "env_idx")
+_NAMING = ("reset_mask", "env_idx")  # the options that say which envs to reset
 
 
 def _noting(method: Any) -> Any:
+    """Wrap a method of `dict`, so that it sets `was_read`."""
+
     def read(self: "_WatchedOptions", *args: Any) -> Any:
         self.was_read |= not args or args[0] in _NAMING
         return method(self, *args)
@@ -29,7 +31,7 @@ def _noting(method: Any) -> Any:
 
 
 class _WatchedOptions(dict[str, Any]):
-    """Options that tell whether the envs which they name were looked up, or all were read."""
+    """Options that note whether the env read which envs to reset. One that did not resets all."""
 
     was_read = False
     get, pop, __getitem__ = map(_noting, (dict.get, dict.pop, dict.__getitem__))
@@ -56,7 +58,7 @@ def prepare_reset(
     if kind.partial_reset != "reset_mask":
         options["env_idx"] = _indices_on_device(env, mask, indices)
     if kind.partial_reset == "env_ids":
-        reset = _reset_with_env_ids(beneath(env)[0])  # so the outermost wrapper refuses, if any
+        reset = _reset_with_env_ids(beneath(env)[0])  # may raise, before any wrapper has changed
         if not isinstance(env, VectorWrapper):
             return mask, partial(reset, seed=seed, env_ids=options["env_idx"], options=rest)
     if kind.has_single_envs:

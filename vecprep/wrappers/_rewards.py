@@ -14,8 +14,8 @@ from vecprep._persistence.interrupts import Commit
 from vecprep._persistence.saved import State
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Mode
+from vecprep.wrappers._function import FunctionWrapper
 from vecprep.wrappers._spaces import BoundError
-from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformReward(FunctionWrapper):

@@ -16,7 +16,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from vecprep._arrays import tree
 from vecprep._core.callers import callers
-from vecprep._core.layers import is_ours, layers_of
+from vecprep._core.layers import layers_of
+from vecprep._persistence.stateful import is_ours
 from vecprep.wrappers._spaces import leaf_spaces, open_box
 
 
@@ -174,7 +175,7 @@ _BYPASSING = {
 
 
 def check_adapter() -> None:
-    """In `unwrapped`, refuse an adapter that is known to read observations from the simulator."""
+    """From within `unwrapped`, refuse an adapter that would read the simulator's observations."""
     for variables in callers("unwrapped", "__init__", *(name for name, _ in _BYPASSING.values())):
         classes = type(variables.get("self")).__mro__
         for depth, cls in enumerate(classes):

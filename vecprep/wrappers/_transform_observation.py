@@ -12,8 +12,8 @@ from vecprep._arrays.rows import copy_of
 from vecprep.wrappers._base import AnyEnv, StepResult
 from vecprep.wrappers._episodes import Reset
 from vecprep.wrappers._finals import FinalObservations, find_finals, with_rows
+from vecprep.wrappers._function import FunctionWrapper
 from vecprep.wrappers._spaces import check_fit
-from vecprep.wrappers._stateless import FunctionWrapper
 
 
 class TransformObservation(FunctionWrapper):

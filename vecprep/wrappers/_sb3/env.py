@@ -1,4 +1,4 @@
-"""A stack behind Stable-Baselines3's `VecEnv`; `vecprep.envs.to_sb3` makes one."""
+"""A stack's steps and attributes as those of a `VecEnv`."""
 
 import contextlib
 import time
@@ -14,9 +14,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, is_tensor, to_numpy, to_tensor
 from vecprep._arrays.checks import check_flags
-from vecprep._core.layers import find_layers, is_ours, layers_of
+from vecprep._core.layers import find_layers, layers_of
 from vecprep._ops.frame_ring import cast_like
 from vecprep._persistence import pickling
+from vecprep._persistence.stateful import is_ours
 from vecprep.pickles import blank
 from vecprep.wrappers._episode_statistics import RecordEpisodeStatistics
 from vecprep.wrappers._episodes import find_mode, has_not_moved
@@ -39,6 +40,8 @@ _STATS_KEY = "vecprep_episode"  # the env may have an "episode" of its own
 
 
 class _WithOptions(gym.Wrapper):
+    """Resets one env with its own options, which a vector env cannot pass."""
+
     def __init__(self, env: gym.Env, options: dict[str, Any]) -> None:
         super().__init__(env)
         self._options = options
@@ -167,12 +170,15 @@ class StackVecEnv(VecEnv):
         return {env: known[env] if env in known else _row(previous, env) for env in ended}
 
     def _end_episodes(self, infos: Infos, finals: dict[int, Batch]) -> None:
+        """Rewrite the info of each env that ended, as `DummyVecEnv` and `Monitor` give it."""
         for env, final in finals.items():
             own = infos[env]
             summary: Any = own.pop(_STATS_KEY, None) or own.get("episode")
             own.pop("episode", None)
             self.reset_infos[env] = {}
-            if (last := own.pop("final_info", None)) is not None:  # then the rest is the reset's
+            if (
+                last := own.pop("final_info", None)
+            ) is not None:  # the other keys are then the reset's
                 self.reset_infos[env] = {key: own.pop(key) for key in self._keys_of_reset(own)}
             own.update(last or {}, terminal_observation=final)
             if not _has_summary(own) and _has_summary({"episode": summary}):
@@ -180,7 +186,7 @@ class StackVecEnv(VecEnv):
                 own["episode"]["t"] = round(time.time() - self._start, 6)  # as a Monitor's
 
     def _keys_of_reset(self, info: dict[str, Any]) -> list[str]:
-        """Tell a reset's keys from those that the stack's wrappers add to each step."""
+        """List the keys that came from an env's reset, and not from the stack's wrappers."""
         wrappers = find_layers(self.env, VectorWrapper)
         if not all(map(is_ours, wrappers)):  # these may add anything
             return [key for key in info if key in self._reset_keys]
@@ -253,7 +259,7 @@ class StackVecEnv(VecEnv):
         return [range(self.num_envs)[env] for env in self._get_indices(indices)]
 
     def _singles_have(self, name: str, indices: Any) -> bool:
-        """Ask first, since an error in a worker would end it."""
+        """Return whether single envs have an attribute. Reading a missing one ends a worker."""
         return self._has_single_envs and all(self._call_singles(indices, "has_wrapper_attr", name))
 
     def _call_singles(self, indices: Any, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -16,7 +16,8 @@ from vecprep.wrappers._spaces import map_space
 class FunctionWrapper(Wrapper):
     """A wrapper that its arguments describe in full, so that it has nothing to save.
 
-    A constructor begins with `_wrap`, since a subclass takes other arguments than its base.
+    A constructor calls `_wrap` in place of `super().__init__`, since `ClipAction`, for example,
+    takes other arguments than its base class.
     """
 
     _follows_episodes, _is_optional = False, True

@@ -4,51 +4,33 @@ The stack does the normalising. This shows its raw data and its statistics, so t
 raw transitions, evaluation gets the statistics, and checkpoints save them.
 """
 
-import pickle
-import sys
 from collections import deque
-from copy import deepcopy
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize, unwrap_vec_normalize
-from stable_baselines3.common.vec_env import sync_envs_normalization as _stock_sync
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, to_numpy
-from vecprep._core import core_of
 from vecprep._core.callers import callers
 from vecprep._core.layers import find_layers, layers_of
 from vecprep._core.settings import fixed_settings
-from vecprep._persistence.interrupts import all_of
-from vecprep._persistence.loading import load_atomically
-from vecprep._persistence.saved import from_state_dict
-from vecprep._persistence.stateful import kind_of, prepare_load
 from vecprep.pickles import blank
 from vecprep.wrappers._learning import LearningWrapper
 from vecprep.wrappers._normalize_observation import NormalizeObservation
 from vecprep.wrappers._normalize_reward import NormalizeReward
 from vecprep.wrappers._rewards import TransformReward
-from vecprep.wrappers._sb3 import PICKLED_AS, StackVecEnv, copied, finals_by_env
-from vecprep.wrappers._transform_observation import TransformObservation
+from vecprep.wrappers._sb3.checkpoints import SavedVecNormalize
+from vecprep.wrappers._sb3.env import PICKLED_AS, StackVecEnv, copied, finals_by_env
 
-_REWARDS = ("NormalizeReward",)  # its key in `_normalizers`
 _CHANGED = (
     "a wrapper outside NormalizeObservation, such as FrameStack or AugmentObservation, changes its "
     "result, so raw observations cannot be stored and normalised later. Put that wrapper inside"
 )
-
-
-def _normalizers(env: Any) -> dict[tuple[str, ...], Any]:
-    """Return a stack's normalisers, by their wrapper's kind and the entries that it takes."""
-    wrappers = find_layers(env, LearningWrapper)
-    return {(kind_of(x), *sorted(x._paths)): x.normalizer for x in wrappers}  # noqa: SLF001
 
 
 class _Statistics(RunningMeanStd):
@@ -81,7 +63,7 @@ class StackVecNormalize(VecNormalize):
         self._raw: dict[str, Any] = {}  # what went into the normalisers, by path
         self._normalized: dict[str, Any] = {}  # and what came out
         self._finals: deque[Any] = deque()  # the last step's final observations, shown and raw
-        self._stores_raw: bool | None = None  # None until an off-policy algorithm asks
+        self._stores_raw: bool | None = None  # whether replay does; None until it asks for any
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name != "class_attributes"}
@@ -189,6 +171,7 @@ class StackVecNormalize(VecNormalize):
     def _keep(
         self, wrappers: list[Any], observations: Batch, dones: np.ndarray, infos: Any
     ) -> None:
+        """Take from the tapped wrappers the raw form of a step's observations and final ones."""
         raw_finals: dict[int, Any] = {env: {} for env in np.flatnonzero(dones).tolist()}
         for wrapper in wrappers:
             (raw, info, result), wrapper._tap = wrapper._tap[-1], None  # noqa: SLF001
@@ -207,13 +190,17 @@ class StackVecNormalize(VecNormalize):
         self._shown = observations
         self._finals = deque((infos[e]["terminal_observation"], x) for e, x in raw_finals.items())
 
+    def normalizes_last(self) -> bool:
+        """Return whether no wrapper outside the normalisers changes their results."""
+        return _holds(self._shown, self._normalized)
+
     def _require_unchanged(self) -> None:
-        if self._stores_raw is None and not _holds(self._shown, self._normalized):
+        if self._stores_raw is None and not self.normalizes_last():
             raise ValueError(_CHANGED)
 
     def get_original_obs(self) -> Any:
-        # An algorithm stores the result beside what it sees through its own wrappers, such as
-        # VecTransposeImage. Only its frame shows that, and whether it stores anything at all.
+        # An off-policy algorithm stores the result, so its other entries must be as they come out
+        # of the algorithm's own wrappers, such as VecTransposeImage. Only its frame holds those.
         local = next(iter(callers("_setup_learn", "_store_transition")), {})
         observations, caller = self._shown, local.get("self")
         if isinstance(caller, OffPolicyAlgorithm):
@@ -272,109 +259,13 @@ class StackVecNormalize(VecNormalize):
 
     def save(self, save_path: str) -> None:
         """Write the statistics for `VecNormalize.load` and `vecprep.import_normalizer`."""
-        settings, normalizers = self._settings(), _normalizers(self)
-        saved = SavedVecNormalize(self.venv, self.training, norm_obs=False, gamma=self.gamma)
-        saved.states = pickle.dumps({key: x.state_dict() for key, x in normalizers.items()})
-        saved.action_space = self.action_space  # which a user may have bounded
-        saved.is_stock = all(_is_stock(x, settings) for x in normalizers.values())
-        saved.norm_reward = saved.is_stock and self.norm_reward
-        if saved.is_stock:
-            vars(saved).update(settings, ret_rms=deepcopy(self.ret_rms))
-            if self.norm_obs:
-                saved.obs_rms = deepcopy(self.obs_rms)
-        saved.save(save_path)
-
-    def sync_to(self, eval_env: Any) -> None:
-        """Give an evaluation env the statistics, whichever normalisers it has."""
-        target: Any = unwrap_vec_normalize(eval_env)
-        if target is not None and not isinstance(target, StackVecNormalize):
-            target.ret_rms = deepcopy(self.ret_rms)
-            if target.norm_obs and self.norm_obs:
-                target.obs_rms = deepcopy(self.obs_rms)
-                return
-        twins = _normalizers(eval_env)
-        for key, own in _normalizers(self).items():
-            twin = twins.get(key)
-            if twin is not None and core_of(twin).statistics() == core_of(own).statistics():
-                continue  # they are shared
-            if key == _REWARDS:
-                if twin is not None and twin.stats.shape == own.stats.shape:  # per_env may differ
-                    target.ret_rms = deepcopy(self.ret_rms)
-            elif twin is not None:
-                twin.load_state_dict(own.state_dict())
-            else:
-                self._lend(own, eval_env)
-
-    def _lend(self, normalizer: Any, eval_env: Any) -> None:
-        """Normalise the observations of an evaluation env that would show the policy raw ones."""
-        for kind in gym.wrappers.TransformObservation, TransformObservation:
-            if eval_env.env_is_wrapped(kind)[0] and not self.env_is_wrapped(kind)[0]:  # type: ignore[arg-type]
-                return  # its own function may well be the normaliser's
-        is_outermost = _holds(self._shown, self._normalized)
-        if not (is_outermost and isinstance(eval_env.unwrapped, StackVecEnv)):
-            raise ValueError(
-                "the policy learns on normalised observations, but the evaluation env gives raw "
-                "ones. Make it with to_sb3, with a NormalizeObservation(update_running_mean=False) "
-                "where the training stack has its own"
-            )
-        eval_env.unwrapped.normalize_by(deepcopy(normalizer))
+        SavedVecNormalize(self, self._settings()).save(save_path)
 
 
-class SavedVecNormalize(VecNormalize):
-    """What `save` writes: a `VecNormalize` for any env, and the states for a stack's wrappers."""
-
-    __module__ = PICKLED_AS
-    states: bytes  # pickled apart, or `import_normalizer` would find each statistic twice
-    is_stock: bool  # whether `VecNormalize` has the wrappers' formulas
-
-    def set_venv(self, venv: Any) -> None:
-        states, normalizers = pickle.loads(self.states), _normalizers(venv)
-        if not normalizers and self.is_stock:
-            super().set_venv(venv)
-            self.__class__ = VecNormalize  # type: ignore[assignment]
-            return
-        if not normalizers or (states.keys() ^ normalizers.keys()) - {_REWARDS}:
-            names = ", ".join(" of ".join(filter(None, key)) for key in states)
-            raise ValueError(f"the file holds {names}: load it onto to_sb3 of a stack with those")
-        pairs = [
-            (x, from_state_dict(states[key])) for key, x in normalizers.items() if key in states
-        ]
-        load_atomically(lambda: all_of(*(prepare_load(*pair) for pair in pairs)))
-        # `VecNormalize.load` returns this object, which must not normalise a second time.
-        self.__class__, self.__dict__ = type(venv), vars(venv)
+StackVecEnv.register(StackVecNormalize)  # or `EvalCallback` would warn that its envs differ in type
 
 
 def _holds(observations: Batch, leaves: dict[str, Any]) -> bool:
+    """Return whether observations have exactly these values at these paths."""
     found = tree.flatten(observations)
     return all(p in found and np.array_equal(found[p], x, True) for p, x in leaves.items())
-
-
-def _is_stock(normalizer: Any, settings: dict[str, Any]) -> bool:
-    """Return whether a `VecNormalize` with these settings has a normaliser's formula."""
-    own = core_of(normalizer).settings()
-    stock = {"epsilon_mode": "var", "center": True, "channel_axis": None, "per_env": False}
-    clip = settings["clip_reward" if "gamma" in own else "clip_obs"]
-    is_alike = (own["clip"] or np.inf, own["epsilon"]) == (clip, settings["epsilon"])
-    return is_alike and all(own.get(name, value) == value for name, value in stock.items())
-
-
-def _sync_envs_normalization(env: Any, eval_env: Any) -> None:
-    source = unwrap_vec_normalize(env)
-    if isinstance(source, StackVecNormalize):
-        source.sync_to(eval_env)
-    else:
-        _stock_sync(env, eval_env)
-
-
-# `EvalCallback` has no hook for this, and the stock function fails unless both envs have the same
-# wrappers. For training envs that are not vecprep's, nothing changes.
-for _module in callbacks, vec_env, sys.modules.get("sb3_contrib.common.maskable.callbacks"):
-    if _module is not None:
-        vars(_module)["sync_envs_normalization"] = _sync_envs_normalization
-StackVecEnv.register(StackVecNormalize)  # or it would warn that the two envs differ in type
-
-
-def adapt(env: Any, bootstrap_from_previous: bool) -> vec_env.VecEnv:
-    """Return a stack as a `VecEnv`, which is a `VecNormalize` only if it normalises."""
-    venv = StackVecEnv(env, bootstrap_from_previous)
-    return StackVecNormalize(venv) if _normalizers(env) else venv

@@ -22,7 +22,7 @@ from vecprep._ops.binding import BoundStep, guarded
 from vecprep._ops.columns import Column, Shape, while_current
 from vecprep._ops.faults import check_beta, check_rewards, check_stacks, refuse_update
 from vecprep._ops.numba import priorities, replay, writing
-from vecprep._ops.numba.direct import bind_kernel, matcher
+from vecprep._ops.numba.direct import TUPLE, bind_kernel, describe
 from vecprep._ops.numba.rows import fetch, regroup
 from vecprep._ops.recorder import Recorder, bind_record
 from vecprep._ops.replay_state import ReplayState, ReplayViews, encode
@@ -106,19 +106,18 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     if isinstance(example[0], Recorder):
         return bind_record(bind_add, state, *example)
     arrays = _host_views(example)
-    writers = _ring_writers if isinstance(state, ReplayState) else _rollout_writers
-    add, write_flat = writers(state, arrays if _suits_one_kernel(state, *arrays) else None)
-    if write_flat is None:
+    add, bind_flat = (_ring_writers if isinstance(state, ReplayState) else _rollout_writers)(state)
+    if not _suits_one_kernel(state, *arrays):
         return while_current(state.cursors, guarded(add, *example))
-    accepts = matcher(*arrays)
+    write = bind_flat(describe(*arrays), np.empty(0, arrays[2].dtype))
 
     def add_arrays(*step: Any) -> bool | None:
-        if not accepts(step) or (status := write_flat(*step)) is None:
+        if not (status := write(step)):
+            return True
+        if status == writing.DECLINED:
             return None
-        if status != writing.STORED:
-            check_rewards(step[2], step[6])
-            raise ValueError(_MISMATCH)
-        return True
+        check_rewards(step[2], step[6])
+        raise ValueError(_MISMATCH)
 
     def add_tensors(*step: Any) -> bool | None:
         _refuse_capture("adding to")
@@ -127,8 +126,8 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
     return while_current(state.cursors, add_tensors if any(map(is_tensor, example)) else add_arrays)
 
 
-def _ring_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
-    """Return a function that adds any step, and the kernel for steps like `flat`, if given."""
+def _ring_writers(state: Any) -> tuple[Callable[..., bool], Callable[..., Any]]:
+    """Return a function that adds any step, and one that binds the kernel for flat steps."""
     views = ReplayViews(state, HostColumn, to_numpy)
     cursors, records, scratch, slots, *leaves = views.ring
     fixed = scratch, cursors, records, slots, *map(tuple, leaves)
@@ -148,11 +147,14 @@ def _ring_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
             raise ValueError(_MISMATCH)
         return True
 
-    stores = scratch, cursors, records, *leaves[0], *leaves[1]
-    return add, flat and _with_priorities(views, bind_kernel(writing.write_flat, stores, flat))
+    def bind_flat(*like: np.ndarray) -> Callable[..., int]:
+        stores = scratch, cursors, records, *leaves[0], *leaves[1]
+        return _with_priorities(views, bind_kernel(writing.write_flat, stores + like, [TUPLE]))
+
+    return add, bind_flat
 
 
-def _rollout_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
+def _rollout_writers(state: Any) -> tuple[Callable[..., bool], Callable[..., Any]]:
     cursors, columns = to_numpy(state.cursors), list(map(HostColumn, state.columns()))
     envs, arrays = len(cursors), [x.values for x in columns]
     targets = [x.reshape(len(x) // envs, envs, *x.shape[1:]) for x in arrays]
@@ -169,7 +171,7 @@ def _rollout_writers(state: Any, flat: Any) -> tuple[Callable[..., bool], Any]:
         return True
 
     stores = cursors, *(x.bits for x in columns[:3]), *(x.values for x in columns[3:])
-    return add, flat and bind_kernel(writing.write_slot, stores, flat)
+    return add, lambda *like: bind_kernel(writing.write_slot, stores + like, [TUPLE])
 
 
 def _as_flags(flags: Any) -> np.ndarray:

@@ -5,10 +5,9 @@ Python costs as much again. `matcher` makes that comparison in compiled code. Ar
 pass it may go straight to a kernel from `bind_kernel`, which checks nothing.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NewType
+from typing import Any
 
 import numba
 import numpy as np
@@ -24,17 +23,14 @@ _TYPE, _LENGTH, _ITEMS = _HEADER - _WORD, _HEADER, tuple.__basicsize__
 _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7 * _WORD, _WORD)
 _SCALAR_TYPE, _BYTE_ORDER = _HEADER, _HEADER + _WORD + 2  # in a dtype
 _ALIGNED_AND_WRITEABLE = 0x500
-_OBJECT = Object(object)  # which Numba passes on as a bare pointer
 
-Untyped = NewType("Untyped", object)
-"""Annotates an array that a kernel reads by `address_of`, so that no dtype compiles it again."""
+TUPLE = Object(tuple)
+"""In an example for `bind_kernel`, stands for a tuple that is passed on as a bare pointer."""
 
 
 def bind_kernel(kernel: Any, fixed: Sequence[Any], example: Sequence[Any]) -> Callable[..., Any]:
     """Return a kernel with its leading arguments fixed. The others must be like the example."""
-    notes = kernel.py_func.__annotations__
-    pairs = zip(inspect.signature(kernel.py_func).parameters, (*fixed, *example), strict=True)
-    kinds = (_OBJECT if notes[name] is Untyped else numba.typeof(x) for name, x in pairs)
+    kinds = (x if x is TUPLE else numba.typeof(x) for x in (*fixed, *example))
     return partial(kernel.compile(tuple(kinds)), *fixed)
 
 
@@ -43,21 +39,26 @@ def matcher(*example: Any) -> Callable[[tuple[Any, ...]], bool]:
 
     Arrays must also have its dtypes, shapes and strides, and be as aligned and writeable.
     """
+    return bind_kernel(matches, [describe(*example)], [TUPLE])
+
+
+def describe(*example: Any) -> np.ndarray:
+    """Return the numbers that `matches` compares."""
     words = [len(example)]
     for value in example:
         words += id(type(value)), isinstance(value, np.ndarray)
         if words[-1]:
             words += id(value.dtype.type), ord(value.dtype.byteorder), value.ndim
             words += value.flags.num & _ALIGNED_AND_WRITEABLE, *value.shape, *value.strides
-    return partial(_matches.compile((types.intp[::1], _OBJECT)), np.array(words, np.intp))
+    return np.array(words, np.intp)
 
 
 @intrinsic
 def _read(typing: Any, start: Any, offset: Any, dtype: Any) -> Any:
-    """Read a number from so many bytes after an object's start, or after an address."""
+    """Read a number from so many bytes after a `TUPLE`'s start, or after an address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.ptrtoint(args[0], args[1].type) if start == _OBJECT else args[0]
+        first = builder.ptrtoint(args[0], args[1].type) if start == TUPLE else args[0]
         pointer = context.get_value_type(signature.return_type).as_pointer()
         return builder.load(builder.inttoptr(builder.add(first, args[1]), pointer))
 
@@ -65,8 +66,19 @@ def _read(typing: Any, start: Any, offset: Any, dtype: Any) -> Any:
 
 
 @inline
-def address_of(array: Untyped) -> int:
-    return _read(array, _DATA, np.intp)
+def data_address(values: tuple[Any, ...], index: int) -> int:
+    """Return where the data of an array in a `TUPLE` begin, or 0 for None."""
+    value = _read(values, _ITEMS + index * _WORD, np.intp)
+    return 0 if _is_none(value) else _read(value, _DATA, np.intp)
+
+
+@intrinsic
+def _is_none(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        none = context.get_python_api(builder).borrow_none()
+        return builder.icmp_unsigned("==", args[0], builder.ptrtoint(none, args[0].type))
+
+    return types.boolean(address), generate
 
 
 @intrinsic
@@ -87,7 +99,7 @@ def array_at(typing: Any, address: Any, size: Any, dtype: Any) -> Any:
 
 
 @lean_kernel
-def _matches(words: np.ndarray, values: tuple[Any, ...]) -> bool:
+def matches(words: np.ndarray, values: tuple[Any, ...]) -> bool:
     if _read(values, _LENGTH, np.intp) != words[0]:
         return False
     at = 1

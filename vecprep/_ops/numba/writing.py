@@ -1,9 +1,11 @@
 """Adding to a buffer on the host, in one kernel. For replay: compare, place, scatter."""
 
+from typing import Any
+
 import numpy as np
 
 from vecprep._ops import ring as at
-from vecprep._ops.numba.direct import Untyped, address_of, array_at
+from vecprep._ops.numba.direct import array_at, data_address, matches
 from vecprep._ops.numba.jit import inline, lean_kernel
 from vecprep._ops.numba.rows import (
     after,
@@ -17,7 +19,7 @@ from vecprep._ops.numba.simd import prefetch
 from vecprep._ops.ring import FLAGS, HEAD, HELD, MISMATCHES, NEXT, SLOT
 from vecprep._ops.slots import UNKNOWN
 
-STORED, INVALID, MISMATCHING = range(3)  # the outcomes of a write
+STORED, INVALID, MISMATCHING, DECLINED = range(4)  # the outcomes of a write
 _ENVS_AHEAD = 4  # each env's rows lie far from the last one's, so they are prefetched
 
 
@@ -47,25 +49,35 @@ def _write(
 write = lean_kernel(_write)
 
 
+@inline
+def _unpack(step: Any, like: Any, num_envs: int, obs_width: int, action_width: int) -> Any:
+    """View a step that matches. Flags not given are empty."""
+    mask, first = data_address(step, 6), data_address(step, 7)
+    return (
+        array_at(data_address(step, 0), num_envs * obs_width, np.uint8),
+        array_at(data_address(step, 1), num_envs * action_width, np.uint8),
+        array_at(data_address(step, 2), num_envs, like.dtype),
+        array_at(data_address(step, 3), num_envs * obs_width, np.uint8),
+        array_at(data_address(step, 4), num_envs, np.bool_),
+        array_at(data_address(step, 5), num_envs, np.bool_),
+        array_at(mask, num_envs if mask else 0, np.bool_),
+        array_at(first, num_envs if first else 0, np.bool_),
+    )
+
+
 @lean_kernel
 def write_flat(
-    scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray,
-    obs_store: np.ndarray, action_store: np.ndarray, obs: Untyped, action: Untyped,
-    reward: np.ndarray, next_obs: Untyped, terminated: np.ndarray, truncated: np.ndarray,
-    mask: np.ndarray | None, first: np.ndarray | None,
+    scratch: np.ndarray, cursors: np.ndarray, records: np.ndarray, obs_store: np.ndarray,
+    action_store: np.ndarray, description: np.ndarray, like: np.ndarray, step: Any,
 ) -> int:  # fmt: skip
-    """Write contiguous arrays that have the stores' dtypes."""
-    size, action_size = len(records) * obs_store.shape[1], len(records) * action_store.shape[1]
-    bits = (
-        array_at(address_of(obs), size, np.uint8),
-        array_at(address_of(action), action_size, np.uint8),
-        array_at(address_of(next_obs), size, np.uint8),
-    )
-    absent = terminated[:0]
+    """Write a `TUPLE` of contiguous arrays, if it matches. `like` has the rewards' dtype."""
+    if not matches(description, step):
+        return DECLINED
+    views = _unpack(step, like, len(records), obs_store.shape[1], action_store.shape[1])
+    obs, action, reward, next_obs, terminated, truncated, mask, first = views
     return _write(
         scratch, cursors, records, records.shape[1] + 1, (obs_store,), (action_store,),
-        (np.int64(1),), bits[:1], bits[1:2], bits[2:], reward, terminated, truncated,
-        absent if mask is None else mask, absent if first is None else first,
+        (np.int64(1),), (obs,), (action,), (next_obs,), reward, terminated, truncated, mask, first,
     )  # fmt: skip
 
 
@@ -73,26 +85,24 @@ def write_flat(
 def write_slot(
     cursors: np.ndarray, obs_store: np.ndarray, action_store: np.ndarray, next_store: np.ndarray,
     rewards: np.ndarray, terminations: np.ndarray, truncations: np.ndarray, masks: np.ndarray,
-    firsts: np.ndarray, obs: Untyped, action: Untyped, reward: np.ndarray, next_obs: Untyped,
-    terminated: np.ndarray, truncated: np.ndarray, mask: np.ndarray | None,
-    first: np.ndarray | None,
-) -> int | None:  # fmt: skip
+    firsts: np.ndarray, description: np.ndarray, like: np.ndarray, step: Any,
+) -> int:  # fmt: skip
     """Do for a rollout what `write_flat` does for rings. A full one declines the step."""
     num_envs, slot = len(cursors), cursors[0]
-    if (slot + 1) * num_envs > len(masks):
-        return None
+    if not matches(description, step) or (slot + 1) * num_envs > len(masks):
+        return DECLINED
+    views = _unpack(step, like, num_envs, obs_store.shape[1], action_store.shape[1])
+    obs, action, reward, next_obs, terminated, truncated, mask, first = views
     for env in range(num_envs):
         row, is_finite = slot * num_envs + env, abs(reward[env]) <= at.MAX_REWARD
-        masks[row] = mask is None or mask[env]
-        firsts[row] = UNKNOWN if first is None else first[env]
+        masks[row], firsts[row] = not len(mask) or mask[env], first[env] if len(first) else UNKNOWN
         if masks[row] and not is_finite:
             return INVALID
         rewards[row] = reward[env] if is_finite else 0
         terminations[row], truncations[row] = terminated[env], truncated[env]
-    for store, values in (obs_store, obs), (action_store, action), (next_store, next_obs):
-        size = num_envs * store.shape[1]
-        row = slot % (len(store) // num_envs)  # `next_store` may hold only the last few steps
-        copy_row(store, row, array_at(address_of(values), size, np.uint8), 0, size)
+    copy_row(obs_store, slot, obs, 0, len(obs))
+    copy_row(action_store, slot, action, 0, len(action))
+    copy_row(next_store, slot % (len(next_store) // num_envs), next_obs, 0, len(obs))
     for env in range(num_envs):
         cursors[env] = slot + 1
     return STORED

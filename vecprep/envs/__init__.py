@@ -51,7 +51,11 @@ def to_sb3(envs: AnyEnv, *, bootstrap_from_previous: bool = False) -> "VecEnv":
     `normalizer_of` and `set_training` take the result as they take the stack.
 
     Over normalising wrappers it is a `VecNormalize`: replay holds raw data, `EvalCallback` copies
-    the statistics, and `CheckpointCallback` saves them.
+    the statistics, and `CheckpointCallback` saves them. If they have only settings that the stock
+    class knows, that file also loads onto a plain `VecEnv`, or through `import_normalizer`.
+
+    On a batched simulator, `env_method` takes `indices` only for `action_masks`, `get_*` and
+    `compute_*`, since any other method may change every env.
 
     Args:
         envs: The stack.

@@ -32,7 +32,8 @@ class PopArt(StatisticsModule, torch.nn.Linear):
 
         W' = W s / s'        b' = (b s + m - m') / s'
 
-    so that `denormalize(head(x))` does not move. Call it before the forward pass of a loss.
+    so that `denormalize(head(x))` does not move, in float32 to about 1e-7 of the targets' mean.
+    Call it before the forward pass of a loss.
 
     Args:
         in_features: The size of the input.

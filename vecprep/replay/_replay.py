@@ -28,7 +28,7 @@ class ReplayOptions(TypedDict, total=False):
 
 
 class ReplayBuffer(TransitionBuffer[KindT]):
-    """A ring of transitions for each env, sampled uniformly with n-step returns.
+    """Holds each env's last `capacity` steps, and samples them uniformly with n-step returns.
 
     Each observation is stored once: an env has `capacity + 1` slots, an episode of T steps takes
     T + 1 of them, and the oldest go first. Shapes, dtypes and nesting come from the first `add`.
@@ -113,7 +113,7 @@ class ReplayBuffer(TransitionBuffer[KindT]):
 
         Args:
             obs: What the actions were chosen on, [env, ...], nested or not.
-            action: [env, ...], nested or not.
+            action: [env, ...], nested or not. Any numbers convert to a stored float dtype.
             reward: [env], finite. It may have more axes, for agents or objectives.
             next_obs: What followed: at an episode's end the final observation, not the reset one.
             terminated: [env].

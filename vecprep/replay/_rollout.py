@@ -43,7 +43,8 @@ class RolloutBuffer(Buffer, HasCore[RolloutEngine], Generic[KindT]):
     """The steps of one rollout, and minibatches of its transitions with their advantages.
 
     Wrap the envs in `RecordTransitions`, outermost, and step them until the buffer is `full`. Time
-    limits and reset steps are then right under every autoreset mode.
+    limits and reset steps are then right under every autoreset mode. The host stores each
+    observation once, and a GPU twice.
 
     Args:
         num_envs: How many envs each `add` brings.

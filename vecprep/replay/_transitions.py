@@ -121,7 +121,8 @@ class TransitionBuffer(Buffer, HasCore[ReplayEngine], Generic[KindT]):
             True where `obs` begins an episode.
 
         Raises:
-            ValueError: The buffer holds no such sequence.
+            ValueError: The buffer holds no such sequence. A GPU is checked only until it has had
+                one. If none is left later, the batch is all masked out, and a later call raises.
         """
         return self._sample(batch_size, check_int("length", length, 1), None, ends)
 

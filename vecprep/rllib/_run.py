@@ -83,6 +83,7 @@ class Callback(_ray.RLlibCallback):
         """Return a class with these options for `config.callbacks`, which passes a callback none.
 
         The defaults are bound too, so a checkpoint keeps them if a later release has others.
+        A subclass's `__init__` must take every option.
         """
         base: Any = cls
         ours = next(each for each in base.__mro__ if Callback in each.__bases__)

@@ -38,7 +38,9 @@ def save(obj: Holder, path: FilePath) -> None:
     """Write state to one safetensors file. A crash leaves the old file or the new one, whole.
 
     It may run in another thread than the steps, which wait while the bytes are written.
-    It writes into a hidden folder, `.NAME.*.tmp`, which is safe to delete after a crash.
+    It writes into a hidden folder, `.NAME.*.tmp`, which is safe to delete after a crash. A large
+    buffer takes under a tenth of its size in extra memory. The header's limit of 8 MB holds
+    several thousand normalisers.
 
     Args:
         obj: A normaliser, buffer, transform or any other stateful object of vecprep's, an env

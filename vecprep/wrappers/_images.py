@@ -19,7 +19,10 @@ _MOST_CHANNELS = 4  # of one frame
 
 @fixed_settings(["keep_dim"])
 class GrayscaleObservation(TransformObservation):
-    """Turns uint8 RGB images, [height, width, 3], grey. `keep_dim` keeps one channel."""
+    """Turns uint8 RGB images, [height, width, 3], grey. `keep_dim` keeps one channel.
+
+    A pixel may differ from Gymnasium's by one level.
+    """
 
     def __init__(self, env: AnyEnv, keep_dim: bool = False) -> None:
         self._wrap(env, keep_dim=keep_dim)
@@ -45,7 +48,8 @@ class GrayscaleObservation(TransformObservation):
 class ResizeObservation(TransformObservation):
     """Resizes uint8 images, grey or with their channels last, to `shape`: (height, width).
 
-    Each pixel is the mean of the area that it covers, as with OpenCV's `INTER_AREA`.
+    Each pixel is the mean of the area that it covers, as with OpenCV's `INTER_AREA`. It may differ
+    from Gymnasium's by one level.
     """
 
     def __init__(self, env: AnyEnv, shape: tuple[int, int]) -> None:

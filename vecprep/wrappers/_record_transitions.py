@@ -45,7 +45,8 @@ class RecordTransitions(Wrapper, Generic[BufferT]):
 
     No transition leads from a final observation to a reset one, under any autoreset mode. With a
     `ReplayBuffer`, put it inside the normalising wrappers, so that the buffer holds raw data. With
-    a `RolloutBuffer`, put it outermost, so that the rollout holds what the policy saw.
+    a `RolloutBuffer`, put it outermost, so that the rollout holds what the policy saw. If Ctrl-C
+    cuts a step short, the next step may be left out too.
 
     Args:
         env: A vector env that gives arrays or tensors.

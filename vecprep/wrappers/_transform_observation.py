@@ -56,7 +56,7 @@ class TransformObservation(FunctionWrapper):
         self._check_stack()
 
     def observations(self, observations: Any) -> Any:
-        """Return the function of a batch, in memory that the batch does not share."""
+        """Apply `func` to a batch of observations. The result shares no memory with the batch."""
         given = tree.flatten(observations).values()
         return tree.map_leaves(
             lambda _, leaf: copy_of(leaf) if _may_share(leaf, given) else leaf,

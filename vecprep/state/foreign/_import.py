@@ -61,6 +61,7 @@ def import_normalizer(
 
     No code in a file is run. Reward statistics give a normaliser that only scales, as does an
     unnamed `RunningMeanStd` of shape (). `denormalize` never clips, unlike rl_games' and skrl's.
+    A pickle has no checksum, so a changed digit in one goes unnoticed.
 
     Args:
         source: A file, a state dict or a live object (a normaliser, or the wrapper stack, model or

@@ -50,6 +50,14 @@ def test_an_unpickled_array_or_a_view_matches():
         assert matcher(example)((value,))
 
 
+def test_the_native_byte_order_matches_however_it_is_spelled():
+    plain = np.zeros((4, 6), "f4")
+    spelled = plain.view(plain.dtype.newbyteorder().newbyteorder())  # as h5py gives it
+    assert spelled.dtype.byteorder != plain.dtype.byteorder
+    assert matcher(plain)((spelled,))
+    assert matcher(spelled)((plain,))
+
+
 def test_changing_the_example_later_does_not_change_what_matches():
     accepts = matcher(example := np.zeros((4, 6)))
     example.resize((2, 3), refcheck=False)

@@ -22,6 +22,7 @@ _WORD, _HEADER = np.dtype(np.intp).itemsize, object.__basicsize__
 _TYPE, _LENGTH, _ITEMS = _HEADER - _WORD, _HEADER, tuple.__basicsize__
 _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7 * _WORD, _WORD)
 _SCALAR_TYPE, _BYTE_ORDER = _HEADER, _HEADER + _WORD + 2  # in a dtype
+_SWAPPED = ord(np.dtype(np.int16).newbyteorder().byteorder)  # the native order has several letters
 _ALIGNED_AND_WRITEABLE = 0x500
 
 TUPLE = Object(tuple)
@@ -48,7 +49,7 @@ def describe(*example: Any) -> np.ndarray:
     for value in example:
         words += id(type(value)), isinstance(value, np.ndarray)
         if words[-1]:
-            words += id(value.dtype.type), ord(value.dtype.byteorder), value.ndim
+            words += id(value.dtype.type), ord(value.dtype.byteorder) == _SWAPPED, value.ndim
             words += value.flags.num & _ALIGNED_AND_WRITEABLE, *value.shape, *value.strides
     return np.array(words, np.intp)
 
@@ -113,7 +114,7 @@ def matches(words: np.ndarray, values: tuple[Any, ...]) -> bool:
         dtype, ndim = _read(value, _DTYPE, np.intp), _read(value, _NDIM, np.intc)
         if (
             _read(dtype, _SCALAR_TYPE, np.intp) != words[at]
-            or _read(dtype, _BYTE_ORDER, np.uint8) != words[at + 1]
+            or (_read(dtype, _BYTE_ORDER, np.uint8) == _SWAPPED) != words[at + 1]
             or ndim != words[at + 2]
             or _read(value, _FLAGS, np.intc) & _ALIGNED_AND_WRITEABLE != words[at + 3]
         ):

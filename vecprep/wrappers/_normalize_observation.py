@@ -117,7 +117,8 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
                 "clip: give it the training envs' with normalizer=vecprep.normalizer_of(envs), or "
                 "load them with vecprep.load, before its first step"
             )
-            error.__notes__ = list(notes)
+            for note in notes:
+                error.add_note(note)
             raise error
 
     def _after_reset(self, observations: Batch, reset: Reset) -> Batch:
@@ -142,8 +143,10 @@ class NormalizeObservation(LearningWrapper[NormalizerCore]):
                     raw, learner.on, finals.batch, finals.mask, learner
                 )
                 info = finals.replaced(info, last)
-            else:
-                observations = core.run(raw, learner.on, None, None, learner)
+            else:  # first the step that `run` would take, which saves a call
+                bound = learner.calls[1 if learner.on and not core.frozen else 0].last
+                if (observations := bound(raw, None, None, None)) is None:
+                    observations = core.run(raw, learner.on, None, None, learner)
         if self._tap is not None:
             self._tap.append((raw, step[4], observations))
         result = observations, rewards, terminated, truncated, info

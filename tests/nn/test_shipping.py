@@ -115,6 +115,16 @@ def test_a_module_without_data_runs_and_compiles_in_eval():
     assert_close(torch.compile(module, fullgraph=True, backend="eager")(x), x)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_module_compiles_after_its_normalizer_has_served_arrays(training):
+    module, x = Normalize(3), DATA.numpy()
+    module.normalizer(x), module.normalizer.normalize(x)
+    module.train(training)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    assert_close(compiled(DATA), torch.from_numpy(module.normalizer.normalize(x)))
+
+
 def test_statistics_that_were_assigned_export():
     module = Normalize(1).eval()
     module.normalizer.stats.mean = [2.0]

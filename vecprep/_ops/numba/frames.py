@@ -51,7 +51,8 @@ def _one_kernel_step(state: FrameState, example: tuple[Any, ...]) -> BoundStep:
     kernel = bind_kernel(_step, (*ring, state.resets_next_step), arrays)
 
     def step(frames: Any, terminated: Any, truncated: Any) -> Any:
-        if not accepts((frames, terminated, truncated)):
+        # The first test is one that torch.compile can trace.
+        if type(frames) is not np.ndarray or not accepts((frames, terminated, truncated)):
             return None
         stacks = np.empty(shape, dtype)
         kernel(stacks, frames.ravel(), terminated, truncated, needs_reset.write())

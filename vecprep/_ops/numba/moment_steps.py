@@ -139,8 +139,12 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
         batch: Any, mask: Any, out: Any, finals: Any, commits: Any = None, factor: Any = None
     ) -> Any:
         """Do the same for the commonest call, whose time goes mostly to the branches above."""
-        table = statistics.writable
-        if commits is not None or table is None or not accepts((batch, mask, out, finals)):
+        if (
+            type(batch) is not ndarray  # first, since torch.compile can trace no further
+            or commits is not None
+            or (table := statistics.writable) is None
+            or not accepts((batch, mask, out, finals))
+        ):
             return step(batch, mask, out, finals, commits, factor)
         result = empty(shape, target)
         if kernel(batch, result, table, inner, scaling, usual_factor, None):

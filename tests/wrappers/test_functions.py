@@ -115,7 +115,7 @@ def assert_alike(found, expected, levels=0):
     found, expected = tree.flatten(found), tree.flatten(expected)
     assert found.keys() == expected.keys()
     for key, leaf in expected.items():
-        assert_allclose(np.float64(found[key]), leaf, rtol=1e-6, atol=levels, strict=False)
+        assert_allclose(np.asarray(found[key], np.float64), leaf, rtol=1e-6, atol=levels)
         assert np.shape(found[key]) == np.shape(leaf)
 
 
@@ -247,7 +247,9 @@ def test_an_empty_group_is_flattened_to_nothing():
 def test_bytes_are_rescaled_to_floats(path):
     envs = wrappers.RescaleObservation(FreeEnv(path.put([[0, 51, 255]], np.uint8)), 0, 1)
     assert envs.single_observation_space == Box(0, 1, (3,), np.float32)
-    assert_allclose(path.get(envs.reset()[0]), np.float32([[0, 0.2, 1]]), rtol=1e-6, strict=True)
+    rescaled = path.get(envs.reset()[0])
+    assert (rescaled.dtype, rescaled.shape) == (np.float32, (1, 3))
+    assert_allclose(rescaled, np.float32([[0, 0.2, 1]]), rtol=1e-6)
 
 
 def test_each_objective_has_its_own_bounds(path):

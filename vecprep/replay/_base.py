@@ -33,7 +33,7 @@ class Buffer(Stateful, Pickled):
             return {**state, "place": place, "check": _Unchanged(self)}
 
     def _progress(self) -> list[bytes]:
-        """Return what moves on with each change of the data."""
+        """Return the counters that every change of the data moves."""
         with self._lock:
             state = self._get_state()
             names = ["cursors"] if "cursors" in state else ["held", "draw"]

@@ -54,6 +54,8 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         [(0.0, 2.0, 0.25), (1.0, 2.0, 0.5)]
     """
 
+    num_envs = FixedSetting[int]()
+    capacity = FixedSetting[int]()
     frame_stack = FixedSetting[FrameCounts | None]()
     stack_axis = FixedSetting[int]()
 
@@ -85,16 +87,6 @@ class ReplayBuffer(TransitionBuffer[KindT]):
         self._longest = self._capacity
         self._stacking = Stacking(frame_stack, stack_axis, self._capacity)
         self._core.rings = Rings.empty(self._num_envs, self._stacking, self._device)
-
-    @property
-    def num_envs(self) -> int:
-        """How many envs each `add` brings."""
-        return self._num_envs
-
-    @property
-    def capacity(self) -> int:
-        """Steps per env."""
-        return self._capacity
 
     def add(
         self,

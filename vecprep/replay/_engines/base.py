@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vecprep._arrays.backend import (
-    Array,
-    Batch,
-    refuse_in_capture,
-)
+from vecprep._arrays.backend import Array, Batch, refuse_in_capture
 from vecprep._arrays.checks import check_mask, check_numbers
 from vecprep._ops import faults, implementation_for
 from vecprep._ops.binding import BoundStep
@@ -23,7 +19,7 @@ from vecprep.replay._storage.store import Store
 
 
 class Engine:
-    """What both engines have. Callers hold the buffer's lock, unless a method takes it.
+    """The base of both engines. Callers hold the buffer's lock, unless a method takes it.
 
     Attributes:
         loads: How many states the buffer has loaded.
@@ -57,7 +53,7 @@ def bind_add(state: ReplayState | RolloutState, *example: Any) -> BoundStep:
 
 
 def first_batches(step: Sequence[Any]) -> tuple[Any, ...]:
-    """Return what the stores are modelled on: `obs`, `action`, `reward` and both flags."""
+    """Return what gives the stores their shapes: `obs`, `action`, `reward` and both flags."""
     refuse_in_capture("a buffer's first add", "run the same step once before the capture")
     return step[3] if isinstance(step[0], Recorder) else step[0], *step[1:3], *step[4:6]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vecprep._arrays import tree
 from vecprep._arrays.backend import Batch, dtype_name, has_float64, to_numpy
-from vecprep._arrays.checks import leaves_of
+from vecprep._arrays.checks import FLOAT_SIZES, leaves_of
 from vecprep._arrays.nesting import from_json, to_json
 from vecprep._ops.columns import Column, Columns, Shape, Stack
 from vecprep._persistence.blocks import CopyBlock, copy_block, copy_saved
@@ -26,9 +26,8 @@ from vecprep.replay._storage.memory import (
 )
 from vecprep.replay._storage.stacks import Stacking
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-DTYPES = ("bool", *_INTEGERS, *FLOATS)
+DTYPES = ("bool", *_INTEGERS, *FLOAT_SIZES)
 
 
 def _stored_dtype(dtype: str, device: Any) -> str:
@@ -234,6 +233,6 @@ def _check_leaves(name: str, nesting: Batch, leaves: Any, leading: tuple[int, ..
 
 
 def _is_convertible(given: str, stored: str) -> bool:
-    if stored in FLOATS:
+    if stored in FLOAT_SIZES:
         return given in DTYPES
-    return given not in FLOATS and np.can_cast(given, stored)
+    return given not in FLOAT_SIZES and np.can_cast(given, stored)

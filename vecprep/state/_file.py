@@ -164,7 +164,7 @@ class _Reader:
 @contextlib.contextmanager
 def open_states(path: FilePath) -> Iterator[dict[str, State]]:
     """Yield named states, once the file has proved whole and ours. Large arrays stay in it."""
-    with check_path(path).open("rb") as file:
+    with open(check_path(path), "rb") as file:
         (reader := _Reader(file, path)).read()
         yield reader.states
 
@@ -179,7 +179,7 @@ def load_states(path: FilePath, prepare: Callable[[dict[str, State]], Commit]) -
             reader.read()  # damage, if there is any, is the cause to name
             raise
 
-    with check_path(path).open("rb") as file:
+    with open(check_path(path), "rb") as file:
         reader = _Reader(file, path)
         load_atomically(check, reader.read)
 

@@ -60,9 +60,7 @@ class PopArt(StatisticsModule, torch.nn.Linear):
         in_features = check_int("in_features", in_features, 1)
         out_features = check_int("out_features", out_features, 1)
         self._values = ValueNormalizer(out_features, **value_normalizer_options)
-        super().__init__(
-            in_features, out_features
-        )  # second, since it reads the statistics' buffers
+        super().__init__(in_features, out_features)  # second, since it reads the statistics
 
     @property
     def stats(self) -> RunningMeanStd:

@@ -32,7 +32,7 @@ _BLOCK_ROWS = 256
 _GROUP_ROWS = 8  # read side by side: few enough streams for the prefetcher and the cache's ways
 _TILE_COLUMNS = 1024  # their sums stay in the first-level cache
 _RUNS, _MAX_CHUNKS = 4, 16
-SPLIT_VALUES = 1 << 19  # a larger batch is measured in chunks, which threads can share
+_SPLIT_VALUES = 1 << 19  # a larger batch is measured in chunks, which threads can share
 _AHEAD = 512  # values; the hardware's own prefetcher stops at the end of each page
 _LANE_NUMBERS = np.arange(LANES, dtype=np.float64)
 
@@ -184,9 +184,9 @@ def _aligned(size: int, dtype: Any) -> Any:
 @inline
 def count_chunks(rows: int, width: int) -> int:
     """Return how many runs of rows to measure apart, so that threads need not share short rows."""
-    if width > 2 * _TILE_COLUMNS or rows * width < SPLIT_VALUES:
+    if width > 2 * _TILE_COLUMNS or rows * width < _SPLIT_VALUES:
         return 1
-    return min(_MAX_CHUNKS, 2 * (rows * width // SPLIT_VALUES))
+    return min(_MAX_CHUNKS, 2 * (rows * width // _SPLIT_VALUES))
 
 
 @kernel

@@ -9,12 +9,12 @@ import numpy as np
 from numpy import empty, ndarray  # a step is so short that looking these up would show
 
 from vecprep._arrays.backend import host_view, same_kind, to_numpy
+from vecprep._ops import threads
 from vecprep._ops.normalization import Leaf, LeafStep, Normalization
 from vecprep._ops.numba import moment_kernels as kernels
 from vecprep._ops.numba.direct import matcher
 from vecprep._ops.numba.simd import LANES
 from vecprep._ops.table import Decay
-from vecprep._ops.threads import get_num_threads
 from vecprep._persistence.interrupts import Commit
 
 MANY_ROWS = 256  # from here on, rows narrower than a vector are worth joining
@@ -71,9 +71,10 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
     statistics, sample, (width, features, inner), decay = leaf
     shape, source, target = like.shape, like.dtype, np.dtype(state.scaling.dtype)
     rows, mask_shape = like.size // width, like.shape[: like.ndim - len(sample)]
-    is_large = rows >= (MANY_ROWS if width < LANES else kernels.SPLIT_VALUES // width)
-    if is_large and width < LANES:
+    if rows >= MANY_ROWS and width < LANES:
         return None
+    work = like.size * target.itemsize
+    is_large = work >= threads.MIN_BYTES_PER_THREAD
     itemsize = max(source.itemsize, target.itemsize)
     by_columns = width == features and kernels.suits_columns(rows, width, itemsize)
     kernel = _compiled(by_columns, source, target, has_mask)
@@ -89,7 +90,9 @@ def _bind(state: Normalization, leaf: Leaf, example: Any, has_mask: bool, has_ou
         if x is None or x.shape != shape or finals is not None:
             return None
         # Identity is the quicker test, but an unpickled array has a dtype object of its own.
-        if (x.dtype is not source and x.dtype != source) or (is_large and get_num_threads() > 1):
+        if x.dtype is not source and x.dtype != source:
+            return None
+        if is_large and threads.is_worth_splitting(work):
             return None
         if statistics.writable is None and learns and statistics.order.is_captured:
             return None

@@ -5,6 +5,7 @@ import io
 import pickle
 import zipfile
 from functools import cache
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -63,7 +64,8 @@ def state_structure(random, file):
     """Damage under a right checksum, which each object's own checks must catch or survive."""
     name = random.choice(list(RECIPES))
     damaged = damage_structure(saved(name, file)[1], random)
-    write_states(lambda: damaged, file)
+    with mock.patch("vecprep.state._file._check_limits"):  # so that the reader meets such files too
+        write_states(lambda: damaged, file)
     is_refused(vecprep.load_normalizer, file)
     is_refused(summarize, file)
     stateful = RECIPES[name].used() if random.random() < 0.5 else RECIPES[name].make()

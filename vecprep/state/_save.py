@@ -39,13 +39,16 @@ def save(obj: Holder, path: FilePath) -> None:
 
     It may run in another thread than the steps, which wait while the bytes are written.
     It writes into a hidden folder, `.NAME.*.tmp`, which is safe to delete after a crash. A large
-    buffer takes under a tenth of its size in extra memory. The header's limit of 8 MB holds
-    several thousand normalisers.
+    buffer takes under a tenth of its size in extra memory.
 
     Args:
         obj: A normaliser, buffer, transform or any other stateful object of vecprep's, an env
             with vecprep wrappers anywhere in its stack, or a dict of those.
         path: The file to write or replace. Missing folders are made.
+
+    Raises:
+        ValueError: The state is past a limit that `load` also has: a header of 8 MB and 500,000
+            values (several thousand normalisers), nesting 64 deep, or 500 characters in a path.
 
     Examples:
         >>> import numpy as np, tempfile, vecprep

@@ -74,7 +74,9 @@ def import_normalizer(
             rsl_rl's SAC is taken to have its default `reward_normalization_max_return`, 5.
 
     Raises:
-        ValueError: The source is unknown, damaged or ambiguous, or the file would run code.
+        ValueError: The source is unknown, damaged or ambiguous, or the file would run code or is
+            past a limit: 1,000,000 values (an array counts as a few), nesting 1,000 deep,
+            10,000,000 characters in its keys, or a zip directory of 4 MB.
 
     Examples:
         >>> import numpy as np
